@@ -1,0 +1,1 @@
+"""Meshes, sharded values, differentiable collectives and the wire: what a program means."""

@@ -1,0 +1,160 @@
+"""The Agreement law: ranks compare what they are about to do, before any data moves.
+
+All ranks of the job take part, even for a collective on a submesh, so two ranks that picked
+different submeshes raise instead of waiting for each other. Messages go point to point, which is
+what lets an error name the rank that did not answer.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core import private
+from fshard.core.errors import FshardError, PeerError
+from fshard.core.mesh import Job, Mesh
+
+Fact = tuple[str, str]
+"""A subject, and what this rank holds true of it."""
+
+_FAILED, _ENDED = "failed", "ended"
+
+
+def digest(facts: Sequence[Fact]) -> bytes:
+    return hashlib.blake2b(repr(facts).encode(), digest_size=16).digest()
+
+
+def agree(mesh: Mesh, facts: Sequence[Fact], remedy: str, *, known: bytes | None = None) -> None:
+    """Raises on every rank, naming the first difference, unless all state the same `facts`.
+
+    `known` is their digest, where the caller has it already.
+    """
+    reports = _compare(mesh.job, facts, known)
+    if reports is not None:
+        raise FshardError(_failure(reports) or f"{_difference(reports)} {remedy}")
+
+
+def report_failure(mesh: Mesh, error: BaseException) -> None:
+    """Takes the place of `agree` on a rank that has failed, so that the others raise its error."""
+    text = str(error) if isinstance(error, FshardError) else f"{type(error).__name__}: {error}"
+    if not isinstance(error, PeerError) and not mesh.job.abstract:
+        _compare(mesh.job, [(_FAILED, text)], None)
+
+
+@contextlib.contextmanager
+def together(mesh: Mesh, what: str) -> Iterator[None]:
+    """A block of local work that raises on every rank if it raises on any."""
+    try:
+        yield
+    except Exception as error:
+        report_failure(mesh, error)
+        raise
+    agree(mesh, [("the next step", what)], "Make the same calls on every rank.")
+
+
+def announce_end(mesh: Mesh) -> None:
+    """Waits for all ranks to finish, however long they take, and tells any that is waiting in a
+    collective that this one will never come. A mesh that has lost a rank is left as it is."""
+    job = mesh.job
+    patience, job.timeout = job.timeout, timedelta(days=365)
+    try:
+        with contextlib.suppress(PeerError):
+            while _compare(job, [(_ENDED, "")], None) is not None:
+                pass
+    finally:
+        job.timeout = patience
+
+
+def share(mesh: Mesh, value: Any) -> list[Any]:
+    """Each rank's JSON `value`, for every rank of the job. Call it just after they agree."""
+    return _share(mesh.job, value)
+
+
+@contextlib.contextmanager
+def answering(job: Job, peer: int | None) -> Iterator[None]:
+    """Turns a backend's failure to reach `peer` into an error that names it."""
+    try:
+        yield
+    except RuntimeError as error:
+        who = "Another rank" if peer is None else f"Rank {peer}"
+        if "timed out" in str(error).lower() or "timeout" in str(error).lower():
+            raise PeerError(
+                f"{who} did not arrive within the timeout of {job.timeout.total_seconds():g} "
+                f"seconds (rank {job.rank} was waiting). Make the same calls on every rank, or "
+                "pass make_mesh a longer timeout. This mesh can no longer be used."
+            ) from error
+        raise PeerError(
+            f"{who} has ended or lost its connection (rank {job.rank} was waiting). "
+            "Look at its output for the cause, then restart the job."
+        ) from error
+
+
+def _compare(job: Job, facts: Sequence[Fact], known: bytes | None) -> list[Any] | None:
+    if job.abstract:
+        raise FshardError(
+            f"{job.whole} has no processes: it is abstract, or came from another process. "
+            "Use jit(f).plan(...) to plan on it, and make_mesh or launch to run."
+        )
+    if job.size == 1:
+        return None
+    mine = known or digest(facts)
+    if all(other == mine for other in _exchange(job, mine, [len(mine)] * job.size)):
+        return None
+    return _share(job, facts)
+
+
+def _share(job: Job, value: Any) -> list[Any]:
+    text = json.dumps(value).encode()
+    sizes = _exchange(job, len(text).to_bytes(8), [8] * job.size)
+    return [json.loads(other) for other in _exchange(job, text, list(map(int.from_bytes, sizes)))]
+
+
+def _exchange(job: Job, mine: bytes, sizes: Sequence[int]) -> list[bytes]:
+    def wrap(data: bytearray) -> list[Tensor]:
+        return [torch.frombuffer(data, dtype=torch.uint8)]
+
+    boxes = [bytearray(mine if rank == job.rank else size) for rank, size in enumerate(sizes)]
+    receives, sends = [], []
+    with private.no_transforms():
+        for peer in range(job.size):
+            if peer != job.rank:
+                with answering(job, peer):
+                    receives.append((peer, job.control.recv(wrap(boxes[peer]), peer, 0)))
+                    sends.append((peer, job.control.send(wrap(boxes[job.rank]), peer, 0)))
+    for peer, work in receives + sends:
+        with answering(job, peer):
+            work.wait(job.timeout)
+    return [bytes(box) for box in boxes]
+
+
+def _failure(reports: list[Any]) -> str | None:
+    for rank, facts in enumerate(reports):
+        if facts and facts[0][0] == _FAILED:
+            return f"Rank {rank} failed: {facts[0][1]}"
+    for rank, facts in enumerate(reports):
+        if facts and facts[0][0] == _ENDED:
+            return (
+                f"Rank {rank} has returned from its function, so it will not arrive at this "
+                "collective before any timeout. Make the same calls on every rank."
+            )
+    return None
+
+
+def _difference(reports: list[Any]) -> str:
+    for row in itertools.zip_longest(*reports):
+        rank = next((rank for rank, fact in enumerate(row) if fact != row[0]), None)
+        if rank is None:
+            continue
+        ours, theirs = row[0], row[rank]
+        if ours and theirs and ours[0] == theirs[0]:
+            subject = ours[0][0].upper() + ours[0][1:]
+            return f"{subject} is {ours[1]} on rank 0 but {theirs[1]} on rank {rank}."
+        here, there = (f"{f[0]} ({f[1]})" if f else "nothing more" for f in (ours, theirs))
+        return f"Rank 0 has {here} where rank {rank} has {there}."
+    return "The ranks passed trees that were sharded by different calls."

@@ -1,0 +1,123 @@
+"""Named axes over the ranks of a job."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fshard.core.errors import FshardError
+
+Axes = tuple[tuple[str, int], ...]
+
+
+class Job:
+    """What the submeshes of one mesh share: the grid of ranks and their connections.
+
+    `control` is a gloo group over all ranks, for agreement. `groups` carry data, and are keyed by
+    their members. An abstract job has neither.
+    """
+
+    def __init__(self, axes: Axes, rank: int, device: torch.device, *, abstract: bool) -> None:
+        self.axes = axes
+        self.rank = rank
+        self.size = math.prod(size for _, size in axes)
+        self.device = device
+        self.abstract = abstract
+        self.timeout = timedelta(minutes=10)
+        self.control: Any = None
+        self.groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self.serials = itertools.count(1)
+        self._meshes: dict[frozenset[str], Mesh] = {}
+
+    def mesh(self, names: frozenset[str]) -> "Mesh":
+        if names not in self._meshes:
+            self._meshes[names] = Mesh(self, tuple(a for a in self.axes if a[0] in names))
+        return self._meshes[names]
+
+    @property
+    def whole(self) -> "Mesh":
+        return self.mesh(frozenset(name for name, _ in self.axes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Connections cannot leave their process, but a pickled shard still knows its place.
+        return _detached_job, (self.axes, self.rank, self.device)
+
+
+def _detached_job(axes: Axes, rank: int, device: torch.device) -> Job:
+    return Job(axes, rank, device, abstract=True)
+
+
+def coordinates(axes: Axes, rank: int) -> dict[str, int]:
+    """Where `rank` stands on each axis. The last axis varies fastest."""
+    found = {}
+    for name, size in reversed(axes):
+        rank, found[name] = divmod(rank, size)
+    return found
+
+
+def members(axes: Axes, names: frozenset[str], rank: int) -> tuple[int, ...]:
+    """The ranks that differ from `rank` only on the axes in `names`, in order."""
+    here, ranks = coordinates(axes, rank), [0]
+    for name, size in axes:
+        places = range(size) if name in names else [here[name]]
+        ranks = [outer * size + place for outer in ranks for place in places]
+    return tuple(ranks)
+
+
+class Mesh:
+    """A grid of ranks with named axes, as one of them sees it. Made by `make_mesh`.
+
+    `rank` and `size` count within this mesh, `device` is where this rank computes, and
+    `mesh[name]` is the submesh along one axis (or several, given a tuple).
+    """
+
+    def __init__(self, job: Job, axes: Axes) -> None:
+        self.job = job
+        self.axes = axes
+        self.names = frozenset(name for name, _ in axes)
+        self.members = members(job.axes, self.names, job.rank)
+        self.rank = self.members.index(job.rank)
+        self.size = len(self.members)
+        self.device = job.device
+
+    def __getitem__(self, name: str | tuple[str, ...]) -> "Mesh":
+        wanted = frozenset((name,) if isinstance(name, str) else name)
+        if not wanted <= self.names:
+            raise FshardError(
+                f"{self} has no axis {min(wanted - self.names)!r}. Name one that it has."
+            )
+        return self.job.mesh(wanted)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self.job.groups[self.members]
+
+    def __repr__(self) -> str:
+        return f"Mesh({dict(self.axes)})"
+
+    def __deepcopy__(self, memo: object) -> "Mesh":
+        return self
+
+
+def checked_axes(axes: Mapping[str, int]) -> Axes:
+    valid = isinstance(axes, Mapping) and all(
+        isinstance(name, str) and type(size) is int and size > 0 for name, size in axes.items()
+    )
+    if not valid or not axes:
+        raise FshardError(
+            f"A mesh's axes are a dict from name to positive size, not {axes!r}. "
+            'For example, pass {"replicate": 2, "shard": 4}.'
+        )
+    return tuple(axes.items())
+
+
+def abstract_mesh(axes: Mapping[str, int], *, device: torch.device | str = "cpu") -> Mesh:
+    """A mesh with no processes, seen from rank 0, for planning at any size."""
+    place = torch.device(device)
+    if place.type == "cuda" and place.index is None:
+        place = torch.device("cuda", 0)
+    return Job(checked_axes(axes), 0, place, abstract=True).whole

@@ -1,0 +1,82 @@
+"""One act of communication, described apart from the tensors that it will carry."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from fshard.core.agree import Fact
+from fshard.core.errors import dtype_name, leaf
+from fshard.core.layout import Layout
+from fshard.core.mesh import Mesh
+from fshard.core.recording import Blank
+
+Kind = Literal[
+    "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "ppermute", "fetch", "store"
+]
+
+BUCKET_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """A collective over `mesh`, or a transfer between the device and where shards rest.
+
+    It takes and gives one tensor per layout, all of `dtype` on the wire. `mean` divides a reduction
+    by the size of the mesh, and `pairs` are a permutation's sources and destinations.
+    """
+
+    kind: Kind
+    mesh: Mesh
+    layouts: tuple[Layout, ...]
+    dtype: torch.dtype
+    mean: bool = False
+    pairs: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.kind in ("fetch", "store")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it carries a plain tensor, whose size may depend on the batch."""
+        return self.layouts[0].tail is None
+
+    @property
+    def family(self) -> tuple[object, ...]:
+        """Moves of one family can be merged."""
+        return self.kind, self.mesh, self.dtype, self.mean, self.pairs
+
+    def wholes(self, operands: Sequence[Any]) -> list[tuple[int, ...]]:
+        """The shape of each whole tensor, given what goes in."""
+        if self.kind == "reduce_scatter" or (self.is_plain and self.kind != "all_gather"):
+            return [tuple(x.shape) for x in operands]
+        return [at.whole_shape(x.shape) for at, x in zip(self.layouts, operands, strict=True)]
+
+    def sizes(self, operands: Sequence[Any]) -> list[int]:
+        """The bytes of each whole tensor, which are the same on every rank."""
+        return [math.prod(shape) * self.dtype.itemsize for shape in self.wholes(operands)]
+
+    def results(self, operands: Sequence[Any]) -> list[Blank]:
+        def result(layout: Layout, shape: tuple[int, ...]) -> Blank:
+            if self.kind == "all_gather":
+                shape = layout.whole_shape(shape)
+            elif self.kind == "reduce_scatter":
+                shape = layout.local_shape(shape)
+            device = layout.device if self.kind == "store" else self.mesh.device
+            return Blank(shape, self.dtype, device)
+
+        return [result(at, tuple(x.shape)) for at, x in zip(self.layouts, operands, strict=True)]
+
+    def facts(self, operands: Sequence[Any] | None) -> Iterator[Fact]:
+        """What ranks must agree on. Without `operands`, all but the shapes."""
+        how = "".join([" (mean)" if self.mean else "", f" {self.pairs}" if self.pairs else ""])
+        act = f"{self.kind}{how} over {' and '.join(a for a, _ in self.mesh.axes)}"
+        shapes = ["any size"] * len(self.layouts) if operands is None else self.wholes(operands)
+        for layout, shape in zip(self.layouts, shapes, strict=True):
+            cut = f", cut as {dict(layout.splits)}" if layout.splits else ""
+            source = "shard call" if layout.origin > 0 else "argument leaf"
+            tree = f", from {source} {abs(layout.origin)}" if layout.origin else ""
+            yield f"{leaf(layout.path)} in {act}", f"{dtype_name(self.dtype)} {shape}{cut}{tree}"

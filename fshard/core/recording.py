@@ -1,0 +1,46 @@
+"""What the rest of fshard needs to know about a `jit` recording in progress."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Blank(NamedTuple):
+    """A contiguous tensor that has not been computed."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Recorder(Protocol):
+    def call(
+        self,
+        target: Any,
+        tensors: Sequence[Tensor],
+        results: Sequence[Blank] = (),
+        writes: Sequence[int] = (),
+    ) -> list[Tensor]:
+        """Records `target(*tensors)` as one step, without looking inside."""
+
+    def recomputed(self) -> contextlib.AbstractContextManager[None]:
+        """Marks the steps recorded within as ones to run again in backward."""
+
+    def repeat(self, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
+        """Records `[body(row) for row in rows]`, running `body` once for rows that look alike."""
+
+
+recorder: ContextVar[Recorder | None] = ContextVar("fshard.recorder", default=None)
+
+
+def effect(fn: Callable[..., None], *tensors: Tensor, writes: Sequence[int] = ()) -> None:
+    """Calls `fn(*tensors)` now or, while recording, each time that the plan runs."""
+    active = recorder.get()
+    if active is None:
+        fn(*tensors)
+    else:
+        active.call(fn, tensors, writes=writes)

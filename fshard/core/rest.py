@@ -1,0 +1,139 @@
+"""Memory off the device: pinned host memory, and memory-mapped files."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fshard.core import private
+from fshard.core.errors import FshardError, leaf
+from fshard.core.exchange import Pending
+from fshard.core.layout import Layout
+from fshard.core.move import Move
+from fshard.core.recording import Blank, recorder
+
+
+def allocate(like: Tensor, layout: Layout) -> Tensor:
+    """An empty contiguous tensor of the size and dtype of `like`, where `layout` rests."""
+    if layout.rest is not None and layout.rest.directory is not None and like.numel():
+        return _mapped(like, layout.rest.directory, layout.path)
+    pin = layout.rest is not None and layout.mesh.device.type == "cuda"
+    return torch.empty(like.shape, dtype=like.dtype, device=layout.device, pin_memory=pin)
+
+
+def _mapped(like: Tensor, directory: str, path: str) -> Tensor:
+    name = None
+    try:
+        os.makedirs(directory, exist_ok=True)
+        descriptor, name = tempfile.mkstemp(".shard", "fshard-", directory)
+        with open(descriptor, "wb") as file:
+            # Reserve the blocks now: on a full disk, a write through the map would kill us.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, 0, like.nbytes)
+            else:
+                file.write(bytes(like.nbytes))
+    except OSError as error:
+        if name is not None:
+            _remove(name)
+        raise FshardError(
+            f"Cannot put {like.nbytes} bytes of {leaf(path)} in {directory}: {error.strerror}. "
+            "Offload to a writable directory with enough free space."
+        ) from error
+    flat = torch.from_file(name, shared=True, size=like.numel(), dtype=like.dtype, device="cpu")
+    weakref.finalize(flat.untyped_storage(), _remove, name)
+    return flat.view(like.shape).detach()
+
+
+def _remove(name: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(name)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _advise(x: Tensor, advice: int) -> None:
+    storage = private.layers(x)[-1].untyped_storage()
+    # Only a shared map of a file has a name. Dropping the pages of any other memory would zero it.
+    if storage.device.type == "cpu" and storage.filename is not None:
+        start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
+        _libc().madvise(start, size, advice)
+
+
+def release(*xs: Tensor) -> None:
+    """Lets the pages of tensors on disk leave this process. Others are left alone."""
+    if recorder.get() is None:  # A plan has releases of its own.
+        for x in xs:
+            _advise(x, mmap.MADV_DONTNEED)
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    """Copies a tensor to fresh memory where `layout` rests."""
+
+    layout: Layout
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        copy = allocate(x, self.layout).copy_(x)
+        release(x, copy)
+        return [copy]
+
+
+def duplicate(x: Tensor, layout: Layout | None) -> Tensor:
+    """A contiguous copy of `x` to update in place. A plan skips the copy if `x` was donated."""
+    if layout is None or layout.rest is None:
+        return x.clone(memory_format=torch.contiguous_format)
+    active = recorder.get()
+    if active is None:
+        return Duplicate(layout)(x)[0]
+    return active.call(Duplicate(layout), [x], [Blank(x.shape, x.dtype, layout.device)])[0]
+
+
+@functools.cache
+def _side_stream(device: torch.device, kind: str) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def start_transfer(move: Move, xs: Sequence[Tensor]) -> Pending:
+    """Begins a fetch to the device, or a store to where the layouts rest."""
+    device = move.mesh.device
+    places = [at.resting(None) if move.kind == "fetch" else at for at in move.layouts]
+
+    def copy(x: Tensor, place: Layout) -> Tensor:
+        return Duplicate(place)(x)[0]
+
+    if move.kind == "fetch":
+        for x in xs:
+            _advise(x, mmap.MADV_WILLNEED)
+    if device.type == "cpu":
+        return Pending(lambda: list(map(copy, xs, places)))
+
+    # The results belong to the current stream. The side stream starts after it and is awaited by
+    # it, and the operands live until then, so no block is reused while a copy is in flight.
+    side = _side_stream(device, move.kind)
+    results = [allocate(x, place) for x, place in zip(xs, places, strict=True)]
+    side.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(side):
+        for result, x in zip(results, xs, strict=True):
+            result.copy_(x, non_blocking=True)
+    done = side.record_event()
+
+    def finish() -> list[Tensor]:
+        if move.kind == "store":
+            done.synchronize()  # The host reads these next.
+        else:
+            torch.cuda.current_stream(device).wait_event(done)
+        release(*xs, *results)
+        return results
+
+    return Pending(finish)

@@ -1,0 +1,118 @@
+"""Starts a `Move` on real tensors. Results are always fresh and contiguous.
+
+Gloo's own all-gather and reduce-scatter go through whole-size temporaries, and the latter sends
+twice the bytes that it needs to. There we exchange the pieces point to point.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fshard.core import native, private, rest
+from fshard.core.exchange import DIRECT_BYTES, Pending, exchange, waiting
+from fshard.core.move import Move
+
+
+def start(move: Move, xs: Sequence[Tensor]) -> Pending:
+    """Begins `move`. The operands must not change until the result has been called."""
+    if move.is_transfer:
+        return rest.start_transfer(move, xs)
+    xs = [x if x.dtype == move.dtype else x.to(move.dtype) for x in xs]
+    if move.mesh.size > 1 and native.is_preferred(move.mesh) and move.kind in native.KINDS:
+        return native.KINDS[move.kind](move, xs)
+    return _KINDS[move.kind](move, xs)
+
+
+def _all_gather(move: Move, xs: Sequence[Tensor]) -> Pending:
+    mesh = move.mesh
+    wholes = [x.new_empty(shape) for x, shape in zip(xs, move.wholes(xs), strict=True)]
+    parts = [native.parts(move, wholes, rank) for rank in range(mesh.size)]
+    peers = [rank for rank in range(mesh.size) if rank != mesh.rank]
+    arrived = exchange(mesh, dict.fromkeys(peers, xs), {rank: parts[rank] for rank in peers})
+    private.foreach_copy_(parts[mesh.rank], xs)
+    return arrived.then(lambda: wholes)
+
+
+def _reduce_scatter(move: Move, xs: Sequence[Tensor]) -> Pending:
+    mesh = move.mesh
+    parts = {rank: native.parts(move, xs, rank) for rank in range(mesh.size)}
+    own = parts.pop(mesh.rank)
+    if not parts:
+        return Pending.ready([x.clone(memory_format=torch.contiguous_format) for x in own])
+    boxes = {rank: [x.new_empty(x.shape) for x in own] for rank in parts}
+
+    def total() -> list[Tensor]:
+        first, *others = boxes.values()
+        # Narrow floats are summed in float32, where they neither overflow nor round at each rank.
+        narrow = move.dtype.is_floating_point and move.dtype.itemsize < 4
+        sums = [x.float() for x in first] if narrow else first
+        for terms in (own, *others):
+            private.foreach_add_(sums, terms)
+        if move.mean:
+            private.foreach_div_(sums, mesh.size)
+        if narrow:
+            private.foreach_copy_(first, sums)
+        return first
+
+    return exchange(mesh, parts, boxes).then(total)
+
+
+def _all_reduce(move: Move, xs: Sequence[Tensor]) -> Pending:
+    mesh = move.mesh
+    flat = torch.cat([x.reshape(-1) for x in xs]).to(native.summable(move.dtype))
+    works = []
+    if mesh.size > 1 and flat.numel():
+        works = [(None, dist.all_reduce(flat, group=mesh.group, async_op=True))]
+
+    def total() -> list[Tensor]:
+        pieces = (flat.div_(mesh.size) if move.mean else flat).split([x.numel() for x in xs])
+        return [p.view(x.shape).to(move.dtype, copy=True) for p, x in zip(pieces, xs, strict=True)]
+
+    return waiting(mesh, works).then(total)
+
+
+def _all_to_all(move: Move, xs: Sequence[Tensor]) -> Pending:
+    mesh, results = move.mesh, [x.new_empty(x.shape) for x in xs]
+    sends = {rank: native.parts(move, xs, rank) for rank in range(mesh.size)}
+    boxes = {rank: native.parts(move, results, rank) for rank in range(mesh.size)}
+    private.foreach_copy_(boxes.pop(mesh.rank), sends.pop(mesh.rank))
+    return exchange(mesh, sends, boxes).then(lambda: results)
+
+
+def _ppermute(move: Move, xs: Sequence[Tensor]) -> Pending:
+    mesh, results = move.mesh, [x.new_zeros(x.shape) for x in xs]
+    sends = {to: xs for source, to in move.pairs if source == mesh.rank}
+    boxes = {source: results for source, to in move.pairs if to == mesh.rank}
+    if mesh.rank in sends:
+        private.foreach_copy_(boxes.pop(mesh.rank), sends.pop(mesh.rank))
+    return exchange(mesh, sends, boxes).then(lambda: results)
+
+
+_KINDS: dict[str, Callable[[Move, Sequence[Tensor]], Pending]] = {
+    "all_gather": _all_gather,
+    "reduce_scatter": _reduce_scatter,
+    "all_reduce": _all_reduce,
+    "all_to_all": _all_to_all,
+    "ppermute": _ppermute,
+}
+
+
+def scratch_bytes(move: Move, operands: Sequence[Any]) -> int:
+    """About how much memory `move` holds while in flight, beyond its operands and results."""
+    ranks, sizes = move.mesh.size, move.sizes(operands)
+    if move.is_transfer or (ranks == 1 and move.kind != "all_reduce"):
+        return 0
+    if move.kind == "all_reduce":
+        return sum(math.prod(x.shape) for x in operands) * move.dtype.itemsize
+    casts = sum(n // ranks for n, x in zip(sizes, operands, strict=True) if x.dtype != move.dtype)
+    if native.is_preferred(move.mesh):
+        return casts + (sum(sizes) if len(sizes) > 1 else 0)
+    small = [n for n in sizes if n // ranks < DIRECT_BYTES]
+    packed = sum(small) if len(small) > 1 else 0
+    if move.kind == "all_gather":
+        return casts + packed
+    return (sum(sizes) * max(ranks - 2, 0) + 2 * packed * (ranks - 1)) // ranks

@@ -1,0 +1,107 @@
+"""Elementwise work and reductions on trees of `Sharded` or plain tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core import pytree, rest, watch
+from fshard.core.collectives import psum
+from fshard.core.errors import FshardError, leaf
+from fshard.core.gather import from_local, is_sharded, local_parts, refuse_mixture
+from fshard.core.mesh import Mesh
+from fshard.core.pytree import Tree
+from fshard.core.sharded import Sharded, is_array, refuse_unlike
+
+__all__ = ["map", "norm", "vdot"]
+
+
+def map(fn: Callable[..., Any], tree: Tree, /, *trees: Tree) -> Tree:
+    """Applies an elementwise `fn` to matching leaves, giving it the local part of a `Sharded` one.
+
+    A `Sharded` leaf can be matched with others cut the same way, with scalars and with Python
+    values. If `fn` draws random numbers, all replicas get the first one's result.
+    """
+    first, structure = pytree.flatten(tree)
+    columns = [first] + [
+        pytree.flatten_like(other, structure, f"Tree {number}", "the first")
+        for number, other in enumerate(trees, 2)
+    ]
+    rows = zip(*columns, strict=True)
+    parts = zip(*(local_parts(column) for column in columns), strict=True)
+    return structure.unflatten(
+        [_map_one(fn, *one) for one in zip(pytree.paths(structure), rows, parts, strict=True)]
+    )
+
+
+def _map_one(fn: Callable[..., Any], path: str, row: Sequence[Any], parts: Sequence[Any]) -> Any:
+    like = next((x for x in row if isinstance(x, Sharded)), None)
+    if like is None:
+        return fn(*parts)
+    for other in row:
+        if is_sharded(other) or (isinstance(other, Tensor) and other.ndim):
+            refuse_unlike(path, like, other, broadcast=True)
+    replicas = like.layout.replicas
+    result, drew = _watching_draws(fn, parts) if replicas.size > 1 else (fn(*parts), False)
+    rest.release(*(x.stored for x in row if is_sharded(x) and x.layout.rest))
+
+    def wrap(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        return from_local(_first_replica(x, replicas) if drew else x, like)
+
+    return pytree.map_leaves(wrap, result)
+
+
+def _watching_draws(fn: Callable[..., Any], parts: Sequence[Any]) -> tuple[Any, bool]:
+    draws = []
+
+    def note(op: Any, args: Any, kwargs: Any) -> Any:
+        draws.append(watch.is_random(op))
+        return op(*args, **kwargs)
+
+    with watch.intercept(note):
+        return fn(*parts), any(draws)
+
+
+def _first_replica(x: Tensor, replicas: Mesh) -> Tensor:
+    is_first = torch.full((), replicas.rank == 0, device=x.device)
+    return psum(torch.where(is_first, x, torch.zeros_like(x)), replicas).to(x.device, x.dtype)
+
+
+def vdot(a: Tree, b: Tree) -> Tensor:
+    """The inner product of two whole trees, in float32 or wider. Replicas count once."""
+    lefts, structure = pytree.flatten(a)
+    rights = pytree.flatten_like(b, structure, "The second tree", "the first")
+    paths = pytree.paths(structure)
+    refuse_mixture(list(zip(paths, lefts, strict=True)), "A reduction")
+    xs = local_parts(lefts)
+    ys = xs if a is b else local_parts(rights)
+    totals: dict[Mesh | None, Tensor] = {}
+    for path, left, right, x, y in zip(paths, lefts, rights, xs, ys, strict=True):
+        if not is_array(left):
+            raise FshardError(f"Cannot reduce {leaf(path)}, which is {left!r}. Pass only tensors.")
+        refuse_unlike(path, left, right)
+        term, group = _dot(x, y), None
+        if isinstance(left, Sharded):
+            rest.release(*(z.stored for z in (left, right) if z.layout.rest))
+            term, group = term.to(left.layout.mesh.device), left.layout.shards
+        totals[group] = totals[group] + term if group in totals else term
+    sums = [psum(x, group) if group and group.size > 1 else x for group, x in totals.items()]
+    return sum(sums[1:], sums[0]) if sums else torch.zeros(())
+
+
+def _dot(x: Tensor, y: Tensor) -> Tensor:
+    dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
+    left = x.reshape(-1).to(dtype)
+    right = left if y is x else y.reshape(-1).to(x.device, dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        return torch.dot(left.conj(), right)
+
+
+def norm(tree: Tree) -> Tensor:
+    """The Euclidean norm of the whole tree, the same on every rank."""
+    square = torch.real(vdot(tree, tree))
+    zero = square == 0  # Where the root has no derivative, take zero, as torch's norms do.
+    return torch.where(zero, 0, torch.where(zero, 1, square).sqrt())
