@@ -1,0 +1,1 @@
+"""Recording a step, scheduling its communication, checking the result and running it."""

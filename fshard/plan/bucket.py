@@ -1,0 +1,65 @@
+"""Merges neighbouring moves of small tensors. Only the order and sizes of weights decide."""
+
+from collections.abc import Callable, Sequence
+
+from fshard.core.perform import merged
+from fshard.plan.flow import Flow
+from fshard.plan.ir import Op, Program, is_move, rearranged
+
+
+def bucket_gathers(program: Program, most: float) -> Program:
+    """A bucket of gathers stands where its first weight is needed, within one pass."""
+    ops, flow = program.ops, Flow(program)
+
+    def fits(bucket: Sequence[int], i: int) -> bool:
+        return (
+            ops[i].span == ops[bucket[0]].span
+            and flow.ready(ops[i], i) <= bucket[0]
+            and (not flow.is_written(ops[i].outs[0]))
+        )
+
+    return _merge(program, _buckets(ops, "all_gather", most, fits), min)
+
+
+def bucket_outward(program: Program, kind: str, most: float) -> Program:
+    """A bucket of reductions or stores stands where its last gradient exists."""
+    ops, flow = program.ops, Flow(program)
+    deadlines: dict[int, int] = {}
+
+    def fits(bucket: Sequence[int], i: int) -> bool:
+        own = flow.deadline(ops[bucket[-1]], bucket[-1]) or len(ops)
+        deadlines[bucket[0]] = min(own, deadlines.get(bucket[0], own))
+        return i < deadlines[bucket[0]]
+
+    return _merge(program, _buckets(ops, kind, most, fits), max)
+
+
+def _buckets(
+    ops: Sequence[Op], kind: str, most: float, fits: Callable[[Sequence[int], int], bool]
+) -> list[list[int]]:
+    buckets: list[list[int]] = []
+    filling: dict[object, tuple[list[int], int]] = {}
+    for i, op in enumerate(ops):
+        if not is_move(op, kind):
+            continue
+        size = sum(op.target.sizes(op.reads))
+        if size >= most:
+            continue
+        bucket, held = filling.get(op.target.family, ([], 0))
+        if not bucket or held + size > most or not fits(bucket, i):
+            bucket, held = [], 0
+            buckets.append(bucket)
+        bucket.append(i)
+        filling[op.target.family] = bucket, held + size
+    return buckets
+
+
+def _merge(program: Program, buckets: list[list[int]], pick: Callable[[list[int]], int]) -> Program:
+    before = {}
+    for bucket in buckets:
+        members = [program.ops[i] for i in bucket]
+        reads = (v for op in members for v in op.reads)
+        outs = (v for op in members for v in op.outs)
+        move = merged([op.target for op in members])
+        before[pick(bucket)] = [program.ops[pick(bucket)].beside(move, reads, outs)]
+    return program.running(rearranged(program.ops, before, (i for b in buckets for i in b)))

@@ -1,0 +1,55 @@
+"""The passes, in order: from a recorded program to a verified one."""
+
+from collections.abc import Collection
+
+from fshard.core.move import Move
+from fshard.plan.bucket import bucket_gathers, bucket_outward
+from fshard.plan.clean import prune, simplify
+from fshard.plan.donate import donate
+from fshard.plan.free import free
+from fshard.plan.gathers import place_gathers
+from fshard.plan.hoist import OUTWARD, hoist_feeders, hoist_followers
+from fshard.plan.ir import Program, Value, split
+from fshard.plan.narrow import narrow
+from fshard.plan.prefetch import prefetch
+from fshard.plan.recompute import recompute
+from fshard.plan.reductions import overlap, place_reductions
+from fshard.plan.schedule import Schedule
+from fshard.plan.stage import stage
+from fshard.plan.verify import verify
+
+
+def arrange(program: Program, schedule: Schedule, donated: Collection[Value] = ()) -> Program:
+    program = prune(simplify(program))
+    program = _arrange_subroutines(program, schedule)
+    program = prune(narrow(recompute(program)))
+    program = place_reductions(hoist_feeders(program))
+
+    program = bucket_gathers(place_gathers(program, schedule), schedule.bucket_bytes)
+    program = prefetch(program, "all_gather", schedule)
+    program = prefetch(stage(program), "fetch", schedule)
+
+    for number, kind in enumerate(OUTWARD):
+        if any(isinstance(op.target, Move) and op.target.kind == kind for op in program.ops):
+            program = overlap(bucket_outward(program, kind, schedule.bucket_bytes), kind)
+            program = hoist_followers(program, OUTWARD[number + 1 :])
+
+    program = free(donate(_split_the_rest(program), donated))
+    verify(program)
+    return program
+
+
+def _arrange_subroutines(program: Program, schedule: Schedule) -> Program:
+    routines = dict.fromkeys(op.target for op in program.ops if isinstance(op.target, Program))
+    done = {routine: arrange(routine, schedule) for routine in routines}
+    return program.running(
+        op._replace(target=done[op.target]) if isinstance(op.target, Program) else op
+        for op in program.ops
+    )
+
+
+def _split_the_rest(program: Program) -> Program:
+    """Collectives on plain tensors happen where they were written."""
+    return program.running(
+        part for op in program.ops for part in (split(op) if isinstance(op.target, Move) else (op,))
+    )

@@ -1,0 +1,121 @@
+"""Keeps random draws under `jit` what they would have been without it.
+
+Draws from torch's default generators are operators, and are replayed in order. Saving, restoring
+and seeding those generators are not, so the functions that do so are replaced while recording.
+Any other generator would have its draw frozen in the plan, and is refused.
+"""
+
+import contextlib
+import functools
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fshard.core.errors import FshardError
+from fshard.core.recording import Blank, recorder
+from fshard.plan.reach import reachable
+
+_CPU = torch.device("cpu")
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return (
+        torch.default_generator if device == _CPU else torch.cuda.default_generators[device.index]
+    )
+
+
+def get_state(device: torch.device) -> list[Tensor]:
+    return [_generator(device).get_state()]
+
+
+def set_state(device: torch.device, state: Tensor) -> None:
+    _generator(device).set_state(state)
+
+
+def _saving(device: torch.device) -> Tensor:
+    active = recorder.get()
+    assert active is not None
+    blank = Blank((_STATE_BYTES[device.type],), torch.uint8, _CPU)
+    return active.call(functools.partial(get_state, device), [], [blank])[0]
+
+
+def _later(fn: Callable[..., Any], *tensors: Tensor) -> None:
+    active = recorder.get()
+    assert active is not None
+    active.call(fn, tensors)
+
+
+def _gpu(device: Any = "cuda") -> torch.device:
+    index = device if isinstance(device, int) else torch.device(device).index
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+
+_STATE_BYTES = {"cpu": torch.default_generator.get_state().numel(), "cuda": 16}
+_seed_all = torch.manual_seed
+_RECORDED: list[tuple[Any, str, Callable[..., Any]]] = [
+    *(
+        entry
+        for module in (torch, torch.random)
+        for entry in (
+            (module, "get_rng_state", lambda: _saving(_CPU)),
+            (module, "set_rng_state", lambda x: _later(functools.partial(set_state, _CPU), x)),
+            (module, "manual_seed", lambda seed: _later(functools.partial(_seed_all, int(seed)))),
+        )
+    ),
+    (torch.cuda, "get_rng_state", lambda device="cuda": _saving(_gpu(device))),
+    (
+        torch.cuda,
+        "set_rng_state",
+        lambda x, device="cuda": _later(functools.partial(set_state, _gpu(device)), x),
+    ),
+]
+
+
+def _while_recording(recorded: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (real if recorder.get() is None else recorded)(*args, **kwargs)
+
+    return either
+
+
+@contextlib.contextmanager
+def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
+    """The context in which to record `f`."""
+    kinds = (random.Random, np.random.Generator, np.random.RandomState)
+    watched = [random, np.random, *reachable(f, kinds)]
+    before, own = list(map(_state, watched)), torch.default_generator.get_state()
+    with contextlib.ExitStack() as undo:
+        for module, name, recorded in _RECORDED:
+            real = getattr(module, name)
+            undo.callback(setattr, module, name, real)
+            setattr(module, name, _while_recording(recorded, real))
+        yield
+    name = getattr(f, "__name__", "The function")
+    for generator, state in zip(watched, before, strict=True):
+        if _state(generator) != state:
+            ours = generator is random or isinstance(generator, random.Random)
+            whose = "Python's `random`" if ours else "NumPy's random generator"
+            raise FshardError(
+                f"{name} drew from {whose} while jit recorded it, so every call would repeat that "
+                "draw. Use torch's generator, pass the draw as an argument, or run without jit."
+            )
+    if not torch.equal(own, torch.default_generator.get_state()):
+        torch.default_generator.set_state(own)
+        raise FshardError(
+            f"{name} set the state of torch's generator in a way that jit cannot record. "
+            "Call torch.manual_seed or torch.set_rng_state, or do it outside jit."
+        )
+
+
+def _state(generator: Any) -> object:
+    if isinstance(generator, random.SystemRandom):
+        return None
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps((getattr(generator, "getstate", None) or generator.get_state)())

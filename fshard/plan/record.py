@@ -1,0 +1,153 @@
+"""Runs a function once on fake tensors, and gives the program that it ran."""
+
+import contextlib
+import dataclasses
+import linecache
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core import private, watch
+from fshard.core.errors import FshardError, is_users
+from fshard.core.mesh import Job
+from fshard.core.recording import Blank, recorder
+from fshard.core.sharded import Sharded
+from fshard.plan import operators, symbols
+from fshard.plan.ir import RETURN, Op, Program
+from fshard.plan.randomness import recorded_generators
+from fshard.plan.results import Results, outline
+from fshard.plan.signature import Arguments
+from fshard.plan.tape import Tape
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A program of the arguments' tensors followed by the `captured` ones."""
+
+    program: Program
+    captured: tuple[Tensor, ...]
+    results: Results
+    accepts: Callable[[Sequence[int]], bool]
+    """Whether it holds for these values of the symbolic sizes."""
+    differentiable: bool
+    """Whether a result needs a gradient, through a tensor that the function closes over."""
+
+
+def record(f: Callable[..., Any], arguments: Arguments, jobs: dict[Job, None]) -> Recording:
+    """Records `f`. Each job that it communicates on is added to `jobs`, even if it then fails."""
+    tape, grad_mode = Tape(jobs), torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), recorded_generators(f):
+        leaves, fakes, sizes = _fake_arguments(tape, arguments)
+        inputs = [tape.value(x) for x in fakes]
+        args, kwargs = arguments.structure.unflatten(leaves)
+        with _explaining(f), _recording(tape, symbolic=bool(sizes)):
+            results, outputs = outline(f(*args, **kwargs))
+            end = Op(RETURN, tuple(map(tape.value, outputs)), essential=True)
+    _refuse_stored_gradients(tape)
+    end = end._replace(span=tape.ops[-1].span if tape.ops else 0)
+    return Recording(
+        Program((*inputs, *tape.captured), (*tape.ops, end)),
+        tuple(tape.captured.values()),
+        results,
+        symbols.guard(tape.env, sizes),
+        grad_mode and any(isinstance(x, Tensor) and x.requires_grad for x in outputs),
+    )
+
+
+def _fake_arguments(tape: Tape, arguments: Arguments) -> tuple[list[Any], list[Tensor], list[Any]]:
+    leaves, fakes, sizes = list(arguments.leaves), [], list[Any]()
+    # Meta tensors, and shards on an abstract mesh, stand for tensors on the mesh's device.
+    home = next((job.device for job in arguments.jobs()), None)
+    abstract = any(job.abstract for job in arguments.jobs())
+    for i, (place, x) in enumerate(zip(arguments.places, arguments.tensors, strict=True)):
+        operators.refuse_exotic(x, arguments.name(i))
+        given, shape = leaves[place], list(x.shape)
+        for dim in arguments.dynamic.get(i, ()):
+            shape[dim] = symbols.new_size(tape.env, shape[dim], f"size{len(sizes)}")
+            sizes.append(shape[dim])
+        if isinstance(given, Sharded):
+            layout = dataclasses.replace(given.layout, origin=-1 - place)
+            fake = tape.blank(Blank(x.shape, x.dtype, layout.device), x.stride(), layout.rest)
+            leaves[place] = Sharded(fake, layout)
+        else:
+            device = home if home and (x.is_meta or abstract) else x.device
+            stride = None if i in arguments.dynamic else x.stride()
+            leaves[place] = fake = tape.blank(Blank(tuple(shape), x.dtype, device), stride)
+            tape.bind_sizes(fake)
+        fakes.append(fake)
+    return leaves, fakes, sizes
+
+
+@contextlib.contextmanager
+def _recording(tape: Tape, *, symbolic: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(recorder.reset, recorder.set(tape))
+        # Autocast's cache would carry real tensors into the recording, and fakes out of it.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        # torch logs a traceback for each error that it is about to raise anyway.
+        for name in ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"):
+            logger = logging.getLogger(name)
+            stack.callback(setattr, logger, "disabled", logger.disabled)
+            logger.disabled = True
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(private.compiling())
+        if symbolic:
+            stack.enter_context(private.python_dispatcher())
+        stack.enter_context(tape.fake_mode)
+        stack.enter_context(watch.intercept(tape.handle))
+        yield
+
+
+@contextlib.contextmanager
+def _explaining(f: Callable[..., Any]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        needs_data = (
+            private.DataDependentGuard,
+            private.DataDependentOutput,
+            private.DynamicOutputShape,
+        )
+        if isinstance(error, needs_data) or any(word in str(error) for word in _NEEDS_DATA):
+            why = (
+                "needs a tensor's values in Python, to branch on or to convert, and jit records "
+                "without values. Use torch.where or a mask, pass the choice as a Python argument, "
+                "or run without jit, where remat(fsdp(block)) bounds memory."
+            )
+        elif "fake impl" in str(error) or type(error).__name__ == "UnsupportedOperatorException":
+            why = (
+                "calls an operator whose result's shape is unknown without running it. Give it "
+                "one with torch.library.register_fake, or run without jit."
+            )
+        else:
+            raise
+        raise FshardError(f"{_blame(error, f)} {why}") from error
+
+
+_NEEDS_DATA = (".numpy() is not supported", "data pointer of", "unhashable type: non-nested SymInt")
+
+
+def _blame(error: BaseException, f: Callable[..., Any]) -> str:
+    places = [(at.f_code.co_filename, line) for at, line in traceback.walk_tb(error.__traceback__)]
+    for filename, line in reversed(places):
+        if is_users(filename):
+            return f"{filename}:{line}: `{linecache.getline(filename, line).strip()}`"
+    return getattr(f, "__name__", "The function")
+
+
+def _refuse_stored_gradients(tape: Tape) -> None:
+    leaves = [x for x in tape.captured.values() if x.is_leaf and x.requires_grad]
+    touched = [x for x in leaves if isinstance(x.grad, private.FakeTensor)]
+    for x in touched:
+        x.grad = None
+    if touched:
+        raise FshardError(
+            "backward() under jit would store a gradient on a tensor that the function closes "
+            "over. Pass that tensor as an argument and use fshard.grad, or detach it."
+        )

@@ -1,0 +1,30 @@
+"""The choices that trade a plan's memory for its speed."""
+
+import math
+from dataclasses import dataclass
+
+from fshard.core.errors import FshardError
+from fshard.core.move import BUCKET_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How `jit` places communication. No schedule changes a result beyond rounding.
+
+    `prefetch` is how many buckets are gathered ahead of the one in use. `bucket_bytes` is the most
+    that small tensors are grouped into. Up to `keep_bytes` of gathered weights stay from forward to
+    backward, last used first. Each may be `math.inf`.
+    """
+
+    prefetch: float = 1
+    bucket_bytes: float = BUCKET_BYTES
+    keep_bytes: float = 0
+
+    def __post_init__(self) -> None:
+        for name in ("prefetch", "bucket_bytes", "keep_bytes"):
+            value = getattr(self, name)
+            valid = isinstance(value, int | float) and value >= 0
+            if not valid or (name == "prefetch" and value != math.inf and value % 1):
+                raise FshardError(
+                    f"Schedule's {name} is {value!r}. Pass a whole number, 0 or more, or math.inf."
+                )
