@@ -1,0 +1,55 @@
+"""Fully sharded data-parallel training for PyTorch, in the style of JAX."""
+
+from fshard import optim, tree
+from fshard.core.collectives import all_gather, all_to_all, pmean, ppermute, psum, psum_scatter
+from fshard.core.connect import make_mesh
+from fshard.core.errors import FshardError
+from fshard.core.gather import from_local, gather, scatter
+from fshard.core.launch import launch
+from fshard.core.mesh import Mesh, abstract_mesh
+from fshard.core.shard import shard
+from fshard.core.sharded import Sharded
+from fshard.interop.module import from_module
+from fshard.plan.plan import Plan
+from fshard.plan.schedule import Schedule
+from fshard.transforms.accumulate import accumulate
+from fshard.transforms.cast import cast
+from fshard.transforms.fsdp import fsdp
+from fshard.transforms.grad import grad, value_and_grad
+from fshard.transforms.jit import jit
+from fshard.transforms.offload import offload, to_disk, to_host
+from fshard.transforms.remat import remat
+
+__all__ = [
+    "FshardError",
+    "Mesh",
+    "Plan",
+    "Schedule",
+    "Sharded",
+    "abstract_mesh",
+    "accumulate",
+    "all_gather",
+    "all_to_all",
+    "cast",
+    "from_local",
+    "from_module",
+    "fsdp",
+    "gather",
+    "grad",
+    "jit",
+    "launch",
+    "make_mesh",
+    "offload",
+    "optim",
+    "pmean",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+    "remat",
+    "scatter",
+    "shard",
+    "to_disk",
+    "to_host",
+    "tree",
+    "value_and_grad",
+]

@@ -1,0 +1,1 @@
+"""The `fshard` command."""

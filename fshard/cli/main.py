@@ -1,0 +1,38 @@
+"""The entry point. Each command is a module with `add_arguments(parser)` and `run(options)`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from fshard.core.errors import FshardError, RankError
+
+_COMMANDS = {
+    "train": "train a language model on a text file",
+    "diff": "train a model with fshard and with a peer, and compare them",
+    "plan": "plan a training step for any number of ranks, with no weights and no processes",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="fshard", description="Fully sharded training.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        if words[:1] == [name]:
+            module = importlib.import_module(f"fshard.cli.{name}")
+            module.add_arguments(command)
+    options = parser.parse_args(words)
+    try:
+        status: int = module.run(options)
+    except FshardError as error:
+        # Under torchrun each rank gets here with the same error.
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            brief = error.brief if isinstance(error, RankError) else None
+            print(f"fshard: {brief or error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

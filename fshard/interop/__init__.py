@@ -1,0 +1,1 @@
+"""Bridges to `nn.Module`, Hugging Face and `DTensor`."""

@@ -1,0 +1,176 @@
+"""`from_module`: an `nn.Module` as a pure function and its trees."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fshard.core import private
+from fshard.core.errors import FshardError, listing
+from fshard.core.recording import recorder
+from fshard.core.sharded import Sharded
+from fshard.interop.skeleton import Skeleton
+from fshard.transforms.remat import remat as rematerialize
+
+Tensors = dict[str, Tensor]
+Apply = Callable[..., tuple[Any, Tensors]]
+
+
+def from_module(
+    module: nn.Module, *, remat: type[nn.Module] | Iterable[type[nn.Module]] = ()
+) -> tuple[Apply, Tensors, Tensors, Tensors]:
+    """Returns `apply, params, frozen, buffers`, each tree a dict by name.
+
+    `apply(params | frozen, buffers, *args, **kwargs)` returns the module's output and the buffers
+    that the call updated. A tied weight has one name. Train or eval mode is fixed now, the module
+    is left as it is, and `apply` keeps none of its tensors alive. Blocks of the classes in `remat`
+    are recomputed in backward.
+    """
+    if not isinstance(module, nn.Module):
+        raise FshardError(f"from_module takes an nn.Module, not a {type(module).__name__}.")
+    weights, buffers = dict(module.named_parameters()), dict(module.named_buffers())
+    if lazy := [name for name, x in (weights | buffers).items() if nn.parameter.is_lazy(x)]:
+        raise FshardError(f"{listing(lazy)} have no shape yet. Call the module once first.")
+    blocks = _outermost(module, (remat,) if isinstance(remat, type) else tuple(remat))
+    skeleton = Skeleton(module, weights | buffers)
+    shapes = {name: x.shape for name, x in weights.items()}
+    buffer_names = dict.fromkeys(buffers)
+
+    def apply(weights: Tensors, buffers: Tensors, /, *args: Any, **kwargs: Any) -> Any:
+        _check("weights", weights, shapes, "Pass params | frozen as the first argument.")
+        _check("buffers", buffers, buffer_names, "Pass buffers | changed as the second argument.")
+        call = functools.partial(_call, blocks, args, kwargs)
+        return _run(skeleton, weights, buffers, call)
+
+    params = {name: x.detach() for name, x in weights.items() if x.requires_grad}
+    frozen = {name: x.detach() for name, x in weights.items() if not x.requires_grad}
+    return apply, params, frozen, {name: x.detach() for name, x in buffers.items()}
+
+
+def _call(blocks: list[str], args: Any, kwargs: Any, module: nn.Module) -> Any:
+    for name in blocks:
+        block = module.get_submodule(name)
+        vars(block)["forward"] = _RecomputedForward(block)
+    return module(*args, **kwargs)
+
+
+def _run(
+    skeleton: Skeleton, weights: Tensors, buffers: Tensors, call: Callable[[nn.Module], Any]
+) -> tuple[Any, Tensors]:
+    """`call` on a module built from copies of the buffers, and those that it changed."""
+    with torch.inference_mode(False), torch.set_grad_enabled(torch.is_grad_enabled()):
+        copies = {name: x.clone() for name, x in buffers.items()}
+    versions = {name: private.version(x) for name, x in copies.items()}
+    module = skeleton.build(weights | copies)
+    _widen_norms(module)
+    output = call(module)
+    changed = {}
+    for name, copy in copies.items():
+        owner, _, own_name = name.rpartition(".")
+        now = getattr(module.get_submodule(owner), own_name)
+        if (
+            now is not copy
+            or private.version(copy) != versions[name]
+            or _differs(copy, buffers[name])
+        ):
+            changed[name] = now
+    return output, changed
+
+
+def _differs(copy: Tensor, original: Tensor) -> bool:
+    """Catches the writes that batch norm does not declare. A recording counts them itself."""
+    a, b = private.layers(copy)[-1], private.layers(original)[-1]
+    if recorder.get() is not None or a.is_meta or not a.is_floating_point():
+        return False
+    with private.no_transforms():
+        return not torch.allclose(a, b, 0, 0, equal_nan=True)
+
+
+def _widen_norms(module: nn.Module) -> None:
+    """Batch norm takes narrow inputs, but needs its weights in the dtype of its statistics."""
+    for part in module.modules():
+        weights, buffers, _ = private.module_tables(part)
+        if (mean := buffers.get("running_mean")) is not None:
+            for name in weights.keys() & {"weight", "bias"}:
+                if weights[name] is not None:
+                    weights[name] = weights[name].to(mean.dtype)
+
+
+class _RecomputedForward:
+    """Stands in for a block's `forward`. Recomputation rebuilds the block as it was at the call."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = weakref.ref(block)
+        self._own = vars(block).get("forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block = self._block()
+        assert block is not None
+        del vars(block)["forward"]
+        if self._own is not None:
+            vars(block)["forward"] = self._own
+        try:
+            return self._recomputed(block, args, kwargs)
+        finally:
+            vars(block)["forward"] = self
+
+    def _recomputed(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        if recorder.get() is not None or not torch.is_grad_enabled():
+            return rematerialize(block.forward)(*args, **kwargs)
+        weights, buffers = dict(block.named_parameters()), dict(block.named_buffers())
+        skeleton, first = Skeleton(block, weights | buffers), [block]
+
+        def forward(weights: Tensors, *args: Any, **kwargs: Any) -> Any:
+            twin = skeleton.build(weights | buffers)
+            output = twin.forward(*args, **kwargs)
+            if first:
+                _adopt_state(first.pop(), twin)
+            return output
+
+        forward.__name__ = type(block).__name__
+        return rematerialize(forward)(weights, *args, **kwargs)
+
+
+def _adopt_state(block: nn.Module, twin: nn.Module) -> None:
+    """Gives `block` the attributes and buffers that its twin's forward has set."""
+    for ours, theirs in zip(block.modules(), twin.modules(), strict=True):
+        weights, _, children = private.module_tables(theirs)
+        vars(ours).update(
+            (name, x) for name, x in vars(theirs).items() if x is not weights and x is not children
+        )
+
+
+def _outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> list[str]:
+    for cls in classes:
+        if not isinstance(cls, type) or not any(isinstance(m, cls) for m in module.modules()):
+            present = listing(sorted({type(m).__name__ for m in module.modules()}), 20)
+            raise FshardError(
+                f"remat lists {cls!r}, which is not the class of any submodule. "
+                f"List some of these classes: {present}."
+            )
+    names: list[str] = []
+    for name, part in module.named_modules():
+        inside = names and (not names[-1] or name.startswith(f"{names[-1]}."))
+        if isinstance(part, classes) and not inside:
+            names.append(name)
+    return names
+
+
+def _check(what: str, given: Any, expected: Mapping[str, Any], remedy: str) -> None:
+    if not isinstance(given, Mapping):
+        raise FshardError(f"apply got a {type(given).__name__} for its {what}. {remedy}")
+    if missing := [name for name in expected if name not in given]:
+        raise FshardError(f"apply's {what} lack {listing(missing)}. {remedy}")
+    if extra := [name for name in given if name not in expected]:
+        raise FshardError(f"The module has no {what} called {listing(extra)}. {remedy}")
+    for name, x in given.items():
+        if isinstance(x, Sharded):
+            raise FshardError(f'apply got "{name}" as a Sharded. Call it inside fshard.fsdp.')
+        if expected[name] is not None and x.shape != expected[name]:
+            raise FshardError(
+                f'apply got "{name}" with shape {tuple(x.shape)}. '
+                f"Pass the whole tensor, of shape {tuple(expected[name])}."
+            )

@@ -1,0 +1,9 @@
+"""Optimizers as pure functions: `init(params)` and `step(params, grads, moments)`."""
+
+from fshard.optim.adamw import adamw
+from fshard.optim.clip import clip_by_global_norm
+from fshard.optim.scaling import loss_scaled
+from fshard.optim.schedules import warmup_cosine
+from fshard.optim.sgd import sgd
+
+__all__ = ["adamw", "clip_by_global_norm", "loss_scaled", "sgd", "warmup_cosine"]

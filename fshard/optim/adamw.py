@@ -1,0 +1,68 @@
+"""Adam with decoupled weight decay."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core import private
+from fshard.core.recording import effect
+from fshard.optim.base import Optimizer, Rate, elementwise, require
+
+
+def adamw(
+    lr: Rate = 1e-3,
+    *,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 1e-2,
+    amsgrad: bool = False,
+    maximize: bool = False,
+) -> Optimizer:
+    """`torch.optim.AdamW`, by its fused kernel."""
+    beta1, beta2 = betas
+    for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
+        require(name, value)
+    for beta in betas:
+        require("A beta", beta, below=1)
+
+    def formula(p: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Any, number: Tensor) -> Any:
+        g = -g if maximize else g
+        mean = beta1 * moments[0] + (1 - beta1) * g
+        squares = [beta2 * moments[1] + (1 - beta2) * g * g]
+        squares += [torch.maximum(moments[2], squares[0])] if amsgrad else []
+        # The root has no derivative at zero, which is where an unused parameter stays.
+        zero = squares[-1] == 0
+        root = torch.where(zero, 0, torch.where(zero, 1, squares[-1]).sqrt())
+        direction = mean / (1 - beta1**number) / (root / (1 - beta2**number) ** 0.5 + eps)
+        return [p * (1 - rate * weight_decay) - rate * direction, mean, *squares]
+
+    def fused(rate: Any, number: Tensor, *tensors: Tensor) -> None:
+        g, p, mean, square, *most = (
+            torch.view_as_real(x) if x.is_complex() else x for x in tensors
+        )
+        if isinstance(rate, Tensor):  # A GPU reads the rate itself, so that the host need not wait.
+            rate = rate.item() if rate.is_cpu else rate.float()
+        private.fused_adamw_(
+            *([p], [g], [mean], [square], most, [number.float()]),
+            lr=rate,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=weight_decay,
+            eps=eps,
+            amsgrad=amsgrad,
+            maximize=maximize,
+        )
+
+    def kernel(p: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Any, number: Tensor) -> None:
+        # One opaque step: the operator's schema wrongly says that it writes the gradient.
+        tensors = [number, g, p, *moments]
+        if isinstance(rate, Tensor):
+            effect(fused, rate, *tensors, writes=range(3, 1 + len(tensors)))
+        else:
+            effect(functools.partial(fused, rate), *tensors, writes=range(2, len(tensors)))
+
+    names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if amsgrad else [])]
+    return elementwise(lr, names, formula, kernel)

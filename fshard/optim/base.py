@@ -1,0 +1,138 @@
+"""The protocol that all optimizers follow, and what the elementwise ones share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fshard.core import pytree, rest
+from fshard.core.errors import FshardError, leaf
+from fshard.core.gather import from_local, local_parts, refuse_mixture
+from fshard.core.linear import is_transformed
+from fshard.core.pytree import Tree
+from fshard.core.sharded import Sharded, holding, refuse_unlike, stored
+from fshard.transforms.common import is_differentiating
+from fshard.transforms.grad import differentiable_leaves, zeros_like
+
+Rate = float | Tensor | Callable[[Tensor], float | Tensor]
+"""A learning rate, or a function from the number of steps taken so far to one."""
+Moments = dict[str, Any]
+
+Update = Callable[[Tensor, Tensor, Sequence[Tensor], Any, Tensor], Sequence[Tensor] | None]
+"""Takes a parameter, its gradient, its moments, the rate and this step's number, counted from 1."""
+
+
+class Optimizer(NamedTuple):
+    """`init(params)` gives moments, and `step(params, grads, moments)` new params and moments.
+
+    The moments are a dict: `"step"` is a 0-d tensor, and the rest are trees like the parameters,
+    under `torch.optim`'s names.
+    """
+
+    init: Callable[[Tree], Moments]
+    step: Callable[[Tree, Tree, Moments], tuple[Tree, Moments]]
+
+
+def elementwise(lr: Rate, names: Sequence[str], formula: Update, kernel: Update) -> Optimizer:
+    """An optimizer with the moments called `names`, that treats each element alone.
+
+    `formula` returns the new parameter and moments, and serves when the step is differentiated.
+    Otherwise `kernel` updates copies in place, which costs no copy where they were donated.
+    """
+
+    def step(params: Tree, grads: Tree, moments: Moments) -> tuple[Tree, Moments]:
+        rows, structure = aligned(params, grads, moments, names)
+        rate, number = rate_at(lr, moments["step"]), moments["step"] + 1
+        learned = isinstance(rate, Tensor) and rate.requires_grad and torch.is_grad_enabled()
+        if is_transformed() or is_differentiating() or learned:
+            updated = _differentiably(formula, rows, rate, number)
+        else:
+            with torch.no_grad():
+                updated = [_in_place(kernel, row, rate, number) for row in rows]
+        trees = [structure.unflatten([row[i] for row in updated]) for i in range(1 + len(names))]
+        return trees[0], {"step": number, **dict(zip(names, trees[1:], strict=True))}
+
+    return Optimizer(lambda params: initial(params, names), step)
+
+
+def initial(params: Tree, names: Sequence[str]) -> Moments:
+    leaves, structure = differentiable_leaves(params)
+    refuse_mixture(list(pytree.items(params)), "An optimizer")
+    # In float64, so that a schedule computed from it is as precise as one in Python.
+    device = stored(leaves[0]).device if leaves else None
+    zeros = {name: structure.unflatten(map(zeros_like, leaves)) for name in names}
+    return {"step": torch.zeros((), dtype=torch.float64, device=device), **zeros}
+
+
+def aligned(
+    params: Tree, grads: Tree, moments: Moments, names: Sequence[str]
+) -> tuple[list[tuple[Any, ...]], pytree.Structure]:
+    """Each parameter with its gradient and its moments, once they are known to match."""
+    if not isinstance(moments, dict) or set(moments) != {"step", *names}:
+        raise FshardError(
+            "The third argument is not this optimizer's moments. "
+            "Call step(params, grads, moments), with moments from its own init(params)."
+        )
+    leaves, structure = differentiable_leaves(params)
+    paths = pytree.paths(structure)
+    refuse_mixture(list(zip(paths, leaves, strict=True)), "An optimizer")
+    trees = {"grads": grads, **{f'moments["{name}"]': moments[name] for name in names}}
+    columns = [pytree.flatten_like(t, structure, name, "params") for name, t in trees.items()]
+    rows = list(zip(leaves, *columns, strict=True))
+    for path, (param, *others) in zip(paths, rows, strict=True):
+        for name, other in zip(trees, others, strict=True):
+            refuse_unlike(path, param, other)
+            if other.dtype != param.dtype:
+                raise FshardError(
+                    f"{name} has {other.dtype} for {leaf(path)}, and params has {param.dtype}. "
+                    "Convert one with fshard.tree.map."
+                )
+    return rows, structure
+
+
+def rate_at(lr: Rate, step: Tensor) -> float | Tensor:
+    return lr(step) if callable(lr) else lr
+
+
+def require(name: str, value: Any, *, below: float = float("inf")) -> None:
+    """Raises unless a setting that is a number lies in `[0, below)`."""
+    if callable(value) or isinstance(value, Tensor):
+        return
+    if not isinstance(value, int | float) or not 0 <= value < below:
+        raise FshardError(f"{name} is {value!r}. Pass a number in [0, {below}).")
+
+
+def _differentiably(
+    formula: Update, rows: Sequence[Sequence[Any]], rate: Any, number: Tensor
+) -> list[list[Any]]:
+    parts = zip(*(local_parts(column) for column in zip(*rows, strict=True)), strict=True)
+    updated = []
+    for (param, _, *moments), (p, g, *ms) in zip(rows, parts, strict=True):
+        results = zip(formula(p, g, ms, rate, number) or (), [param, *moments], strict=True)
+        updated.append(
+            [
+                from_local(x.to(like.dtype), like)
+                if isinstance(like, Sharded)
+                else x.to(like.dtype)
+                for x, like in results
+            ]
+        )
+    return updated
+
+
+def _in_place(kernel: Update, row: Sequence[Any], rate: Any, number: Tensor) -> list[Any]:
+    param, grad, *moments = row
+    olds = [param, *moments]
+    copies = [rest.duplicate(stored(x), getattr(x, "layout", None)) for x in olds]
+    # The work is done where the moments rest. All else goes there, and the parameter comes back.
+    device = copies[-1].device
+    there = [x.to(device) for x in copies]
+    rate = rate.to(device) if isinstance(rate, Tensor) else rate
+    if copies[0].numel():
+        kernel(there[0], stored(grad).to(device).contiguous(), there[1:], rate, number.to(device))
+    for copy, result in zip(copies, there, strict=True):
+        if result is not copy:
+            copy.copy_(result)
+    rest.release(stored(grad), *copies)
+    return list(map(holding, olds, copies))

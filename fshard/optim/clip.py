@@ -1,0 +1,16 @@
+"""Gradient clipping."""
+
+from torch import Tensor
+
+from fshard import tree
+from fshard.core.errors import FshardError
+from fshard.core.pytree import Tree
+
+
+def clip_by_global_norm(grads: Tree, max_norm: float | Tensor) -> tuple[Tree, Tensor]:
+    """`grads` scaled as by `clip_grad_norm_`, and their norm beforehand, the same on every rank."""
+    if not isinstance(max_norm, Tensor) and not max_norm >= 0:
+        raise FshardError(f"max_norm is {max_norm!r}. Pass a number, 0 or more.")
+    norm = tree.norm(grads)
+    scale = (max_norm / (norm + 1e-6)).clamp(max=1)
+    return tree.map(lambda g: (g * scale.to(g.device)).to(g.dtype), grads), norm

@@ -1,0 +1,51 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core.errors import FshardError
+from fshard.optim.base import Optimizer, Rate, elementwise, require
+
+
+def sgd(
+    lr: Rate,
+    *,
+    momentum: float = 0,
+    dampening: float = 0,
+    weight_decay: float = 0,
+    nesterov: bool = False,
+    maximize: bool = False,
+) -> Optimizer:
+    """`torch.optim.SGD`."""
+    for name, value in (("lr", lr), ("momentum", momentum), ("weight_decay", weight_decay)):
+        require(name, value)
+    if nesterov and (not momentum or dampening):
+        raise FshardError("Nesterov momentum needs momentum above 0 and dampening of 0.")
+
+    def directions(p: Tensor, g: Tensor, moments: Sequence[Tensor], number: Tensor) -> list[Tensor]:
+        """The direction to move in, then the new moments."""
+        g = -g if maximize else g
+        g = g + weight_decay * p if weight_decay else g
+        if not momentum:
+            return [g]
+        damped = torch.where(number == 1, g, (1 - dampening) * g) if dampening else g
+        buffer = momentum * moments[0] + damped
+        return [g + momentum * buffer if nesterov else buffer, buffer]
+
+    def formula(p: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Any, number: Tensor) -> Any:
+        direction, *moments = directions(p, g, moments, number)
+        return [p - rate * direction, *moments]
+
+    def kernel(p: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Any, number: Tensor) -> None:
+        direction, *updated = directions(p, g, moments, number)
+        if isinstance(rate, Tensor):
+            p.sub_(rate * direction)
+        else:
+            p.sub_(direction, alpha=rate)
+        for moment, value in zip(moments, updated, strict=True):
+            moment.copy_(value)
+
+    return elementwise(lr, ["momentum_buffer"] if momentum else [], formula, kernel)

@@ -1,0 +1,154 @@
+"""`accumulate`: the value and gradient of a loss, one microbatch at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fshard.core import rest
+from fshard.core.collectives import pmean
+from fshard.core.errors import FshardError
+from fshard.core.gather import before_use, put_to_rest
+from fshard.core.linear import apply, is_traced
+from fshard.core.maps import Scatter
+from fshard.core.pytree import Tree
+from fshard.core.recording import recorder
+from fshard.core.sharded import Sharded, holding, stored
+from fshard.transforms.common import holding_value, is_differentiating, named_after
+from fshard.transforms.grad import differentiable_leaves, gradients, mesh_of, zeros_like
+from fshard.transforms.microbatches import Weight, mute, scales, silencer, split
+
+
+def accumulate(
+    f: Callable[..., Any],
+    microbatches: int,
+    *,
+    weight: Weight | None = None,
+    has_aux: bool = False,
+    reduce: Literal["each", "once"] = "each",
+) -> Callable[..., Any]:
+    """The `value_and_grad` of a loss `f(params, batch, *rest)`, with `batch` split on dim 0.
+
+    The result is the mean over microbatches and ranks, weighted by `weight(microbatch)`, such as
+    its count of tokens. Without `weight`, ranks count equally and a microbatch by its rows.
+    `reduce="once"` keeps whole gradients until the last microbatch, and then reduces them.
+    `aux` is a tuple with one entry per microbatch.
+    """
+    if type(microbatches) is not int or microbatches < 1:
+        raise FshardError(f"microbatches is {microbatches!r}. Pass a whole number, 1 or more.")
+    if reduce not in ("each", "once"):
+        raise FshardError(f'reduce is {reduce!r}. Pass "each" or "once".')
+
+    @named_after(f)
+    def transformed(params: Tree, batch: Tree, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = differentiable_leaves(params)
+        mesh = mesh_of(leaves)
+        pieces = split(batch, microbatches)
+        factors = scales(pieces, weight, mesh)
+        sums = _Sums(leaves, once=reduce == "once", count=microbatches)
+
+        def one(row: tuple[Tree, Tensor]) -> tuple[Tensor, Tree]:
+            piece, factor = row
+            alive = None if weight is None else factor > 0
+
+            def loss(*xs: Tensor) -> Any:
+                with holding_value(before_use, None if alive is None else silencer(alive)):
+                    return f(structure.unflatten(sums.parameters(xs)), piece, *args, **kwargs)
+
+            value, aux, grads = gradients(loss, sums.inputs(), has_aux, factor)
+            sums.add(grads, alive)
+            value = value.to(torch.promote_types(value.dtype, torch.float32))
+            return mute(value, alive) * factor.to(value.dtype), aux
+
+        rows, active = list(zip(pieces, factors, strict=True)), recorder.get()
+        repeats = active is not None and sums.in_place and microbatches > 1
+        values, aux = zip(
+            *(active.repeat(one, rows) if active and repeats else map(one, rows)), strict=True
+        )
+        value = torch.stack(values).mean()
+        grads = structure.unflatten(sums.means())
+        value = value if mesh is None else pmean(value, mesh)
+        return (value, aux) if has_aux else value, grads
+
+    return transformed
+
+
+class _Sums:
+    """The running sums of one call's gradients, in the stored dtype.
+
+    To reduce once, each sharded leaf is given a tap: an input of the whole shape that takes the
+    gradient of its gathered tensor. What does not come through a gather is reduced as it comes.
+    """
+
+    def __init__(self, leaves: Sequence[Any], *, once: bool, count: int) -> None:
+        self._leaves, self._count = leaves, count
+        self.in_place = not is_differentiating() and not is_traced(list(map(stored, leaves)))
+        # A tap would hide the parameters from an outer derivative.
+        tapped = once and self.in_place
+        self._tapped = [i for i, x in enumerate(leaves) if tapped and isinstance(x, Sharded)]
+        self._used: set[int] = set()
+        self._totals: dict[int, Tensor] = {}
+        if recorder.get() is not None and self.in_place:
+            # A recorded microbatch is repeated, so its sums must exist before the first.
+            self._totals = {i: self._zeros(i) for i in range(len(leaves) + len(self._tapped))}
+
+    def inputs(self) -> list[Tensor]:
+        return [
+            *map(stored, self._leaves),
+            *(self._whole(i, ()).expand(self._leaves[i].shape) for i in self._tapped),
+        ]
+
+    def parameters(self, xs: Sequence[Tensor]) -> list[Any]:
+        found = list(map(holding, self._leaves, xs))
+        for i, tap in zip(self._tapped, xs[len(found) :], strict=True):
+            found[i] = Sharded(xs[i], self._leaves[i].layout, tap)
+        return found
+
+    def add(self, grads: Sequence[Tensor | None], alive: Tensor | None) -> None:
+        for i, grad in enumerate(grads):
+            if grad is None:
+                continue
+            if i < len(self._leaves) and isinstance(self._leaves[i], Tensor):
+                grad = mute(grad, alive)
+            self._used.add(i)
+            if not self.in_place:
+                self._totals[i] = self._totals[i] + grad if i in self._totals else grad
+                continue
+            if i not in self._totals:
+                self._totals[i] = self._zeros(i)
+            self._totals[i].add_(grad)
+            rest.release(self._totals[i], grad)
+
+    def means(self) -> list[Any]:
+        totals = {i: self._totals[i] for i in self._used}
+        # Eagerly, ranks may have used different leaves. A recording is the same on all.
+        taps = {
+            i: self._totals[j] if j in self._used else self._zeros(j)
+            for j, i in enumerate(self._tapped, len(self._leaves))
+            if j in self._used or recorder.get() is None
+        }
+        layouts = [self._leaves[i].layout for i in taps]
+        parts = put_to_rest(layouts, apply(Scatter, layouts, list(taps.values())))
+        for i, part in zip(taps, parts, strict=True):
+            totals[i] = totals[i].add_(part.stored) if i in totals else part.stored
+        return [
+            holding(x, self._divided(totals[i])) if i in totals else zeros_like(x)
+            for i, x in enumerate(self._leaves)
+        ]
+
+    def _divided(self, total: Tensor) -> Tensor:
+        if not self.in_place:
+            return total / self._count
+        rest.release(total.div_(self._count))
+        return total
+
+    def _zeros(self, i: int) -> Tensor:
+        if i < len(self._leaves):
+            return stored(zeros_like(self._leaves[i]))
+        i = self._tapped[i - len(self._leaves)]
+        return self._whole(i, self._leaves[i].shape)
+
+    def _whole(self, i: int, shape: Sequence[int]) -> Tensor:
+        x = self._leaves[i]
+        return torch.zeros(shape, dtype=x.dtype, device=x.layout.mesh.device)

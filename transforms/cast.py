@@ -1,0 +1,52 @@
+"""`cast`: run a function in another floating dtype."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fshard.core import pytree
+from fshard.core.errors import FshardError
+from fshard.core.pytree import Tree
+from fshard.core.sharded import Sharded, is_array
+from fshard.transforms.common import named_after, positions
+
+R = TypeVar("R")
+
+
+def cast(
+    f: Callable[..., R],
+    dtype: torch.dtype,
+    *,
+    argnums: int | Sequence[int] = 0,
+    keep: Callable[[str], bool] | None = None,
+) -> Callable[..., R]:
+    """`f` after casting the floating leaves of the arguments at `argnums`, differentiably.
+
+    A leaf stays as it is if `keep` accepts its path within its argument. `fsdp(cast(f))` reduces
+    gradients in the stored dtype, and `cast(fsdp(f))` reduces them in `dtype`.
+    """
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise FshardError(
+            f"cast needs a floating dtype, not {dtype!r}: nothing else carries a gradient. "
+            "Pass torch.bfloat16 or torch.float16, for example."
+        )
+
+    def convert(path: str, x: Any) -> Any:
+        if not is_array(x) or not x.dtype.is_floating_point or (keep is not None and keep(path)):
+            return x
+        return (
+            x.to(dtype) if isinstance(x, Tensor) else Sharded(x.stored.to(dtype), x.layout, x.tap)
+        )
+
+    def convert_all(tree: Tree) -> Tree:
+        leaves, structure = pytree.flatten(tree)
+        return structure.unflatten(map(convert, pytree.paths(structure), leaves))
+
+    @named_after(f)
+    def transformed(*args: Any, **kwargs: Any) -> R:
+        chosen = positions(argnums, len(args), "argnums")
+        return f(*(convert_all(x) if i in chosen else x for i, x in enumerate(args)), **kwargs)
+
+    return transformed

@@ -1,0 +1,181 @@
+"""`jit`: record a whole step, plan its communication, and run the plan."""
+
+import functools
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from fshard.core.agree import Fact, agree, digest, report_failure
+from fshard.core.errors import FshardError, leaf
+from fshard.core.linear import is_traced
+from fshard.core.mesh import Job
+from fshard.core.perform import REMEDY
+from fshard.core.recording import recorder
+from fshard.core.sharded import mark_donated
+from fshard.plan import aliasing, execute
+from fshard.plan.flow import Flow
+from fshard.plan.pipeline import arrange
+from fshard.plan.plan import Plan, facts, summarize
+from fshard.plan.record import Recording, record
+from fshard.plan.schedule import Schedule
+from fshard.plan.signature import Arguments, Dynamic
+from fshard.transforms.common import is_differentiating, positions
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MOST_PLANS = 64
+"""How many plans one function keeps. The least recently used goes first."""
+_WARN_AT = 4
+"""How many forms one argument may take before its changes are pointed out."""
+
+
+@dataclass(frozen=True)
+class _Planned:
+    recording: Recording
+    plan: Plan
+    executable: execute.Executable
+    jobs: dict[Job, None]
+    facts: list[Fact]
+    digest: bytes
+    donated: tuple[int, ...]
+    changed: frozenset[int]
+    """The inputs that running it may overwrite."""
+
+
+class Jitted(Generic[P, R]):
+    """What `jit` returns. Its only state is the cache of plans."""
+
+    def __init__(
+        self,
+        f: Callable[P, R],
+        donate: tuple[int, ...],
+        dynamic: Dynamic | None,
+        schedule: Schedule,
+        compiled: bool,
+    ) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._donate, self._dynamic = f, donate, dynamic
+        self._schedule, self._compiled = schedule, compiled
+        self._plans: OrderedDict[tuple[Any, ...], list[_Planned]] = OrderedDict()
+        self._warned = False
+
+    def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
+        """The plan for these arguments. Nothing runs, and no other rank takes part."""
+        arguments = Arguments(args, kwargs)
+        return self._planned(arguments, arguments.jobs()).plan
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        arguments = Arguments(args, kwargs)
+        if recorder.get() is not None or is_differentiating() or is_traced(arguments.tensors):
+            return self._f(*args, **kwargs)
+        jobs = arguments.jobs()
+        try:
+            planned = self._planned(arguments, jobs)
+            if planned.changed:
+                aliasing.refuse_sharing(arguments, planned.recording.captured, planned.changed)
+        except Exception as error:
+            for job in jobs:
+                report_failure(job.whole, error)
+            raise
+        if planned.recording.differentiable:
+            return self._f(*args, **kwargs)
+
+        origins = hash(tuple([layout.origin for layout in arguments.layouts]))
+        known = planned.digest + origins.to_bytes(8, signed=True)
+        for job in planned.jobs:
+            agree(job.whole, planned.facts, _REMEDY, known=digest([("", known.hex())]))
+        return cast(R, self._run(planned, arguments))
+
+    def _run(self, planned: _Planned, arguments: Arguments) -> Any:
+        def spend() -> None:
+            for i in planned.donated:
+                mark_donated(arguments.tensors[i])
+
+        inputs = [*arguments.tensors, *planned.recording.captured]
+        outputs = execute.run(planned.executable, inputs, spend)
+        spend()
+        if planned.donated:  # Results in donated memory must not carry the mark.
+            outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
+        return planned.recording.results.build(outputs, arguments.leaves)
+
+    def _planned(self, arguments: Arguments, jobs: dict[Job, None]) -> _Planned:
+        if self._dynamic is not None:
+            arguments.mark_dynamic(self._dynamic)
+        key, sizes = (arguments.context(), *arguments.describe()), arguments.sizes()
+        variants = self._plans.pop(key, [])
+        try:
+            found = next((p for p in variants if p.recording.accepts(sizes)), None)
+            if found is None:
+                found = self._make(arguments, jobs)
+                variants = [found, *variants[: MOST_PLANS - 1]]
+                self._warn_of_changes(key, len(variants), arguments)
+                while sum(map(len, self._plans.values())) + len(variants) > MOST_PLANS:
+                    self._plans.popitem(last=False)
+        finally:
+            if variants:
+                self._plans[key] = variants
+        return found
+
+    def _make(self, arguments: Arguments, jobs: dict[Job, None]) -> _Planned:
+        count = len(arguments.structure.child(0).children())
+        given = positions(self._donate, count, "donate")
+        donated = tuple(i for i, position in enumerate(arguments.positions) if position in given)
+        recording = record(self._f, arguments, jobs)
+        inputs, flow = recording.program.inputs, Flow(recording.program)
+        aliasing.refuse_writes(recording.program, arguments, frozenset(donated))
+        changed = {*donated, *(i for i, value in enumerate(inputs) if flow.is_written(value))}
+        with torch.inference_mode(False):
+            program = arrange(recording.program, self._schedule, {inputs[i] for i in donated})
+            executable = execute.Executable(program, compiled=self._compiled)
+        told = facts(program)
+        plan = summarize(program)
+        return _Planned(
+            recording, plan, executable, jobs, told, digest(told), donated, frozenset(changed)
+        )
+
+    def _warn_of_changes(self, key: tuple[Any, ...], variants: int, arguments: Arguments) -> None:
+        alike = [key, *(other for other in self._plans if other[0] == key[0])]
+        forms = [len(set(column)) for column in list(zip(*alike, strict=True))[1:]]
+        if self._warned or max(variants, *forms, 0) < _WARN_AT:
+            return
+        self._warned = True
+        if variants >= _WARN_AT:
+            name = arguments.name(next(iter(arguments.dynamic)))
+            advice = "The function fixes its dynamic size, say by a Python loop. Pad it instead."
+        else:
+            name = f"{leaf(arguments.paths[forms.index(max(forms))])} of the arguments"
+            advice = "List a size that varies in `dynamic`; pass a number that varies as a tensor."
+        title = getattr(self._f, "__name__", "a function")
+        warnings.warn(f"jit keeps recording {title}: {name} keeps changing. {advice}", stacklevel=4)
+
+
+_REMEDY = f"{REMEDY} Under jit that takes the same function, Python arguments and Schedule."
+
+
+def jit(
+    f: Callable[P, R],
+    *,
+    donate: int | Iterable[int] = (),
+    dynamic: Dynamic | None = None,
+    schedule: Schedule = Schedule(),  # noqa: B008 (it is frozen)
+    compile: bool = False,
+) -> Jitted[P, R]:
+    """`f`, recorded once for each form of its arguments and run from a verified plan.
+
+    The arguments at the positions in `donate` are overwritten with results, and may not be used
+    again. `dynamic(path, tensor)` returns the dims of a plain tensor to keep symbolic; the path
+    begins with the argument's position or keyword. `compile` hands the computation to Inductor.
+
+    What `f` closes over is captured when it is recorded: later writes in place are seen, and
+    rebinding is not. Under differentiation, `vmap` or another `jit`, this is just `f`.
+    """
+    if not isinstance(schedule, Schedule):
+        raise FshardError(f"schedule is {schedule!r}. Pass an fshard.Schedule.")
+    given = (donate,) if isinstance(donate, int) else tuple(donate)
+    return Jitted(f, given, dynamic, schedule, compile)

@@ -1,0 +1,60 @@
+"""Where shards rest, and `offload`, which brings them to the device for a function."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fshard.core import pytree
+from fshard.core.errors import FshardError
+from fshard.core.gather import fetch, is_sharded, put_to_rest
+from fshard.core.layout import Rest
+from fshard.core.pytree import Tree
+from fshard.core.recording import recorder
+from fshard.core.sharded import Sharded, is_array
+from fshard.transforms.common import map_arguments, named_after
+
+R = TypeVar("R")
+
+
+def to_host(tree: Tree) -> Tree:
+    """`tree` with its shards in host memory, which is pinned if the mesh is on GPUs."""
+    return _move(tree, Rest())
+
+
+def to_disk(tree: Tree, directory: str | os.PathLike[str]) -> Tree:
+    """`tree` with its shards in memory-mapped files in `directory`.
+
+    The files are scratch space, not a checkpoint: each is removed when its shard is dropped.
+    """
+    return _move(tree, Rest(os.path.abspath(directory)))
+
+
+def _move(tree: Tree, rest: Rest) -> Tree:
+    leaves = pytree.leaves(tree)
+    if not any(map(is_sharded, leaves)) and any(is_array(x) and x.ndim for x in leaves):
+        raise FshardError("Only Sharded leaves can be offloaded. Call fshard.shard first.")
+
+    def move(x: Sharded) -> Sharded:
+        if x.layout.mesh.job.abstract and recorder.get() is None:
+            return Sharded(x.stored, x.layout.resting(rest))
+        return put_to_rest([x.layout.resting(rest)], [x.stored])[0]
+
+    return pytree.replace(tree, is_sharded, lambda chosen: map(move, chosen))
+
+
+def offload(f: Callable[..., R]) -> Callable[..., R]:
+    """`f` after bringing resting shards to the device. Their gradients go back where they rest.
+
+    Write `offload(fsdp(f))`. Under `jit` each shard is fetched just ahead of its gather.
+    """
+
+    @named_after(f)
+    def transformed(*args: Any, **kwargs: Any) -> R:
+        args, kwargs = map_arguments(args, kwargs, _is_resting, fetch)
+        return f(*args, **kwargs)
+
+    return transformed
+
+
+def _is_resting(x: object) -> bool:
+    return isinstance(x, Sharded) and x.layout.rest is not None

@@ -1,0 +1,165 @@
+"""`remat`: keep a function's inputs, and compute the rest again in backward.
+
+There are three ways in. Under `jit` a pass repeats the recorded operations. Under plain autograd
+`torch.utils.checkpoint` drops the saved tensors. `torch.func` refuses the hooks which that takes,
+so there the function's graph is replaced by a node that runs it again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import checkpoint
+
+from fshard.core import private, pytree
+from fshard.core.errors import FshardError
+from fshard.core.linear import is_inexact, is_tracked, is_transformed
+from fshard.core.recording import recorder
+from fshard.core.sharded import Sharded, holding, is_array, stored
+from fshard.transforms.common import graph_nodes, map_arguments, named_after
+from fshard.transforms.replay import Replay
+
+R = TypeVar("R")
+
+
+def remat(f: Callable[..., R]) -> Callable[..., R]:
+    """`f`, recomputed in backward with the same randomness, and updating its buffers only once.
+
+    Without `jit`, `f` runs again, and a result that differs from the first is an error. Directly
+    under `vmap`, and in forward mode, this is just `f`.
+    """
+
+    @named_after(f)
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        active = recorder.get()
+        if active is not None:
+            with active.recomputed():
+                return f(*args, **kwargs)
+        plain = not is_transformed()
+        if private.forward_mode() or not (plain or private.innermost_transform_is_grad()):
+            return f(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            return f(*args, **kwargs)
+
+        leaves: list[Any] = []
+        # Containers are copied, so that a later change to one is not seen.
+        args, kwargs = map_arguments(args, kwargs, is_array, lambda xs: leaves.extend(xs) or xs)
+
+        def at(*xs: Tensor) -> Any:
+            a, k = map_arguments(args, kwargs, is_array, lambda old: map(_keeping_tap, old, xs))
+            return f(*a, **k)
+
+        replay, inputs = Replay(at, getattr(f, "__name__", "a function")), list(map(stored, leaves))
+        if not plain:
+            return _rerun_in_backward(replay, inputs)
+        with checkpoint.set_checkpoint_early_stop(False):
+            return checkpoint.checkpoint(
+                replay,
+                *inputs,
+                use_reentrant=False,
+                preserve_rng_state=False,
+                determinism_check="none",
+            )
+
+    return transformed
+
+
+def _keeping_tap(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
+    return Sharded(x, like.layout, like.tap) if isinstance(like, Sharded) else x
+
+
+def _is_output(x: object) -> bool:
+    return isinstance(x, Tensor | Sharded) and is_inexact(stored(x))
+
+
+def _rerun_in_backward(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    """`fn(*inputs)`. Its own graph is dropped, except under tensors that it stored elsewhere."""
+    entries = [x.view_as(x) if is_tracked(x) else x for x in inputs]
+    boundary = [layer.grad_fn for x in entries for layer in private.layers(x)]
+    result = fn(*entries)
+    outputs = [stored(x) for x in pytree.leaves(result) if _is_output(x)]
+    tracked = [i for i, y in enumerate(outputs) if is_tracked(y)]
+    if not tracked:
+        return result
+    _refuse_closure([outputs[i] for i in tracked], boundary)
+
+    def again(*xs: Tensor) -> list[Tensor]:
+        found = [stored(y) for y in pytree.leaves(fn(*xs)) if _is_output(y)]
+        return [found[i] for i in tracked]
+
+    call = _Call(again, [i for i, x in enumerate(inputs) if is_tracked(x)], len(inputs))
+    attached = _Rerun.apply(call, *inputs, *(outputs[i].detach() for i in tracked))
+    for i, y in zip(tracked, attached, strict=True):
+        outputs[i] = y
+    return pytree.replace(result, _is_output, lambda old: map(holding, old, outputs))
+
+
+def _refuse_closure(outputs: Sequence[Tensor], boundary: Sequence[Any]) -> None:
+    layers = [layer for y in outputs for layer in private.layers(y) if layer.requires_grad]
+    nodes = graph_nodes([layer.grad_fn for layer in layers], boundary)
+    if any(layer.is_leaf for layer in layers) or any(hasattr(n, "variable") for n in nodes):
+        raise FshardError(
+            "The function given to remat closes over a tensor that is being differentiated, and "
+            "under torch.func it would get no gradient. Pass it in as an argument."
+        )
+
+
+class _Call:
+    """A function of `count` tensors, of which those at `tracked` need gradients."""
+
+    def __init__(self, fn: Callable[..., list[Tensor]], tracked: list[int], count: int) -> None:
+        self.fn, self.tracked, self.count = fn, tracked, count
+
+    def pull(self, *tensors: Tensor) -> list[Tensor]:
+        """The gradients, from the inputs followed by the cotangents."""
+        inputs = list(tensors[: self.count])
+
+        def at(*xs: Tensor) -> list[Tensor]:
+            swaps = dict(zip(self.tracked, xs, strict=True))
+            return self.fn(*(swaps.get(i, x) for i, x in enumerate(inputs)))
+
+        with torch.enable_grad():
+            _, vjp, *_ = torch.func.vjp(at, *(inputs[i] for i in self.tracked))
+        return list(vjp(list(tensors[self.count :])))
+
+
+class _Rerun(torch.autograd.Function):
+    """Takes a call's inputs and its detached outputs, and joins them."""
+
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(y.detach() for y in tensors[call.count :])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        ctx.call = inputs[0]
+        ctx.save_for_backward(*inputs[1 : 1 + ctx.call.count])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        call, tensors = ctx.call, [*ctx.saved_tensors, *cotangents]
+        # torch.func.grad keeps the graph of backward too, so that must be dropped as well.
+        if (
+            torch.is_grad_enabled()
+            and private.innermost_transform_is_grad()
+            and not private.forward_mode()
+        ):
+            grads = _rerun_in_backward(call.pull, tensors)
+        else:
+            grads = call.pull(*tensors)
+        found = dict(zip(call.tracked, grads, strict=True))
+        return None, *(found.get(i) for i in range(len(tensors)))
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], call: _Call, *tensors: Tensor) -> Any:
+        inner, outer = dims[1 : 1 + call.count], dims[1 + call.count :]
+        if all(dim is None for dim in inner):
+            return _Rerun.apply(call, *tensors), outer
+        outputs = [
+            y.expand(info.batch_size, *y.shape).clone() if dim is None else y.movedim(dim, 0)
+            for y, dim in zip(tensors[call.count :], outer, strict=True)
+        ]
+        fn = torch.func.vmap(call.fn, in_dims=inner, randomness=info.randomness)
+        batched = _Call(fn, call.tracked, call.count)
+        return _Rerun.apply(batched, *tensors[: call.count], *outputs), (0,) * len(outputs)
