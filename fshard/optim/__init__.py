@@ -2,8 +2,18 @@
 
 from fshard.optim.adamw import adamw
 from fshard.optim.clip import clip_by_global_norm
+from fshard.optim.muon import muon
+from fshard.optim.partition import partition
 from fshard.optim.scaling import loss_scaled
 from fshard.optim.schedules import warmup_cosine
 from fshard.optim.sgd import sgd
 
-__all__ = ["adamw", "clip_by_global_norm", "loss_scaled", "sgd", "warmup_cosine"]
+__all__ = [
+    "adamw",
+    "clip_by_global_norm",
+    "loss_scaled",
+    "muon",
+    "partition",
+    "sgd",
+    "warmup_cosine",
+]

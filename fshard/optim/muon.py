@@ -1,0 +1,118 @@
+"""Muon: momentum, made nearly orthogonal one whole matrix at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core import pytree, rest
+from fshard.core.errors import FshardError, dtype_name, leaf
+from fshard.core.gather import from_local, local_parts
+from fshard.core.linear import is_transformed
+from fshard.core.pytree import Tree
+from fshard.core.sharded import Sharded, is_array, stored
+from fshard.optim import spread
+from fshard.optim.base import Moments, Optimizer, Rate, aligned, initial, rate_at, require
+from fshard.transforms.common import is_differentiating
+
+_BUFFER = "momentum_buffer"
+_ADJUSTMENTS = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / max(columns, 1))),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+}
+
+
+def muon(
+    lr: Rate = 1e-3,
+    *,
+    weight_decay: float = 0.1,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+    eps: float = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+) -> Optimizer:
+    """`torch.optim.Muon`, for a tree of matrices. One rank orthogonalises each, as a whole."""
+    settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "eps": eps}
+    for name, value in settings.items():
+        require(name, value)
+    if type(ns_steps) is not int or not 0 <= ns_steps < 100 or len(ns_coefficients) != 3:
+        raise FshardError(
+            f"Cannot run {ns_steps!r} Newton-Schulz steps with coefficients {ns_coefficients!r}. "
+            "Pass a whole number below 100 as ns_steps, and three numbers as ns_coefficients."
+        )
+    adjust = _ADJUSTMENTS.get("original" if adjust_lr_fn is None else adjust_lr_fn)
+    if adjust is None:
+        raise FshardError(f"adjust_lr_fn is {adjust_lr_fn!r}. Pass one of {list(_ADJUSTMENTS)}.")
+
+    def orthogonal(matrix: Tensor) -> Tensor:
+        with torch.autocast(matrix.device.type, enabled=False):
+            return _newton_schulz(matrix, ns_coefficients, ns_steps, eps)
+
+    def update(rows: Sequence[Sequence[Any]], rate: Any) -> list[tuple[Any, Any]]:
+        """The new parameter and buffer of each row of one round."""
+        params, _, olds = columns = list(zip(*rows, strict=True))
+        ps, gs, buffers = map(local_parts, columns)
+        directions = []
+        for i, g in enumerate(gs):
+            g = g.to(buffers[i].device)
+            buffer = buffers[i].lerp(g, 1 - momentum)
+            directions.append((g.lerp(buffer, momentum) if nesterov else buffer).bfloat16())
+            buffers[i] = _as(olds[i], buffer)
+        for i, direction in enumerate(spread.on_wholes(orthogonal, directions, params)):
+            ps[i] = _as(params[i], descend(ps[i], direction, rate, adjust(*params[i].shape)))
+            rest.release(*(x.stored for x in rows[i] if isinstance(x, Sharded) and x.layout.rest))
+        return list(zip(ps, buffers, strict=True))
+
+    def descend(p: Tensor, direction: Tensor, rate: Any, scale: float) -> Tensor:
+        direction = direction.to(p.device, p.dtype)
+        if not isinstance(rate, Tensor):
+            return torch.add(p * (1 - rate * weight_decay), direction, alpha=-rate * scale)
+        rate = rate.to(p.device).reshape(())
+        return p * (1 - rate * weight_decay) - rate * scale * direction
+
+    def init(params: Tree) -> Moments:
+        _refuse_all_but_matrices(params)
+        return initial(params, [_BUFFER])
+
+    def step(params: Tree, grads: Tree, moments: Moments) -> tuple[Tree, Moments]:
+        _refuse_all_but_matrices(params)
+        rows, structure = aligned(params, grads, moments, [_BUFFER])
+        rate, done = rate_at(lr, moments["step"]), dict[int, tuple[Any, Any]]()
+        wanted = is_transformed() or is_differentiating() or getattr(rate, "requires_grad", False)
+        with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
+            for places in spread.rounds([row[0] for row in rows]):
+                done.update(zip(places, update([rows[i] for i in places], rate), strict=True))
+        params, buffers = (structure.unflatten(done[i][k] for i in sorted(done)) for k in (0, 1))
+        return params, {"step": moments["step"] + 1, _BUFFER: buffers}
+
+    return Optimizer(init, step)
+
+
+def _newton_schulz(x: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
+    """Pushes each singular value of `x` towards 1, by an odd polynomial of degree five."""
+    if x.shape[0] > x.shape[1]:  # The Gram matrix of the short side is the smaller.
+        return _newton_schulz(x.T, coefficients, steps, eps).T
+    linear, cubic, quintic = coefficients
+    x = x / torch.linalg.vector_norm(x).clamp(min=eps)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    return x
+
+
+def _as(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
+    return from_local(x, like) if isinstance(like, Sharded) else x
+
+
+def _refuse_all_but_matrices(params: Tree) -> None:
+    for path, x in pytree.items(params):
+        if is_array(x) and (x.ndim != 2 or stored(x).is_complex()):
+            raise FshardError(
+                f"Muon updates real matrices, but {leaf(path)} is {dtype_name(x.dtype)} of shape "
+                f'{tuple(x.shape)}. Give it another optimizer: optim.partition({{"muon": muon, '
+                '"rest": adamw}, lambda path, x: "muon" if x.ndim == 2 else "rest").'
+            )

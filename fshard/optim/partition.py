@@ -1,0 +1,64 @@
+"""Different optimizers for different leaves."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fshard.core import pytree
+from fshard.core.errors import FshardError, leaf, listing
+from fshard.core.pytree import Tree
+from fshard.optim.base import Moments, Optimizer, initial
+
+
+def partition(optimizers: Mapping[str, Optimizer], label: Callable[[str, Any], str]) -> Optimizer:
+    """Updates each leaf with `optimizers[label(path, leaf)]`, like torch's parameter groups.
+
+    `moments["groups"][name]` holds the moments of each optimizer that has leaves, keyed by path.
+    """
+    named = isinstance(optimizers, Mapping) and callable(label)
+    if not named or not all(isinstance(x, Optimizer) for x in optimizers.values()):
+        raise FshardError(
+            "partition takes a dict of optimizers, and a function that picks one for each leaf: "
+            'partition({"decay": adamw(), "none": adamw(weight_decay=0)}, lambda path, x: ...).'
+        )
+    optimizers = dict(optimizers)
+
+    def groups(params: Tree) -> dict[str, dict[str, Any]]:
+        items = list(pytree.items(params))
+        if twice := [path for path, n in Counter(path for path, _ in items).items() if n > 1]:
+            raise FshardError(f'Two leaves have the path "{twice[0]}". Rename one of them.')
+        found: dict[str, dict[str, Any]] = {}
+        for path, x in items:
+            name = label(path, x)
+            if not isinstance(name, str) or name not in optimizers:
+                raise FshardError(
+                    f"The label of {leaf(path)} is {name!r}. "
+                    f"Return one of {listing(map(repr, optimizers))}."
+                )
+            found.setdefault(name, {})[path] = x
+        return found
+
+    def init(params: Tree) -> Moments:
+        inner = {name: optimizers[name].init(group) for name, group in groups(params).items()}
+        return {**initial(params, []), "groups": inner}
+
+    def step(params: Tree, grads: Tree, moments: Moments) -> tuple[Tree, Moments]:
+        structure, grouped = pytree.flatten(params)[1], groups(params)
+        if not isinstance(moments, dict) or set(moments.get("groups", [None])) != set(grouped):
+            raise FshardError(
+                f"The third argument does not hold moments for the groups {listing(grouped)}. "
+                "Pass moments from this optimizer's own init(params)."
+            )
+        paths = pytree.paths(structure)
+        flat = dict(
+            zip(paths, pytree.flatten_like(grads, structure, "grads", "params"), strict=True)
+        )
+        updated, inner = {}, {}
+        for name, group in grouped.items():
+            given = {path: flat[path] for path in group}
+            group, inner[name] = optimizers[name].step(group, given, moments["groups"][name])
+            updated.update(group)
+        params = structure.unflatten([updated[path] for path in paths])
+        return params, {"step": moments["step"] + 1, "groups": inner}
+
+    return Optimizer(init, step)
