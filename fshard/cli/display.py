@@ -1,0 +1,61 @@
+"""What `fshard train` shows: a live bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import textwrap
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+_MARGIN = 10
+"""The width of the column of labels."""
+
+
+class Display:
+    """Shows nothing unless `speaks`, which is true of one rank."""
+
+    def __init__(self, speaks: bool) -> None:
+        self._console = Console(quiet=not speaks, highlight=False, soft_wrap=True)
+
+    def say(self, label: str, text: str, *, style: str = "bold cyan") -> None:
+        self._console.print(Text.assemble((f"{label} ".ljust(_MARGIN), style), text))
+
+    def warn(self, label: str, text: str) -> None:
+        self.say(label, text, style="bold yellow")
+
+    def quote(self, label: str, text: str) -> None:
+        """Generated text, which may hold any control character."""
+        text = "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+        text = text.encode(self._console.encoding, "replace").decode(self._console.encoding)
+        width = max(20, min(self._console.width, 100) - _MARGIN)
+        lines = [part for line in text.split("\n") for part in textwrap.wrap(line, width)]
+        for i, line in enumerate(lines):
+            self.say("" if i else label, line)
+
+    @contextlib.contextmanager
+    def steps(self, first: int, last: int) -> Iterator[Callable[[int, float, float], None]]:
+        """Gives a function to call with each step's number, loss and tokens per second."""
+        live = self._console.is_interactive and not self._console.quiet
+        progress = Progress(
+            TextColumn("{task.completed}/{task.total}", style="bold"),
+            BarColumn(),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(compact=True),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            disable=not live,
+        )
+        task = progress.add_task("planning the step", total=last, completed=first - 1)
+        every = min(100, max(1, last // 10))
+
+        def show(step: int, loss: float, speed: float) -> None:
+            figures = f"loss {loss:.4f}  {speed:,.0f} tokens/s"
+            progress.update(task, completed=step, description=figures, refresh=True)
+            if step in (first, last) or step % every == 0:
+                self.say(f"step {step}", figures, style="dim")
+
+        with progress if live else contextlib.nullcontext():
+            self._console.show_cursor()  # A rank that is killed could not bring it back.
+            yield show
