@@ -1,0 +1,161 @@
+"""Building the same model for every side and rank, and finding its blocks."""
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fshard.core.agree import Fact, agree, together
+from fshard.core.errors import FshardError, dtype_name, leaf
+from fshard.core.mesh import Mesh
+from fshard.core.pytree import Tree
+from fshard.testing.feed import moved
+from fshard.testing.lockstep import seeded
+from fshard.testing.options import Options
+from fshard.transforms.cast import cast
+
+Loss = Callable[[Any, Tree], Tensor]
+
+_SAME_MODEL = "Make make_model build the same model each time; its weights alone may vary."
+
+
+class Builder:
+    """Makes models that all hold the weights and buffers of rank 0's first."""
+
+    def __init__(self, make_model: Callable[[], nn.Module], mesh: Mesh, options: Options) -> None:
+        self._make, self._mesh, self._seed = make_model, mesh, options.seed
+        with together(mesh, "building the model"):
+            self._first = self._build()
+            if not any(x.requires_grad for x in self._first.parameters()):
+                raise FshardError("The model has no parameter to train. Unfreeze one.")
+            if not blocks_of(self._first, options) and options.remat:
+                raise FshardError("remat needs blocks, and none were found. Name them in `blocks`.")
+            box = [moved(_state(self._first), "cpu")]
+        agree(mesh, _outline(self._first), _SAME_MODEL)
+        if mesh.size > 1:
+            dist.broadcast_object_list(box, 0, group=mesh.job.control)
+        self.state: dict[str, Tensor] = box[0]
+
+    def __call__(self) -> nn.Module:
+        with together(self._mesh, "building the model again"):
+            model = self._build()
+            if set(map(id, model.parameters())) & set(map(id, self._first.parameters())):
+                model = copy.deepcopy(model)  # It is the caller's own.
+            if changed := set(_outline(model)) ^ set(_outline(self._first)):
+                raise FshardError(f"Two builds differ in {min(changed)[0]}. {_SAME_MODEL}")
+            for name, x in _state(model).items():
+                x.detach().copy_(self.state[name])
+        return model.to(self._mesh.device)
+
+    def _build(self) -> nn.Module:
+        if isinstance(self._make, nn.Module) or not callable(self._make):
+            raise FshardError("make_model must be a function. Pass `lambda: model`, or a class.")
+        with seeded(self._mesh, self._seed):
+            model = self._make()
+        if not isinstance(model, nn.Module):
+            raise FshardError(f"make_model returned a {type(model).__name__}. Return an nn.Module.")
+        return model
+
+
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _outline(model: nn.Module) -> list[Fact]:
+    """What copying weights cannot make equal: their forms, and the numbers kept beside them."""
+    facts = [
+        (leaf(name), f"{tuple(x.shape)} {dtype_name(x.dtype)}{' trained' * x.requires_grad}")
+        for name, x in _state(model).items()
+    ]
+    for prefix, module in model.named_modules():
+        for name, x in vars(module).items():
+            if isinstance(x, float | Tensor):
+                text = repr(x) if isinstance(x, float) else f"a tensor with sum {x.sum().item()}"
+                facts.append((f'the attribute "{f"{prefix}.{name}".lstrip(".")}"', text))
+    return facts
+
+
+def blocks_of(model: nn.Module, options: Options) -> dict[str, nn.Module]:
+    """The modules that a peer shards one by one, and that `remat` recomputes.
+
+    Unless their classes are given, they are the members of the outermost ModuleLists, or else
+    Sequentials. One that shares a weight with the rest of the model is left to the root.
+    """
+    if options.blocks is not None:
+        found = _outermost(model, [m for m in model.modules() if isinstance(m, options.blocks)])
+        if options.blocks and not found:
+            raise FshardError(
+                f"blocks is {options.blocks!r}, but no submodule with weights is one. "
+                "Name the classes of the model's layers."
+            )
+    else:
+        found = _members(model, nn.ModuleList) or _members(model, nn.Sequential)
+    everywhere = _uses(model)
+    return {
+        name: block
+        for name, block in found.items()
+        if all(n == everywhere[x] for x, n in _uses(block).items())
+    }
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(x) for _, x in module.named_parameters(remove_duplicate=False))
+
+
+def _members(model: nn.Module, container: type[nn.Module]) -> dict[str, nn.Module]:
+    members = [
+        m for part in model.modules() if isinstance(part, container) for m in part.children()
+    ]
+    return _outermost(model, [m for m in members if type(m).forward is not nn.Module.forward])
+
+
+def _outermost(model: nn.Module, chosen: list[nn.Module]) -> dict[str, nn.Module]:
+    found: dict[str, nn.Module] = {}
+    for name, part in model.named_modules():
+        inside = name.startswith(tuple(f"{outer}." for outer in found))
+        if name and not inside and part in chosen and _uses(part):
+            found[name] = part
+    return found
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+class Objective(nn.Module):
+    """The loss as a module around the model, so that it may read weights and call twice."""
+
+    def __init__(self, model: nn.Module, loss: Loss, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self.loss, self.dtype = (lambda model, batch: loss(model, batch)), dtype
+
+    def forward(self, batch: Tree) -> Tensor:
+        return self.loss(_Narrow(self.model, self.dtype) if self.dtype else self.model, batch)
+
+
+class _Narrow:
+    """A model that casts its floating inputs, as the root of an FSDP does."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self._model = model
+        self._call = cast(lambda args, kwargs: model(*args, **kwargs), dtype, argnums=(0, 1))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)

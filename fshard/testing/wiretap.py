@@ -1,0 +1,106 @@
+"""Listening to a peer: its collectives, and the calls of the modules that it shards."""
+
+import contextlib
+import functools
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fshard.core import pytree
+from fshard.core.agree import agree
+from fshard.core.mesh import Mesh
+from fshard.core.watch import tensors_in
+from fshard.testing.report import Redundancy, Transfer
+
+ROOT = "the root"
+_CALL = "forward"
+_KINDS = {
+    "all_gather": "all_gather",
+    "all_gather_into_tensor": "all_gather",
+    "all_gather_single": "all_gather",
+    "all_reduce": "all_reduce",
+    "reduce_scatter_single": "reduce_scatter",
+    "reduce_scatter_tensor": "reduce_scatter",
+}
+
+
+class Wiretap:
+    """Holds one step's `events`: each collective, and the start of each unit's forward.
+
+    The ranks agree on a collective before it starts. So a peer that fails on one rank, or whose
+    ranks part ways, raises everywhere instead of hanging or aborting the process.
+    """
+
+    def __init__(self, mesh: Mesh, units: Mapping[str, nn.Module]) -> None:
+        self._mesh = mesh
+        self._names = {unit: name for name, unit in units.items()}
+        self.events: list[Transfer] = []
+        self._backwards: Counter[str] = Counter()
+        for unit in units.values():
+            unit.register_forward_pre_hook(self._before)
+            unit.register_forward_hook(self._after)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        self.events, self._backwards = [], Counter()
+        originals = {name: getattr(dist, name) for name in _KINDS if hasattr(dist, name)}
+        for name, original in originals.items():
+            setattr(dist, name, functools.partial(self._collective, _KINDS[name], original))
+        try:
+            yield
+        finally:
+            vars(dist).update(originals)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Leaves out the collectives that only serve to read the peer's state."""
+        count = len(self.events)
+        yield
+        del self.events[count:]
+
+    def collectives(self) -> tuple[Transfer, ...]:
+        return tuple(event for event in self.events if event.kind != _CALL)
+
+    def redundant(self, step: int, *, reshard: bool) -> Iterator[Redundancy]:
+        """A unit needs a gather for each call and, if it is resharded, one for each backward."""
+        counts = Counter((event.kind, event.serves) for event in self.events)
+        sizes = {e.serves: e.nbytes for e in self.events if e.kind == "all_gather" and e.serves}
+        for unit, nbytes in sizes.items():
+            gathers = counts["all_gather", unit]
+            needed = counts[_CALL, unit] + reshard * self._backwards[unit]
+            if gathers > needed:
+                yield Redundancy(step, unit, gathers, needed, (gathers - needed) * nbytes)
+
+    def _before(self, unit: nn.Module, args: Any) -> None:
+        self.events.append(Transfer(_CALL, 0, self._names[unit]))
+
+    def _after(self, unit: nn.Module, args: Any, output: Any) -> None:
+        tracked = any(x.requires_grad for x in tensors_in(pytree.leaves(output)))
+        self._backwards[self._names[unit]] += tracked and torch.is_grad_enabled()
+
+    def _collective(self, kind: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nbytes = max(sum(x.nbytes for x in tensors_in(one)) for one in (*args, *kwargs.values()))
+        fact = "the peer's next collective", f"{kind} of {nbytes} bytes"
+        agree(self._mesh, [fact], "Left alone, the peer would hang or abort here.")
+        self.events.append(Transfer(kind, nbytes, self._names.get(_running_unit(), "")))
+        return call(*args, **kwargs)
+
+
+def _running_unit() -> Any:
+    """The module for which one of torch's FSDPs is communicating, if any. Neither has an API."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
+            for owner in map(frame.f_locals.get, ("self", "handle")):
+                if type(owner).__name__ == "FSDPParamGroup":
+                    return vars(owner)["modules"][0]
+                if type(owner).__name__ == "FlatParamHandle":
+                    return vars(owner)["_fully_sharded_module"]
+        frame = frame.f_back
+    return None
