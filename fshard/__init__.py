@@ -1,6 +1,9 @@
 """Fully sharded data-parallel training for PyTorch, in the style of JAX."""
 
 from fshard import optim, tree
+from fshard.checkpoint.export import export
+from fshard.checkpoint.load import load
+from fshard.checkpoint.save import save
 from fshard.core.collectives import all_gather, all_to_all, pmean, ppermute, psum, psum_scatter
 from fshard.core.connect import make_mesh
 from fshard.core.errors import FshardError
@@ -9,7 +12,10 @@ from fshard.core.launch import launch
 from fshard.core.mesh import Mesh, abstract_mesh
 from fshard.core.shard import shard
 from fshard.core.sharded import Sharded
+from fshard.interop.blank import init, meta_module
 from fshard.interop.module import from_module
+from fshard.interop.pretrained import from_pretrained
+from fshard.interop.publish import export_pretrained
 from fshard.plan.plan import Plan
 from fshard.plan.schedule import Schedule
 from fshard.transforms.accumulate import accumulate
@@ -31,14 +37,20 @@ __all__ = [
     "all_gather",
     "all_to_all",
     "cast",
+    "export",
+    "export_pretrained",
     "from_local",
     "from_module",
+    "from_pretrained",
     "fsdp",
     "gather",
     "grad",
+    "init",
     "jit",
     "launch",
+    "load",
     "make_mesh",
+    "meta_module",
     "offload",
     "optim",
     "pmean",
@@ -46,6 +58,7 @@ __all__ = [
     "psum",
     "psum_scatter",
     "remat",
+    "save",
     "scatter",
     "shard",
     "to_disk",

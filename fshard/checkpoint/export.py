@@ -1,0 +1,71 @@
+"""`export`: whole tensors in one safetensors file, gathered and written a few at a time."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.checkpoint.disk import Draft, StrPath
+from fshard.checkpoint.ranks import agreed_contents, job_of, named_leaves
+from fshard.checkpoint.tensorfile import make_header, raw
+from fshard.core.agree import together
+from fshard.core.errors import FshardError
+from fshard.core.gather import gather
+from fshard.core.mesh import Mesh
+from fshard.core.pytree import Tree
+from fshard.core.sharded import is_array
+
+Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+
+def export(path: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
+    """Writes the whole tensors of `tree`, under their paths, as one safetensors file.
+
+    Every rank must call this, and rank 0 writes. The file appears complete or not at all, and no
+    rank holds more than one whole tensor at a time.
+    """
+    named = [(name, x) for name, x in named_leaves(tree)[0] if x is not None]
+    job = job_of(named, mesh)
+    agreed_contents(named, job, "export")
+    for name, x in named:
+        if not is_array(x):
+            raise FshardError(
+                f'export writes only tensors, and "{name}" is a {type(x).__name__}. '
+                "Leave it out, or use fshard.save."
+            )
+    write_groups(Path(path), [{name: x} for name, x in named], dict, job)
+
+
+def write_groups(
+    path: Path, groups: Sequence[Mapping[str, Any]], convert: Convert, job: Mesh
+) -> None:
+    """Gathers each group of leaves in turn, and writes the tensors that `convert` makes of it."""
+    with contextlib.ExitStack() as held, torch.no_grad():
+        with together(job, "opening a file"):
+            made = [convert({name: meta(x) for name, x in group.items()}) for group in groups]
+            header, order = make_header({name: x for some in made for name, x in some.items()})
+            source = {name: i for i, some in enumerate(made) for name in some}
+            if job.rank == 0:
+                draft = held.enter_context(Draft(path))
+                draft.write(header)
+        ready: dict[str, Tensor] = {}
+        for i, name in enumerate(order):
+            if i == 0 or source[name] != source[order[i - 1]]:
+                ready.clear()
+                ready = gather(dict(groups[source[name]]))
+                with together(job, "converting a tensor"):
+                    ready = convert(ready) if job.rank == 0 else {}
+            with together(job, "writing a tensor"):
+                if job.rank == 0:
+                    draft.write(raw(ready.pop(name)))
+        with together(job, "publishing a file"):
+            if job.rank == 0:
+                draft.publish()
+
+
+def meta(like: Any) -> Tensor:
+    """A tensor without values, of the shape and dtype of `like`."""
+    return torch.empty(like.shape, dtype=like.dtype, device="meta")

@@ -1,0 +1,117 @@
+"""`save`: each rank writes a file under a fresh name, and one rename of the manifest publishes all.
+
+No file that the published manifest names is ever changed or removed, so a writer may die anywhere.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from fshard.checkpoint import manifest
+from fshard.checkpoint.disk import Draft, StrPath, write_whole, writing
+from fshard.checkpoint.manifest import File, Manifest
+from fshard.checkpoint.ranks import Named, agreed_contents, first_holder, job_of, named_leaves
+from fshard.checkpoint.tensorfile import make_header, raw, storable
+from fshard.core import rest
+from fshard.core.agree import share, together
+from fshard.core.errors import FshardError
+from fshard.core.mesh import Mesh
+from fshard.core.pytree import Tree
+from fshard.core.sharded import is_array, stored
+
+_OURS = re.compile(
+    rf"{manifest.DATA_NAME}|({manifest.DATA_NAME}|{re.escape(manifest.NAME)})\.[0-9a-f]+\.partial"
+)
+
+
+def save(directory: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
+    """Writes `tree` to `directory`, replacing any checkpoint there in one step.
+
+    Every rank must call this, with a directory that all can see. Leaves are `Sharded` values,
+    and tensors, ints, floats, strs, bools or `None` that are equal on all ranks. `mesh` is needed
+    only to choose the timeout for a tree with no `Sharded` leaf.
+    """
+    folder = Path(directory)
+    named, _ = named_leaves(tree)
+    job = job_of(named, mesh)
+    entries = agreed_contents(named, job, "save")
+    stamp = share(job, secrets.token_hex(8))[0]
+    with contextlib.ExitStack() as held:
+        with together(job, "opening a checkpoint"):
+            if job.rank == 0:
+                held.enter_context(_claimed(folder))
+        with together(job, "writing a checkpoint"):
+            file = _write(folder / f"fshard-{stamp}-{job.rank:05}.safetensors", named, job)
+        files = tuple(File(*other) for other in share(job, file))
+        with together(job, "publishing a checkpoint"):
+            if job.rank == 0:
+                _publish(folder, Manifest(files, entries))
+                held.close()
+
+
+def _write(path: Path, named: Named, job: Mesh) -> File:
+    ours = {
+        name: storable(stored(x).detach())
+        for name, x in named
+        if is_array(x) and first_holder(x, job) == job.rank
+    }
+    header, order = make_header(ours)
+    digest = hashlib.sha256(header)
+    with Draft(path) as draft:
+        draft.write(header)
+        for name in order:
+            data = raw(ours[name])
+            digest.update(data)
+            draft.write(data)
+            rest.release(ours[name])
+        draft.publish()
+    return File(path.name, len(header) + sum(x.nbytes for x in ours.values()), digest.hexdigest())
+
+
+def _publish(folder: Path, contents: Manifest) -> None:
+    for rank, file in enumerate(contents.files):
+        if not (folder / file.name).is_file():
+            raise FshardError(
+                f"Rank 0 cannot see {folder / file.name}, which rank {rank} wrote. "
+                "Pass the same directory on every rank, on a file system that they share."
+            )
+    write_whole(folder / manifest.NAME, manifest.encode(contents))
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """Keeps other writers out of `folder`, and clears it of unused files before and after."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FshardError(
+                f"Another job is saving to {folder}. Give each job a directory of its own."
+            ) from None
+        except OSError:
+            pass  # This file system has no locks.
+        else:
+            # Closing would not unlock it if a data loader had forked meanwhile.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        _sweep(folder)
+        stack.callback(_sweep, folder)
+        yield
+
+
+def _sweep(folder: Path) -> None:
+    """Removes files of ours that the manifest does not name; none, if it cannot be read."""
+    with contextlib.suppress(FshardError, OSError):
+        names = set(os.listdir(folder))
+        if manifest.NAME in names:
+            names -= {file.name for file in manifest.read(folder).files}
+        for name in sorted(filter(_OURS.fullmatch, names)):
+            os.unlink(folder / name)
