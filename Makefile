@@ -3,7 +3,7 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test test-long lint bench
+.PHONY: train test test-long test-finetune test-hosts lint bench
 
 train: $(VENV)/.runtime
 	$(BIN)/fshard train $(ARGS)
@@ -13,6 +13,14 @@ test: $(VENV)/.dev
 
 test-long: $(VENV)/.dev
 	$(BIN)/pytest -m long $(ARGS)
+
+# Downloads HuggingFaceTB/SmolLM2-135M.
+test-finetune: $(VENV)/.dev
+	$(BIN)/pytest -m long tests/test_train_smollm.py $(ARGS)
+
+# Makes two network namespaces, which takes root and iproute2.
+test-hosts: $(VENV)/.dev
+	$(BIN)/pytest -m long tests/test_train_hosts.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

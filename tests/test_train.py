@@ -1,5 +1,6 @@
 """`fshard train` against plain PyTorch, under each of its flags, and given bad input."""
 
+import functools
 import re
 from unittest import mock
 
@@ -7,7 +8,7 @@ import pool
 import pytest
 import torch
 import transformers
-from training import FSHARD, TINY, command, on_pool, on_rank, parse, rows_of
+from training import FSHARD, TINY, command, on_pool, on_rank, parse, plain_losses, rows_of
 
 import fshard
 from fshard import FshardError
@@ -27,20 +28,14 @@ def plain(skipped=()):
     config = decoder.Config(256, 16, 1, 2)
     params = decoder.init(config, 0)
     leaves = [x.requires_grad_() for x in pytree.leaves(params)]
-    adamw = torch.optim.AdamW(leaves, betas=(0.9, 0.95))
     corpus = batches.cut(torch.tensor(list("\n".join(read_documents(None)).encode())), 16)
-    losses, rates = [], iter([0.5, 1, 1, 0.55, 0.1])
-    for step in range(1, STEPS + 1):
-        rows = batches.batch_at(corpus, 6, 0, step)
-        loss = decoder.loss(config, params, rows[:, :-1], rows[:, 1:])
-        losses.append(loss.item())
-        if step in skipped:
-            continue
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(leaves, 1.0)
-        adamw.param_groups[0]["lr"] = 5e-3 * next(rates)
-        adamw.step()
-        adamw.zero_grad()
+    steps, factors = range(1, STEPS + 1), iter([0.5, 1, 1, 0.55, 0.1])
+    losses = plain_losses(
+        functools.partial(decoder.forward, config, params),
+        leaves,
+        [batches.batch_at(corpus, 6, 0, step) for step in steps],
+        [None if step in skipped else 5e-3 * next(factors) for step in steps],
+    )
     rows = batches.spread(corpus.held_out, 24)
     return losses, decoder.loss(config, params, rows[:, :-1], rows[:, 1:]).item()
 
@@ -150,7 +145,7 @@ def test_a_missing_file_is_reported_once_with_no_traceback(tmp_path):
         ("--batch 3 --microbatches 2", "Pass --batch 4 or more"),
         ("--width 18", "multiple of twice the heads"),
         ("--length 1000000", "a smaller --length"),
-        ("--out FILE/run", "Pass --out a writable folder"),
+        ("--out FILE/run", "Use a writable directory"),
         ("--lora", "Name one with --model"),
         ("--model any", "Leave out --width and --layers and --heads"),
         ("--resume", "Name it with --out"),

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pool
+import torch
 
 import fshard
 from fshard.cli import loop, train
@@ -98,3 +99,19 @@ def wait_for_step(process, metrics, step):
         assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def plain_losses(logits, parameters, batches, rates):
+    """The command's recipe, by `torch.optim`. A rate of `None` skips its step."""
+    parameters = [x for x in parameters if x.requires_grad]
+    adamw, losses = torch.optim.AdamW(parameters, betas=(0.9, 0.95)), []
+    for rows, rate in zip(batches, rates, strict=True):
+        loss = torch.nn.functional.cross_entropy(logits(rows[:, :-1]).mT, rows[:, 1:])
+        losses.append(loss.item())
+        if rate is not None:
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            adamw.param_groups[0]["lr"] = rate
+            adamw.step()
+            adamw.zero_grad()
+    return losses

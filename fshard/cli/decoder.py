@@ -11,6 +11,7 @@ import fshard
 from fshard.core import pytree
 from fshard.core.errors import FshardError
 from fshard.core.pytree import Tree
+from fshard.interop.blank import seeded
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,20 @@ def shapes(config: Config) -> Tree:
     }
 
 
+def fill(path: str, x: Tensor) -> Tensor:
+    """Gives one parameter its first values, for `fshard.init`."""
+    return x.fill_(1) if x.ndim == 1 else x.normal_(std=0.02)
+
+
 def init(config: Config, seed: int) -> Tree:
-    """Whole parameters on the CPU. Torch's own generator is left alone."""
-    generator = torch.Generator().manual_seed(seed)
+    """The whole parameters, on the CPU, of which `fshard.init` with `fill` makes the shards."""
+
+    def whole(path: str, like: Tensor) -> Tensor:
+        with seeded(seed, path):
+            return fill(path, torch.empty_like(like, device="cpu"))
+
     leaves, structure = pytree.flatten(shapes(config))
-    return structure.unflatten(
-        torch.ones(x.shape) if x.ndim == 1 else 0.02 * torch.randn(x.shape, generator=generator)
-        for x in leaves
-    )
+    return structure.unflatten(map(whole, pytree.paths(structure), leaves))
 
 
 def forward(config: Config, params: Tree, tokens: Tensor, *, remat: bool = False) -> Tensor:

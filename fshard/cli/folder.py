@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import fshard
 from fshard import Mesh
+from fshard.checkpoint import manifest
+from fshard.checkpoint.disk import write_whole
 from fshard.cli.learner import State
 from fshard.core.agree import agree, together
 from fshard.core.errors import FshardError
@@ -19,7 +19,7 @@ _RECORD, _CHECKPOINT = "run.json", "checkpoint"
 def claim(folder: Path, record: dict[str, Any], mesh: Mesh, *, resume: bool) -> bool:
     """Makes `folder` the home of the run that `record` describes. True if it has a checkpoint."""
     with together(mesh, "looking for a checkpoint"):
-        found = _has_checkpoint(folder)
+        found = os.path.lexists(folder / _CHECKPOINT / manifest.NAME)
         if found and not resume:
             raise FshardError(
                 f"{folder} already holds a checkpoint. Add --resume to continue that run, or name "
@@ -31,7 +31,7 @@ def claim(folder: Path, record: dict[str, Any], mesh: Mesh, *, resume: bool) -> 
     agree(mesh, [(f"the checkpoint in {folder}", "there" if found else "missing")], remedy)
     with together(mesh, "recording the settings"):
         if mesh.rank == 0 and not found:
-            _write(folder, record)
+            write_whole(folder / _RECORD, json.dumps(record, indent=2).encode())
     return found
 
 
@@ -41,28 +41,12 @@ def save(folder: Path, state: State, step: int) -> None:
 
 def load(folder: Path, like: State) -> tuple[State, int]:
     found = fshard.load(folder / _CHECKPOINT, _contents(like, 0))
-    return State(found["params"], found["moments"], like.frozen), int(found["step"])
+    return State(found["params"], found["moments"], like.frozen), found["step"]
 
 
 def _contents(state: State, step: int) -> dict[str, Any]:
     """The step is all that data order and dropout need. Frozen weights come from the model."""
-    return {"params": state.params, "moments": state.moments, "step": torch.tensor(step)}
-
-
-def _has_checkpoint(folder: Path) -> bool:
-    return (folder / _CHECKPOINT / "manifest.json").exists()
-
-
-def _write(folder: Path, record: dict[str, Any]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / _RECORD).open("w") as file:
-            print(json.dumps(record, indent=2), file=file, flush=True)
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise FshardError(
-            f"Cannot write to {folder}: {error.strerror}. Pass --out a writable folder."
-        ) from error
+    return {"params": state.params, "moments": state.moments, "step": step}
 
 
 def _refuse_contradiction(folder: Path, record: dict[str, Any]) -> None:

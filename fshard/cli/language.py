@@ -1,4 +1,4 @@
-"""The models that `fshard train` knows, behind one interface."""
+"""What `fshard train` needs of a model, and its own decoder in that form."""
 
 import dataclasses
 from collections.abc import Callable
@@ -47,4 +47,4 @@ def built_in(settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tree]
         decode=lambda tokens: bytes(tokens).decode(errors="replace"),
         export=lambda folder, params, _: fshard.export(folder / "model.safetensors", params),
     )
-    return model, fshard.shard(decoder.init(config, settings.seed), mesh), {}
+    return model, fshard.init(decoder.shapes(config), mesh, decoder.fill, seed=settings.seed), {}

@@ -18,8 +18,10 @@ import torch
 
 import fshard
 from fshard import Mesh
-from fshard.cli import batches, folder, language, metrics
+from fshard.cli import batches, folder, metrics
 from fshard.cli.display import Display
+from fshard.cli.finetune import pretrained
+from fshard.cli.language import LanguageModel, built_in
 from fshard.cli.learner import Learner, Outcome, State
 from fshard.cli.settings import Settings, flag
 from fshard.cli.text import read_documents
@@ -41,7 +43,7 @@ class _Run:
     mesh: Mesh
     settings: Settings
     display: Display
-    model: language.LanguageModel
+    model: LanguageModel
     corpus: batches.Corpus
     learner: Learner
 
@@ -87,10 +89,9 @@ def _prepare(mesh: Mesh, settings: Settings) -> tuple[_Run, State, int]:
     resume = settings.resume or restarted
     found = settings.out is not None and folder.claim(settings.out, record, mesh, resume=resume)
 
-    model, params, frozen = (language.pretrained if settings.model else language.built_in)(
-        settings, mesh
-    )
-    corpus = batches.cut(model.encode(documents), settings.length)
+    model, params, frozen = (pretrained if settings.model else built_in)(settings, mesh)
+    with together(mesh, "tokenizing"):
+        corpus = batches.cut(model.encode(documents), settings.length)
     learner = Learner(model, settings, mesh)
     state, done = learner.start(params, frozen), 0
     del params, frozen

@@ -51,7 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, size in _DECODER.items():
         add(flag(name), f"of the built-in decoder (default: {size})", **count)
     chance = _number(float, 0, below=1)
-    add("--dropout", "in the built-in decoder or adapters", default=0.0, type=chance, metavar="P")
+    add(
+        "--dropout",
+        "in the model; with --lora, in the adapters",
+        default=0.0,
+        type=chance,
+        metavar="P",
+    )
 
     add = section("optimizer (AdamW)")
     add("--steps", "the step to stop at", default=300, **count)
@@ -102,9 +108,6 @@ def _refuse_conflicts(s: Settings) -> None:
     conflicts = {
         "--lora adapts a pretrained model. Name one with --model.": s.lora and not s.model,
         f"--model has its own sizes. Leave out {sizes}.": s.model and sizes,
-        "With --model, --dropout is that of the adapters. Add --lora, or leave it out.": (
-            s.model and s.dropout and not s.lora
-        ),
         "--resume needs the run's folder. Name it with --out.": s.resume and not s.out,
         "--offload-dir is only used with --offload disk. Add that, or leave it out.": (
             s.offload_dir and s.offload != "disk"
