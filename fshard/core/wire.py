@@ -5,20 +5,39 @@ twice the bytes that it needs to. There we exchange the pieces point to point.
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from fshard.core import native, private, rest
+from fshard.core.errors import listing
 from fshard.core.exchange import DIRECT_BYTES, Pending, exchange, waiting
 from fshard.core.move import Move
 
 
 def start(move: Move, xs: Sequence[Tensor]) -> Pending:
     """Begins `move`. The operands must not change until the result has been called."""
+    if not private.profiler_enabled():
+        return _start(move, xs)
+    paths = [] if move.is_plain else [layout.path for layout in move.layouts]
+    # torch writes names into its trace's JSON without escaping them.
+    leaves = re.sub(r"[^\w .,/-]", "_", listing(paths, 3))
+    with record_function(f"fshard::{move.kind} start {leaves}".rstrip()):
+        pending = _start(move, xs)
+
+    def finish() -> list[Tensor]:
+        with record_function(f"fshard::{move.kind} wait {leaves}".rstrip()):
+            return pending.wait()
+
+    return Pending(finish)
+
+
+def _start(move: Move, xs: Sequence[Tensor]) -> Pending:
     if move.is_transfer:
         return rest.start_transfer(move, xs)
     xs = [x if x.dtype == move.dtype else x.to(move.dtype) for x in xs]

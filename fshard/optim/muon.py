@@ -67,12 +67,12 @@ def muon(
             rest.release(*(x.stored for x in rows[i] if isinstance(x, Sharded) and x.layout.rest))
         return list(zip(ps, buffers, strict=True))
 
-    def descend(p: Tensor, direction: Tensor, rate: Any, scale: float) -> Tensor:
+    def descend(p: Tensor, direction: Tensor, rate: float | Tensor, scale: float) -> Tensor:
         direction = direction.to(p.device, p.dtype)
         if not isinstance(rate, Tensor):
             return torch.add(p * (1 - rate * weight_decay), direction, alpha=-rate * scale)
-        rate = rate.to(p.device).reshape(())
-        return p * (1 - rate * weight_decay) - rate * scale * direction
+        here = rate.to(p.device).reshape(())
+        return p * (1 - here * weight_decay) - here * scale * direction
 
     def init(params: Tree) -> Moments:
         _refuse_all_but_matrices(params)

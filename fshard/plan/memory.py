@@ -1,51 +1,89 @@
-"""How many bytes of tensors a program holds on the device, step by step."""
+"""How many bytes of tensors a program holds on the device, step by step and by kind."""
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from fshard.core import wire
-from fshard.plan.ir import FREE, Program, Start, Value, Wait
+from fshard.plan.ir import FREE, Op, Program, Start, Value, Wait
+from fshard.plan.operators import is_rearrangement
 
 
-def peak_bytes(program: Program) -> int:
-    return max(live_bytes(program))
+class Usage(NamedTuple):
+    """The bytes in use during one step."""
+
+    arguments: int
+    """What the caller holds: shards, moments and the batch."""
+    activations: int
+    """All that is of no other kind."""
+    weights: int
+    """Gathered or fetched weights, and casts of them."""
+    gradients: int
+    """What goes into, and comes out of, reductions of sharded leaves."""
+    buffers: int
+    """The wire's own, while a move is in flight."""
 
 
-def live_bytes(program: Program) -> Iterator[int]:
-    """The bytes in use during each operation, inputs included."""
-    held = sum(map(_on_device, program.inputs))
+_ARGUMENTS, _ACTIVATIONS, _WEIGHTS, _GRADIENTS, _BUFFERS = range(len(Usage._fields))
+
+
+def usage(program: Program) -> Iterator[Usage]:
+    """The bytes in use during each operation but frees, with subroutines expanded."""
+    roots, kinds = _classified(program)
+    accelerated = any(v.device is not None and v.device.type != "cpu" for v in roots)
     results = {op.reads[0]: op.outs for op in program.ops if isinstance(op.target, Wait)}
-    roots: dict[Value, Value] = {}
-    views = Counter(program.inputs)
+    held, views = [0] * len(Usage._fields), Counter(program.inputs)
     scratch: dict[Value, int] = {}
-    peaks: dict[Program, int] = {}
+    inner: dict[Program, list[Usage]] = {}
+
+    def hold(value: Value, sign: int = 1) -> None:
+        on_host = accelerated and value.device is not None and value.device.type == "cpu"
+        if value.rest is None and not on_host:
+            held[kinds.get(value, _ACTIVATIONS)] += sign * value.nbytes
+
+    for value in program.inputs:
+        hold(value)
     for op in program.ops:
-        passing = 0
         if op.target is FREE:
             for value in op.reads:
-                root = roots.get(value, value)
-                views[root] -= 1
-                held -= 0 if views[root] else _on_device(root)
-        elif isinstance(op.target, Start):
+                views[roots[value]] -= 1
+                if not views[roots[value]]:
+                    hold(roots[value], -1)
+            continue
+        if isinstance(op.target, Program):
+            if op.target not in inner:
+                inner[op.target] = list(usage(op.target))
+            for _, *own in inner[op.target]:  # Its arguments are counted here already.
+                yield Usage(*map(sum, zip(held, [0, *own], strict=True)))
+        made = op.outs if op.base is None and not isinstance(op.target, Wait) else ()
+        if isinstance(op.target, Start):
+            made = results[op.outs[0]]
             scratch[op.outs[0]] = wire.scratch_bytes(op.target.move, op.reads)
-            held += scratch[op.outs[0]] + sum(map(_on_device, results[op.outs[0]]))
-        elif isinstance(op.target, Wait):
-            passing = scratch.pop(op.reads[0])
-            held -= passing
-        elif op.base is None:
-            made = sum(map(_on_device, op.outs))
-            held += made
-            if isinstance(op.target, Program):
-                if op.target not in peaks:
-                    inputs = sum(map(_on_device, op.target.inputs))
-                    peaks[op.target] = peak_bytes(op.target) - inputs
-                passing = peaks[op.target] - made
+            held[_BUFFERS] += scratch[op.outs[0]]
+        for value in made:
+            hold(value)
         for value in op.outs:
-            base = value if op.base is None else op.reads[op.base]
-            roots[value] = roots.get(base, base)
             views[roots[value]] += 1
-        yield held + passing
+        if not isinstance(op.target, Program):
+            yield Usage(*held)
+        if isinstance(op.target, Wait):
+            held[_BUFFERS] -= scratch.pop(op.reads[0])
 
 
-def _on_device(value: Value) -> int:
-    return value.nbytes if value.rest is None else 0
+def _classified(program: Program) -> tuple[dict[Value, Value], dict[Value, int]]:
+    """The root of each value, and the kind of each root that is no activation."""
+    roots, kinds = {v: v for v in program.inputs}, dict.fromkeys(program.inputs, _ARGUMENTS)
+    for op in program.ops:
+        for value in op.outs:
+            roots[value] = value if op.base is None else roots[op.reads[op.base]]
+        if isinstance(op.target, Wait) and not op.target.move.is_plain:
+            inward = op.target.move.kind in ("all_gather", "fetch")
+            for value in op.outs if inward else (*op.reads[1:], *op.outs):
+                kinds.setdefault(roots[value], _WEIGHTS if inward else _GRADIENTS)
+        elif _copies(op) and kinds.get(roots[op.reads[0]]) in (_WEIGHTS, _GRADIENTS):
+            kinds[op.outs[0]] = kinds[roots[op.reads[0]]]
+    return roots, kinds
+
+
+def _copies(op: Op) -> bool:
+    return op.base is None and bool(op.reads) and is_rearrangement(op)

@@ -6,6 +6,7 @@ from fshard.core.move import Move
 from fshard.plan.bucket import bucket_gathers, bucket_outward
 from fshard.plan.clean import prune, simplify
 from fshard.plan.donate import donate
+from fshard.plan.experimental import checked
 from fshard.plan.free import free
 from fshard.plan.gathers import place_gathers
 from fshard.plan.hoist import OUTWARD, hoist_feeders, hoist_followers
@@ -34,7 +35,10 @@ def arrange(program: Program, schedule: Schedule, donated: Collection[Value] = (
             program = overlap(bucket_outward(program, kind, schedule.bucket_bytes), kind)
             program = hoist_followers(program, OUTWARD[number + 1 :])
 
-    program = free(donate(_split_the_rest(program), donated))
+    program = _split_the_rest(program)
+    for rewrite in schedule.passes:
+        program = checked(rewrite, program)
+    program = free(donate(program, donated))
     verify(program)
     return program
 

@@ -2,22 +2,22 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fshard.core.agree import Fact
+from fshard.plan import cost, picture, render, timeline
 from fshard.plan.ir import FREE, Program, Start, Value, Wait
-from fshard.plan.memory import peak_bytes
-from fshard.plan.render import render
+from fshard.plan.memory import Usage, usage
 
 
 @dataclass(frozen=True)
 class Collective:
     """One collective or transfer. `nbytes` counts the whole tensors, in `dtype`.
 
-    `start` and `wait` are step numbers, and `line` is the user's line that it serves. They may
-    differ between ranks, and take no part in comparisons.
+    `sent_bytes` is what this rank sends, `start` and `wait` are step numbers, and `line` is the
+    user's line that it serves. They may differ between ranks, and take no part in comparisons.
     """
 
     kind: str
@@ -26,9 +26,18 @@ class Collective:
     nbytes: int
     axes: tuple[str, ...]
     backward: bool
+    sent_bytes: int = field(compare=False)
     start: int = field(compare=False)
     wait: int = field(compare=False)
     line: str = field(compare=False)
+
+
+class Step(NamedTuple):
+    """One operation of a plan: a computation, a start or a wait."""
+
+    phase: str
+    flops: int
+    memory: Usage
 
 
 @dataclass(frozen=True)
@@ -42,33 +51,61 @@ class Plan:
     collectives: tuple[Collective, ...]
     transfers: tuple[Collective, ...]
     peak_bytes: int
+    _steps: tuple[Step, ...] = field(compare=False, repr=False)
     _program: Program | None = field(compare=False, repr=False)
 
     def __str__(self) -> str:
-        return render(self)
+        return render.text(self)
+
+    def to_json(self) -> str:
+        """What `print` shows, unabridged and with exact numbers."""
+        return render.as_json(self)
+
+    def diff(self, other: "Plan") -> str:
+        """What changes from this plan to `other`, as text. It is empty if nothing does."""
+        return render.diff(self, other)
+
+    def to_svg(
+        self, *, flops: float | None = None, bandwidth: float | None = None, latency: float = 0
+    ) -> str:
+        """A picture of computation, communication and memory, as a self-contained SVG file.
+
+        It runs over steps or, given this rank's FLOP per second, its bytes sent per second and
+        the seconds of latency of a collective, over estimated time.
+        """
+        if flops is None and bandwidth is None and not latency:
+            return picture.svg(self, timeline.in_steps(self))
+        return picture.svg(self, timeline.estimate(self, flops, bandwidth, latency))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, (self.collectives, self.transfers, self.peak_bytes, None)
+        return Plan, (self.collectives, self.transfers, self.peak_bytes, self._steps, None)
 
 
 def summarize(program: Program) -> Plan:
+    ops = [op for op in program.unrolled() if op.target is not FREE]
     found: list[Collective] = []
     flying: dict[Value, int] = {}
-    for step, op in enumerate(op for op in program.unrolled() if op.target is not FREE):
+    for step, op in enumerate(ops):
         if isinstance(op.target, Start):
             move, flying[op.outs[0]] = op.target.move, len(found)
             paths = tuple(at.path for at in move.layouts if not move.is_plain)
             axes = tuple(name for name, _ in move.mesh.axes)
-            size = sum(move.sizes(op.reads))
-            found.append(
-                Collective(move.kind, paths, move.dtype, size, axes, op.backward, step, 0, op.line)
-            )
+            what = move.kind, paths, move.dtype, sum(move.sizes(op.reads)), axes, op.backward
+            found.append(Collective(*what, cost.sent_bytes(move, op.reads), step, 0, op.line))
         elif isinstance(op.target, Wait):
             place = flying.pop(op.reads[0])
             found[place] = dataclasses.replace(found[place], wait=step)
     transfers = tuple(c for c in found if c.kind in ("fetch", "store"))
     collectives = tuple(c for c in found if c.kind not in ("fetch", "store"))
-    return Plan(collectives, transfers, peak_bytes(program), program)
+    last = max((op.span for op in ops if op.backward), default=ops[-1].span)
+    phases = (
+        "backward" if op.backward else "update" if op.span > last else "forward" for op in ops
+    )
+    steps = tuple(
+        Step(phase, cost.flops(op), held)
+        for op, phase, held in zip(ops, phases, usage(program), strict=True)
+    )
+    return Plan(collectives, transfers, max(sum(step.memory) for step in steps), steps, program)
 
 
 def facts(program: Program) -> list[Fact]:

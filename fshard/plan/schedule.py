@@ -1,10 +1,12 @@
 """The choices that trade a plan's memory for its speed."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fshard.core.errors import FshardError
 from fshard.core.move import BUCKET_BYTES
+from fshard.plan.ir import Program
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,13 +16,20 @@ class Schedule:
     `prefetch` is how many buckets are gathered ahead of the one in use. `bucket_bytes` is the most
     that small tensors are grouped into. Up to `keep_bytes` of gathered weights stay from forward to
     backward, last used first. Each may be `math.inf`.
+
+    `passes` are experimental: functions of your own that rewrite the schedule, each checked by the
+    verifier. See `fshard.plan.experimental`.
     """
 
     prefetch: float = 1
     bucket_bytes: float = BUCKET_BYTES
     keep_bytes: float = 0
+    passes: Sequence[Callable[[Program], Program]] = ()
 
     def __post_init__(self) -> None:
+        if not isinstance(self.passes, list | tuple) or not all(map(callable, self.passes)):
+            raise FshardError(f"Schedule's passes is {self.passes!r}. Pass a tuple of functions.")
+        object.__setattr__(self, "passes", tuple(self.passes))
         for name in ("prefetch", "bucket_bytes", "keep_bytes"):
             value = getattr(self, name)
             valid = isinstance(value, int | float) and value >= 0

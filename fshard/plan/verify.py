@@ -8,11 +8,28 @@ from fshard.core.move import Move
 from fshard.plan.ir import FREE, RETURN, Op, Program, Start, Value, Wait
 
 
-def verify(program: Program) -> None:
+class Invalid(FshardError):
+    """A program that must not run."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return (
+            f"The plan is invalid: {self.fault}. This is a fault in fshard: please report it, and "
+            "meanwhile run without jit."
+        )
+
+
+def verify(program: Program, *, frees: bool = True) -> None:
     """Raises unless each start has one wait, nothing is read before it is made or after it is
-    freed, nothing is written or freed while on the wire, and all that is made is freed."""
+    freed, nothing is written or freed while on the wire, and all that is made is freed.
+
+    Without `frees`, the program is one that has none yet.
+    """
     if not program.ops or program.ops[-1].target is not RETURN:
-        _fail(len(program.ops), None, "is not a return")
+        fail(None, None, "does not end in a return")
     live, freed, inputs = set(program.inputs), set[Value](), set(program.inputs)
     awaited = {v: op for op in program.ops if isinstance(op.target, Wait) for v in op.outs}
     roots: dict[Value, Value] = {}
@@ -20,31 +37,37 @@ def verify(program: Program) -> None:
     busy: Counter[Value] = Counter()
     for i, op in enumerate(program.ops):
         if isinstance(op.target, Move):
-            _fail(i, op, "was never split into a start and a wait")
+            fail(i, op, "was never split into a start and a wait")
+        if op.target is RETURN and i < len(program.ops) - 1:
+            fail(i, op, "comes before the end")
         if isinstance(op.target, Wait):
             start = flying.pop(op.reads[0], None)
             if start is None:
-                _fail(i, op, "waits for what has not started, or was waited for already")
-            if start.target.move is not op.target.move or start.reads != op.reads[1:]:
-                _fail(i, op, "does not match its start")
+                fail(i, op, "waits for what has not started, or was waited for already")
+            move = op.target.move
+            alike = start.target.move is move and start.reads == op.reads[1:]
+            if not alike or not len(start.reads) == len(op.outs) == len(move.layouts):
+                fail(i, op, "does not match its start")
             busy.subtract(roots.get(v, v) for v in start.reads)
         for value in op.reads:
             if value in freed:
-                _fail(i, op, "uses a value after its free")
+                fail(i, op, "uses a value after its free")
             if value not in live and value in awaited:
-                _fail(i, op, f"reads the result of {_name(awaited[value])} before its wait")
+                fail(i, op, f"reads the result of {name(awaited[value])} before its wait")
             if value not in live:
-                _fail(i, op, "reads a value that has not been made")
+                fail(i, op, "reads a value that has not been made")
         if op.writes and any(busy[roots.get(v, v)] for v in op.written):
-            _fail(i, op, "writes to a tensor that is on the wire")
+            fail(i, op, "writes to a tensor that is on the wire")
         if op.target is FREE:
+            if not frees:
+                fail(i, op, "frees, which is left to the planner")
             if any(v in flying or any(v in s.reads for s in flying.values()) for v in op.reads):
-                _fail(i, op, "frees what is on the wire")
+                fail(i, op, "frees what is on the wire")
             live.difference_update(op.reads)
             freed.update(op.reads)
         for value in op.outs:
             if value in live or value in freed:
-                _fail(i, op, "makes a value a second time")
+                fail(i, op, "makes a value a second time")
             live.add(value)
             if op.base is not None:
                 roots[value] = roots.get(op.reads[op.base], op.reads[op.base])
@@ -52,21 +75,21 @@ def verify(program: Program) -> None:
             flying[op.outs[0]] = op
             busy.update(roots.get(v, v) for v in op.reads)
     for start in flying.values():
-        _fail(program.ops.index(start), start, "starts and has no wait")
-    if live - inputs - set(program.outputs):
-        _fail(len(program.ops) - 1, None, "leaves values that are never freed")
+        fail(program.ops.index(start), start, "starts and has no wait")
+    if frees and live - inputs - set(program.outputs):
+        fail(None, None, "leaves values that are never freed")
 
 
-def _name(op: Op) -> str:
+def name(op: Op) -> str:
     move = getattr(op.target, "move", op.target)
     if isinstance(move, Move):
-        return f"the {move.kind} of {listing(repr(at.path) for at in move.layouts)}"
-    return str(getattr(op.target, "__name__", op.target))
+        leaves = "a plain tensor" if move.is_plain else listing(repr(x.path) for x in move.layouts)
+        return f"the {move.kind} of {leaves}"
+    function = getattr(op.target, "func", op.target)
+    return "a microbatch" if isinstance(move, Program) else str(getattr(function, "__name__", move))
 
 
-def _fail(at: int, op: Op | None, fault: str) -> NoReturn:
-    what = f" ({_name(op)})" if op else ""
-    raise FshardError(
-        f"The plan is invalid: step {at}{what} {fault}. Unless a pass of your own did this, it is "
-        "a fault in fshard: please report it, and meanwhile run without jit."
-    )
+def fail(at: int | None, op: Op | None, fault: str) -> NoReturn:
+    """Blames the operation at a position or, given none, the whole program."""
+    where = f" at {op.line}" if op and op.line else ""
+    raise Invalid(f"step {at} ({name(op)}{where}) {fault}" if op else f"it {fault}")

@@ -1,0 +1,53 @@
+"""The arithmetic that an operation does, and the bytes that a move sends."""
+
+import math
+from collections.abc import Sequence
+
+from fshard.core.move import Move
+from fshard.core.native import summable
+from fshard.plan.ir import Op, Value
+
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+"""Which of its reads is each product's left factor."""
+
+
+def flops(op: Op) -> int:
+    """The floating-point operations of a matrix product, attention or convolution; else 0.
+
+    Attention is counted in full, even if it is causal.
+    """
+    if getattr(op.target, "namespace", None) != "aten":
+        return 0
+    name = op.target.__name__.partition(".")[0]
+    if name in _PRODUCTS:
+        left, right, *_ = op.reads[_PRODUCTS[name] :]
+        return 2 * math.prod(left.shape) * (right.shape[-1] if len(right.shape) > 1 else 1)
+    backward = name.endswith("_backward")
+    if name.startswith("_scaled_dot_product"):
+        query, key, value = (x.shape for x in op.reads[backward : backward + 3])
+        scores = 2 * math.prod(query[:-1]) * key[-2]
+        # Backward computes the scores again, then two gradients for each of the two products.
+        return scores * (3 * query[-1] + 2 * value[-1] if backward else query[-1] + value[-1])
+    if name in ("convolution", "convolution_backward") and op.call is not None:
+        x, weight = op.reads[backward : backward + 2]
+        y = op.reads[0] if backward else op.outs[0]
+        transposed = op.call.args[6 + backward]
+        once = 2 * math.prod((x if transposed else y).shape) * math.prod(weight.shape[1:])
+        return once * sum(op.call.args[-1][:2]) if backward else once
+    return 0
+
+
+def sent_bytes(move: Move, operands: Sequence[Value]) -> int:
+    """What this rank sends, without padding. An all-reduce is taken to be a ring."""
+    ranks, count = move.mesh.size, sum(math.prod(x.shape) for x in operands)
+    if move.kind == "all_reduce":
+        return 2 * (ranks - 1) * count * summable(move.dtype).itemsize // ranks
+    if move.kind == "all_gather":
+        count *= ranks - 1
+    elif move.kind == "reduce_scatter":
+        count -= sum(math.prod(x.shape) for x in move.results(operands))
+    elif move.kind == "all_to_all":
+        count -= count // ranks
+    elif move.kind == "ppermute":
+        count *= any(source == move.mesh.rank != to for source, to in move.pairs)
+    return count * move.dtype.itemsize

@@ -1,0 +1,65 @@
+"""When a plan's steps and moves happen: in steps, or in estimated seconds."""
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fshard.core.errors import FshardError
+from fshard.plan.render import moves
+
+if TYPE_CHECKING:
+    from fshard.plan.plan import Plan
+
+
+class Timeline(NamedTuple):
+    times: list[float]
+    """When each step begins, and when the last one ends."""
+    flights: dict[int, tuple[float, float]]
+    """When each move is on the wire, by the step that starts it."""
+    stalls: dict[int, float]
+    """How long each wait blocks, by its step, if at all."""
+    in_seconds: bool
+
+
+def in_steps(plan: "Plan") -> Timeline:
+    flights = {move.start: (float(move.start), move.wait + 1.0) for move in moves(plan)}
+    return Timeline(list(map(float, range(len(plan._steps) + 1))), flights, {}, False)
+
+
+def estimate(plan: "Plan", flops: Any, bandwidth: Any, latency: Any) -> Timeline:
+    """Computation runs at `flops` and stops at each wait until its move has ended.
+
+    Collectives share one link, in the order that they start; transfers have another. Only the
+    arithmetic that `cost.flops` counts takes time.
+    """
+    check_rates(flops, bandwidth, latency)
+    starts = {move.start: move for move in moves(plan)}
+    waits = {move.wait: move.start for move in starts.values()}
+    line, now, free = Timeline([0.0], {}, {}, True), 0.0, {True: 0.0, False: 0.0}
+    for i, step in enumerate(plan._steps):
+        now += step.flops / flops
+        if move := starts.get(i):
+            link = move.kind in ("fetch", "store")
+            begin = max(now, free[link])
+            free[link] = begin + (latency + move.sent_bytes / bandwidth if move.sent_bytes else 0)
+            line.flights[i] = begin, free[link]
+        elif i in waits and (end := line.flights[waits[i]][1]) > now:
+            line.stalls[i], now = end - now, end
+        line.times.append(now)
+    return line
+
+
+def check_rates(flops: Any, bandwidth: Any, latency: Any) -> None:
+    numbers = all(isinstance(x, int | float) for x in (flops, bandwidth, latency))
+    if not (numbers and flops > 0 and bandwidth > 0 and 0 <= latency < math.inf):
+        raise FshardError(
+            f"Cannot estimate time from flops={flops!r}, bandwidth={bandwidth!r} and "
+            f"latency={latency!r}. Give both FLOP per second and bytes per second, above 0, and "
+            "a latency in seconds, 0 or more."
+        )
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e-3)):
+        if seconds >= 0.9995 * scale:
+            return f"{seconds / scale:.{3 if seconds < 999 else 6}g} {unit}"
+    return f"{seconds / 1e-6:.3g} us" if seconds else "0 s"
