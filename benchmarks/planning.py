@@ -1,0 +1,123 @@
+"""How true a plan's peak memory is, and what planning a large model costs.
+
+python -m benchmarks.planning [--only peak|scale]
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import fshard
+from fshard.cli import decoder
+from fshard.core import pytree
+from fshard.core.sharded import stored
+from fshard.plan.render import size
+
+WORKLOADS = {
+    "small": (decoder.Config(vocabulary=1024, width=128, layers=12, heads=4), (2, 32)),
+    "wide": (decoder.Config(vocabulary=8192, width=768, layers=8, heads=12), (1, 128)),
+    "long": (decoder.Config(vocabulary=4096, width=384, layers=6, heads=6), (4, 256)),
+}
+TOLERANCE = 0.1
+
+# Width, hidden width, layers and heads; then the most seconds and bytes that planning may take.
+LLAMAS = {
+    "8B": ((4096, 14336, 32, 32), 60, 2 * 2**30),
+    "70B": ((8192, 28672, 80, 64), 180, float("inf")),
+}
+
+
+def planned_and_measured(mesh, name):
+    """`peak_bytes`, and the arguments plus the most that torch's allocator held during a step."""
+    config, batch = WORKLOADS[name]
+    params, adamw = fshard.shard(decoder.init(config, 0), mesh), fshard.optim.adamw()
+    gradient = fshard.value_and_grad(fshard.fsdp(functools.partial(decoder.loss, config)))
+
+    def train(params, moments, tokens, targets):
+        value, grads = gradient(params, tokens, targets)
+        return *adamw.step(params, grads, moments), value
+
+    step = fshard.jit(train, donate=(0, 1))
+    data = [torch.randint(config.vocabulary, batch) for _ in range(2)]
+    arguments = params, adamw.init(params), *data
+    planned = step.plan(*arguments).peak_bytes
+    resident = sum(stored(x).nbytes for x in pytree.leaves(arguments))
+    # The first call, so that a buffer which later calls reuse would be seen too.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step(*arguments)
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return planned, resident + max(itertools.accumulate(changes))
+
+
+def all_workloads(mesh):
+    return {name: planned_and_measured(mesh, name) for name in WORKLOADS}
+
+
+def peak(ranks):
+    print(f"Peak of live tensors, fp32 AdamW step, {ranks} ranks; the rank with the larger error")
+    results, met = fshard.launch(all_workloads, ranks=ranks), True
+    for name in WORKLOADS:
+        planned, measured = max((r[name] for r in results), key=lambda x: abs(x[0] / x[1] - 1))
+        error = planned / measured - 1
+        met &= abs(error) <= TOLERANCE
+        print(
+            f"  {name:<6} planned {size(planned):>10}  measured {size(measured):>10} {error:+.1%}"
+        )
+    return met
+
+
+def llama(width, hidden, layers, heads):
+    return {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": width,
+        "intermediate_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+    }
+
+
+def scale():
+    print("fshard plan --ranks 1024, as a whole process")
+    met = True
+    for name, (sizes, most_seconds, most_bytes) in LLAMAS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(llama(*sizes)))
+            command = [sys.executable, "-m", "fshard", "plan", "--model", folder]
+            begin = time.perf_counter()
+            with subprocess.Popen(
+                [*command, "--ranks=1024", "--json"], stdout=subprocess.PIPE
+            ) as p:
+                report = json.load(p.stdout)
+                used = os.wait4(p.pid, 0)[2]
+        wall, cpu = time.perf_counter() - begin, used.ru_utime + used.ru_stime
+        resident = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        met &= cpu <= most_seconds and resident <= most_bytes
+        print(
+            f"  {name:<4} {report['parameters']:>14,} parameters  CPU {cpu:5.1f} s  wall "
+            f"{wall:5.1f} s  resident {size(resident):>10}  planned peak "
+            f"{size(report['peak_bytes'])}"
+        )
+    return met
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["peak", "scale"])
+    parser.add_argument("--ranks", type=int, default=2, help="for the peak")
+    options = parser.parse_args()
+    parts = {"peak": lambda: peak(options.ranks), "scale": scale}
+    met = [part() for name, part in parts.items() if options.only in (None, name)]
+    sys.exit(0 if all(met) else "A target was missed.")
