@@ -1,0 +1,41 @@
+"""Finds the Hessian's eigenvalue of largest magnitude, by power iteration on sharded vectors."""
+
+import torch
+import torch.nn.functional as F
+
+import fshard
+from fshard import tree
+
+
+def loss(weights, x, y):
+    return F.mse_loss(torch.tanh(x @ weights["hidden"]) @ weights["out"], y)
+
+
+@fshard.jit
+def iterate(params, vector, x, y):
+    """The Hessian times `vector` normalised, and the Rayleigh quotient."""
+    norm = tree.norm(vector)
+    vector = tree.map(lambda v: v / norm, vector)
+    _, product = torch.func.jvp(
+        lambda params: torch.func.grad(fshard.fsdp(loss))(params, x, y), (params,), (vector,)
+    )
+    return product, tree.vdot(vector, product)
+
+
+def problem():
+    torch.manual_seed(0)
+    weights = {"hidden": torch.randn(5, 7), "out": torch.randn(7, 1)}
+    return weights, torch.randn(24, 5), torch.randn(24, 1)
+
+
+def main(mesh):
+    weights, *data = problem()
+    x, y = (part.chunk(mesh.size)[mesh.rank].to(mesh.device) for part in data)
+    params, vector = fshard.shard((weights, tree.map(torch.randn_like, weights)), mesh)
+    for _ in range(50):
+        vector, eigenvalue = iterate(params, vector, x, y)
+    return eigenvalue.item()
+
+
+if __name__ == "__main__":
+    print(f"largest eigenvalue {fshard.launch(main, ranks=2)[0]:.4f}")

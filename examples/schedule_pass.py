@@ -1,0 +1,64 @@
+"""A schedule pass of one's own: prefetch by a budget of bytes, not by a count of buckets.
+
+The interface is experimental. fshard checks that the result computes what was recorded.
+"""
+
+import functools
+from collections import deque
+
+import torch
+
+import fshard
+from fshard.plan.experimental import Start, Wait
+
+
+def prefetch_bytes(budget, program):
+    """Starts gathers, in order, for as long as those in flight fit in `budget` bytes."""
+    inputs = set(program.inputs)
+
+    def size(start):
+        return sum(start.target.move.sizes(start.reads))
+
+    def is_movable(op):
+        gathers = isinstance(op.target, Start) and op.target.move.kind == "all_gather"
+        return gathers and inputs.issuperset(op.reads)
+
+    waiting, flying, ops = deque(filter(is_movable, program.ops)), {}, []
+
+    def begin():
+        ops.append(start := waiting.popleft())
+        flying[start.outs[0]] = size(start)
+
+    for op in program.ops:
+        while waiting and sum(flying.values()) + size(waiting[0]) <= budget:
+            begin()
+        if waiting and op is waiting[0]:  # It is needed now, whatever the budget.
+            begin()
+        elif not is_movable(op):
+            ops.append(op)
+        if isinstance(op.target, Wait):
+            flying.pop(op.reads[0], None)
+    return program.running(ops)
+
+
+def loss(layers, x):
+    for weight in layers:
+        x = torch.tanh(x @ weight)
+    return x.square().mean()
+
+
+def main(mesh):
+    torch.manual_seed(0)
+    params = fshard.shard([torch.randn(32, 32) / 6 for _ in range(6)], mesh)
+    x = torch.randn(mesh.size, 8, 32, device=mesh.device)[mesh.rank]
+    results = []
+    for passes in [(), (functools.partial(prefetch_bytes, 3 * 32 * 32 * 4),)]:
+        schedule = fshard.Schedule(prefetch=0, bucket_bytes=0, passes=passes)
+        gradient = fshard.jit(fshard.grad(fshard.fsdp(loss)), schedule=schedule)
+        results.append((gradient.plan(params, x), fshard.gather(gradient(params, x))))
+    return results
+
+
+if __name__ == "__main__":
+    (before, _), (after, _) = fshard.launch(main, ranks=2)[0]
+    print(before.diff(after))
