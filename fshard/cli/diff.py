@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--model",
-        help=f"{', '.join(BUILT_IN)} (default: transformer); a Hugging Face owner/name or "
+        help=f"{', '.join(BUILT_IN)} (default: transformer); a Hugging Face name or "
         "directory; or module:function or file.py:function, which takes the mesh and returns "
         "(make_model, loss, batches)",
     )

@@ -67,12 +67,12 @@ class Stack(nn.Module):
                 with torch.set_grad_enabled(torch.is_grad_enabled() and layer.kind != "no_grad"):
                     change = layer(x)
                 x = x + change
-        return self.head(x)
+        return self.head(x).float().log_softmax(-1)
 
 
 def stack_loss(model: Any, batch: dict[str, Tensor]) -> Tensor:
-    logits = model(batch["tokens"], batch["features"])
-    return F.cross_entropy(logits.float().flatten(0, 1), batch["labels"].flatten())
+    scores = model(batch["tokens"], batch["features"])
+    return F.nll_loss(scores.flatten(0, 1), batch["labels"].flatten())
 
 
 @dataclass(frozen=True)
@@ -105,13 +105,7 @@ def subject(name: str, width: int, data: Data, mesh: Mesh) -> Subject:
         kinds = BUILT_IN.get(name) or name.split(",")
         if all(kind in KINDS for kind in kinds):
             return stack(kinds, width, data, mesh)
-        if "/" in name or os.path.isdir(name):
-            return _pretrained(name, data, mesh)
-        raise FshardError(
-            f"There is no model {name!r}. Pass one of {listing(BUILT_IN)}; layers joined by "
-            f"commas, from {listing(KINDS)}; a Hugging Face owner/name or directory; or a factory, "
-            "as module:function or file.py:function."
-        )
+        return _pretrained(name, data, mesh)
 
 
 def _from_factory(name: str, mesh: Mesh) -> Subject:
@@ -142,15 +136,15 @@ def _pretrained(name: str, data: Data, mesh: Mesh) -> Subject:
     """A causal language model in float32, on random tokens."""
     try:
         import transformers
-    except ImportError as error:
-        raise FshardError(f"{name} needs transformers. Install fshard[hf].") from error
-    transformers.logging.disable_progress_bar()
-    try:
+
+        transformers.logging.disable_progress_bar()
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         raise FshardError(
-            f"Cannot load {name}: {str(error).splitlines()[0]} "
-            "Pass the name or directory of a causal language model."
+            f"Cannot load the model {name!r}: {str(error).splitlines()[0].rstrip('.')}. "
+            f"Pass one of {listing(BUILT_IN)}; layers joined by commas, from {listing(KINDS)}; "
+            "a factory, as module:function or file.py:function; or, with fshard[hf] installed, "
+            "the name or directory of a Hugging Face causal language model."
         ) from error
     shape, vocabulary = (data.rows, 16), model.get_input_embeddings().num_embeddings
     batches = data.draw(mesh, lambda source: torch.randint(vocabulary, shape, generator=source))

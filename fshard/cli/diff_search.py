@@ -87,7 +87,7 @@ def shrink(case: Case, report: Report, mesh: Mesh, fixed: Settings) -> tuple[Cas
 
 def _kind(report: Report) -> tuple[str, str] | None:
     found = report.first_divergence
-    return found and (found.quantity, found.wrong)
+    return (found.quantity, found.wrong) if found else None
 
 
 def _smaller(case: Case, fixed: Settings) -> Iterator[Case]:

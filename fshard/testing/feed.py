@@ -1,6 +1,7 @@
 """One step's batches, as every side takes them."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fshard.core import pytree
+from fshard.core.errors import FshardError
 from fshard.core.mesh import Mesh
 from fshard.core.pytree import Tree
 from fshard.testing.lockstep import seeded
@@ -42,7 +44,10 @@ class Feed:
     def weights(self) -> list[list[float]]:
         """What each microbatch of each rank counts for."""
         weigh = self.options.weight or rows
-        return [[float(weigh(piece)) for piece in self.pieces(batch)] for batch in self.batches]
+        found = [[float(weigh(piece)) for piece in self.pieces(batch)] for batch in self.batches]
+        if not all(0 <= weight < math.inf for weights in found for weight in weights):
+            raise FshardError(f"The microbatches weigh {found}. Make `weight` a count, 0 or more.")
+        return found
 
     def tracked(self, batch: Tree) -> tuple[Tree, dict[str, Tensor]]:
         """`batch` under autograd, and the leaves that will hold its gradients."""

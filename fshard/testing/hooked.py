@@ -142,8 +142,9 @@ def default_group(mesh: Mesh) -> Iterator[None]:
     if dist.is_initialized():
         yield
         return
+    store = dist.HashStore()  # type: ignore[attr-defined]
     backend = "cpu:gloo,cuda:nccl" if mesh.device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(backend, store=store, rank=0, world_size=1)
     try:
         yield
     finally:

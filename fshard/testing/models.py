@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -68,7 +69,7 @@ def _state(model: nn.Module) -> dict[str, Tensor]:
 
 def _outline(model: nn.Module) -> list[Fact]:
     """What copying weights cannot make equal: their forms, and the numbers kept beside them."""
-    facts = [
+    facts: list[Fact] = [
         (leaf(name), f"{tuple(x.shape)} {dtype_name(x.dtype)}{' trained' * x.requires_grad}")
         for name, x in _state(model).items()
     ]
@@ -141,7 +142,8 @@ class Objective(nn.Module):
     def __init__(self, model: nn.Module, loss: Loss, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self.model = model
-        self.loss, self.dtype = (lambda model, batch: loss(model, batch)), dtype
+        self.loss: Loss = functools.partial(loss)  # A loss that is a module is not our child.
+        self.dtype = dtype
 
     def forward(self, batch: Tree) -> Tensor:
         return self.loss(_Narrow(self.model, self.dtype) if self.dtype else self.model, batch)

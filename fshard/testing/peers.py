@@ -61,7 +61,8 @@ class Fsdp2(Hooked):
         return params, self.copies(self.model.named_buffers())
 
     def clip(self, max_norm: float) -> Tensor:
-        return _full(super().clip(max_norm))
+        norm: Tensor = _full(super().clip(max_norm))
+        return norm
 
     def _whole(self, named: Named) -> Named:
         facts = [(leaf(name), f"held as {type(x).__name__}") for name, x in named.items()]
@@ -97,8 +98,7 @@ class Fsdp1(Hooked):
             auto_wrap_policy=CustomPolicy(lambda module: module in blocks),
             backward_prefetch=fsdp.BackwardPrefetch.BACKWARD_PRE if options.prefetch else None,
             forward_prefetch=bool(options.prefetch),
-            mixed_precision=options.dtype
-            and fsdp.MixedPrecision(options.dtype, self.reduce_dtype(model)),
+            mixed_precision=fsdp.MixedPrecision(options.dtype, self.reduce_dtype(model)),
             device_id=self.mesh.device,
             use_orig_params=True,
         )
@@ -149,7 +149,7 @@ class Ddp(Hooked):
         return self.copies(self._inner.named_parameters()), self.copies(self._inner.named_buffers())
 
 
-def _average(ranks: int, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _average(ranks: int, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
     """DDP's own reduction, made from Python so that it can be listed."""
     work: Any = dist.all_reduce(bucket.buffer().div_(ranks), async_op=True)
     future: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])

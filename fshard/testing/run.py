@@ -143,11 +143,13 @@ class _Trial:
             self._single = Single(self._build(), self._loss, self._mesh, self._options)
             self._ours = self._made("fshard", functools.partial(Ours, folder=folder))
             kind = HOOKED.get(self._peer)
-            self._theirs: Hooked | None = kind and self._made(self._peer, kind)
+            self._theirs = self._made(self._peer, kind) if kind else None
             self._fresh: Hooked | None = None
             if kind and self._options.evaluate_first:
                 self._fresh = self._made(self._peer, kind)
             for feed in feeds:
+                with together(self._mesh, "splitting the batches"):
+                    feed.weights()
                 for _ in range(0 if feed.step else self._options.evaluate_first):
                     self._check(feed, *self._observe("evaluate", feed))
                 self._step(feed)
