@@ -87,9 +87,10 @@ class Jitted(Generic[P, R]):
             return self._f(*args, **kwargs)
 
         origins = hash(tuple([layout.origin for layout in arguments.layouts]))
-        known = planned.digest + origins.to_bytes(8, signed=True)
+        trees = ("the digest of which shard calls made the arguments", f"{origins:x}")
+        known = digest([trees, ("the plan", planned.digest.hex())])
         for job in planned.jobs:
-            agree(job.whole, planned.facts, _REMEDY, known=digest([("", known.hex())]))
+            agree(job.whole, [*planned.facts, trees], _REMEDY, known=known)
         return cast(R, self._run(planned, arguments))
 
     def _run(self, planned: _Planned, arguments: Arguments) -> Any:

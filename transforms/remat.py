@@ -5,18 +5,22 @@ There are three ways in. Under `jit` a pass repeats the recorded operations. Und
 so there the function's graph is replaced by a node that runs it again.
 """
 
+import copy
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from fshard.core import private, pytree
 from fshard.core.errors import FshardError
 from fshard.core.linear import is_inexact, is_tracked, is_transformed
+from fshard.core.mesh import Mesh
 from fshard.core.recording import recorder
 from fshard.core.sharded import Sharded, holding, is_array, stored
+from fshard.plan.reach import reachable
 from fshard.transforms.common import graph_nodes, map_arguments, named_after
 from fshard.transforms.replay import Replay
 
@@ -42,15 +46,8 @@ def remat(f: Callable[..., R]) -> Callable[..., R]:
         if not torch.is_grad_enabled():
             return f(*args, **kwargs)
 
-        leaves: list[Any] = []
-        # Containers are copied, so that a later change to one is not seen.
-        args, kwargs = map_arguments(args, kwargs, is_array, lambda xs: leaves.extend(xs) or xs)
-
-        def at(*xs: Tensor) -> Any:
-            a, k = map_arguments(args, kwargs, is_array, lambda old: map(_keeping_tap, old, xs))
-            return f(*a, **k)
-
-        replay, inputs = Replay(at, getattr(f, "__name__", "a function")), list(map(stored, leaves))
+        inputs = [stored(x) for x in pytree.leaves((args, kwargs)) if is_array(x)]
+        replay = Replay(_of_tensors(f, args, kwargs), getattr(f, "__name__", "a function"))
         if not plain:
             return _rerun_in_backward(replay, inputs)
         with checkpoint.set_checkpoint_early_stop(False):
@@ -63,6 +60,27 @@ def remat(f: Callable[..., R]) -> Callable[..., R]:
             )
 
     return transformed
+
+
+def _of_tensors(f: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any]:
+    """`f` as a function of the tensors in its arguments. The first call gets the caller's other
+    objects, and later calls get copies of these as they were: `f` may update one, such as a cache."""
+    unused, snapshot = [(args, kwargs)], _copy_around_tensors((args, kwargs))
+
+    def at(*xs: Tensor) -> Any:
+        a, k = unused.pop() if unused else _copy_around_tensors(snapshot)
+        a, k = map_arguments(a, k, is_array, lambda old: map(_keeping_tap, old, xs))
+        return f(*a, **k)
+
+    return at
+
+
+def _copy_around_tensors(value: Any) -> Any:
+    shared = reachable(value, (Tensor, Sharded, nn.Module, types.FunctionType, Mesh))
+    try:
+        return copy.deepcopy(value, {id(x): x for x in shared})
+    except TypeError:  # Such as a lock or a file. If it matters, the replay will differ and raise.
+        return value
 
 
 def _keeping_tap(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:

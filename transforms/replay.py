@@ -38,16 +38,24 @@ class Replay:
                 result = self._fn(*inputs)
             self._traces = _traces(result)
             return result
-        with self._as_at_first():
-            result = self._fn(*inputs)
-            traces = _traces(result)
+        try:
+            with self._as_at_first():
+                result = self._fn(*inputs)
+                traces = _traces(result)
+        except (RuntimeError, LookupError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise self._refusal(f"the error `{str(error).partition(chr(10))[0]}`") from error
         if len(traces) != len(self._traces) or not all(map(_alike, traces, self._traces)):
-            raise FshardError(
-                f"remat ran {self._name} again in backward and got another result, so Python "
-                "state that it reads (an attribute, a cache, Python's `random`) changed after "
-                "forward. Pass that state as an argument, turn the cache off, or use jit."
-            )
+            raise self._refusal("another result")
         return result
+
+    def _refusal(self, outcome: str) -> FshardError:
+        return FshardError(
+            f"remat ran {self._name} again in backward and got {outcome}. Python state that it "
+            "reads (an attribute, a cache, Python's `random`) must have changed after forward. "
+            "Pass that state as an argument, or use jit."
+        )
 
     @contextlib.contextmanager
     def _as_at_first(self) -> Iterator[None]:

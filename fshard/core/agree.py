@@ -20,24 +20,29 @@ from fshard.core import private
 from fshard.core.errors import FshardError, PeerError
 from fshard.core.mesh import Job, Mesh
 
-Fact = tuple[str, str]
-"""A subject, and what this rank holds true of it."""
+Fact = tuple[str, str] | tuple[str, str, int]
+"""A subject, and what this rank holds true of it. With a third member, which tells the lines of a
+submesh apart, only ranks on one line need hold the same."""
 
 _FAILED, _ENDED = "failed", "ended"
 
 
 def digest(facts: Sequence[Fact]) -> bytes:
-    return hashlib.blake2b(repr(facts).encode(), digest_size=16).digest()
+    return hashlib.blake2b(repr([fact[:2] for fact in facts]).encode(), digest_size=16).digest()
 
 
 def agree(mesh: Mesh, facts: Sequence[Fact], remedy: str, *, known: bytes | None = None) -> None:
     """Raises on every rank, naming the first difference, unless all state the same `facts`.
 
-    `known` is their digest, where the caller has it already.
+    `known` stands in for their digest: it must be equal on two ranks only if the facts are.
     """
     reports = _compare(mesh.job, facts, known)
-    if reports is not None:
-        raise FshardError(_failure(reports) or f"{_difference(reports)} {remedy}")
+    if reports is None:
+        return
+    if failure := _failure(reports):
+        raise FshardError(failure)
+    if difference := _difference(reports):
+        raise FshardError(f"{difference} {remedy}")
 
 
 def report_failure(mesh: Mesh, error: BaseException) -> None:
@@ -146,15 +151,19 @@ def _failure(reports: list[Any]) -> str | None:
     return None
 
 
-def _difference(reports: list[Any]) -> str:
+def _difference(reports: list[Any]) -> str | None:
     for row in itertools.zip_longest(*reports):
-        rank = next((rank for rank, fact in enumerate(row) if fact != row[0]), None)
-        if rank is None:
-            continue
-        ours, theirs = row[0], row[rank]
-        if ours and theirs and ours[0] == theirs[0]:
-            subject = ours[0][0].upper() + ours[0][1:]
-            return f"{subject} is {ours[1]} on rank 0 but {theirs[1]} on rank {rank}."
-        here, there = (f"{f[0]} ({f[1]})" if f else "nothing more" for f in (ours, theirs))
-        return f"Rank 0 has {here} where rank {rank} has {there}."
-    return "The ranks passed trees that were sharded by different calls."
+        firsts: dict[object, int] = {}
+        for rank, theirs in enumerate(row):
+            if not (row[0] and theirs and row[0][0] == theirs[0]) and row[0] != theirs:
+                here, there = (
+                    f"{f[0]} ({f[1]})" if f else "nothing more" for f in (row[0], theirs)
+                )
+                return f"Rank 0 has {here} where rank {rank} has {there}."
+            first = firsts.setdefault(theirs and tuple(theirs[2:]), rank)
+            if theirs != row[first]:
+                subject = theirs[0][0].upper() + theirs[0][1:]
+                return (
+                    f"{subject} is {row[first][1]} on rank {first} but {theirs[1]} on rank {rank}."
+                )
+    return None

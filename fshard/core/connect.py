@@ -3,7 +3,8 @@
 import itertools
 import math
 import os
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 
 import torch
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from fshard.core.agree import agree
 from fshard.core.errors import FshardError
 from fshard.core.mesh import Axes, Job, Mesh, checked_axes, members
+
+_made: weakref.WeakKeyDictionary[Job, Callable[[], object]] = weakref.WeakKeyDictionary()
 
 
 def make_mesh(
@@ -37,7 +40,14 @@ def make_mesh(
         job.timeout = timedelta(seconds=timeout)
     if size > 1:
         _connect(job)
+    _made[job] = weakref.ref(dist.group.WORLD) if dist.is_initialized() else lambda: None
     return job.whole
+
+
+def live_meshes() -> list[Mesh]:
+    """The meshes made under the present default process group that are in use, newest first."""
+    world = dist.group.WORLD if dist.is_initialized() else None
+    return [job.whole for job, made_in in _made.items() if made_in() is world][::-1]
 
 
 def under_torchrun() -> bool:
@@ -75,11 +85,11 @@ def choose_device(device: torch.device | str | None) -> torch.device:
     return place
 
 
-def join(device: torch.device, store: dist.Store | None = None) -> None:
+def join(device: torch.device, rendezvous: str | None = None) -> None:
     """Starts the default process group, from the variables that `torchrun` and `launch` set."""
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=store,
+        init_method=rendezvous,
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
     )

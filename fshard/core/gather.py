@@ -32,7 +32,11 @@ def gather(tree: Tree) -> Tree:
 
 def gather_leaves(leaves: Sequence[Sharded]) -> tuple[list[Tensor], list[Tensor]]:
     """The whole tensors, and tokens through which backward reaches their reduction."""
-    taps = [None if is_transformed() else x.tap for x in leaves]
+    taps = [x.tap for x in leaves]
+    if is_transformed():
+        taps = [None] * len(leaves)
+        for x in leaves:
+            x.layout.whole_shape(x.stored.shape)  # Raises if vmap has taken the split dim.
     parts = [
         x.stored if t is None else x.stored.detach() for x, t in zip(leaves, taps, strict=True)
     ]

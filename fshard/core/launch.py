@@ -4,6 +4,7 @@ import contextlib
 import math
 import multiprocessing
 import os
+import pathlib
 import pickle
 import signal
 import socket
@@ -167,7 +168,7 @@ def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection) -> None:
         with open(os.path.join(folder, "work"), "rb") as file:
             fn, args, axes, device, timeout = pickle.load(file)
         # A file store opens no port, so jobs cannot collide.
-        join(choose_device(device), dist.FileStore(os.path.join(folder, "store"), ranks))
+        join(choose_device(device), pathlib.Path(folder, "store").as_uri())
         outcome = pickle.dumps(_run(fn, make_mesh(axes, device=device, timeout=timeout), args))
     except Exception as error:
         brief = str(error) if isinstance(error, FshardError) else None

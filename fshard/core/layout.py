@@ -114,7 +114,8 @@ class Layout:
 @functools.lru_cache(maxsize=65536)
 def _block(axes: Axes, splits: Splits, lengths: tuple[int, ...], rank: int) -> Block:
     # torch.chunk's sizes. A second axis on the same dim cuts the first one's piece, as in DTensor.
-    here, sizes, spans = coordinates(axes, rank), dict(axes), {}
+    here, sizes = coordinates(axes, rank), dict(axes)
+    spans: dict[int, tuple[int, int]] = {}
     for (axis, dim), whole in zip(splits, lengths, strict=True):
         spans.setdefault(dim, (0, whole))
         start, length = spans[dim]

@@ -79,4 +79,9 @@ class Move:
             cut = f", cut as {dict(layout.splits)}" if layout.splits else ""
             source = "shard call" if layout.origin > 0 else "argument leaf"
             tree = f", from {source} {abs(layout.origin)}" if layout.origin else ""
-            yield f"{leaf(layout.path)} in {act}", f"{dtype_name(self.dtype)} {shape}{cut}{tree}"
+            form = f"{dtype_name(self.dtype)} {shape}{cut}{tree}"
+            yield (
+                f"{leaf(layout.path)} in {act}",
+                form,
+                self.mesh.members[0] if self.is_plain else 0,
+            )

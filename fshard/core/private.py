@@ -44,6 +44,7 @@ NAMES = {
     "is_wrapped": "torch._C._functorch:is_functorch_wrapped_tensor",
     "no_autocast": "torch._C:_DisableAutocast",
     "no_transforms": "torch._C:_DisableFuncTorch",
+    "profiler_enabled": "torch._C._autograd:_profiler_enabled",
     "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "register_pytree_node": "torch.utils._pytree:register_pytree_node",
     "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",

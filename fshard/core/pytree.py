@@ -133,7 +133,7 @@ def _adopt(cls: Any) -> None:
     def register(split: Callable[..., Any], join: Callable[..., Any]) -> None:
         optree.register_pytree_node(cls, split, join, namespace=_NAMESPACE)
 
-    if optree.register_pytree_node.get(cls, namespace=_NAMESPACE) is not None:  # type: ignore
+    if optree.register_pytree_node.get(cls, namespace=_NAMESPACE) is not None:
         return
     if issubclass(cls, dict | UserDict):
         by_name(lambda x: dict(x.items()), _mapping)

@@ -27,6 +27,9 @@ class Recorder(Protocol):
     ) -> list[Tensor]:
         """Records `target(*tensors)` as one step, without looking inside."""
 
+    def wrote(self, x: Tensor) -> bool:
+        """Whether an operator has changed `x` in place, even without declaring it."""
+
     def recomputed(self) -> contextlib.AbstractContextManager[None]:
         """Marks the steps recorded within as ones to run again in backward."""
 

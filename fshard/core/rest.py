@@ -109,19 +109,23 @@ def start_transfer(move: Move, xs: Sequence[Tensor]) -> Pending:
     device = move.mesh.device
     places = [at.resting(None) if move.kind == "fetch" else at for at in move.layouts]
 
-    def copy(x: Tensor, place: Layout) -> Tensor:
-        return Duplicate(place)(x)[0]
-
+    # Allocated first, so that a full disk shows before anything that follows has run.
+    results = [allocate(x, place) for x, place in zip(xs, places, strict=True)]
     if move.kind == "fetch":
         for x in xs:
             _advise(x, mmap.MADV_WILLNEED)
+
+    def copy() -> list[Tensor]:
+        for result, x in zip(results, xs, strict=True):
+            release(result.copy_(x), x)
+        return results
+
     if device.type == "cpu":
-        return Pending(lambda: list(map(copy, xs, places)))
+        return Pending(copy)
 
     # The results belong to the current stream. The side stream starts after it and is awaited by
     # it, and the operands live until then, so no block is reused while a copy is in flight.
     side = _side_stream(device, move.kind)
-    results = [allocate(x, place) for x, place in zip(xs, places, strict=True)]
     side.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(side):
         for result, x in zip(results, xs, strict=True):

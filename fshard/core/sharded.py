@@ -148,7 +148,7 @@ private.register_pytree_node(
     flatten_with_keys_fn=lambda x: ([(private.GetAttrKey("local"), x.stored)], x.layout),
 )
 optree.register_pytree_node(
-    Sharded,  # type: ignore[arg-type]
+    Sharded,
     lambda x: ([x.stored], x.layout, ["local"]),  # type: ignore[attr-defined]
     lambda layout, children: Sharded(*children, layout),  # type: ignore
     path_entry_type=optree.GetAttrEntry,

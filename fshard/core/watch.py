@@ -16,7 +16,7 @@ _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 
 @functools.cache
 def _mode() -> Any:
-    class Intercept(private.TorchDispatchMode):  # type: ignore[misc, name-defined]
+    class Intercept(private.TorchDispatchMode):  # type: ignore[misc]
         def __init__(self, handler: Handler) -> None:
             super().__init__()
             self.handler = handler

@@ -1,8 +1,9 @@
 """`from_module`: an `nn.Module` as a pure function and its trees."""
 
-import functools
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +17,34 @@ from fshard.interop.skeleton import Skeleton
 from fshard.transforms.remat import remat as rematerialize
 
 Tensors = dict[str, Tensor]
-Apply = Callable[..., tuple[Any, Tensors]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply:
+    """A module as a pure function of its weights, its buffers and its own arguments."""
+
+    _skeleton: Skeleton
+    _shapes: Mapping[str, torch.Size]
+    _buffers: Mapping[str, None]
+    _blocks: tuple[str, ...]
+    _method: str = "__call__"
+
+    def __call__(
+        self, weights: Tensors, buffers: Tensors, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Tensors]:
+        _check("weights", weights, self._shapes, "Pass params | frozen as the first argument.")
+        _check("buffers", buffers, self._buffers, "Pass buffers | changed as the second argument.")
+
+        def call(module: nn.Module) -> Any:
+            for block in map(module.get_submodule, self._blocks):
+                vars(block)["forward"] = _RecomputedForward(block)
+            return getattr(module, self._method)(*args, **kwargs)
+
+        return _run(self._skeleton, weights, buffers, call)
+
+    def method(self, name: str) -> "Apply":
+        """The same for another of the module's methods, such as `generate`."""
+        return dataclasses.replace(self, _method=name)
 
 
 def from_module(
@@ -35,26 +63,11 @@ def from_module(
     if lazy := [name for name, x in (weights | buffers).items() if nn.parameter.is_lazy(x)]:
         raise FshardError(f"{listing(lazy)} have no shape yet. Call the module once first.")
     blocks = _outermost(module, (remat,) if isinstance(remat, type) else tuple(remat))
-    skeleton = Skeleton(module, weights | buffers)
     shapes = {name: x.shape for name, x in weights.items()}
-    buffer_names = dict.fromkeys(buffers)
-
-    def apply(weights: Tensors, buffers: Tensors, /, *args: Any, **kwargs: Any) -> Any:
-        _check("weights", weights, shapes, "Pass params | frozen as the first argument.")
-        _check("buffers", buffers, buffer_names, "Pass buffers | changed as the second argument.")
-        call = functools.partial(_call, blocks, args, kwargs)
-        return _run(skeleton, weights, buffers, call)
-
+    apply = Apply(Skeleton(module, weights | buffers), shapes, dict.fromkeys(buffers), blocks)
     params = {name: x.detach() for name, x in weights.items() if x.requires_grad}
     frozen = {name: x.detach() for name, x in weights.items() if not x.requires_grad}
     return apply, params, frozen, {name: x.detach() for name, x in buffers.items()}
-
-
-def _call(blocks: list[str], args: Any, kwargs: Any, module: nn.Module) -> Any:
-    for name in blocks:
-        block = module.get_submodule(name)
-        vars(block)["forward"] = _RecomputedForward(block)
-    return module(*args, **kwargs)
 
 
 def _run(
@@ -69,8 +82,7 @@ def _run(
     output = call(module)
     changed = {}
     for name, copy in copies.items():
-        owner, _, own_name = name.rpartition(".")
-        now = getattr(module.get_submodule(owner), own_name)
+        now = getattr(*_owner(module, name))
         if (
             now is not copy
             or private.version(copy) != versions[name]
@@ -81,9 +93,11 @@ def _run(
 
 
 def _differs(copy: Tensor, original: Tensor) -> bool:
-    """Catches the writes that batch norm does not declare. A recording counts them itself."""
+    """Catches the writes that batch norm does not declare."""
     a, b = private.layers(copy)[-1], private.layers(original)[-1]
-    if recorder.get() is not None or a.is_meta or not a.is_floating_point():
+    if (active := recorder.get()) is not None:
+        return active.wrote(a)
+    if a.is_meta or not a.is_floating_point():
         return False
     with private.no_transforms():
         return not torch.allclose(a, b, 0, 0, equal_nan=True)
@@ -123,27 +137,35 @@ class _RecomputedForward:
         weights, buffers = dict(block.named_parameters()), dict(block.named_buffers())
         skeleton, first = Skeleton(block, weights | buffers), [block]
 
-        def forward(weights: Tensors, *args: Any, **kwargs: Any) -> Any:
-            twin = skeleton.build(weights | buffers)
-            output = twin.forward(*args, **kwargs)
-            if first:
-                _adopt_state(first.pop(), twin)
-            return output
+        def forward(weights: Tensors, buffers: Tensors, *args: Any, **kwargs: Any) -> Any:
+            def call(twin: nn.Module) -> Any:
+                output = twin.forward(*args, **kwargs)
+                if first:
+                    _adopt_attributes(first.pop(), twin)
+                return output
+
+            return _run(skeleton, weights, buffers, call)
 
         forward.__name__ = type(block).__name__
-        return rematerialize(forward)(weights, *args, **kwargs)
+        output, changed = rematerialize(forward)(weights, buffers, *args, **kwargs)
+        for name, value in changed.items():
+            setattr(*_owner(block, name), value)
+        return output
 
 
-def _adopt_state(block: nn.Module, twin: nn.Module) -> None:
-    """Gives `block` the attributes and buffers that its twin's forward has set."""
+def _adopt_attributes(block: nn.Module, twin: nn.Module) -> None:
+    """Gives `block` the plain attributes that its twin's forward has set."""
     for ours, theirs in zip(block.modules(), twin.modules(), strict=True):
-        weights, _, children = private.module_tables(theirs)
-        vars(ours).update(
-            (name, x) for name, x in vars(theirs).items() if x is not weights and x is not children
-        )
+        tables = set(map(id, private.module_tables(theirs)))
+        vars(ours).update((name, x) for name, x in vars(theirs).items() if id(x) not in tables)
 
 
-def _outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> list[str]:
+def _owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    owner, _, own_name = name.rpartition(".")
+    return module.get_submodule(owner), own_name
+
+
+def _outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> tuple[str, ...]:
     for cls in classes:
         if not isinstance(cls, type) or not any(isinstance(m, cls) for m in module.modules()):
             present = listing(sorted({type(m).__name__ for m in module.modules()}), 20)
@@ -156,7 +178,7 @@ def _outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> list[
         inside = names and (not names[-1] or name.startswith(f"{names[-1]}."))
         if isinstance(part, classes) and not inside:
             names.append(name)
-    return names
+    return tuple(names)
 
 
 def _check(what: str, given: Any, expected: Mapping[str, Any], remedy: str) -> None:

@@ -40,7 +40,7 @@ class Skeleton:
         memo: Memo = {key: tensors[name] for name, key in self._slots.items()}
         memo.update((key, object.__new__(cls)) for key, cls, *_ in self._modules)
         for key, _, fixed, flat, recipes in self._modules:
-            state = vars(memo[key])
+            state = memo[key].__dict__
             state.update(fixed)
             for name, container in flat:
                 state[name] = container.copy()
@@ -87,7 +87,7 @@ class Skeleton:
 
 def _parts(x: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     """What `x` holds, and how to make its like from other things without keeping `x` alive."""
-    cls = type(x)
+    cls: Any = type(x)
     if cls in (dict, OrderedDict):
         keys = list(x)
         return list(x.values()), lambda values: cls(zip(keys, values, strict=True))

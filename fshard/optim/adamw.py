@@ -43,6 +43,8 @@ def adamw(
         g, p, mean, square, *most = (
             torch.view_as_real(x) if x.is_complex() else x for x in tensors
         )
+        if not p.numel():
+            return
         if isinstance(rate, Tensor):  # A GPU reads the rate itself, so that the host need not wait.
             rate = rate.item() if rate.is_cpu else rate.float()
         private.fused_adamw_(

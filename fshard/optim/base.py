@@ -124,13 +124,12 @@ def _differentiably(
 def _in_place(kernel: Update, row: Sequence[Any], rate: Any, number: Tensor) -> list[Any]:
     param, grad, *moments = row
     olds = [param, *moments]
-    copies = [rest.duplicate(stored(x), getattr(x, "layout", None)) for x in olds]
+    copies = [rest.duplicate(stored(x), x.layout if isinstance(x, Sharded) else None) for x in olds]
     # The work is done where the moments rest. All else goes there, and the parameter comes back.
     device = copies[-1].device
     there = [x.to(device) for x in copies]
     rate = rate.to(device) if isinstance(rate, Tensor) else rate
-    if copies[0].numel():
-        kernel(there[0], stored(grad).to(device).contiguous(), there[1:], rate, number.to(device))
+    kernel(there[0], stored(grad).to(device).contiguous(), there[1:], rate, number.to(device))
     for copy, result in zip(copies, there, strict=True):
         if result is not copy:
             copy.copy_(result)

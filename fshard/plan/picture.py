@@ -114,7 +114,7 @@ def _fitting(paths: Sequence[str], room: float) -> str:
     """As much of the first path's end as fits, and how many more there are."""
     parts = paths[0].removesuffix(".weight").split(".") if paths else []
     more = f" +{len(paths) - 1}" if len(paths) > 1 else ""
-    endings = (".".join(parts[i:]) + tail for tail in (more, "") for i in range(len(parts)))
+    endings = (".".join(parts[i:]) + tail for tail in (more, more[1:2]) for i in range(len(parts)))
     return next((words for words in endings if len(words) * _LETTER + 4 < room), "")
 
 

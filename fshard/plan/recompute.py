@@ -99,6 +99,7 @@ def _replay(op: Op, at: int, copies: dict[Value, Value], flow: Flow) -> tuple[li
     again.append(op.reading(swaps)._replace(outs=outs, essential=False))
     if hasattr(op.target, "tags") and watch.is_random(op.target):
         device = (*op.outs, *op.reads)[0].device
+        assert device is not None
         get, put = (
             functools.partial(fn, device) for fn in (randomness.get_state, randomness.set_state)
         )

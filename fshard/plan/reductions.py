@@ -42,12 +42,22 @@ def _leaf(op: Op) -> object:
 
 
 def overlap(program: Program, kind: str) -> Program:
-    """Lets each move of `kind` run until the next one starts, or until its result is needed."""
-    ops, flow = list(program.ops), Flow(program)
+    """Lets each move of `kind` run until the next one starts, or until its result is needed.
+
+    If nothing is computed before the next, it runs until the one after. So at most two are in
+    flight, which bounds the whole gradients that are held. Where gradients go on to be stored,
+    none is left in flight past its pass: a full disk must show before any parameter is updated.
+    """
+    ops, flow, end = list(program.ops), Flow(program), len(program.ops) - 1
     places = [i for i, op in enumerate(ops) if is_move(op, kind)]
+    later = [*places, end, end]
+    stores = kind != "store" and any(is_move(op, "store") for op in ops)
+    turns = [i for i in range(1, end) if stores and ops[i].span != ops[i - 1].span] + [end]
     before: dict[int, list[Op]] = defaultdict(list)
-    for i, following in zip(places, [*places[1:], len(ops) - 1], strict=False):
-        deadline = min(flow.deadline(ops[i], i) or following, following)
+    for number, i in enumerate(places):
+        idle = not any(op.call is not None and op.base is None for op in ops[i : later[number + 1]])
+        limit = min(later[number + 1 + idle], turns[bisect.bisect_right(turns, i)])
+        deadline = min(flow.deadline(ops[i], i) or limit, limit)
         ops[i], wait = split(ops[i])
         before[deadline].append(wait)
     return program.running(rearranged(ops, before))

@@ -31,7 +31,7 @@ class Results:
 def outline(result: Tree) -> tuple[Results, list[Any]]:
     """How to rebuild `result`, and the tensors and symbolic numbers that it takes."""
     leaves, structure = pytree.flatten(result)
-    builders, outputs = [], []
+    builders, outputs = [], list[Any]()
     for x in leaves:
         if isinstance(x, Sharded):
             builders.append(_sharded(x.layout))

@@ -108,7 +108,8 @@ class Arguments:
             return type(x), x.dtype, x.shape, x.tobytes()
         if isinstance(x, float | complex | slice):
             return type(x), repr(x)  # Tells 0.0 from -0.0, and finds nan equal to nan.
-        by_value = type(x).__hash__ not in (None, object.__hash__) and not callable(x)
+        hasher: object = type(x).__hash__
+        by_value = hasher not in (None, object.__hash__) and not callable(x)
         if by_value or isinstance(x, _BY_IDENTITY):
             return type(x), x
         raise FshardError(

@@ -38,6 +38,7 @@ class Tape:
         self._alive: list[object] = []  # Keeps the ids above from being reused.
         self._numbers: dict[Any, Value] = {}
         self._assumed: set[Any] = set()
+        self._written: set[int] = set()
         self._uniform: set[Value] = set()
         self._regions = itertools.count(1)
         self._region = self._span = 0
@@ -114,15 +115,15 @@ class Tape:
         if view is not None:  # `x.t_()` and its kin change no data: from now on `x` is `x.t()`.
             self._emit(view, reads, [self._define(args[0])], call, base=0)
             return
-        if op is aten.native_batch_norm.default and changed:
-            torch.autograd.graph.increment_version(changed)
+        self._written.update(map(private.storage_id, changed))
         results: list[Any] = []
         unpack = self._pattern(result, changed, results)
         if not results and not changed and result is not None:
             return
         base = operators.base_of(op, found, results)
         call = call._replace(unpack=unpack)
-        target = op
+        # A zero tangent has no storage, and replayed as such it could not be written.
+        target = aten.zeros.default if op is aten._efficientzerotensor.default else op
         if op is aten.as_strided.default and len(args) > 3 and args[3] is not None:
             # The offset counts from the storage's start, which need not be where it was.
             target, shift = operators.restride, args[3] - args[0].storage_offset()
@@ -160,6 +161,9 @@ class Tape:
         outs = [self.value(x) for x in fakes]
         self._emit(target, reads, outs, None, writes=tuple(writes), essential=essential)
         return fakes
+
+    def wrote(self, x: Tensor) -> bool:
+        return private.storage_id(x) in self._written
 
     @contextlib.contextmanager
     def recomputed(self) -> Iterator[None]:
@@ -216,11 +220,11 @@ class Tape:
 
     def _emit(self, target: Any, reads: Any, outs: Any, call: Call | None, **traits: Any) -> None:
         self._span += private.in_backward() != self._span % 2
-        where = {"span": self._span, "region": self._region, "line": users_line()}
-        self.ops.append(Op(target, tuple(reads), tuple(outs), call, **traits, **where))
+        traits.update(span=self._span, region=self._region, line=users_line())
+        self.ops.append(Op(target, tuple(reads), tuple(outs), call, **traits))
 
     def _fake(self, x: Tensor) -> Tensor:
-        if isinstance(x, private.FakeTensor):
+        if type(x) is private.FakeTensor:
             return x
         if id(x) not in self._fakes:
             operators.refuse_exotic(x, f"{users_line()}: a tensor that the function closes over")
