@@ -8,6 +8,7 @@ ordinary fixtures and parameters, and are pickled. Every run has a process group
 """
 
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -97,6 +98,7 @@ def stop():
 
 
 def _serve(pipe):
+    gc.freeze()  # Collections then skip the million objects that the imports made.
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     while True:

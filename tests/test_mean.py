@@ -1,0 +1,168 @@
+"""The Mean law: a per-rank scalar stands for its mean over ranks."""
+
+import pytest
+import torch
+from oracle import MODES, autograd, batches, close, dot, mlp, mlp_loss, over, randn, refused
+from pool import WORLDS, on
+from test_round_trip import random_rule
+from torch import func
+
+import fshard
+
+
+@on(*WORLDS)
+def test_gradients_are_those_of_the_mean_over_ranks(mesh):
+    for seed in range(3):
+        params, xs = mlp(seed=seed), batches(mesh, seed=seed)
+        sharded = fshard.shard(params, mesh, rule=random_rule(seed, mesh) if seed else None)
+        value, grads = autograd(over(mlp_loss, xs), params)
+        x, loss = xs[mesh.rank], fshard.fsdp(mlp_loss)
+        own = func.grad(mlp_loss, argnums=1)(params, x)
+        for mode in MODES:
+            close(mode(func.grad(loss, argnums=(0, 1)))(sharded, x), (grads, own))
+            both = fshard.value_and_grad(loss, argnums=(0, 1))
+            close(mode(both)(sharded, x), (value, (grads, own)))
+
+
+@on(*WORLDS)
+def test_a_ratio_of_sums_has_the_right_gradient(mesh):
+    params = mlp()
+    xs = [randn(1 + 2 * rank, 5, seed=rank) for rank in range(mesh.size)]
+
+    def loss(p, x):
+        return fshard.psum(mlp_loss(p, x) * len(x), mesh) / fshard.psum(len(x), mesh)
+
+    for mode in MODES:
+        ours = mode(fshard.value_and_grad(fshard.fsdp(loss)))(
+            fshard.shard(params, mesh), xs[mesh.rank]
+        )
+        close(ours, autograd(lambda p: mlp_loss(p, torch.cat(xs)), params))
+
+
+@on(*WORLDS)
+def test_local_parts_are_scaled_so_that_whole_values_come_out_right(mesh):
+    params, xs = mlp(), batches(mesh)
+    sharded, w = fshard.shard(params, mesh), params["layers"][0]["w"]
+    rate = torch.tensor(0.3, dtype=torch.float64)
+
+    def scaled(rate, p, x):
+        return fshard.fsdp(mlp_loss)(fshard.tree.map(lambda t: t * rate, p), x)
+
+    def reference(both):
+        return over(mlp_loss, xs)(torch.utils._pytree.tree_map(lambda t: t * both[0], both[1]))
+
+    for mode in MODES:
+        penalty = func.grad(lambda p: fshard.psum(p.local.square().sum(), mesh["shard"]))
+        close(mode(penalty)(sharded["layers"][0]["w"]), 2 * w)
+        ours = mode(fshard.value_and_grad(fshard.tree.norm))(sharded)
+        close(ours, autograd(lambda p: dot(p, p).sqrt(), params))
+        by_rate, by_params = mode(fshard.grad(scaled, argnums=(0, 1)))(rate, sharded, xs[mesh.rank])
+        close((fshard.pmean(by_rate, mesh), by_params), autograd(reference, (rate, params))[1])
+
+
+def ring(n):
+    return [(i, (i + 1) % n) for i in range(n) if i != 1]
+
+
+COLLECTIVES = {
+    "psum": (fshard.psum, lambda xs, r: sum(xs)),
+    "pmean": (fshard.pmean, lambda xs, r: sum(xs) / len(xs)),
+    "all_gather": (fshard.all_gather, lambda xs, r: torch.cat(xs)),
+    "all_gather on dim 1": (
+        lambda x, mesh: fshard.all_gather(x, mesh, dim=1),
+        lambda xs, r: torch.cat(xs, 1),
+    ),
+    "psum_scatter": (fshard.psum_scatter, lambda xs, r: sum(xs).chunk(len(xs))[r]),
+    "all_to_all": (
+        lambda x, mesh: fshard.all_to_all(x, mesh, split_dim=0, concat_dim=1),
+        lambda xs, r: torch.cat([x.chunk(len(xs))[r] for x in xs], 1),
+    ),
+    "ppermute": (
+        lambda x, mesh: fshard.ppermute(x, mesh, ring(mesh.size)),
+        lambda xs, r: xs[r - 1] * ((r - 1) % len(xs) != 1),
+    ),
+}
+
+
+@on(*WORLDS)
+def test_each_collective_has_its_value_adjoint_tangent_and_batching(mesh):
+    for group in dict.fromkeys([mesh, *(mesh[axis] for axis, _ in mesh.axes)]):
+        for ours, reference in COLLECTIVES.values():
+            check_collective(group, ours, reference)
+
+
+def check_collective(mesh, ours, reference):
+    xs = [randn(2, 12, seed=rank).t() for rank in mesh.members]
+    ts = [randn(12, 2, seed=9 + rank) for rank in mesh.members]
+    x, t, r = xs[mesh.rank], ts[mesh.rank], mesh.rank
+
+    def f(x):
+        return ours(x, mesh)
+
+    def everything(x, t):
+        gradient = func.grad(lambda x: (f(x).sin() * (r + 1)).sum())(x)
+        batched = func.vmap(f, in_dims=2)(torch.stack([x, t], 2))
+        return f(x), gradient, func.jvp(f, (x,), (t,))[1], batched
+
+    def total(xs):
+        return sum((reference(xs, q).sin() * (q + 1)).sum() for q in range(mesh.size))
+
+    y, dy = reference(xs, r), reference(ts, r)
+    for mode in MODES:
+        close(mode(everything)(x, t), (y, autograd(total, xs)[1][r], dy, torch.stack([y, dy])))
+
+
+@on(3)
+def test_integers_and_booleans_are_summed_exactly(mesh):
+    assert fshard.psum(torch.tensor([True, mesh.rank == 0]), mesh).tolist() == [3, 1]
+    assert fshard.psum(torch.tensor(2**60 + 1), mesh).item() == 3 * (2**60 + 1)
+    assert fshard.psum(torch.tensor(7, dtype=torch.int16), mesh).item() == 21
+    assert fshard.pmean(torch.tensor(mesh.rank**2), mesh).item() == pytest.approx(5 / 3)
+    with refused("3 equal parts"):
+        fshard.psum_scatter(torch.ones(4), mesh)
+    with refused("not a permutation"):
+        fshard.ppermute(torch.ones(4), mesh, [(0, 1), (2, 1)])
+
+
+@on("2x2")
+def test_shapes_may_differ_between_the_lines_of_a_submesh(mesh):
+    x = torch.ones(1 + mesh["replicate"].rank)
+    for mode in MODES:
+        close(mode(fshard.psum)(x, mesh["shard"]), 2 * x)
+
+
+@on(2, "2x2")
+def test_replicas_share_the_draws_of_a_map(mesh):
+    sharded = fshard.shard(mlp(), mesh)
+    torch.manual_seed(mesh.rank)
+    for mode in MODES:
+        noise = fshard.gather(mode(lambda p: fshard.tree.map(torch.randn_like, p))(sharded))
+        assert noise["gain"] != 0
+        fshard.shard(noise, mesh)  # This raises if ranks differ.
+
+
+@on(2)
+def test_aux_stays_per_rank_and_an_unused_parameter_gets_zeros(mesh):
+    params, xs = mlp() | {"unused": randn(3, seed=0)}, batches(mesh)
+
+    def loss(p, x):
+        return mlp_loss(p, x), {"own": x.sum(), "label": "text"}
+
+    for mode in MODES:
+        gradient = mode(fshard.value_and_grad(fshard.fsdp(loss), has_aux=True))
+        (value, aux), grads = gradient(fshard.shard(params, mesh), xs[mesh.rank])
+        close((value, grads), autograd(over(mlp_loss, xs), params))
+        assert aux == {"own": xs[mesh.rank].sum(), "label": "text"}
+        assert not aux["own"].requires_grad and not value.requires_grad
+
+
+def test_bad_losses_and_arguments_are_refused():
+    x = torch.ones(2)
+    with refused("floating scalar", r"\(2,\)"):
+        fshard.grad(lambda x: x)(x)
+    with refused("pair"):
+        fshard.grad(torch.sum, has_aux=True)(x)
+    with refused('"ids"', "int64"):
+        fshard.grad(lambda t: t["x"].sum())({"x": x, "ids": x.long()})
+    with refused("argnums is 1"):
+        fshard.grad(torch.sum, argnums=1)(x)

@@ -1,0 +1,184 @@
+"""The Round trip law, and what `shard` accepts."""
+
+import collections
+import dataclasses
+import pickle
+import random
+
+import optree
+import pytest
+import torch
+from oracle import MODES, autograd, close, randn, refused
+from pool import WORLDS, on
+
+import fshard
+from fshard.core import exchange, native
+
+SHAPES = [(), (2,), (1, 5), (5, 3), (0, 4), (4, 0), (8, 2), (3, 2, 5), (7,)]
+DTYPES = [
+    *(torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn),
+    *(torch.int64, torch.int16, torch.uint8, torch.bool, torch.complex64),
+]
+
+
+def random_tree(seed, dtypes=DTYPES):
+    pick = random.Random(seed)
+    tree = {
+        f"t{i}": (randn(*shape, seed=seed + i).abs() * 3).to(pick.choice(dtypes))
+        for i, shape in enumerate(SHAPES)
+    }
+    return tree | {"turned": randn(3, 7, seed=1).t(), "stepped": randn(9, 6, seed=2)[::2, 1::2]}
+
+
+def random_rule(seed, mesh):
+    def rule(path, x):
+        pick = random.Random(f"{seed} {path}")
+        axes = [axis for axis, _ in mesh.axes if x.ndim and pick.random() < 0.7]
+        return {axis: pick.randrange(-x.ndim, x.ndim) for axis in axes}
+
+    return rule
+
+
+def same_bits(ours, expected):
+    for name, x in expected.items():
+        assert (ours[name].shape, ours[name].dtype) == (x.shape, x.dtype), name
+        assert ours[name].tolist() == x.tolist(), name
+
+
+@pytest.mark.parametrize("wire", ["packed", "direct", "native"])
+@on(*WORLDS)
+def test_gather_undoes_shard_and_scatter_is_the_mean(mesh, wire):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "is_preferred", lambda mesh: wire == "native")
+        patch.setattr(exchange, "DIRECT_BYTES", 1 if wire == "direct" else 2**20)
+        for seed in range(4):
+            rule, mode = random_rule(seed, mesh) if seed else None, MODES[seed % 2]
+            tree = random_tree(seed)
+            sharded = fshard.shard(tree, mesh, rule=rule)
+            same_bits(mode(fshard.gather)(sharded), tree)
+            same_bits({name: fshard.gather(x) for name, x in sharded.items()}, tree)
+
+            trees = [random_tree(10 * r, [torch.float64]) for r in range(mesh.size)]
+            like = fshard.shard(trees[0], mesh, rule=rule)
+            mean = {name: sum(t[name] for t in trees) / mesh.size for name in like}
+            close(mode(fshard.scatter)(trees[mesh.rank], like), mean)
+            close({n: fshard.scatter(trees[mesh.rank][n], x) for n, x in like.items()}, mean)
+
+
+@on(*WORLDS)
+def test_parts_are_torch_chunks_in_storage_of_their_own(mesh):
+    tree, line = random_tree(0), mesh["shard"]
+    for name, x in fshard.shard(tree, mesh).items():
+        whole = tree[name]
+        assert (x.shape, x.ndim, x.dtype) == (whole.shape, whole.ndim, whole.dtype)
+        chunks = whole.chunk(line.size) if whole.ndim else [whole] * line.size
+        part = chunks[line.rank] if line.rank < len(chunks) else whole[:0]
+        assert x.local.shape == part.shape and x.local.tolist() == part.tolist()
+        assert x.local.untyped_storage().nbytes() == part.nbytes
+        assert not part.numel() or x.local.data_ptr() != part.data_ptr()
+
+
+@on(3)
+def test_a_narrow_mean_does_not_overflow_on_the_way(mesh):
+    big = {"cut": torch.full((5,), 6e4, dtype=torch.half), "scalar": torch.tensor(6e4).half()}
+    close(fshard.scatter(big, fshard.shard(big, mesh)), big, 0)
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+
+
+@on(2)
+def test_every_kind_of_container_is_a_tree(mesh):
+    a, b, c = (randn(3, 2, seed=i) for i in range(3))
+    seen = []
+    tree = {"z": [Block(a)], "a": Pair((b,), None), "o": collections.OrderedDict(k=c)}
+    sharded = fshard.shard(tree, mesh, rule=lambda path, x: seen.append(path) or {"shard": 1})
+    assert sorted(seen) == ["a.0.0", "o.k", "z.0.weight"]
+    assert list(sharded) == ["z", "a", "o"]
+
+    loss = fshard.fsdp(lambda t: (t["z"][0].weight * t["a"].left[0] * t["o"]["k"]).sum())
+    for gradient in (torch.func.grad, fshard.grad, lambda f: fshard.jit(fshard.grad(f))):
+        if gradient is torch.func.grad:  # torch's pytree takes None for a leaf.
+            block = sharded["z"][0]
+            grads = gradient(lambda w: loss(sharded | {"z": [w]}))(Block(block.weight, a))
+            close(grads.weight, b * c)
+        else:
+            grads = gradient(loss)(sharded)
+            close([grads["z"][0].weight, grads["a"].left[0]], [b * c, a * c])
+            assert grads["z"][0].bias is None
+
+
+@on(2)
+def test_sharded_is_an_immutable_node_of_both_pytrees(mesh):
+    whole = randn(5, 3, seed=0)
+    x = fshard.shard(whole, mesh)
+    close(optree.tree_map(lambda t: t * 2, x), whole * 2)
+    close(torch.utils._pytree.tree_map(lambda t: t * 2, x), whole * 2)
+    with pytest.raises(AttributeError, match="immutable"):
+        x.layout = None
+    with refused("not a tensor", "fshard.fsdp"):
+        torch.relu(x)
+    copy = pickle.loads(pickle.dumps(x))
+    assert copy.shape == (5, 3) and torch.equal(copy.local, x.local)
+    with refused("has no processes"):
+        fshard.gather(copy)
+
+
+@on(2)
+def test_a_mask_built_from_ndim_is_the_same_after_sharding(mesh):
+    tree = random_tree(0)
+    mask = {name: x.ndim > 1 for name, x in tree.items()}
+    assert fshard.tree.map(lambda x: x.ndim > 1, fshard.shard(tree, mesh)) == mask
+
+
+@on(4)
+def test_awkward_shapes_get_their_gradients(mesh):
+    tree = random_tree(3, [torch.float64])
+
+    def loss(t):
+        return sum(x.sin().sum() for x in t.values())
+
+    for mode in MODES:
+        close(
+            mode(fshard.value_and_grad(fshard.fsdp(loss)))(fshard.shard(tree, mesh)),
+            autograd(loss, tree),
+        )
+
+
+@on(2)
+def test_bad_input_names_the_leaf(mesh):
+    w = torch.ones(4, 2)
+    with refused('"a.w"', "no axis 'model'"):
+        fshard.shard({"a": {"w": w}}, mesh, rule=lambda path, x: {"model": 0})
+    with refused('"w"', "no dim 2"):
+        fshard.shard({"w": w}, mesh, rule=lambda path, x: {"shard": 2})
+    for twin in (w, w.detach(), w.t()):
+        with refused('"embed"', '"head"', "same tensor"):
+            fshard.shard({"embed": w, "head": twin}, mesh)
+    with refused('"w"', "meta device"):
+        fshard.shard({"w": w.to("meta")}, mesh)
+    with refused("needs 3 ranks", "has 2"):
+        fshard.make_mesh({"shard": 3})
+    with refused("no axis 'model'"):
+        mesh["model"]
+    like = fshard.shard({"w": w}, mesh)
+    with refused('"w"', "twice"):
+        fshard.shard(like, mesh)
+    with refused("lacks 'w'", "extra 'v'"):
+        fshard.scatter({"v": w}, like)
+    with refused('"w"', r"\(4, 2\)"):
+        fshard.scatter({"w": w.t()}, like)
+    with refused('"w"', "elementwise"):
+        fshard.tree.map(torch.sum, like)
+    with refused('"w"', "plain tensor"):
+        fshard.tree.map(torch.add, like, {"w": w})
+    with refused('"w"', '"plain"'):
+        fshard.tree.norm(like | {"plain": w})
+    with refused("fshard.scatter"):
+        torch.func.grad(lambda x: fshard.shard(x, mesh).local.sum())(w)
