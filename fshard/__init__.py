@@ -13,6 +13,7 @@ from fshard.core.mesh import Mesh, abstract_mesh
 from fshard.core.shard import shard
 from fshard.core.sharded import Sharded
 from fshard.interop.blank import init, meta_module
+from fshard.interop.dtensor import from_dtensor, to_dtensor
 from fshard.interop.module import from_module
 from fshard.interop.pretrained import from_pretrained
 from fshard.interop.publish import export_pretrained
@@ -39,6 +40,7 @@ __all__ = [
     "cast",
     "export",
     "export_pretrained",
+    "from_dtensor",
     "from_local",
     "from_module",
     "from_pretrained",
@@ -62,6 +64,7 @@ __all__ = [
     "scatter",
     "shard",
     "to_disk",
+    "to_dtensor",
     "to_host",
     "tree",
     "value_and_grad",

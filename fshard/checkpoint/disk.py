@@ -4,25 +4,30 @@ import contextlib
 import errno
 import json
 import os
+import re
 import secrets
 import stat
 from collections.abc import Iterator
+from io import FileIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from fshard.core.errors import FshardError
 
 StrPath = str | os.PathLike[str]
 
-RESTORE = "Restore it from a copy, or use an earlier one."
+DRAFT = r"\.[0-9a-f]{16}\.partial"
+"""How the name of an unpublished file ends."""
+
+_RESTORE = "Restore it from a copy, or use an earlier one."
 
 
 def damaged(path: Path, how: str) -> FshardError:
-    return FshardError(f"{path} is damaged: {how}. {RESTORE}")
+    return FshardError(f"{path} is damaged: {how}. {_RESTORE}")
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[BinaryIO]:
+def reading(path: Path) -> Iterator[FileIO]:
     """An unbuffered regular file. A pipe or a device, which might never end, is refused."""
     try:
         with open(path, "rb", 0, opener=lambda p, mode: os.open(p, mode | os.O_NONBLOCK)) as file:
@@ -30,7 +35,7 @@ def reading(path: Path) -> Iterator[BinaryIO]:
                 raise damaged(path, "it is not a regular file")
             yield file
     except OSError as error:
-        raise FshardError(f"Cannot read {path}: {error.strerror}. {RESTORE}") from error
+        raise FshardError(f"Cannot read {path}: {error.strerror}. {_RESTORE}") from error
 
 
 def parse_json(path: Path, text: bytes) -> dict[str, Any]:
@@ -73,6 +78,9 @@ class Draft:
         self._temporary = path.with_name(f"{path.name}.{secrets.token_hex(8)}.partial")
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
+            for name in os.listdir(path.parent):  # What killed writers of this path have left.
+                if re.fullmatch(re.escape(path.name) + DRAFT, name):
+                    path.with_name(name).unlink(missing_ok=True)
             self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
     def write(self, data: bytes | memoryview) -> None:
@@ -85,7 +93,7 @@ class Draft:
         with writing(self.path):
             os.fsync(self._descriptor)
             os.replace(self._temporary, self.path)
-            _sync_directory(self.path.parent)
+            sync_directory(self.path.parent)
 
     def __enter__(self) -> "Draft":
         return self
@@ -103,7 +111,7 @@ def write_whole(path: Path, data: bytes) -> None:
         draft.publish()
 
 
-def _sync_directory(directory: Path) -> None:
+def sync_directory(directory: Path) -> None:
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         os.fsync(descriptor)

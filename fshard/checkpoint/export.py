@@ -61,7 +61,7 @@ def write_groups(
             with together(job, "writing a tensor"):
                 if job.rank == 0:
                     draft.write(raw(ready.pop(name)))
-        with together(job, "publishing a file"):
+        with together(job, "publishing a file"), held:
             if job.rank == 0:
                 draft.publish()
 

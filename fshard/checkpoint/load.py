@@ -84,7 +84,7 @@ def _verify(folder: Path, expected: File) -> None:
         if size != expected.size:
             claim = f"{manifest.NAME} says {expected.size!s:.20}"
             raise damaged(path, f"it has {size} bytes, where {claim}")
-        if hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:  # type: ignore[arg-type]
+        if hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:
             raise damaged(path, f"its checksum is not the one in {manifest.NAME}")
 
 

@@ -113,13 +113,13 @@ def read(directory: Path) -> Manifest:
                 f"{path} has format version {version!s:.20}, and this fshard reads up to version "
                 f"{VERSION}. Upgrade fshard."
             )
-        case {"version": 1, "files": [*files], "leaves": {**leaves}, "checksum": str(claim)} if (
+        case {"version": 1, "files": [*files], "leaves": dict(leaves), "checksum": str(claim)} if (
             len(body) == 4
         ):
             if not 0 < len(files) <= MAX_RANKS:
                 raise damaged(path, f"it lists {len(files)} files, not 1 to {MAX_RANKS}")
             manifest = Manifest(
-                tuple(_file(path, entry) for entry in files),
+                tuple(_file(path, rank, entry) for rank, entry in enumerate(files)),
                 {name: _leaf(path, name, entry, len(files)) for name, entry in leaves.items()},
             )
             del body["checksum"]
@@ -129,11 +129,11 @@ def read(directory: Path) -> Manifest:
     raise damaged(path, "it does not hold just a version, files, leaves and a checksum")
 
 
-def _file(path: Path, entry: Any) -> File:
+def _file(path: Path, rank: int, entry: Any) -> File:
     match entry:
         case {"name": str(name), "size": int(size), "sha256": str(sha256)} if len(entry) == 3:
-            if not re.fullmatch(DATA_NAME, name):
-                raise damaged(path, f"{name!r:.200} is not the name of a data file in its folder")
+            if not re.fullmatch(DATA_NAME, name) or f"-{rank:05}." not in name:
+                raise damaged(path, f"{name!r:.200} is not the name of file {rank} in its folder")
             return File(name, size, sha256)
     raise damaged(path, "a file is not described by its name, size and sha256")
 

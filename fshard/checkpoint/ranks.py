@@ -1,20 +1,18 @@
 """What the ranks settle about a tree before any file is touched."""
 
-import functools
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import optree
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fshard.checkpoint.manifest import Array, Cut, Value
 from fshard.checkpoint.tensorfile import raw
 from fshard.core import pytree
 from fshard.core.agree import Fact, agree, share, together
-from fshard.core.connect import make_mesh
+from fshard.core.connect import live_meshes, make_mesh
 from fshard.core.errors import FshardError, dtype_name, leaf
 from fshard.core.gather import is_sharded
 from fshard.core.layout import Layout
@@ -42,21 +40,16 @@ def named_leaves(tree: Tree) -> tuple[Named, pytree.Structure]:
 
 
 def job_of(named: Named, mesh: Mesh | None) -> Mesh:
-    """All ranks of the job: that of `mesh`, of the first `Sharded` leaf, or of this process."""
+    """All ranks of the job: that of `mesh`, of the first `Sharded` leaf, or of the newest mesh."""
     if recorder.get() is not None or is_transformed():
         raise FshardError("Files cannot be used under jit, grad or vmap. Make this call outside.")
     if mesh is None:
         mesh = next((x.layout.mesh for _, x in named if is_sharded(x)), None)
     if mesh is None:
-        mesh = _own_mesh(dist.group.WORLD if dist.is_initialized() else None)
+        mesh = next(iter(live_meshes()), None) or make_mesh(device="cpu")
     if not isinstance(mesh, Mesh):
         raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
     return mesh.job.whole
-
-
-@functools.lru_cache(maxsize=1)
-def _own_mesh(world: object) -> Mesh:
-    return make_mesh(device="cpu")
 
 
 def describe(named: Named) -> dict[str, Array | Value]:

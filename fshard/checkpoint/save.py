@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fshard.checkpoint import manifest
-from fshard.checkpoint.disk import Draft, StrPath, write_whole, writing
+from fshard.checkpoint.disk import DRAFT, Draft, StrPath, sync_directory, write_whole, writing
 from fshard.checkpoint.manifest import File, Manifest
 from fshard.checkpoint.ranks import Named, agreed_contents, first_holder, job_of, named_leaves
 from fshard.checkpoint.tensorfile import make_header, raw, storable
@@ -24,17 +24,15 @@ from fshard.core.mesh import Mesh
 from fshard.core.pytree import Tree
 from fshard.core.sharded import is_array, stored
 
-_OURS = re.compile(
-    rf"{manifest.DATA_NAME}|({manifest.DATA_NAME}|{re.escape(manifest.NAME)})\.[0-9a-f]+\.partial"
-)
+_OURS = re.compile(f"{manifest.DATA_NAME}({DRAFT})?|{re.escape(manifest.NAME)}{DRAFT}")
 
 
 def save(directory: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
     """Writes `tree` to `directory`, replacing any checkpoint there in one step.
 
     Every rank must call this, with a directory that all can see. Leaves are `Sharded` values,
-    and tensors, ints, floats, strs, bools or `None` that are equal on all ranks. `mesh` is needed
-    only to choose the timeout for a tree with no `Sharded` leaf.
+    and tensors, ints, floats, strs, bools or `None` that are equal on all ranks. For a tree with
+    no `Sharded` leaf, the ranks talk over `mesh`, which is by default the newest.
     """
     folder = Path(directory)
     named, _ = named_leaves(tree)
@@ -48,10 +46,9 @@ def save(directory: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
         with together(job, "writing a checkpoint"):
             file = _write(folder / f"fshard-{stamp}-{job.rank:05}.safetensors", named, job)
         files = tuple(File(*other) for other in share(job, file))
-        with together(job, "publishing a checkpoint"):
+        with together(job, "publishing a checkpoint"), held:
             if job.rank == 0:
                 _publish(folder, Manifest(files, entries))
-                held.close()
 
 
 def _write(path: Path, named: Named, job: Mesh) -> File:
@@ -113,5 +110,6 @@ def _sweep(folder: Path) -> None:
         names = set(os.listdir(folder))
         if manifest.NAME in names:
             names -= {file.name for file in manifest.read(folder).files}
+        sync_directory(folder)  # Else a power cut could bring back the manifest before this one.
         for name in sorted(filter(_OURS.fullmatch, names)):
             os.unlink(folder / name)

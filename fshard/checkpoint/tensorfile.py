@@ -9,8 +9,9 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -103,7 +104,7 @@ class Stored:
         return out
 
     def _fill(
-        self, file: BinaryIO, out: Tensor, offset: int, shape: Sequence[int], corner: Sequence[int]
+        self, file: FileIO, out: Tensor, offset: int, shape: Sequence[int], corner: Sequence[int]
     ) -> None:
         inner = tuple(shape[1:])
         row = math.prod(inner) * self.dtype.itemsize
@@ -119,12 +120,12 @@ class Stored:
             part = out[i : i + step]
             part.copy_(self._read(file, offset + i * row, (len(part), *inner))[:, *box])
 
-    def _read(self, file: BinaryIO, offset: int, shape: tuple[int, ...]) -> Tensor:
+    def _read(self, file: FileIO, offset: int, shape: tuple[int, ...]) -> Tensor:
         found = torch.empty(shape, dtype=self.dtype, device="cpu")
         left = raw(found)
         file.seek(offset)
         while left:
-            if not (count := file.readinto(left)):  # type: ignore[attr-defined]
+            if not (count := file.readinto(left)):
                 raise damaged(self.path, "it ends too soon")
             left = left[count:]
         return found

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fshard.checkpoint.parts import copier, filled
 from fshard.checkpoint.ranks import contents
 from fshard.core import pytree
-from fshard.core.agree import agree, digest, together
+from fshard.core.agree import Fact, agree, digest, together
 from fshard.core.errors import FshardError, leaf, listing
 from fshard.core.mesh import Mesh
 from fshard.core.pytree import Tree
@@ -41,7 +41,7 @@ def meta_module(make: Callable[[], M]) -> M:
         twin: nn.Parameter = twins[x]
         return twin
 
-    hook = nn.modules.module.register_module_parameter_registration_hook(hollow)
+    hook = nn.modules.module.register_module_parameter_registration_hook(hollow)  # type: ignore[arg-type]
     with hook, torch.random.fork_rng([]), torch.inference_mode(False):
         module = make()
     if not isinstance(module, nn.Module):
@@ -76,7 +76,7 @@ def init(
     named = list(zip(pytree.paths(structure), leaves, strict=True))
     layouts = agreed_layouts(named, mesh, rule, values=False)
     agree(mesh, [("the seed", repr(seed))], "Pass init the same seed on every rank.")
-    sums: list[tuple[str, str]] = []
+    sums: list[Fact] = []
 
     def whole(path: str, like: Tensor) -> Tensor:
         with seeded(seed, path), torch.no_grad():

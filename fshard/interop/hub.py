@@ -1,10 +1,12 @@
 """A Hugging Face model's files, and the model that they describe, built without its weights."""
 
+import contextlib
 import copy
 import importlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +39,26 @@ def folder_with(name: StrPath, patterns: Sequence[str], revision: str | None) ->
         return Path(name)
     download = library("huggingface_hub").snapshot_download
     try:
-        return Path(download(os.fspath(name), revision=revision, allow_patterns=[*patterns]))
+        with _progress_bars(shown=any(p.endswith(".safetensors") for p in patterns)):
+            return Path(download(os.fspath(name), revision=revision, allow_patterns=[*patterns]))
     except Exception as error:  # The hub's client has many, and they vary by release.
         raise FshardError(
             f'"{name}" is not a folder, nor a model that the Hugging Face hub gives us '
             f"({type(error).__name__}: {_first_line(error)}). Check the name and the connection, "
             "and log in if the model is private."
         ) from error
+
+
+@contextlib.contextmanager
+def _progress_bars(*, shown: bool) -> Iterator[None]:
+    """The hub draws a bar even for a small file that it has cached, and does so on every rank."""
+    utils = library("huggingface_hub.utils")
+    with contextlib.ExitStack() as stack:
+        if not shown and not utils.are_progress_bars_disabled():
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            utils.disable_progress_bars()
+            stack.callback(utils.enable_progress_bars)
+        yield
 
 
 def _first_line(error: Exception) -> str:

@@ -11,6 +11,9 @@ from fshard.core.errors import FshardError, listing
 from fshard.interop.blank import is_unset, seeded
 from fshard.interop.hub import library
 
+COPIED = ".modules_to_save."
+"""Marks the tensors of a module of which peft trains a whole copy."""
+
 
 def with_adapters(model: Any, lora: Any, seed: int) -> tuple[Any, dict[str, str]]:
     """The peft model, and for each of its tensors that is no adapter, the name in `model`.
@@ -32,8 +35,7 @@ def with_adapters(model: Any, lora: Any, seed: int) -> tuple[Any, dict[str, str]
         raise FshardError(f"peft cannot add these adapters: {error}") from error
     after = dict((*adapted.named_parameters(), *adapted.named_buffers()))
     origins = {name: before[id(x)] for name, x in after.items() if id(x) in before}
-    for name in [name for name in after if ".modules_to_save." in name]:
-        # peft trains a copy of each of these modules.
+    for name in [name for name in after if COPIED in name]:
         original = re.sub(r"\.modules_to_save\.\w+\.", ".original_module.", name)
         owner, _, own = original.rpartition(".")
         origins[name] = before[id(getattr(adapted.get_submodule(owner), own))]

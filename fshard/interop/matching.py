@@ -1,5 +1,6 @@
 """Finding values for every tensor of a Hugging Face model, or saying which have none."""
 
+import copy
 import functools
 import re
 import warnings
@@ -21,28 +22,31 @@ _STALE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 
 
 def match_tensors(
-    model: Any, tensors: Mapping[str, Stored], fresh: Iterable[str], seed: int
+    model: Any, tensors: Mapping[str, Stored], new: set[str], seed: int
 ) -> dict[str, Fill]:
     """How to fill each parameter, and each buffer that the files hold.
 
     Weights that the model ties but the files hold with different values are untied, as transformers
-    does. `fresh` names submodules to initialise.
+    does. The tensors in `new` are initialised.
     """
     found, unused = sources(model, tensors)
     for names in hub.aliases(model).values():
         first, *others = [name for name in names if name in found] or names[:1]
         hub.untie(model, [name for name in others if not _equal(found[first], found[name])])
-    state, new = model.state_dict(), _inside(model, fresh)
+    state = model.state_dict()
+    # Initialising swaps tensors in, and comes after adapters have been added to `model`.
+    bare = copy.deepcopy(model) if new or model._keys_to_ignore_on_load_missing else None
     weights = dict(model.named_parameters())
     fills: dict[str, Fill] = {}
     missing, misshapen = [], []
     for name, names in hub.aliases(model).items():
         source = next((found[other] for other in names if other in found), None)
-        if name in new:
-            if name in weights:
-                fills[name] = copier(functools.partial(_initial, model, name, seed))
+        optional = _matches(name, model._keys_to_ignore_on_load_missing or ())
+        if name in new or (source is None and optional):
+            if name in weights:  # A buffer has its constructor's value.
+                fills[name] = copier(functools.partial(_initial, bare, name, seed))
         elif source is None:
-            if name in weights or not _may_be_absent(model, name, state[name]):
+            if name in weights or state[name].is_floating_point():  # Not a counter or an index.
                 missing.append(name)
         elif source.shape != state[name].shape:
             misshapen.append(f"{name} as {source.shape} instead of {tuple(state[name].shape)}")
@@ -70,14 +74,8 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
-def _may_be_absent(model: Any, name: str, buffer: Tensor) -> bool:
-    """Whether the constructor's value will do: for counters, indices, or if the model says so."""
-    return not buffer.is_floating_point() or _matches(
-        name, model._keys_to_ignore_on_load_missing or ()
-    )
-
-
-def _inside(model: nn.Module, prefixes: Iterable[str]) -> set[str]:
+def inside(model: nn.Module, prefixes: Iterable[str]) -> set[str]:
+    """The names of the tensors in these submodules."""
     names, found = hub.aliases(model), set()
     for prefix in prefixes:
         some = {name for name in names if f"{name}.".startswith(f"{prefix}.")}

@@ -13,13 +13,13 @@ from fshard.checkpoint.parts import copier, filled
 from fshard.checkpoint.ranks import job_of
 from fshard.checkpoint.tensorfile import Stored
 from fshard.core.agree import Fact, agree, together
-from fshard.core.errors import FshardError
+from fshard.core.errors import FshardError, listing
 from fshard.core.mesh import Mesh
 from fshard.core.shard import Rule, agreed_layouts
 from fshard.core.sharded import Sharded
 from fshard.interop import hub
-from fshard.interop.lora import with_adapters
-from fshard.interop.matching import match_tensors
+from fshard.interop.lora import COPIED, with_adapters
+from fshard.interop.matching import inside, match_tensors
 from fshard.interop.module import Apply, Tensors, from_module
 
 Blocks = bool | type[nn.Module] | Iterable[type[nn.Module]]
@@ -53,11 +53,13 @@ def from_pretrained(
         config = hub.read_config(name_or_path, revision, config)
         tensors = hub.read_tensors(name_or_path, revision)
         model = hub.build(config, model_class, dtype or config.dtype or _first_dtype(tensors))
-        fills = match_tensors(model, tensors, (fresh,) if isinstance(fresh, str) else fresh, seed)
+        new = inside(model, (fresh,) if isinstance(fresh, str) else fresh)
+        fills = match_tensors(model, tensors, new, seed)
         blocks = _layers(model) if remat is True else remat or ()
         if lora is not None:
             model, origins = with_adapters(model, lora, seed)
             fills = {name: fills[old] for name, old in origins.items() if old in fills}
+            _refuse_lost(new - {old for name, old in origins.items() if COPIED in name})
         apply, params, frozen, buffers = from_module(model.train(train), remat=blocks)
         facts = [("the seed", repr(seed)), ("train", repr(train)), _fingerprint(tensors)]
     weights = params | frozen
@@ -74,6 +76,14 @@ def from_pretrained(
             for name in buffers.keys() & fills.keys():
                 fills[name](buffers[name], [0] * buffers[name].ndim)
     return apply, {n: shards[n] for n in params}, {n: shards[n] for n in frozen}, buffers
+
+
+def _refuse_lost(names: set[str]) -> None:
+    if names:
+        raise FshardError(
+            f"{listing(sorted(names))} would be fresh, yet neither trained nor saved with the "
+            "adapters. List their modules in the LoraConfig's modules_to_save."
+        )
 
 
 def _first_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:

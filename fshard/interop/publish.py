@@ -94,8 +94,13 @@ def _main_dtype(tree: Mapping[str, Any]) -> torch.dtype:
     return counts.most_common(1)[0][0]
 
 
-def _whole_model(model: Any, tree: Mapping[str, Any]) -> dict[str, Any]:
+def _untie_as(model: Any, tree: Mapping[str, Any]) -> None:
+    """Unties the weights that `from_pretrained` found to differ, and gave leaves of their own."""
     hub.untie(model, [n for names in hub.aliases(model).values() for n in names[1:] if n in tree])
+
+
+def _whole_model(model: Any, tree: Mapping[str, Any]) -> dict[str, Any]:
+    _untie_as(model, tree)
     # A tied weight goes by the name that the others are tied to, where the model says which.
     copies = model.all_tied_weights_keys
     keys = {
@@ -106,6 +111,7 @@ def _whole_model(model: Any, tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _adapters(adapted: Any, tree: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+    _untie_as(adapted, tree)
     remedy = "Pass the parameters, and the same lora that from_pretrained got."
     chosen = _select(adapted, tree, adapter_keys(adapted), remedy)
     settings = adapted.active_peft_config
