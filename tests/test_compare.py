@@ -105,6 +105,15 @@ def test_a_model_that_branches_on_data_is_compared_without_jit(mesh):
     assert (found.quantity, found.wrong) == ("exception", "fshard")
 
 
+@on(2)
+def test_draws_from_pythons_generator_are_the_same_on_all_sides(mesh):
+    def loss(model, x):
+        return squares(model, x * random.random())
+
+    report = assert_matches(mlp, loss, batches(mesh), mesh)
+    assert "without jit" in report.notes[0]
+
+
 @pytest.mark.parametrize("peer", ["fsdp2", "single"])
 @on(2)
 def test_batch_norm_and_dropout_agree_through_microbatches(mesh, peer):

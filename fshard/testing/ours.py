@@ -19,7 +19,7 @@ from fshard.testing.feed import Feed, Observation, rows, scalar, substituted
 from fshard.testing.lockstep import SideError, attempt, from_each_rank
 from fshard.testing.models import Loss, Objective, blocks_of, evaluating
 from fshard.testing.options import Options
-from fshard.testing.report import Transfer
+from fshard.testing.report import Event
 from fshard.transforms.accumulate import accumulate
 from fshard.transforms.cast import cast
 from fshard.transforms.fsdp import fsdp
@@ -37,7 +37,7 @@ class Ours:
         self, model: nn.Module, loss: Loss, mesh: Mesh, options: Options, folder: str
     ) -> None:
         self._mesh, self._options, self._jit = mesh, options, options.jit is not False
-        self.collectives: tuple[Transfer, ...] | None = None
+        self.collectives: tuple[Event, ...] | None = None
         self.notes: list[str] = []
 
         objective = Objective(model, loss, options.dtype)
@@ -91,17 +91,18 @@ class Ours:
         }
 
     def _run(self, f: Callable[..., Any], planned: Jitted[..., Any], feed: Feed, args: Any) -> Any:
-        with feed.seeded(self._mesh.rank):
-            if self._jit:
+        if self._jit:
+            with feed.seeded(self._mesh.rank):  # A recording that is refused may have drawn.
                 self._plan(planned, args)
+        with feed.seeded(self._mesh.rank):
             return (planned if self._jit else f)(*args)
 
     def _plan(self, planned: Jitted[..., Any], args: Any) -> None:
         """Lists the collectives, or gives up `jit` on all ranks if that is allowed and needed."""
 
-        def listed() -> tuple[Transfer, ...]:
+        def listed() -> tuple[Event, ...]:
             found = planned.plan(*args).collectives
-            return tuple(Transfer(one.kind, one.nbytes, listing(one.paths, 3)) for one in found)
+            return tuple(Event(one.kind, one.nbytes, listing(one.paths, 3)) for one in found)
 
         if self._options.jit or self._options.compile:
             self.collectives = listed()

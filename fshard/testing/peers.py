@@ -1,6 +1,7 @@
 """FSDP2, FSDP1 and DDP. Each is imported when it is used, since that takes seconds."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -129,9 +130,11 @@ class Ddp(Hooked):
 
     def wrap(self, model: nn.Module, blocks: list[nn.Module]) -> Any:
         self._inner = model
-        wrapped = nn.parallel.DistributedDataParallel(
-            Objective(model, self.loss), broadcast_buffers=False, find_unused_parameters=True
-        )
+        wrapper: Any = nn.parallel.DistributedDataParallel
+        # Buffers stay per rank, as on every other side. torch 2.13 renames the switch.
+        renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters
+        switch = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        wrapped = wrapper(Objective(model, self.loss), find_unused_parameters=True, **switch)
         wrapped.register_comm_hook(self.mesh.size, _average)
         return wrapped
 

@@ -33,8 +33,8 @@ class Divergence:
 
 
 @dataclass(frozen=True)
-class Transfer:
-    """One collective of either side. `nbytes` counts the whole tensors."""
+class Event:
+    """A collective of either side, or a forward call. `nbytes` counts the whole tensors."""
 
     kind: str
     nbytes: int
@@ -71,7 +71,7 @@ class Report:
     steps: int = 0
     divergences: tuple[Divergence, ...] = ()
     not_run: str | None = None
-    collectives: Mapping[str, tuple[Transfer, ...]] = dataclasses.field(default_factory=dict)
+    collectives: Mapping[str, tuple[Event, ...]] = dataclasses.field(default_factory=dict)
     redundant_gathers: tuple[Redundancy, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -116,7 +116,7 @@ class Report:
         return json.dumps({"ok": self.ok, "first_divergence": first, **fields})
 
 
-def _table(sides: Mapping[str, Sequence[Transfer]]) -> Iterable[str]:
+def _table(sides: Mapping[str, Sequence[Event]]) -> Iterable[str]:
     yield f"{'per step':<16}" + "".join(f"{side:>20}" for side in sides)
     for kind in dict.fromkeys(one.kind for side in sides.values() for one in side):
         columns = ([one.nbytes for one in side if one.kind == kind] for side in sides.values())

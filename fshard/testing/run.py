@@ -23,7 +23,7 @@ from fshard.testing.models import Builder, Loss
 from fshard.testing.options import Options, checked_options
 from fshard.testing.ours import Ours
 from fshard.testing.peers import HOOKED, PEERS
-from fshard.testing.report import Divergence, Redundancy, Report, Transfer
+from fshard.testing.report import Divergence, Event, Redundancy, Report
 from fshard.testing.single import Single
 
 R = TypeVar("R")
@@ -134,7 +134,7 @@ class _Trial:
         self._peer, self._options = peer, options
         self._judge = Judge(peer, build.state, options)
         self.steps = 0
-        self.collectives: dict[str, tuple[Transfer, ...]] = {}
+        self.collectives: dict[str, tuple[Event, ...]] = {}
         self.redundant: dict[str, Redundancy] = {}
         self.notes: list[str] = []
 

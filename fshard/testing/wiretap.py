@@ -16,7 +16,7 @@ from fshard.core import pytree
 from fshard.core.agree import agree
 from fshard.core.mesh import Mesh
 from fshard.core.watch import tensors_in
-from fshard.testing.report import Redundancy, Transfer
+from fshard.testing.report import Event, Redundancy
 
 ROOT = "the root"
 _CALL = "forward"
@@ -40,7 +40,7 @@ class Wiretap:
     def __init__(self, mesh: Mesh, units: Mapping[str, nn.Module]) -> None:
         self._mesh = mesh
         self._names = {unit: name for name, unit in units.items()}
-        self.events: list[Transfer] = []
+        self.events: list[Event] = []
         self._backwards: Counter[str] = Counter()
         for unit in units.values():
             unit.register_forward_pre_hook(self._before)
@@ -64,7 +64,7 @@ class Wiretap:
         yield
         del self.events[count:]
 
-    def collectives(self) -> tuple[Transfer, ...]:
+    def collectives(self) -> tuple[Event, ...]:
         return tuple(event for event in self.events if event.kind != _CALL)
 
     def redundant(self, step: int, *, reshard: bool) -> Iterator[Redundancy]:
@@ -78,7 +78,7 @@ class Wiretap:
                 yield Redundancy(step, unit, gathers, needed, (gathers - needed) * nbytes)
 
     def _before(self, unit: nn.Module, args: Any) -> None:
-        self.events.append(Transfer(_CALL, 0, self._names[unit]))
+        self.events.append(Event(_CALL, 0, self._names[unit]))
 
     def _after(self, unit: nn.Module, args: Any, output: Any) -> None:
         tracked = any(x.requires_grad for x in tensors_in(pytree.leaves(output)))
@@ -88,7 +88,7 @@ class Wiretap:
         nbytes = max(sum(x.nbytes for x in tensors_in(one)) for one in (*args, *kwargs.values()))
         fact = "the peer's next collective", f"{kind} of {nbytes} bytes"
         agree(self._mesh, [fact], "Left alone, the peer would hang or abort here.")
-        self.events.append(Transfer(kind, nbytes, self._names.get(_running_unit(), "")))
+        self.events.append(Event(kind, nbytes, self._names.get(_running_unit(), "")))
         return call(*args, **kwargs)
 
 
