@@ -86,7 +86,9 @@ def plan_of(mesh, *words):
     model, params, frozen = language.built_in(settings, mesh)
     learner = Learner(model, settings, mesh)
     state = learner.start(params, frozen)
-    return learner.gradient.plan(state.params, torch.zeros(3, 65, dtype=torch.long), {}, 1.0)
+    return learner.gradient.plan(
+        state.params, torch.zeros(3, 65, dtype=torch.long), {}, torch.ones(())
+    )
 
 
 def test_the_flags_that_leave_losses_alone_do_change_the_plan(tmp_path):

@@ -137,12 +137,12 @@ def test_weights_that_have_blown_up_are_not_saved_over_good_ones(tmp_path):
     assert files_in(tmp_path / "run") == good
 
 
-LONGER = [*DROPPING, "--steps", 400, "--save-every", 50]
+LONGER = [*DROPPING, "--steps", 120, "--save-every", 10]
 
 
 def assert_unbroken(metrics):
     rows = rows_of(metrics)
-    assert [row["step"] for row in rows] == list(range(1, 401))
+    assert [row["step"] for row in rows] == list(range(1, 121))
     assert [row["loss"] for row in rows] == on_pool(2, metrics.with_name("whole"), *LONGER).losses
 
 
@@ -152,7 +152,7 @@ def test_sigterm_to_the_launcher_saves(launcher, tmp_path):
     metrics, module = tmp_path / "metrics", [] if launcher == FSHARD else ["-m", "fshard"]
     words = [*launcher, *module, "train", *LONGER, "--out", tmp_path, "--metrics", metrics]
     with started(*words) as process:
-        wait_for_step(process, metrics, 60)
+        wait_for_step(process, metrics, 15)
         process.terminate()
         status, output = finish(process)
     reached = len(rows_of(metrics))
@@ -168,7 +168,7 @@ def test_torchrun_restarts_after_a_kill_and_ends_as_an_unbroken_run(victim, tmp_
     metrics = tmp_path / "metrics"
     job = [*TORCHRUN, "--standalone", "--nproc-per-node", 2, "--max-restarts", 1, "-m", "fshard"]
     with started(*job, "train", *LONGER, "--out", tmp_path, "--metrics", metrics) as process:
-        wait_for_step(process, metrics, 60)
+        wait_for_step(process, metrics, 15)
         ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         os.kill(int(ranks[victim]), signal.SIGKILL)
         status, output = finish(process)

@@ -19,6 +19,7 @@ class Display:
         self._console = Console(quiet=not speaks, highlight=False, soft_wrap=True)
 
     def say(self, label: str, text: str, *, style: str = "bold cyan") -> None:
+        text = text.encode(self._console.encoding, "replace").decode(self._console.encoding)
         self._console.print(Text.assemble((f"{label} ".ljust(_MARGIN), style), text))
 
     def warn(self, label: str, text: str) -> None:
@@ -27,7 +28,6 @@ class Display:
     def quote(self, label: str, text: str) -> None:
         """Generated text, which may hold any control character."""
         text = "".join(c if c.isprintable() or c == "\n" else " " for c in text)
-        text = text.encode(self._console.encoding, "replace").decode(self._console.encoding)
         width = max(20, min(self._console.width, 100) - _MARGIN)
         lines = [part for line in text.split("\n") for part in textwrap.wrap(line, width)]
         for i, line in enumerate(lines):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from fshard.cli.decoder import cross_entropy
 from fshard.cli.language import LanguageModel
 from fshard.cli.settings import Settings
 from fshard.core.pytree import Tree
+from fshard.optim.base import Optimizer
 
 _NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -72,7 +73,7 @@ class Learner:
     def step(self, state: State, rows: Tensor) -> tuple[State, Outcome]:
         """Spends `state`. Its parameters stay as they were unless the outcome is finite."""
         params, moments, frozen = state
-        scale = moments["scale"] if self._scaled else 1.0
+        scale = moments["scale"] if self._scaled else torch.ones(())
         loss, grads, norm = self.gradient(params, self._own(rows), frozen, scale)
         outcome = Outcome(float(loss), float(norm), float(scale))
         if outcome.finite or outcome.overflowed:  # Then loss_scaled only lowers its scale.
@@ -111,15 +112,15 @@ class Learner:
         return rows.tensor_split(self._mesh.size)[self._mesh.rank].to(self._mesh.device, copy=True)
 
     def _gradient(
-        self, params: Tree, rows: Tensor, frozen: Tree, scale: Any
+        self, params: Tree, rows: Tensor, frozen: Tree, scale: Tensor
     ) -> tuple[Tensor, Tree, Tensor]:
         # Where the batch does not split evenly, a rank with more rows counts for more.
         share = len(rows) * self._mesh.size / self._settings.batch
-        scale = scale.to(rows.device) if self._scaled else scale
+        scale = scale.to(rows.device)
 
         def loss(params: Tree, rows: Tensor) -> Tensor:
             logits = self._training(params, frozen, rows[:, :-1])
-            return cross_entropy(logits, rows[:, 1:]) * (share * scale)  # type: ignore[no-any-return]
+            return cross_entropy(logits, rows[:, 1:]) * (share * scale)
 
         count = self._settings.microbatches
         differentiated = (
@@ -149,7 +150,7 @@ def _transformed(logits: Callable[..., Tensor], settings: Settings) -> Callable[
     return logits if settings.offload == "none" else fshard.offload(logits)
 
 
-def _adamw(settings: Settings) -> Any:
+def _adamw(settings: Settings) -> Optimizer:
     # The rate does not depend on --steps, so that a finished run can be made longer.
     final = settings.lr / 10 if settings.decay_steps else settings.lr
     end = settings.decay_steps or settings.warmup

@@ -235,7 +235,8 @@ def _finish(run: _Run, state: State) -> None:
     held, peak = map(max, zip(*share(run.mesh, [shards, _peak_bytes(run.mesh)]), strict=True))
     display.say("memory", f"per rank: {size(held)} of weights and moments, {size(peak)} at peak")
     if s.sample:
-        prompt = run.corpus.held_out[0, : min(s.sample, s.length) // 3 + 1].tolist()
+        starts = batches.spread(run.corpus.held_out, 16)[:, : min(s.sample, s.length) // 4 + 1]
+        prompt = max(starts.tolist(), key=lambda row: len(set(row)))  # Not a run of spaces.
         drawn = run.learner.sample(state, prompt, s.sample, batches.derive_seed("sample", s.seed))
         display.quote("sample", model.decode(prompt + drawn))
 

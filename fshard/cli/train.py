@@ -16,7 +16,7 @@ from fshard.cli.settings import Settings, flag
 from fshard.core.errors import FshardError
 
 _DECODER = {"width": 96, "layers": 3, "heads": 4}
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "decoder": {**_DECODER, "lr": 5e-3, "sample": 160},
     "pretrained": {"lr": 2e-5, "sample": 24},
     "lora": {"lr": 2e-4, "sample": 24},
