@@ -16,7 +16,7 @@ import fshard
 from fshard.core import wire
 
 SVG = "{http://www.w3.org/2000/svg}"
-ODD = "<b>&\"x'\x07"
+ODD = "<b>&\"x'\x07é"
 NAMES = ("first", ODD, "last")
 
 
@@ -94,7 +94,7 @@ def test_the_picture_is_self_contained_and_keeps_leaf_names_as_text(plan, rates)
         "path",
     }
     texts = {x.text for x in elements if x.tag == f"{SVG}text"}
-    assert {"first", "<b>&\"x'\\x07", "last", "computation", "memory"} <= texts
+    assert {"first", "<b>&\"x'\\x07é", "last", "computation", "memory"} <= texts
     tips = [x.text for x in elements if x.tag == f"{SVG}title" and " of " in x.text]
     assert len(tips) == len(plan.collectives)
     assert ("estimated" in picture) == bool(rates)

@@ -24,9 +24,9 @@ def start(move: Move, xs: Sequence[Tensor]) -> Pending:
     """Begins `move`. The operands must not change until the result has been called."""
     if not private.profiler_enabled():
         return _start(move, xs)
-    paths = [] if move.is_plain else [layout.path for layout in move.layouts]
-    # torch writes names into its trace's JSON without escaping them.
-    leaves = re.sub(r"[^\w .,/-]", "_", listing(paths, 3))
+    leaves = "" if move.is_plain else listing((layout.path for layout in move.layouts), 3)
+    # In an exported trace, a quote breaks the JSON, and a name beyond ASCII becomes "unknown".
+    leaves = re.sub(r"[^\w .,/-]", "_", leaves, flags=re.ASCII)
     with record_function(f"fshard::{move.kind} start {leaves}".rstrip()):
         pending = _start(move, xs)
 
@@ -126,7 +126,7 @@ def scratch_bytes(move: Move, operands: Sequence[Any]) -> int:
     if move.is_transfer or (ranks == 1 and move.kind != "all_reduce"):
         return 0
     if move.kind == "all_reduce":
-        return sum(math.prod(x.shape) for x in operands) * move.dtype.itemsize
+        return sum(math.prod(x.shape) for x in operands) * native.summable(move.dtype).itemsize
     casts = sum(n // ranks for n, x in zip(sizes, operands, strict=True) if x.dtype != move.dtype)
     if native.is_preferred(move.mesh):
         return casts + (sum(sizes) if len(sizes) > 1 else 0)
@@ -134,4 +134,9 @@ def scratch_bytes(move: Move, operands: Sequence[Any]) -> int:
     packed = sum(small) if len(small) > 1 else 0
     if move.kind == "all_gather":
         return casts + packed
-    return (sum(sizes) * max(ranks - 2, 0) + 2 * packed * (ranks - 1)) // ranks
+    if move.kind != "reduce_scatter":
+        return 2 * packed * (ranks - 1) // ranks
+    # The other peers' terms, and the float32 sum of narrow ones with one widened term.
+    width = move.dtype.itemsize
+    parts = ranks - 2 + (8 // width if move.dtype.is_floating_point and width < 4 else 0)
+    return (sum(sizes) * parts + 2 * packed * (ranks - 1)) // ranks
