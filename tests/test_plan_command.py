@@ -75,6 +75,7 @@ def test_the_text_labels_its_estimate_and_a_picture_is_written(report, capsys, t
         (["--flops=0"], "Cannot estimate time"),
         (["--prefetch=0.5"], "prefetch is 0.5"),
         (["--model={empty}"], "Cannot build a causal language model"),
+        (["--model={empty}/config.json"], "does not exist"),
         (["--length=8", "--svg={empty}/no/plan.svg"], "Cannot write"),
     ],
 )

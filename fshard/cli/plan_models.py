@@ -1,6 +1,6 @@
 """The models that `fshard plan` knows, as meta tensors and a loss."""
 
-import importlib.util
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ from torch import Tensor
 from fshard.cli import decoder
 from fshard.core.errors import FshardError
 from fshard.core.pytree import Tree
+from fshard.interop.hub import library
 from fshard.interop.module import from_module
 
 _BUILT_IN = decoder.Config(vocabulary=4096, width=384, layers=6, heads=6)
+_REMEDY = "Give --model a Hugging Face name, a folder with a config.json, or such a file."
 
 
 class Model(NamedTuple):
@@ -53,19 +55,18 @@ def _hugging_face(name: str) -> Model:
 
 
 def _weightless(name: str) -> Any:
-    if importlib.util.find_spec("transformers") is None:
-        raise FshardError("--model needs transformers. Install it: pip install 'fshard[hf]'.")
-    from transformers import AutoConfig, AutoModelForCausalLM
-
+    is_path = os.path.isabs(name) or name.startswith(".") or name.endswith(".json")
+    if is_path and not os.path.exists(name):
+        raise FshardError(f"{name} does not exist. {_REMEDY}")
+    transformers = library("transformers")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
+            return transformers.AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, trust_remote_code=False
             )
     except Exception as error:  # transformers has no one class for a bad name or config.
         cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
         raise FshardError(
-            f"Cannot build a causal language model from {name}: {cause}. Give --model a Hugging "
-            "Face name, a folder with a config.json, or such a file."
+            f"Cannot build a causal language model from {name}: {cause}. {_REMEDY}"
         ) from error
