@@ -67,6 +67,15 @@ def test_a_buffer_that_would_have_no_values_is_named():
         fshard.meta_module(Tied)
 
 
+@on(2)
+def test_a_buffer_left_on_meta_is_named_when_the_model_runs(mesh):
+    with torch.device("meta"):
+        apply, params, frozen, buffers = fshard.from_module(Tied())
+    weights = fshard.init(params | frozen, mesh, normal)
+    with pytest.raises(FshardError, match="table"):
+        fshard.fsdp(apply)(weights, buffers, IDS)
+
+
 def test_meta_module_leaves_no_trace_even_when_the_constructor_fails():
     before = torch.get_rng_state()
     fshard.meta_module(Tied)

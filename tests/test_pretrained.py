@@ -120,7 +120,12 @@ def halve_and_export(mesh, folder, out, inputs, **options):
     return after
 
 
-@pytest.mark.parametrize("name", MODELS)
+QUICK = ("llama", "gpt2", "mixtral", "resnet")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in MODELS]
+)
 def test_a_model_loads_and_exports_as_in_transformers(saved, name, tmp_path):
     folder, inputs = saved(name), MODELS[name][2]
     reference = model_class(name).from_pretrained(folder)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint.disk import Draft, StrPath
-from fshard.checkpoint.ranks import agreed_contents, job_of, named_leaves
+from fshard.checkpoint.ranks import agreed_contents, assemble, named_leaves
 from fshard.checkpoint.tensorfile import make_header, raw
 from fshard.core.agree import together
 from fshard.core.errors import FshardError
@@ -28,8 +28,8 @@ def export(path: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
     rank holds more than one whole tensor at a time.
     """
     named = [(name, x) for name, x in named_leaves(tree)[0] if x is not None]
-    job = job_of(named, mesh)
-    agreed_contents(named, job, "export")
+    job = assemble("export", named, mesh)
+    agreed_contents(named, job)
     for name, x in named:
         if not is_array(x):
             raise FshardError(

@@ -14,7 +14,7 @@ from fshard.checkpoint import manifest
 from fshard.checkpoint.disk import StrPath, damaged, reading
 from fshard.checkpoint.manifest import Array, File, Manifest, Value
 from fshard.checkpoint.parts import box, filled
-from fshard.checkpoint.ranks import describe, job_of, named_leaves, outline
+from fshard.checkpoint.ranks import assemble, describe, named_leaves, outline
 from fshard.checkpoint.tensorfile import Stored, read_header, storable
 from fshard.core.agree import agree, digest, together
 from fshard.core.errors import FshardError, leaf, listing
@@ -33,8 +33,8 @@ def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None) -> Tree:
     """
     folder = Path(directory)
     named, structure = named_leaves(like)
-    job = job_of(named, mesh)
-    with together(job, "load"):
+    job = assemble("load", named, mesh)
+    with together(job, "reading a manifest"):
         wanted = describe(named)
         if not os.path.lexists(folder / manifest.NAME):
             raise FshardError(

@@ -39,8 +39,11 @@ def named_leaves(tree: Tree) -> tuple[Named, pytree.Structure]:
     return list(zip(pytree.paths(structure), leaves, strict=True)), structure
 
 
-def job_of(named: Named, mesh: Mesh | None) -> Mesh:
-    """All ranks of the job: that of `mesh`, of the first `Sharded` leaf, or of the newest mesh."""
+def assemble(what: str, named: Named, mesh: Mesh | None) -> Mesh:
+    """All ranks of the job, once each has come to do `what`, and so has finished its own writing.
+
+    The job is that of `mesh`, or of the first `Sharded` leaf, or of the newest mesh.
+    """
     if recorder.get() is not None or is_transformed():
         raise FshardError("Files cannot be used under jit, grad or vmap. Make this call outside.")
     if mesh is None:
@@ -49,6 +52,7 @@ def job_of(named: Named, mesh: Mesh | None) -> Mesh:
         mesh = next(iter(live_meshes()), None) or make_mesh(device="cpu")
     if not isinstance(mesh, Mesh):
         raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
+    agree(mesh, [("the next step", what)], "Make the same calls on every rank.")
     return mesh.job.whole
 
 
@@ -102,9 +106,9 @@ def first_holder(x: Any, mesh: Mesh) -> int:
     return members(job.axes, job.whole.names - x.layout.shards.names, mesh.rank)[0]
 
 
-def agreed_contents(named: Named, mesh: Mesh, what: str) -> dict[str, Array | Value]:
+def agreed_contents(named: Named, mesh: Mesh) -> dict[str, Array | Value]:
     """The entries of a tree that is to be written, once it is known to have one value."""
-    with together(mesh, what):
+    with together(mesh, "describing a tree"):
         entries = describe(named)
         for path, x in named:
             if is_array(x) and stored(x).is_meta:

@@ -15,7 +15,7 @@ from pathlib import Path
 from fshard.checkpoint import manifest
 from fshard.checkpoint.disk import DRAFT, Draft, StrPath, sync_directory, write_whole, writing
 from fshard.checkpoint.manifest import File, Manifest
-from fshard.checkpoint.ranks import Named, agreed_contents, first_holder, job_of, named_leaves
+from fshard.checkpoint.ranks import Named, agreed_contents, assemble, first_holder, named_leaves
 from fshard.checkpoint.tensorfile import make_header, raw, storable
 from fshard.core import rest
 from fshard.core.agree import share, together
@@ -36,8 +36,8 @@ def save(directory: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
     """
     folder = Path(directory)
     named, _ = named_leaves(tree)
-    job = job_of(named, mesh)
-    entries = agreed_contents(named, job, "save")
+    job = assemble("save", named, mesh)
+    entries = agreed_contents(named, job)
     stamp = share(job, secrets.token_hex(8))[0]
     with contextlib.ExitStack() as held:
         with together(job, "opening a checkpoint"):

@@ -15,9 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.checkpoint.export import meta
 from fshard.checkpoint.parts import filled
-from fshard.checkpoint.ranks import job_of
+from fshard.checkpoint.ranks import assemble
 from fshard.core import pytree
-from fshard.core.agree import agree, together
+from fshard.core.agree import together
 from fshard.core.connect import live_meshes, make_mesh
 from fshard.core.errors import FshardError, leaf
 from fshard.core.gather import is_sharded
@@ -69,7 +69,7 @@ def from_dtensor(tree: Tree, *, mesh: Mesh | None = None) -> Tree:
         return tree
     if mesh is None:
         mesh = _mesh_like(next(iter(found.values()))[1].device_mesh)
-    with together(job_of([], mesh), "from_dtensor"):
+    with together(assemble("from_dtensor", [], mesh), "reading placements"):
         dims = {path: _dims(path, x, mesh) for path, x in found.values()}
     wholes = [(path, meta(x)) for path, x in found.values()]
     layouts = agreed_layouts(wholes, mesh, lambda path, _: dims[path], values=False)
@@ -139,7 +139,7 @@ def _mesh_like(theirs: Any) -> Mesh:
 
 def _device_mesh(mesh: Mesh) -> Any:
     if mesh not in _device_meshes:
-        agree(mesh, [("the next step", "to_dtensor")], "Make the same calls on every rank.")
+        assemble("to_dtensor", [], mesh)
         if not dist.is_initialized():  # A world of one needs no process group, but DTensor does.
             store = dist.HashStore()  # type: ignore[attr-defined]
             dist.init_process_group(store=store, rank=0, world_size=1)

@@ -10,7 +10,7 @@ from torch import nn
 
 from fshard.checkpoint.disk import StrPath, reading
 from fshard.checkpoint.parts import copier, filled
-from fshard.checkpoint.ranks import job_of
+from fshard.checkpoint.ranks import assemble
 from fshard.checkpoint.tensorfile import Stored
 from fshard.core.agree import Fact, agree, together
 from fshard.core.errors import FshardError, listing
@@ -48,8 +48,8 @@ def from_pretrained(
     `fresh` names submodules, such as a new head, that are initialised instead of read. They and
     the adapters are drawn from `seed`.
     """
-    job = job_of([], mesh)
-    with together(job, "from_pretrained"):
+    job = assemble("from_pretrained", [], mesh)
+    with together(job, "building a model"):
         config = hub.read_config(name_or_path, revision, config)
         tensors = hub.read_tensors(name_or_path, revision)
         model = hub.build(config, model_class, dtype or config.dtype or _first_dtype(tensors))

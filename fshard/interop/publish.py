@@ -12,7 +12,7 @@ import torch
 
 from fshard.checkpoint.disk import StrPath, reading, write_whole
 from fshard.checkpoint.export import write_groups
-from fshard.checkpoint.ranks import agreed_contents, job_of
+from fshard.checkpoint.ranks import agreed_contents, assemble, named_leaves
 from fshard.core.agree import together
 from fshard.core.errors import FshardError, listing
 from fshard.core.mesh import Mesh
@@ -57,8 +57,8 @@ def export_pretrained(
     `model_class`, `config` and `revision` that `from_pretrained` got. Every rank must call this.
     """
     folder = Path(directory)
-    job = job_of(list(tree.items()) if isinstance(tree, Mapping) else [], mesh)
-    with together(job, "export_pretrained"):
+    job = assemble("export_pretrained", named_leaves(tree)[0], mesh)
+    with together(job, "building a model"):
         if not isinstance(tree, Mapping) or not all(map(is_array, tree.values())):
             raise FshardError(
                 "export_pretrained takes one dict of tensors. Pass params | frozen | buffers."
@@ -77,7 +77,7 @@ def export_pretrained(
             chosen, settings = _adapters(with_adapters(model, lora, 0)[0], tree)
             names, convert = [[key] for key in chosen], functools.partial(dict)
         extras = _companions(like, revision) | _saved(settings) if job.rank == 0 else {}
-    agreed_contents(list(chosen.items()), job, "export_pretrained")
+    agreed_contents(list(chosen.items()), job)
     groups = [{name: chosen[name] for name in group} for group in names]
     write_groups(
         folder / (hub.WEIGHTS if lora is None else hub.ADAPTER_WEIGHTS), groups, convert, job
