@@ -106,7 +106,8 @@ def plain_losses(logits, parameters, batches, rates):
     parameters = [x for x in parameters if x.requires_grad]
     adamw, losses = torch.optim.AdamW(parameters, betas=(0.9, 0.95)), []
     for rows, rate in zip(batches, rates, strict=True):
-        loss = torch.nn.functional.cross_entropy(logits(rows[:, :-1]).mT, rows[:, 1:])
+        flat = logits(rows[:, :-1]).flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(flat, rows[:, 1:].flatten())
         losses.append(loss.item())
         if rate is not None:
             loss.backward()

@@ -6,10 +6,17 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 from rich.text import Text
 
 _MARGIN = 10
 """The width of the column of labels."""
+
+
+def erase_bar() -> None:
+    """Clears the line on which a rank that was killed has left its bar."""
+    if Console().is_interactive:
+        print("\r\x1b[K", end="", flush=True)
 
 
 class Display:
@@ -37,9 +44,10 @@ class Display:
     def steps(self, first: int, last: int) -> Iterator[Callable[[int, float, float], None]]:
         """Gives a function to call with each step's number, loss and tokens per second."""
         live = self._console.is_interactive and not self._console.quiet
+        label = Column(min_width=_MARGIN - 1, no_wrap=True)
         progress = Progress(
-            TextColumn("{task.completed}/{task.total}", style="bold"),
-            BarColumn(),
+            TextColumn("{task.completed}/{task.total}", "bold", table_column=label),
+            BarColumn(30),
             TextColumn("{task.description}"),
             TimeRemainingColumn(compact=True),
             console=self._console,

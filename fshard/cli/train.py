@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import fshard
+from fshard.cli.display import erase_bar
 from fshard.cli.loop import train
 from fshard.cli.settings import Settings, flag
 from fshard.core.errors import FshardError
@@ -89,7 +90,11 @@ def run(options: argparse.Namespace) -> int:
     settings = settings_from(options)
     with _scratch(settings) as directory:
         settings = dataclasses.replace(settings, offload_dir=directory)
-        return fshard.launch(train, settings, ranks=settings.ranks)[0]
+        try:
+            return fshard.launch(train, settings, ranks=settings.ranks)[0]
+        except (FshardError, KeyboardInterrupt):
+            erase_bar()
+            raise
 
 
 def settings_from(options: argparse.Namespace) -> Settings:
