@@ -55,6 +55,12 @@ def test_the_decoder_is_llama():
     torch.testing.assert_close(decoder.forward(config, params, tokens), llama(tokens).logits)
 
 
+def overflowing_at_first(mesh, *words):
+    scaled = functools.partial(fshard.optim.loss_scaled, init_scale=2.0**18)
+    with mock.patch.object(fshard.optim, "loss_scaled", scaled):
+        return on_rank(mesh, *words)
+
+
 @pytest.mark.parametrize(
     ("world", "flags", "tolerance"),
     [
@@ -68,12 +74,11 @@ def test_the_decoder_is_llama():
 )
 def test_losses_follow_plain_pytorch(world, flags, tolerance, tmp_path):
     words = flags.replace("disk", f"disk --offload-dir {tmp_path / 'shards'}").split()
-    result = on_pool(world, tmp_path / "metrics", *BRIEF, *words)
+    result = on_pool(world, tmp_path / "metrics", *BRIEF, *words, body=overflowing_at_first)
     assert result.status == 0
     assert [row["step"] for row in result.rows] == list(range(1, STEPS + 1))
     skipped = [row["step"] for row in result.rows if row["skipped"]]
-    # The first loss scale is too high for this model.
-    assert len(skipped) in ((1, 2) if "fp16" in flags else (0,))
+    assert len(skipped) in ((1, 2, 3) if "fp16" in flags else (0,))
     assert result.output.count("which is halved") == len(skipped)
     losses, held_out = plain(skipped)
     assert result.losses == pytest.approx(losses, rel=tolerance)
@@ -91,8 +96,8 @@ def plan_of(mesh, *words):
     )
 
 
-def test_the_flags_that_leave_losses_alone_do_change_the_plan(tmp_path):
-    mesh = fshard.abstract_mesh({"shard": 2})
+@pool.on(2)
+def test_the_flags_that_leave_losses_alone_do_change_the_plan(mesh, tmp_path):
     usual = plan_of(mesh)
     assert plan_of(mesh, "--remat").peak_bytes < usual.peak_bytes
     assert plan_of(mesh, "--microbatches", 3).peak_bytes < usual.peak_bytes
