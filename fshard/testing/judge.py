@@ -93,8 +93,9 @@ class Judge:
         if not (x.is_floating_point() or x.is_complex()):
             count = int((x != y).sum())
             return Gap(count / max(x.numel(), 1), 0, f"{count} of {x.numel()} integers differ")
-        # Equal infinities are a mask in a buffer. Anywhere else, nothing is left to compare.
-        difference = torch.where((x == y) & (quantity == "buffer"), 0, _wide(x) - _wide(y))
+        difference = _wide(x) - _wide(y)
+        if quantity == "buffer":  # Equal infinities are a mask. Elsewhere they hide everything.
+            difference = difference.masked_fill(x == y, 0)
         if not difference.isfinite().all():
             sides = [who for who, z in (("fshard", x), (other, y)) if not z.isfinite().all()]
             return Gap(math.inf, 0, f"it is not finite in {' and '.join(sides)}")
@@ -129,8 +130,11 @@ class Judge:
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x.to_dense().to(torch.complex128 if x.is_complex() else torch.float64)
+    return x.to_dense().to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _rms(x: Tensor) -> float:
-    return float(_wide(x).nan_to_num(0, 0, 0).norm()) / math.sqrt(max(x.numel(), 1))
+    """Of the finite elements: in float64, so that no square overflows, and a piece at a time."""
+    pieces = _wide(x).reshape(-1).split(2**16)
+    norms = (float(piece.abs().double().nan_to_num(0, 0, 0).norm()) for piece in pieces)
+    return math.hypot(*norms) / math.sqrt(max(x.numel(), 1))
