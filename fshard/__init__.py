@@ -1,6 +1,6 @@
 """Fully sharded data-parallel training for PyTorch, in the style of JAX."""
 
-from fshard import optim, tree
+from fshard import optim, testing, tree
 from fshard.checkpoint.export import export
 from fshard.checkpoint.load import load
 from fshard.checkpoint.save import save
@@ -63,6 +63,7 @@ __all__ = [
     "save",
     "scatter",
     "shard",
+    "testing",
     "to_disk",
     "to_dtensor",
     "to_host",

@@ -82,9 +82,9 @@ def test_a_rank_that_fails_is_named_and_the_others_are_ended(how, words, tmp_pat
     "blow", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)]
 )
 def test_no_rank_outlives_the_launcher(blow, tmp_path):
-    code = f"import fshard, test_launch as t; fshard.launch(t.misbehave, 'sleep', {str(tmp_path)!r}, ranks=2)"
+    call = f"fshard.launch(misbehave, 'sleep', {str(tmp_path)!r}, ranks=2)"
     launcher = subprocess.Popen(
-        [sys.executable, "-c", code],
+        [sys.executable, "-c", f"from test_launch import *; {call}"],
         cwd=Path(__file__).parent,
         stderr=subprocess.DEVNULL,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),

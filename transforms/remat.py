@@ -64,7 +64,7 @@ def remat(f: Callable[..., R]) -> Callable[..., R]:
 
 def _of_tensors(f: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any]:
     """`f` as a function of the tensors in its arguments. The first call gets the caller's other
-    objects, and later calls get copies of these as they were: `f` may update one, such as a cache."""
+    objects. Later calls get copies of these as they were, since `f` may update one (a cache)."""
     unused, snapshot = [(args, kwargs)], _copy_around_tensors((args, kwargs))
 
     def at(*xs: Tensor) -> Any:

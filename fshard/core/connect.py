@@ -3,8 +3,9 @@
 import itertools
 import math
 import os
-import weakref
-from collections.abc import Callable, Mapping
+import secrets
+import time
+from collections.abc import Mapping
 from datetime import timedelta
 
 import torch
@@ -14,7 +15,9 @@ from fshard.core.agree import agree
 from fshard.core.errors import FshardError
 from fshard.core.mesh import Axes, Job, Mesh, checked_axes, members
 
-_made: weakref.WeakKeyDictionary[Job, Callable[[], object]] = weakref.WeakKeyDictionary()
+# Each mesh with the default group that it was made under. Weak references would not do: ranks
+# collect their garbage at different times, and would then see different lists.
+_made: list[tuple[Mesh, object]] = []
 
 
 def make_mesh(
@@ -40,14 +43,14 @@ def make_mesh(
         job.timeout = timedelta(seconds=timeout)
     if size > 1:
         _connect(job)
-    _made[job] = weakref.ref(dist.group.WORLD) if dist.is_initialized() else lambda: None
+    world = dist.group.WORLD
+    _made[:] = [(job.whole, world), *(entry for entry in _made if entry[1] is world)]
     return job.whole
 
 
 def live_meshes() -> list[Mesh]:
-    """The meshes made under the present default process group that are in use, newest first."""
-    world = dist.group.WORLD if dist.is_initialized() else None
-    return [job.whole for job, made_in in _made.items() if made_in() is world][::-1]
+    """The meshes made under the present default process group, newest first."""
+    return [mesh for mesh, world in _made if world is dist.group.WORLD]
 
 
 def under_torchrun() -> bool:
@@ -90,9 +93,32 @@ def join(device: torch.device, rendezvous: str | None = None) -> None:
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
         init_method=rendezvous,
+        store=None if rendezvous else _fresh_store(),
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
     )
+
+
+def _fresh_store() -> dist.Store:
+    """torchrun's store, under a prefix that is new: after a restart it still has the old addresses.
+
+    Its count of restarts would not do, since each host keeps its own. Rank 0 draws the prefix.
+    """
+    store, rank, size = next(dist.rendezvous("env://"))
+    token = secrets.token_hex(8)
+    if rank:
+        store.set(f"fshard/asks/{rank}", token)
+        prefix = store.get(f"fshard/answer/{token}").decode()
+        store.set(f"{prefix}/heard/{rank}", "")
+        return dist.PrefixStore(prefix, store)
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while late := [peer for peer in range(1, size) if not store.check([f"{token}/heard/{peer}"])]:
+        if time.monotonic() > deadline:
+            raise FshardError(f"Rank {late[0]} did not join the job. Look at its output.")
+        for peer in late:  # The question found here may be an earlier attempt's.
+            store.set(f"fshard/answer/{store.get(f'fshard/asks/{peer}').decode()}", token)
+        time.sleep(0.01)
+    return dist.PrefixStore(token, store)
 
 
 def _connect(job: Job) -> None:

@@ -45,13 +45,18 @@ def waiting(mesh: Mesh, works: Sequence[tuple[int | None, Any]]) -> Pending:
     """The backend's `works`, each with the rank of `mesh` that it depends on, if just one."""
 
     def finish() -> list[Tensor]:
-        for peer, work in works:
-            with answering(mesh.job, None if peer is None else mesh.members[peer]):
-                # Given a timeout, NCCL would block the host. Without, it only orders the streams.
-                work.wait(*([mesh.job.timeout] if mesh.device.type == "cpu" else []))
+        await_works(mesh, works)
         return []
 
     return Pending(finish)
+
+
+def await_works(mesh: Mesh, works: Sequence[tuple[int | None, Any]]) -> None:
+    # Given a timeout, NCCL would block the host. Without, it only orders the streams.
+    timeout = [mesh.job.timeout] if mesh.device.type == "cpu" else []
+    for peer, work in works:
+        with answering(mesh.job, None if peer is None else mesh.members[peer]):
+            work.wait(*timeout)
 
 
 def exchange(

@@ -118,6 +118,11 @@ def checked_axes(axes: Mapping[str, int]) -> Axes:
 def abstract_mesh(axes: Mapping[str, int], *, device: torch.device | str = "cpu") -> Mesh:
     """A mesh with no processes, seen from rank 0, for planning at any size."""
     place = torch.device(device)
+    if place.type not in ("cpu", "meta") and not torch.cuda.is_available():
+        raise FshardError(
+            f'torch cannot record a backward pass on "{place}" without such a device. '
+            'Plan on "cpu": the collectives are the same.'
+        )
     if place.type == "cuda" and place.index is None:
         place = torch.device("cuda", 0)
     return Job(checked_axes(axes), 0, place, abstract=True).whole

@@ -62,19 +62,25 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-def _advise(x: Tensor, advice: int) -> None:
+def _advise(x: Tensor, advice: int) -> int:
+    """Advises the kernel on the pages of `x`, if it is on disk. Returns their size."""
     storage = private.layers(x)[-1].untyped_storage()
     # Only a shared map of a file has a name. Dropping the pages of any other memory would zero it.
-    if storage.device.type == "cpu" and storage.filename is not None:
-        start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
-        _libc().madvise(start, size, advice)
+    if storage.device.type != "cpu" or storage.filename is None:
+        return 0
+    _libc().madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), advice)
+    return storage.nbytes()
 
 
 def release(*xs: Tensor) -> None:
     """Lets the pages of tensors on disk leave this process. Others are left alone."""
-    if recorder.get() is None:  # A plan has releases of its own.
-        for x in xs:
-            _advise(x, mmap.MADV_DONTNEED)
+    if recorder.get() is not None:  # A plan has releases of its own.
+        return
+    released = sum(_advise(x, mmap.MADV_DONTNEED) for x in xs)
+    # glibc cannot reuse the hole of one aligned block for the next of that size, so the copies that
+    # pass through memory would stay resident, and add up to the model.
+    if released >= 2**20 and hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Apply:
     ) -> tuple[Any, Tensors]:
         _check("weights", weights, self._shapes, "Pass params | frozen as the first argument.")
         _check("buffers", buffers, self._buffers, "Pass buffers | changed as the second argument.")
+        _refuse_meta({**weights, **buffers})
 
         def call(module: nn.Module) -> Any:
             for block in map(module.get_submodule, self._blocks):
@@ -179,6 +180,16 @@ def _outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> tuple
         if isinstance(part, classes) and not inside:
             names.append(name)
     return tuple(names)
+
+
+def _refuse_meta(tensors: Tensors) -> None:
+    """Some kernels take a meta tensor beside real ones, and return uninitialised memory."""
+    blank = [name for name, x in tensors.items() if x.is_meta]
+    if 0 < len(blank) < len(tensors):
+        raise FshardError(
+            f'apply got "{blank[0]}" on the meta device, with no values. Build the module with '
+            "fshard.meta_module, which keeps its buffers, and give every weight values."
+        )
 
 
 def _check(what: str, given: Any, expected: Mapping[str, Any], remedy: str) -> None:

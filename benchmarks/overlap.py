@@ -1,0 +1,69 @@
+"""How much waiting prefetch hides, over a link that is really slow.
+
+python -m benchmarks.overlap [--rate 500mbit]
+
+It runs itself in a network namespace of its own, whose loopback device is limited by a token
+bucket. That needs `unshare`, `ip` and `tc`, and either root or user namespaces.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+
+import fshard
+from benchmarks import contestants
+from benchmarks.workloads import WORKLOADS, Decoder, batch
+from fshard.core import exchange
+
+SIZE = WORKLOADS["long"]
+
+
+def measure(mesh):
+    """For each prefetch, the median seconds of a step, and of waiting for the wire within it."""
+    waited, wait = [], exchange.await_works
+
+    def timed(*args):
+        start = time.perf_counter()
+        wait(*args)
+        waited.append(time.perf_counter() - start)
+
+    exchange.await_works = timed
+    steps, found = {}, {0: [], 1: []}
+    for prefetch in found:
+        torch.manual_seed(0)
+        schedule = fshard.Schedule(prefetch=prefetch)
+        steps[prefetch] = contestants.ours(Decoder(SIZE), mesh, schedule=schedule)
+    for number in range(8):
+        for prefetch, step in steps.items():
+            fshard.psum(0, mesh)
+            waited.clear()
+            start = time.perf_counter()
+            step(batch(SIZE, number, mesh.rank))
+            times = torch.tensor([time.perf_counter() - start, sum(waited)])
+            found[prefetch].append(fshard.pmean(times, mesh).tolist())
+    return {k: [statistics.median(c) for c in zip(*v[1:], strict=True)] for k, v in found.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rate", default="2gbit", help="shared by both directions")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.inside:
+        again = [sys.executable, "-m", "benchmarks.overlap", "--inside", "--rate", options.rate]
+        raise SystemExit(subprocess.call(["unshare", "--map-root-user", "--net", *again]))
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    limit = ["tbf", "rate", options.rate, "burst", "256kb", "limit", "64mb"]
+    subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", *limit], check=True)
+    found = fshard.launch(measure, ranks=2, device="cpu")[0]
+    for prefetch, (step, waiting) in found.items():
+        print(f"prefetch={prefetch}: {1000 * step:.0f} ms a step, {1000 * waiting:.0f} ms waiting")
+    print(f"At {options.rate}, prefetch hides {1 - found[1][1] / found[0][1]:.0%} of the waiting")
+
+
+if __name__ == "__main__":
+    main()

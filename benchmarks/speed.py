@@ -1,0 +1,160 @@
+"""Step time and memory beside other ways to train, on two ranks.
+
+python -m benchmarks.speed [--workloads ...] [--models ...] [--contestants ...] [--device cuda]
+
+Each contestant has two processes of its own, with the default allocator. All are set up, one after
+another, and then take turns, so that a drift in the machine's speed touches all alike. A ratio is
+taken within each round.
+"""
+
+import argparse
+import json
+import multiprocessing
+import multiprocessing.reduction
+import os
+import platform
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import fshard
+from benchmarks import gauges, report
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.workloads import MODELS, WORKLOADS, batch
+
+RANKS = 2
+WARM_UP = 2
+STEPS_A_TURN = {"small": 5, "wide": 1, "long": 1}
+
+
+def compete(mesh, name, model, workload, turns):
+    """One rank of a contestant. Rank 0 takes orders from `turns`: how many steps, or None."""
+    size, losses = WORKLOADS[workload], []
+    torch.manual_seed(0)
+    module = MODELS[model](size)
+    began = time.perf_counter()
+    step = CONTESTANTS[name](module, mesh)
+    del module
+
+    def timed():
+        tokens = batch(size, len(losses), mesh.rank).to(mesh.device)
+        fshard.psum(0, mesh).item()
+        start = time.perf_counter()
+        loss = step(tokens).item()
+        seconds = time.perf_counter() - start
+        losses.append(fshard.pmean(loss, mesh).item())
+        return fshard.all_gather(seconds, mesh).max().item()
+
+    timed()
+    first = time.perf_counter() - began
+    gauges.forget_peak()
+    if mesh.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    sent = gauges.loopback_bytes()
+    for _ in range(WARM_UP):
+        timed()
+    sent = (gauges.loopback_bytes() - sent) / WARM_UP / mesh.size
+
+    answer = "ready"
+    while True:
+        if mesh.rank == 0:
+            turns.send(answer)
+        steps = fshard.psum((turns.recv() or 0) if mesh.rank == 0 else 0, mesh).item()
+        if not steps:
+            break
+        answer = statistics.median(timed() for _ in range(steps))
+    peak = torch.cuda.max_memory_allocated() if mesh.device.type == "cuda" else gauges.resident()
+    return {
+        "first_step_seconds": first,
+        "peak_bytes": peak,
+        "sent_bytes": sent if mesh.device.type == "cpu" else None,
+        "collectives": collectives(step, batch(size, 0, mesh.rank).to(mesh.device)),
+        "losses": losses,
+    }
+
+
+def collectives(step, tokens):
+    if hasattr(step, "plan"):
+        return len(step.plan(tokens).collectives)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step(tokens)
+    return sum(event.name.startswith("c10d::") for event in profile.events())
+
+
+def contest(model, workload, options):
+    def hear(name):
+        while not pipes[name].poll(0.5):
+            if jobs[name].done():
+                jobs[name].result()
+        return pipes[name].recv()
+
+    pipes, jobs, times = {}, {}, {name: [] for name in options.contestants}
+    with ThreadPoolExecutor(len(times)) as threads:
+        try:
+            for name in times:
+                pipes[name], theirs = multiprocessing.Pipe()
+                work = (compete, name, model, workload, theirs)
+                settings = {"ranks": RANKS, "device": options.device, "timeout": 7200}
+                jobs[name] = threads.submit(launch, *work, **settings)
+                hear(name)
+            for number in range(options.rounds):
+                for name in list(times)[:: -1 if number % 2 else 1]:
+                    pipes[name].send(STEPS_A_TURN[workload])
+                    times[name].append(hear(name))
+        finally:
+            for pipe in pipes.values():
+                pipe.send(None)
+    results = {}
+    for name, job in jobs.items():
+        peak = max(rank["peak_bytes"] for rank in job.result())
+        results[name] = job.result()[0] | {"peak_bytes": peak, "step_seconds": times[name]}
+    return results
+
+
+def launch(fn, name, model, workload, turns, **settings):
+    """`fshard.launch`, with a copy of the pipe's end for each rank to claim."""
+    copies = [bytes(multiprocessing.reduction.ForkingPickler.dumps(turns)) for _ in range(RANKS)]
+    return fshard.launch(claim, fn, name, model, workload, copies, **settings)
+
+
+def claim(mesh, fn, name, model, workload, copies):
+    turns = multiprocessing.reduction.ForkingPickler.loads(copies[mesh.rank])
+    return fn(mesh, name, model, workload, turns)
+
+
+def refuse_other_losses(results):
+    trained = {name: r["losses"] for name, r in results.items() if name != "floor"}
+    first, expected = next(iter(trained.items()))
+    for name, losses in trained.items():
+        worst = max(abs(a - b) / b for a, b in zip(losses, expected, strict=True))
+        if not worst < 1e-4:
+            raise SystemExit(f"The losses of {name} differ from those of {first} by {worst:.1e}.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name, known in (("workloads", WORKLOADS), ("models", MODELS), ("contestants", CONTESTANTS)):
+        parser.add_argument(f"--{name}", nargs="+", choices=known, default=list(known))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--out", type=Path, default=Path("build/speed"))
+    options = parser.parse_args()
+
+    machine = f"{platform.machine()}, {os.cpu_count()} cores, {options.device}"
+    found = {"machine": machine, "torch": torch.__version__, "contests": {}}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for model in options.models:
+        for workload in options.workloads:
+            results = found["contests"][f"{workload} {model}"] = contest(model, workload, options)
+            print(report.table(f"{workload} {model}", results), flush=True)
+            options.out.with_suffix(".json").write_text(json.dumps(found, indent=1))
+            refuse_other_losses(results)
+    options.out.with_suffix(".svg").write_text(report.chart(found["contests"]))
+    print(f"Wrote {options.out}.json and {options.out}.svg")
+
+
+if __name__ == "__main__":
+    main()

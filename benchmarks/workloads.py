@@ -1,0 +1,110 @@
+"""The models and batches that the benchmarks train."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Workload(NamedTuple):
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+    rows: int
+    length: int
+
+    @property
+    def hidden(self):
+        return -(-self.width // 12) * 32
+
+
+WORKLOADS = {
+    "small": Workload(1024, 128, 12, 4, 2, 32),
+    "wide": Workload(8192, 768, 8, 12, 1, 128),
+    "long": Workload(4096, 384, 6, 6, 4, 256),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.heads = size.heads
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(size.width), nn.RMSNorm(size.width)
+        self.query, self.key, self.value, self.output = (
+            nn.Linear(size.width, size.width, bias=False) for _ in range(4)
+        )
+        self.gate, self.up = (nn.Linear(size.width, size.hidden, bias=False) for _ in range(2))
+        self.down = nn.Linear(size.hidden, size.width, bias=False)
+
+    def forward(self, x, cos, sin):
+        def heads(y):
+            return y.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+        def rotated(y):
+            a, b = y.chunk(2, -1)
+            return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+
+        y = self.attention_norm(x)
+        q, k, v = heads(self.query(y)), heads(self.key(y)), heads(self.value(y))
+        mixed = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
+        x = x + self.output(mixed.transpose(1, 2).flatten(2))
+        y = self.mlp_norm(x)
+        return x + self.down(F.silu(self.gate(y)) * self.up(y))
+
+
+class Decoder(nn.Module):
+    """A Llama-style decoder as a module, since the peers need one. It returns its loss."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.embed = nn.Embedding(size.vocabulary, size.width)
+        self.blocks = nn.ModuleList(Block(size) for _ in range(size.layers))
+        self.norm = nn.RMSNorm(size.width)
+        self.head = nn.Linear(size.width, size.vocabulary, bias=False)
+        half = size.width // size.heads // 2
+        angles = torch.outer(torch.arange(size.length), 1e4 ** -(torch.arange(half) / half))
+        self.register_buffer("angles", angles, persistent=False)
+
+    def forward(self, tokens):
+        x, cos, sin = self.embed(tokens[:, :-1]), self.angles.cos(), self.angles.sin()
+        for block in self.blocks:
+            x = block(x, cos.to(x.dtype), sin.to(x.dtype))
+        return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+class Llama(nn.Module):
+    """Hugging Face's Llama of the same size, with the same interface."""
+
+    def __init__(self, size):
+        import transformers
+
+        super().__init__()
+        config = transformers.LlamaConfig(
+            vocab_size=size.vocabulary,
+            hidden_size=size.width,
+            intermediate_size=size.hidden,
+            num_hidden_layers=size.layers,
+            num_attention_heads=size.heads,
+            use_cache=False,
+        )
+        self.llama = transformers.LlamaForCausalLM(config)
+
+    @property
+    def blocks(self):
+        return self.llama.model.layers
+
+    def forward(self, tokens):
+        return self.llama(input_ids=tokens[:, :-1], labels=tokens[:, :-1]).loss
+
+
+MODELS = {"decoder": Decoder, "llama": Llama}
+
+
+def batch(size, step, rank):
+    generator = torch.Generator().manual_seed(1000 * step + rank)
+    # Skewed, so that there is something to learn and a wrong update shows in the loss.
+    return (
+        torch.rand(size.rows, size.length + 1, generator=generator) ** 4 * size.vocabulary
+    ).long()
