@@ -44,10 +44,23 @@ def cached_call(mesh, donate):
     return statistics.median(times)
 
 
+def many_leaves(mesh, count):
+    """Seconds to shard a tree and take a first step, and for a later step."""
+    sgd, start = fshard.optim.sgd(0.1), time.perf_counter()
+    params = fshard.shard([torch.ones(4, 4) for _ in range(count)], mesh)
+    gradient = fshard.grad(fshard.fsdp(lambda ws: sum(w.square().sum() for w in ws)))
+    step = fshard.jit(lambda p: sgd.step(p, gradient(p), sgd.init(p))[0])
+    step(params)
+    return time.perf_counter() - start, min(seconds(lambda: step(params)) for _ in range(3))
+
+
 def measure(mesh):
+    torch.manual_seed(0)
     cold, few, many = (first_call(mesh, layers) for layers in (32, 8, 80))
     one, several = microbatches(mesh, 1), microbatches(mesh, 32)
+    (first, later), (big_first, big_later) = many_leaves(mesh, 1000), many_leaves(mesh, 10000)
     return [
+        f"10,000 leaves over 1,000: {big_first / first:.1f} first, {big_later / later:.1f} later",
         f"Recording and planning a 32-layer Llama, in a fresh process: {cold:.1f} s",
         f"8 layers: {few:.1f} s; 80 layers: {many:.1f} s; ratio {many / few:.1f}",
         f"1 microbatch: {one:.1f} s; 32 microbatches: {several:.1f} s; ratio {several / one:.1f}",

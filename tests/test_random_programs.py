@@ -117,9 +117,10 @@ def check(mesh, seed, folder):
 
     f = fshard.fsdp(fshard.cast(f, torch.float32) if cast == "inside" else f)
     f = fshard.offload(fshard.cast(f, torch.float32) if cast == "outside" else f)
+    dynamic = (lambda path, x: [0] if path == "2" else []) if pick.random() < 0.1 else None
     if microbatches:
         gradient = fshard.accumulate(f, microbatches, reduce=pick.choice(["each", "once"]))
-    elif pick.random() < 0.5:
+    elif dynamic or pick.random() < 0.5:
         gradient = fshard.value_and_grad(f)
     else:
 
@@ -138,7 +139,6 @@ def check(mesh, seed, folder):
         bucket_bytes=pick.choice([0, 100, 250, 500, math.inf]),
         keep_bytes=pick.choice([0, 0, 250, math.inf]),
     )
-    dynamic = (lambda path, x: [0] if path == "2" else []) if pick.random() < 0.1 else None
     jitted = fshard.jit(step, schedule=schedule, donate=pick.choice([(), (0, 1)]), dynamic=dynamic)
     p = fshard.shard(params, mesh, rule=random_rule(seed, mesh) if pick.random() < 0.5 else None)
     rests = [lambda t: t, lambda t: t, fshard.to_host, lambda t: fshard.to_disk(t, folder)]

@@ -153,6 +153,19 @@ def test_a_tensor_stored_on_the_side_keeps_its_gradient(mode, gradient):
 
 
 @pytest.mark.parametrize(("mode", "gradient"), WAYS)
+def test_a_result_written_in_place_and_used_again_inside(mode, gradient):
+    def block(w):
+        y = nn.functional.layer_norm(w, (5,)).relu_()
+        return y, (y * 2).sin()
+
+    def loss(wrap):
+        return lambda w: torch.dot(*wrap(block)(w))
+
+    w = randn(5, seed=0)
+    close(mode(gradient(loss(fshard.remat)))(w), func.grad(loss(eager))(w))
+
+
+@pytest.mark.parametrize(("mode", "gradient"), WAYS)
 def test_python_state_that_changed_is_replayed_or_refused(mode, gradient):
     def loss(w):
         settings = {"scale": 2}

@@ -65,6 +65,19 @@ def test_gather_undoes_shard_and_scatter_is_the_mean(mesh, wire):
             close({n: fshard.scatter(trees[mesh.rank][n], x) for n, x in like.items()}, mean)
 
 
+@on(2, 3, "2x2")
+def test_a_bucket_of_small_even_tensors_takes_the_same_values(mesh):
+    def rule(path, x):
+        return {axis: int(path) - 1 for axis, _ in mesh.axes}
+
+    trees = [[randn(12, 12, 12, seed=r + i).mT for i in range(3)] for r in range(mesh.size)]
+    sharded = fshard.shard(trees[0], mesh, rule=rule)
+    assert all(x.layout.is_even for x in sharded)
+    close(sharded, trees[0], 0)
+    mean = [sum(terms) / mesh.size for terms in zip(*trees, strict=True)]
+    close(fshard.scatter(trees[mesh.rank], sharded), mean)
+
+
 @on(*WORLDS)
 def test_parts_are_torch_chunks_in_storage_of_their_own(mesh):
     tree, line = random_tree(0), mesh["shard"]

@@ -104,6 +104,24 @@ def test_two_passes_over_the_model_do_not_hold_all_of_it():
     assert paths(plan, "all_gather") == names(range(8), "wb")
 
 
+@pytest.mark.parametrize("clip", [False, True])
+def test_updates_follow_their_reductions_unless_they_need_the_norm(clip):
+    adamw = fshard.optim.adamw(fshard.optim.warmup_cosine(0.1, 1, 2))
+
+    def step(p, moments):
+        grads = GRADIENT(p, X)[1]
+        return adamw.step(
+            p, fshard.optim.clip_by_global_norm(grads, 1)[0] if clip else grads, moments
+        )
+
+    p = planned(mlp(8))
+    plan = fshard.jit(step, donate=(0, 1), schedule=Schedule(bucket_bytes=0)).plan(p, adamw.init(p))
+    steps = [op for op in plan._program.ops if op.target != "free"]
+    first_update = next(i for i, op in enumerate(steps) if len(op.writes) == 3)
+    last_gather = max(c.start for c in plan.collectives if c.kind == "all_gather")
+    assert (first_update < last_gather) != clip
+
+
 def test_a_bad_schedule_is_refused():
     for options in ({"prefetch": -1}, {"prefetch": 0.5}, {"keep_bytes": "all"}):
         with refused(next(iter(options)), "math.inf"):

@@ -89,7 +89,9 @@ BROKEN = {
     "frees what is on the wire": lambda ops: after_first_start(ops, lambda op: Op(FREE, op.reads)),
     "a second time": lambda ops: after_first_start(ops, lambda start: start),
     "never freed": lambda ops: dropped(ops, find(ops, FREE)),
-    "never split": lambda ops: changed(ops, find(ops, Start), target=ops[0].target.move),
+    "never split": lambda ops: changed(
+        ops, find(ops, Start), target=ops[find(ops, Start)].target.move
+    ),
     "does not end in a return": lambda ops: ops[:-1],
     "comes before the end": lambda ops: (*ops, ops[-1]),
 }

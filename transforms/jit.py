@@ -1,9 +1,11 @@
 """`jit`: record a whole step, plan its communication, and run the plan."""
 
+import contextlib
 import functools
+import gc
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
@@ -28,6 +30,7 @@ from fshard.transforms.common import is_differentiating, positions
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Key = tuple[Any, ...]
 
 MOST_PLANS = 64
 """How many plans one function keeps. The least recently used goes first."""
@@ -35,7 +38,7 @@ _WARN_AT = 4
 """How many forms one argument may take before its changes are pointed out."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Planned:
     recording: Recording
     plan: Plan
@@ -62,7 +65,8 @@ class Jitted(Generic[P, R]):
         functools.update_wrapper(self, f, updated=())
         self._f, self._donate, self._dynamic = f, donate, dynamic
         self._schedule, self._compiled = schedule, compiled
-        self._plans: OrderedDict[tuple[Any, ...], list[_Planned]] = OrderedDict()
+        self._plans: dict[_Key, list[_Planned]] = {}
+        self._recent: OrderedDict[_Planned, _Key] = OrderedDict()
         self._warned = False
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
@@ -109,18 +113,20 @@ class Jitted(Generic[P, R]):
         if self._dynamic is not None:
             arguments.mark_dynamic(self._dynamic)
         key, sizes = (arguments.context(), *arguments.describe()), arguments.sizes()
-        variants = self._plans.pop(key, [])
-        try:
-            found = next((p for p in variants if p.recording.accepts(sizes)), None)
-            if found is None:
-                found = self._make(arguments, jobs)
-                variants = [found, *variants[: MOST_PLANS - 1]]
-                self._warn_of_changes(key, len(variants), arguments)
-                while sum(map(len, self._plans.values())) + len(variants) > MOST_PLANS:
-                    self._plans.popitem(last=False)
-        finally:
-            if variants:
-                self._plans[key] = variants
+        for found in self._plans.get(key, ()):
+            if found.recording.accepts(sizes):
+                self._recent.move_to_end(found)
+                return found
+        with _collector_paused():
+            found = self._make(arguments, jobs)
+        self._plans.setdefault(key, []).append(found)
+        self._recent[found] = key
+        if len(self._recent) > MOST_PLANS:
+            oldest, its_key = self._recent.popitem(last=False)
+            self._plans[its_key].remove(oldest)
+            if not self._plans[its_key]:
+                del self._plans[its_key]
+        self._warn_of_changes(key, arguments)
         return found
 
     def _make(self, arguments: Arguments, jobs: dict[Job, None]) -> _Planned:
@@ -140,8 +146,8 @@ class Jitted(Generic[P, R]):
             recording, plan, executable, jobs, told, digest(told), donated, frozenset(changed)
         )
 
-    def _warn_of_changes(self, key: tuple[Any, ...], variants: int, arguments: Arguments) -> None:
-        alike = [key, *(other for other in self._plans if other[0] == key[0])]
+    def _warn_of_changes(self, key: _Key, arguments: Arguments) -> None:
+        alike, variants = [k for k in self._plans if k[0] == key[0]], len(self._plans[key])
         forms = [len(set(column)) for column in list(zip(*alike, strict=True))[1:]]
         if self._warned or max(variants, *forms, 0) < _WARN_AT:
             return
@@ -154,6 +160,18 @@ class Jitted(Generic[P, R]):
             advice = "List a size that varies in `dynamic`; pass a number that varies as a tensor."
         title = getattr(self._f, "__name__", "a function")
         warnings.warn(f"jit keeps recording {title}: {name} keeps changing. {advice}", stacklevel=4)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects and little garbage, so collections would make it superlinear."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 _REMEDY = f"{REMEDY} Under jit that takes the same function, Python arguments and Schedule."

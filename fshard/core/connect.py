@@ -1,11 +1,12 @@
 """Making a mesh out of the processes of a `torch.distributed` job."""
 
+import contextlib
 import itertools
 import math
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 
 import torch
@@ -41,8 +42,11 @@ def make_mesh(
     job = Job(fitted_axes(axes, size), rank, place, abstract=False)
     if timeout is not None:
         job.timeout = timedelta(seconds=timeout)
+    if place.type == "cpu":
+        _keep_heap_pages()
     if size > 1:
-        _connect(job)
+        with _new_threads_wait_their_turn():
+            _connect(job)
     world = dist.group.WORLD
     _made[:] = [(job.whole, world), *(entry for entry in _made if entry[1] is world)]
     return job.whole
@@ -119,6 +123,30 @@ def _fresh_store() -> dist.Store:
             store.set(f"fshard/answer/{store.get(f'fshard/asks/{peer}').decode()}", token)
         time.sleep(0.01)
     return dist.PrefixStore(token, store)
+
+
+def _keep_heap_pages() -> None:
+    """Allocates and frees one large block, without touching it.
+
+    glibc returns spare heap to the system beyond twice the largest block that it has freed. With
+    only small tensors, every step would give its buffers back and fault them in again.
+    """
+    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads started within inherit Linux's batch policy, so that waking preempts no one.
+
+    Gloo's thread spins on a lock that a sender holds. With every core busy, it would otherwise
+    preempt that very sender, and spin until its time slice ends.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _connect(job: Job) -> None:

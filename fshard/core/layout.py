@@ -60,6 +60,12 @@ class Layout:
         return self.local_shape(self.tail or ())
 
     @functools.cached_property
+    def is_even(self) -> bool:
+        """Whether the parts are equal slices of one dim."""
+        one_dim = len({dim for _, dim in self.splits}) == 1
+        return one_dim and (self.tail is None or self.tail[0] % self.shards.size == 0)
+
+    @functools.cached_property
     def key(self) -> tuple[object, ...]:
         """What a plan depends on, in a form that is quick to hash."""
         return self.mesh, self.splits, self.tail, self.rest, self.path

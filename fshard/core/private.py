@@ -31,8 +31,9 @@ NAMES = {
     "TransformType": "torch._C._functorch:TransformType",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "compiling_flag": "torch.compiler:_is_compiling_flag",
-    "disable_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "dual_level": "torch.autograd.forward_ad:_current_level",
+    "fake_tensor_log": "torch._subclasses.fake_tensor:log",
+    "flatten_tensors": "torch._C._nn:flatten_dense_tensors",
     "foreach_add_": "torch:_foreach_add_",
     "foreach_copy_": "torch:_foreach_copy_",
     "foreach_div_": "torch:_foreach_div_",
@@ -49,6 +50,8 @@ NAMES = {
     "register_pytree_node": "torch.utils._pytree:register_pytree_node",
     "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
     "GetAttrKey": "torch.utils._pytree:GetAttrKey",
+    "shapes_log": "torch.fx.experimental.symbolic_shapes:log",
+    "unflatten_tensors": "torch._C._nn:unflatten_dense_tensors",
     "transforms_active": "torch._C:_are_functorch_transforms_active",
 }
 

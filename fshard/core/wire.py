@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from fshard.core import native, private, rest
+from fshard.core import native, packed, private, rest
 from fshard.core.errors import listing
 from fshard.core.exchange import DIRECT_BYTES, Pending, exchange, waiting
 from fshard.core.move import Move
@@ -43,7 +43,7 @@ def _start(move: Move, xs: Sequence[Tensor]) -> Pending:
     xs = [x if x.dtype == move.dtype else x.to(move.dtype) for x in xs]
     if move.mesh.size > 1 and native.is_preferred(move.mesh) and move.kind in native.KINDS:
         return native.KINDS[move.kind](move, xs)
-    return _KINDS[move.kind](move, xs)
+    return (packed.KINDS if packed.suits(move, xs) else _KINDS)[move.kind](move, xs)
 
 
 def _all_gather(move: Move, xs: Sequence[Tensor]) -> Pending:
@@ -131,12 +131,13 @@ def scratch_bytes(move: Move, operands: Sequence[Any]) -> int:
     if native.is_preferred(move.mesh):
         return casts + (sum(sizes) if len(sizes) > 1 else 0)
     small = [n for n in sizes if n // ranks < DIRECT_BYTES]
-    packed = sum(small) if len(small) > 1 else 0
+    copies = sum(small) if len(small) > 1 else 0
     if move.kind == "all_gather":
-        return casts + packed
+        return casts + copies
     if move.kind != "reduce_scatter":
-        return 2 * packed * (ranks - 1) // ranks
+        return 2 * copies * (ranks - 1) // ranks
     # The other peers' terms, and the float32 sum of narrow ones with one widened term.
     width = move.dtype.itemsize
     parts = ranks - 2 + (8 // width if move.dtype.is_floating_point and width < 4 else 0)
-    return (sum(sizes) * parts + 2 * packed * (ranks - 1)) // ranks
+    parts = 0 if packed.suits(move, operands) else parts
+    return (sum(sizes) * parts + 2 * copies * (ranks - 1)) // ranks

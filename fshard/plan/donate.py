@@ -9,6 +9,7 @@ from torch import Tensor
 from fshard.core.rest import Duplicate
 from fshard.plan.flow import Flow
 from fshard.plan.ir import Op, Program, Value, rearranged
+from fshard.plan.updates import update_early
 
 
 def donate(program: Program, donated: Collection[Value]) -> Program:
@@ -16,7 +17,7 @@ def donate(program: Program, donated: Collection[Value]) -> Program:
         return program
     # An expanded tensor has no room for a result.
     roomy = [v for v in program.inputs if v in donated and 0 not in v.stride]
-    return _copy_into(_skip_copies(program, set(roomy)), roomy)
+    return _copy_into(update_early(_skip_copies(program, set(roomy))), roomy)
 
 
 def _skip_copies(program: Program, donated: set[Value]) -> Program:

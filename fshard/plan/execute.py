@@ -25,13 +25,17 @@ class Executable:
     """A program as a Python function. With `compiled`, Inductor does the computation."""
 
     def __init__(self, program: Program, *, compiled: bool) -> None:
-        flow, source = Flow(program), Source()
+        flow, source, self.compiled = Flow(program), Source(), compiled
         routines = {op.target for op in program.ops if isinstance(op.target, Program)}
         self._routines = {p: Executable(p, compiled=compiled) for p in routines}
         self._ops = fuse(program) if compiled else program.ops
         inputs = set(program.inputs)
         self._first_write = next(
-            (i for i, op in enumerate(self._ops) if inputs & set(map(flow.root, op.written))),
+            (
+                i
+                for i, op in enumerate(self._ops)
+                if op.writes and inputs & set(map(flow.root, op.written))
+            ),
             len(self._ops),
         )
         lines = [source.line(self._lowered(op)) for op in self._ops]
@@ -79,7 +83,9 @@ def _drain(values: Sequence[object]) -> None:
 
 
 def run(executable: Executable, inputs: Sequence[Tensor], spoiled: Callable[[], None]) -> list[Any]:
-    # Casts are in the program already. Grad mode is on, though nothing requires a gradient, since
-    # some kernels (the CPU's LSTM) otherwise skip what their backward needs.
-    with torch.inference_mode(False), torch.enable_grad(), private.no_autocast():
-        return executable(*[x.detach() if x.requires_grad else x for x in inputs], spoiled=spoiled)
+    # Casts are in the program already. Grad mode is on, though autograd is skipped, since some
+    # kernels (the CPU's LSTM) otherwise leave out what their backward needs.
+    plain = [x.detach() if x.requires_grad else x for x in inputs]
+    skip = contextlib.nullcontext if executable.compiled else private.below_autograd
+    with torch.inference_mode(False), torch.enable_grad(), private.no_autocast(), skip():
+        return executable(*plain, spoiled=spoiled)

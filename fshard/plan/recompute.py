@@ -35,6 +35,8 @@ def recompute(program: Program) -> Program:
         copies: dict[Value, Value] = {}
         for i in _needed(program.ops, members[region], wanted, owner, flow):
             saves, again = _replay(program.ops[i], i, copies, flow)
+            for kept in (v for v in program.ops[i].outs if v not in owner):
+                del copies[kept]  # It is read as it is, since writes to it are not repeated.
             before[i] += saves
             before[places[0]] += [op._replace(span=span, region=0) for op in again]
         swaps = {v: copies[v] for v in wanted}
@@ -89,7 +91,7 @@ def _replay(op: Op, at: int, copies: dict[Value, Value], flow: Flow) -> tuple[li
     """What forward must save just before `op`, and the operations that then repeat it."""
     saves, again, swaps = [], [], {}
     for value in dict.fromkeys(op.reads):
-        if value in copies and flow.root(value) in copies:
+        if value in copies:
             swaps[value] = copies[value]
         elif flow.is_written(value, at - 1):
             swaps[value] = value.twin()

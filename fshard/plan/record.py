@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import linecache
-import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -91,8 +90,7 @@ def _recording(tape: Tape, *, symbolic: bool) -> Iterator[None]:
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
         # torch logs a traceback for each error that it is about to raise anyway.
-        for name in ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"):
-            logger = logging.getLogger(name)
+        for logger in (private.fake_tensor_log, private.shapes_log):
             stack.callback(setattr, logger, "disabled", logger.disabled)
             logger.disabled = True
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -124,6 +122,11 @@ def _explaining(f: Callable[..., Any]) -> Iterator[None]:
             why = (
                 "calls an operator whose result's shape is unknown without running it. Give it "
                 "one with torch.library.register_fake, or run without jit."
+            )
+        elif "on tensor with symbolic sizes" in str(error):
+            why = (
+                "calls an operator that torch cannot record with a dynamic size (dropout under "
+                "torch.func is one). Use fshard.grad, or leave this size out of `dynamic`."
             )
         else:
             raise

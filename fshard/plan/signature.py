@@ -17,6 +17,7 @@ from fshard.core.sharded import Sharded, is_donated, refuse_donated
 
 Dynamic = Callable[[str, Tensor], Iterable[int] | int | None]
 
+_ARRAYS = (Sharded, Tensor)
 _BY_IDENTITY = (
     *(types.FunctionType, types.BuiltinFunctionType, functools.partial, type, enum.Enum),
     *(Mesh, torch.dtype, torch.layout, torch.memory_format, types.EllipsisType),
@@ -30,7 +31,7 @@ class Arguments:
         # optree sorts the keys of a dict, but a function can see their order.
         self._orders: list[object] = []
         self.leaves, self.structure = pytree.flatten((args, kwargs), self._note_order)
-        self.places = [i for i, x in enumerate(self.leaves) if isinstance(x, Tensor | Sharded)]
+        self.places = [i for i, x in enumerate(self.leaves) if isinstance(x, _ARRAYS)]
         arrays = [self.leaves[i] for i in self.places]
         self.tensors: list[Tensor] = [x._stored if type(x) is Sharded else x for x in arrays]
         self.layouts = [x.layout for x in arrays if type(x) is Sharded]

@@ -4,8 +4,39 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from fshard.core import private
 from fshard.plan.ir import FREE, RETURN, Op, Ref, Value
+
+aten = torch.ops.aten
+
+# torch's Python bindings parse their arguments in half the time of an operator overload. These take
+# the same arguments as the overload, and are most of a transformer's operations.
+_BINDINGS = {
+    aten.view.default: Tensor.view,
+    aten._unsafe_view.default: Tensor.view,
+    aten.t.default: Tensor.t,
+    aten.transpose.int: Tensor.transpose,
+    aten.expand.default: Tensor.expand,
+    aten.unsqueeze.default: Tensor.unsqueeze,
+    aten.mm.default: Tensor.mm,
+    aten.neg.default: Tensor.neg,
+    aten.add.Tensor: Tensor.add,
+    aten.sub.Tensor: Tensor.sub,
+    aten.mul.Tensor: Tensor.mul,
+    aten.cat.default: torch.cat,
+}
+
+
+def _quickest(op: Op) -> Any:
+    assert op.call is not None
+    # Python numbers may stand where an overload's schema has a tensor, but not for `self`.
+    on_tensor = op.call.args and isinstance(op.call.args[0], Ref | list)
+    if op.target in _BINDINGS and on_tensor and op.reads[0].dtype is not None:
+        return _BINDINGS[op.target]
+    return private.kernel(op.target)
 
 
 class Source:
@@ -38,7 +69,7 @@ class Source:
             return f"[{', '.join(outs)}] = {call}" if outs else call
         words = [self._argument(x, reads) for x in op.call.args]
         words += [f"{name}={self._argument(x, reads)}" for name, x in op.call.kwargs.items()]
-        target = self.constant(private.kernel(op.target) if bare else op.target)
+        target = self.constant(_quickest(op) if bare else op.target)
         call = f"{target}({', '.join(words)})"
         if not outs:
             return call

@@ -34,6 +34,7 @@ def verify(program: Program, *, frees: bool = True) -> None:
     awaited = {v: op for op in program.ops if isinstance(op.target, Wait) for v in op.outs}
     roots: dict[Value, Value] = {}
     flying: dict[Value, Op] = {}
+    carried: Counter[Value] = Counter()
     busy: Counter[Value] = Counter()
     for i, op in enumerate(program.ops):
         if isinstance(op.target, Move):
@@ -48,6 +49,7 @@ def verify(program: Program, *, frees: bool = True) -> None:
             alike = start.target.move is move and start.reads == op.reads[1:]
             if not alike or not len(start.reads) == len(op.outs) == len(move.layouts):
                 fail(i, op, "does not match its start")
+            carried.subtract(start.reads)
             busy.subtract(roots.get(v, v) for v in start.reads)
         for value in op.reads:
             if value in freed:
@@ -61,7 +63,7 @@ def verify(program: Program, *, frees: bool = True) -> None:
         if op.target is FREE:
             if not frees:
                 fail(i, op, "frees, which is left to the planner")
-            if any(v in flying or any(v in s.reads for s in flying.values()) for v in op.reads):
+            if any(v in flying or carried[v] for v in op.reads):
                 fail(i, op, "frees what is on the wire")
             live.difference_update(op.reads)
             freed.update(op.reads)
@@ -73,6 +75,7 @@ def verify(program: Program, *, frees: bool = True) -> None:
                 roots[value] = roots.get(op.reads[op.base], op.reads[op.base])
         if isinstance(op.target, Start):
             flying[op.outs[0]] = op
+            carried.update(op.reads)
             busy.update(roots.get(v, v) for v in op.reads)
     for start in flying.values():
         fail(program.ops.index(start), start, "starts and has no wait")
