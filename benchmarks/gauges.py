@@ -1,8 +1,11 @@
-"""What Linux says about this process and its loopback traffic."""
+"""This process's memory, and the loopback traffic, as Linux and torch's allocator count them."""
 
 import ctypes
 import gc
+import itertools
 from pathlib import Path
+
+from torch.profiler import ProfilerActivity, profile
 
 
 def resident(field="VmHWM"):
@@ -23,3 +26,11 @@ def loopback_bytes():
     return int(
         next(line for line in lines if line.split(":")[0].strip() == "lo").split(":")[1].split()[8]
     )
+
+
+def allocated(work):
+    """The most that torch's allocator holds during `work`, beyond what it held before."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))

@@ -5,7 +5,6 @@ python -m benchmarks.planning [--only peak|scale]
 
 import argparse
 import functools
-import itertools
 import json
 import os
 import subprocess
@@ -15,19 +14,15 @@ import time
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import fshard
+from benchmarks import gauges
+from benchmarks.workloads import WORKLOADS
 from fshard.cli import decoder
 from fshard.core import pytree
 from fshard.core.sharded import stored
 from fshard.plan.render import size
 
-WORKLOADS = {
-    "small": (decoder.Config(vocabulary=1024, width=128, layers=12, heads=4), (2, 32)),
-    "wide": (decoder.Config(vocabulary=8192, width=768, layers=8, heads=12), (1, 128)),
-    "long": (decoder.Config(vocabulary=4096, width=384, layers=6, heads=6), (4, 256)),
-}
 TOLERANCE = 0.1
 
 # Width, hidden width, layers and heads; then the most seconds and bytes that planning may take.
@@ -39,7 +34,8 @@ LLAMAS = {
 
 def planned_and_measured(mesh, name):
     """`peak_bytes`, and the arguments plus the most that torch's allocator held during a step."""
-    config, batch = WORKLOADS[name]
+    *sizes, rows, length = WORKLOADS[name]
+    config, batch = decoder.Config(*sizes), (rows, length)
     params, adamw = fshard.shard(decoder.init(config, 0), mesh), fshard.optim.adamw()
     gradient = fshard.value_and_grad(fshard.fsdp(functools.partial(decoder.loss, config)))
 
@@ -53,11 +49,7 @@ def planned_and_measured(mesh, name):
     planned = step.plan(*arguments).peak_bytes
     resident = sum(stored(x).nbytes for x in pytree.leaves(arguments))
     # The first call, so that a buffer which later calls reuse would be seen too.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step(*arguments)
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return planned, resident + max(itertools.accumulate(changes))
+    return planned, resident + gauges.allocated(lambda: step(*arguments))
 
 
 def all_workloads(mesh):

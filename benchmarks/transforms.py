@@ -7,11 +7,9 @@ DIR needs 5 GiB free, on a real disk.
 
 import argparse
 import functools
-import itertools
 import tempfile
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import fshard
 from benchmarks import gauges
@@ -33,14 +31,6 @@ def setting(mesh, **options):
     )
 
 
-def allocated(work):
-    """The most that torch's allocator holds during `work`, beyond what it held before."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-
-
 def recomputation(mesh):
     ways = {
         "jit": lambda f: fshard.jit(fshard.grad(f)),
@@ -53,7 +43,7 @@ def recomputation(mesh):
             loss, *args = setting(mesh, remat=remat)
             step = functools.partial(way(fshard.fsdp(loss)), *args)
             step()
-            peaks.append(allocated(step) / MIB)
+            peaks.append(gauges.allocated(step) / MIB)
         plain, less = peaks
         yield f"remat under {name}: peak {plain:.0f} to {less:.0f} MiB, {less / plain:.2f}"
 

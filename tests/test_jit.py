@@ -93,6 +93,40 @@ def test_closures_see_writes_but_not_rebinding():
     assert calls == 2
 
 
+def test_a_closed_over_module_and_list_of_values_are_not_frozen():
+    drop, scales, x = torch.nn.Dropout(1.0), torch.ones(2), torch.ones(1)
+    f = fshard.jit(lambda x: drop(x) + scales.tolist()[1])
+    assert f(x) == 1
+    drop.eval(), scales.mul_(3)
+    assert f(x) == 4
+
+
+def test_assigning_data_is_refused():
+    def f(x):
+        y = x * 1
+        y.data = x * 5
+        return y + 1
+
+    with refused("test_jit.py", "`.data`"):
+        fshard.jit(f)(torch.ones(1))
+
+
+@on(2)
+def test_compile_works_with_every_transform_and_dynamic_sizes(mesh, tmp_path):
+    def loss(p, x):
+        return mlp_loss(p, torch.dropout(x, 0.2, True))
+
+    f = fshard.offload(fshard.fsdp(fshard.cast(fshard.remat(loss), torch.float32)))
+    gradient, p = fshard.accumulate(f, 2), fshard.to_disk(fshard.shard(mlp(2), mesh), tmp_path)
+    compiled = fshard.jit(gradient, compile=True, dynamic=lambda path, x: [0])
+    for rows in (4, 8):
+        x, results = batches(mesh, rows)[mesh.rank], []
+        for g in (gradient, compiled):
+            torch.manual_seed(mesh.rank)
+            results.append(fshard.gather(g(p, x)))
+        close(*results, 1e-6)
+
+
 def test_a_tensor_passed_twice_is_recorded_as_two():
     x, y = randn(2, seed=0), randn(2, seed=1)
     assert follows_eager(lambda a, b: a - 2 * b, (x, x), (x, y)) == 1
@@ -194,7 +228,8 @@ def test_draws_are_those_without_jit():
 
 def test_draws_that_would_be_frozen_are_refused():
     ours, theirs, x = random.Random(0), np.random.default_rng(0), torch.ones(1)
-    for draw in (random.random, np.random.rand, ours.random, lambda: theirs.random()):
+    draws = [random.random, np.random.rand, ours.random, lambda: theirs.random()]
+    for draw in (*draws, lambda: np.random.default_rng().random()):
         with refused("repeat that draw"):
             fshard.jit(lambda x, draw=draw: x * draw())(x)
     with refused("test_jit.py", "torch.Generator"):

@@ -9,6 +9,7 @@ from fshard.core import private, pytree
 from fshard.core.errors import FshardError, leaf
 from fshard.core.gather import gather_leaves, is_sharded
 from fshard.core.linear import is_inexact, link
+from fshard.core.recording import recorder
 from fshard.core.sharded import Sharded, holding, is_array, stored
 from fshard.transforms.common import map_arguments, named_after
 
@@ -59,8 +60,10 @@ def _refuse_resting(leaves: Sequence[Sharded]) -> None:
 
 
 def _refuse_writes(gathered: Sequence[tuple[Sharded, Tensor, int]]) -> None:
+    active = recorder.get()
     for x, whole, version in gathered:
-        if private.version(whole) != version:
+        hidden = active is not None and active.wrote(private.layers(whole)[-1])
+        if hidden or private.version(whole) != version:
             raise FshardError(
                 f"The function wrote in place to {leaf(x.layout.path)}, a gathered copy, so the "
                 "write would be lost. Compute a new tensor instead, or change the shards with "

@@ -148,6 +148,7 @@ class Jitted(Generic[P, R]):
 
     def _warn_of_changes(self, key: _Key, arguments: Arguments) -> None:
         alike, variants = [k for k in self._plans if k[0] == key[0]], len(self._plans[key])
+        variants *= bool(arguments.dynamic)
         forms = [len(set(column)) for column in list(zip(*alike, strict=True))[1:]]
         if self._warned or max(variants, *forms, 0) < _WARN_AT:
             return

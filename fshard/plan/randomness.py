@@ -7,6 +7,7 @@ Any other generator would have its draw frozen in the plan, and is refused.
 
 import contextlib
 import functools
+import os
 import pickle
 import random
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from fshard.core.errors import FshardError
 from fshard.core.recording import Blank, recorder
+from fshard.plan.patches import Patch, patched
 from fshard.plan.reach import reachable
 
 _CPU = torch.device("cpu")
@@ -57,7 +59,7 @@ def _gpu(device: Any = "cuda") -> torch.device:
 
 _STATE_BYTES = {"cpu": torch.default_generator.get_state().numel(), "cuda": 16}
 _seed_all = torch.manual_seed
-_RECORDED: list[tuple[Any, str, Callable[..., Any]]] = [
+_RECORDED: list[Patch] = [
     *(
         entry
         for module in (torch, torch.random)
@@ -76,35 +78,29 @@ _RECORDED: list[tuple[Any, str, Callable[..., Any]]] = [
 ]
 
 
-def _while_recording(recorded: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(real)
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (real if recorder.get() is None else recorded)(*args, **kwargs)
-
-    return either
-
-
 @contextlib.contextmanager
 def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
     """The context in which to record `f`."""
     kinds = (random.Random, np.random.Generator, np.random.RandomState)
     watched = [random, np.random, *reachable(f, kinds)]
     before, own = list(map(_state, watched)), torch.default_generator.get_state()
-    with contextlib.ExitStack() as undo:
-        for module, name, recorded in _RECORDED:
-            real = getattr(module, name)
-            undo.callback(setattr, module, name, real)
-            setattr(module, name, _while_recording(recorded, real))
+    fresh: list[int] = []
+
+    def entropy(count: int) -> bytes:  # NumPy seeds a new generator with this, unless told how.
+        fresh.append(count)
+        return os.urandom(count)
+
+    with patched([*_RECORDED, (random, "_urandom", entropy)]):
         yield
     name = getattr(f, "__name__", "The function")
-    for generator, state in zip(watched, before, strict=True):
-        if _state(generator) != state:
-            ours = generator is random or isinstance(generator, random.Random)
-            whose = "Python's `random`" if ours else "NumPy's random generator"
-            raise FshardError(
-                f"{name} drew from {whose} while jit recorded it, so every call would repeat that "
-                "draw. Use torch's generator, pass the draw as an argument, or run without jit."
-            )
+    used = [g for g, state in zip(watched, before, strict=True) if _state(g) != state]
+    if used or fresh:
+        pythons = used and (used[0] is random or isinstance(used[0], random.Random))
+        whose = "Python's `random`" if pythons else "NumPy's or the system's random generator"
+        raise FshardError(
+            f"{name} drew from {whose} while jit recorded it, so every call would repeat that "
+            "draw. Use torch's generator, pass the draw as an argument, or run without jit."
+        )
     if not torch.equal(own, torch.default_generator.get_state()):
         torch.default_generator.set_state(own)
         raise FshardError(

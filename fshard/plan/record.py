@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import linecache
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fshard.core import private, watch
 from fshard.core.errors import FshardError, is_users
@@ -18,7 +19,9 @@ from fshard.core.recording import Blank, recorder
 from fshard.core.sharded import Sharded
 from fshard.plan import operators, symbols
 from fshard.plan.ir import RETURN, Op, Program
+from fshard.plan.patches import patched
 from fshard.plan.randomness import recorded_generators
+from fshard.plan.reach import reachable
 from fshard.plan.results import Results, outline
 from fshard.plan.signature import Arguments
 from fshard.plan.tape import Tape
@@ -32,7 +35,7 @@ class Recording:
     captured: tuple[Tensor, ...]
     results: Results
     accepts: Callable[[Sequence[int]], bool]
-    """Whether it holds for these values of the symbolic sizes."""
+    """Whether it holds for these symbolic sizes, and the modes of the modules that it calls."""
     differentiable: bool
     """Whether a result needs a gradient, through a tensor that the function closes over."""
 
@@ -49,13 +52,21 @@ def record(f: Callable[..., Any], arguments: Arguments, jobs: dict[Job, None]) -
             end = Op(RETURN, tuple(map(tape.value, outputs)), essential=True)
     _refuse_stored_gradients(tape)
     end = end._replace(span=tape.ops[-1].span if tape.ops else 0)
+    fits, same_modes = symbols.guard(tape.env, sizes), _mode_guard(f)
     return Recording(
         Program((*inputs, *tape.captured), (*tape.ops, end)),
         tuple(tape.captured.values()),
         results,
-        symbols.guard(tape.env, sizes),
+        lambda values: fits(values) and same_modes(),
         grad_mode and any(isinstance(x, Tensor) and x.requires_grad for x in outputs),
     )
+
+
+def _mode_guard(f: Callable[..., Any]) -> Callable[[], bool]:
+    """A test that no module which `f` closes over has had `train` or `eval` called since now."""
+    modules = [part for found in reachable(f, (nn.Module,)) for part in found.modules()]
+    modes = [(weakref.ref(module), module.training) for module in modules]
+    return lambda: all(getattr(ref(), "training", mode) == mode for ref, mode in modes)
 
 
 def _fake_arguments(tape: Tape, arguments: Arguments) -> tuple[list[Any], list[Tensor], list[Any]]:
@@ -95,11 +106,17 @@ def _recording(tape: Tape, *, symbolic: bool) -> Iterator[None]:
             logger.disabled = True
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(private.compiling())
+        stack.enter_context(patched([(Tensor, "tolist", _tolist)]))
         if symbolic:
             stack.enter_context(private.python_dispatcher())
         stack.enter_context(tape.fake_mode)
         stack.enter_context(watch.intercept(tape.handle))
         yield
+
+
+def _tolist(x: Tensor, real: Callable[[Tensor], Any] = Tensor.tolist) -> Any:
+    """`tolist` reads a closed-over tensor's memory directly, which would freeze its values."""
+    return real(x) if private.layers(x)[-1] is not x else x.detach().tolist()
 
 
 @contextlib.contextmanager

@@ -34,6 +34,7 @@ class Tape:
         """Real tensors that the function closed over, or made from Python data."""
         self.jobs = jobs
         self._values: dict[int, Value] = {}
+        self._storages: dict[int, int] = {}
         self._fakes: dict[int, Tensor] = {}
         self._alive: list[object] = []  # Keeps the ids above from being reused.
         self._numbers: dict[Any, Value] = {}
@@ -65,11 +66,17 @@ class Tape:
         """The value that a tensor or a symbolic number has at this point."""
         if isinstance(x, SYMBOLIC):
             return self._number(x.node.expr)
-        found = self._values.get(id(self._fake(x)))
+        x = self._fake(x)
+        found = self._values.get(id(x))
         if found is None:
             raise FshardError(
                 f"{users_line()}: this uses a fake tensor that this recording did not make, such "
                 "as one that an earlier call stored. Return tensors instead of storing them."
+            )
+        if self._storages[id(x)] != private.storage_id(x):
+            raise FshardError(
+                f"{users_line()}: this uses a tensor whose `.data` was assigned, which a plan "
+                "cannot follow. Use the other tensor, or copy from it."
             )
         return found
 
@@ -242,6 +249,7 @@ class Tape:
         if symbolic:
             shape, stride = tuple(map(symbols.hint, shape)), tuple(map(symbols.hint, stride))
         self._alive.append(x)
+        self._storages[id(x)] = private.storage_id(x)
         made = self._values[id(x)] = Value(shape, stride, x.dtype, x.device, rest, symbolic)
         return made
 
