@@ -1,20 +1,19 @@
 """Making a mesh out of the processes of a `torch.distributed` job."""
 
-import contextlib
 import itertools
 import math
 import os
-import secrets
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from fshard.core import host
 from fshard.core.agree import agree
 from fshard.core.errors import FshardError
 from fshard.core.mesh import Axes, Job, Mesh, checked_axes, members
+from fshard.core.rendezvous import join
 
 # Each mesh with the default group that it was made under. Weak references would not do: ranks
 # collect their garbage at different times, and would then see different lists.
@@ -43,9 +42,9 @@ def make_mesh(
     if timeout is not None:
         job.timeout = timedelta(seconds=timeout)
     if place.type == "cpu":
-        _keep_heap_pages()
+        host.keep_heap_pages()
     if size > 1:
-        with _new_threads_wait_their_turn():
+        with host.new_threads_wait_their_turn():
             _connect(job)
     world = dist.group.WORLD
     _made[:] = [(job.whole, world), *(entry for entry in _made if entry[1] is world)]
@@ -90,63 +89,6 @@ def choose_device(device: torch.device | str | None) -> torch.device:
         place = torch.device("cuda", int(local_rank or torch.cuda.current_device()))
     torch.cuda.set_device(place)
     return place
-
-
-def join(device: torch.device, rendezvous: str | None = None) -> None:
-    """Starts the default process group, from the variables that `torchrun` and `launch` set."""
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        init_method=rendezvous,
-        store=None if rendezvous else _fresh_store(),
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-    )
-
-
-def _fresh_store() -> dist.Store:
-    """torchrun's store, under a prefix that is new: after a restart it still has the old addresses.
-
-    Its count of restarts would not do, since each host keeps its own. Rank 0 draws the prefix.
-    """
-    store, rank, size = next(dist.rendezvous("env://"))
-    token = secrets.token_hex(8)
-    if rank:
-        store.set(f"fshard/asks/{rank}", token)
-        prefix = store.get(f"fshard/answer/{token}").decode()
-        store.set(f"{prefix}/heard/{rank}", "")
-        return dist.PrefixStore(prefix, store)
-    deadline = time.monotonic() + store.timeout.total_seconds()
-    while late := [peer for peer in range(1, size) if not store.check([f"{token}/heard/{peer}"])]:
-        if time.monotonic() > deadline:
-            raise FshardError(f"Rank {late[0]} did not join the job. Look at its output.")
-        for peer in late:  # The question found here may be an earlier attempt's.
-            store.set(f"fshard/answer/{store.get(f'fshard/asks/{peer}').decode()}", token)
-        time.sleep(0.01)
-    return dist.PrefixStore(token, store)
-
-
-def _keep_heap_pages() -> None:
-    """Allocates and frees one large block, without touching it.
-
-    glibc returns spare heap to the system beyond twice the largest block that it has freed. With
-    only small tensors, every step would give its buffers back and fault them in again.
-    """
-    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
-
-
-@contextlib.contextmanager
-def _new_threads_wait_their_turn() -> Iterator[None]:
-    """Threads started within inherit Linux's batch policy, so that waking preempts no one.
-
-    Gloo's thread spins on a lock that a sender holds. With every core busy, it would otherwise
-    preempt that very sender, and spin until its time slice ends.
-    """
-    with contextlib.ExitStack() as undo:
-        with contextlib.suppress(AttributeError, OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
 
 
 def _connect(job: Job) -> None:

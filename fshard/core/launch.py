@@ -21,9 +21,10 @@ import torch
 import torch.distributed as dist
 
 from fshard.core.agree import announce_end
-from fshard.core.connect import choose_device, fitted_axes, join, make_mesh, under_torchrun
+from fshard.core.connect import choose_device, fitted_axes, make_mesh, under_torchrun
 from fshard.core.errors import FshardError, PeerError, RankError
 from fshard.core.mesh import Mesh, checked_axes
+from fshard.core.rendezvous import join
 
 Result = TypeVar("Result")
 

@@ -137,7 +137,7 @@ def _for_torch(children: Iterable[Any], layout: Layout) -> Sharded:
             "jacfwd over a Sharded, jacrev of one and hessian cannot be right. Use jvp or vjp, "
             "or take the Jacobian with respect to fshard.gather(params)."
         )
-    return Sharded(*children, layout)  # type: ignore[call-arg, arg-type]
+    return Sharded(*children, layout)  # type: ignore[call-arg]
 
 
 private.register_pytree_node(
@@ -148,7 +148,7 @@ private.register_pytree_node(
     flatten_with_keys_fn=lambda x: ([(private.GetAttrKey("local"), x.stored)], x.layout),
 )
 optree.register_pytree_node(
-    Sharded,
+    Sharded,  # type: ignore[arg-type]
     lambda x: ([x.stored], x.layout, ["local"]),  # type: ignore[attr-defined]
     lambda layout, children: Sharded(*children, layout),  # type: ignore
     path_entry_type=optree.GetAttrEntry,
