@@ -1,19 +1,27 @@
 """Two nudges to Linux, without which CPU ranks lose much of a small step."""
 
 import contextlib
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 
-import torch
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_heap_pages() -> None:
-    """Allocates and frees one large block, without touching it.
+    """Has glibc keep up to 1 GiB of freed memory, unless the environment configures its malloc.
 
-    glibc returns spare heap to the system beyond twice the largest block that it has freed. With
-    only small tensors, every step would give its buffers back and fault them in again.
+    A step frees all that it has made. glibc would give that back, for the next to fault in again.
     """
-    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
+    configured = any(name.startswith("MALLOC_") and name.endswith("_") for name in os.environ)
+    if configured or "malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        return
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        # Setting either stops glibc from raising the first by itself, which it does up to 32 MiB.
+        if mallopt(_M_MMAP_THRESHOLD, 32 * 2**20):
+            mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 @contextlib.contextmanager
