@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -36,6 +37,18 @@ MOST_PLANS = 64
 """How many plans one function keeps. The least recently used goes first."""
 _WARN_AT = 4
 """How many forms one argument may take before its changes are pointed out."""
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keys and plans are many objects and no cycles, so collections would make them superlinear."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,13 +107,12 @@ class Jitted(Generic[P, R]):
         trees = ("the digest of which shard calls made the arguments", f"{origins:x}")
         known = digest([trees, ("the plan", planned.digest.hex())])
         for job in planned.jobs:
-            agree(job.whole, [*planned.facts, trees], _REMEDY, known=known)
+            agree(job.whole, itertools.chain(planned.facts, [trees]), _REMEDY, known=known)
         return cast(R, self._run(planned, arguments))
 
     def _run(self, planned: _Planned, arguments: Arguments) -> Any:
         def spend() -> None:
-            for i in planned.donated:
-                mark_donated(arguments.tensors[i])
+            mark_donated([arguments.tensors[i] for i in planned.donated])
 
         inputs = [*arguments.tensors, *planned.recording.captured]
         outputs = execute.run(planned.executable, inputs, spend)
@@ -109,6 +121,7 @@ class Jitted(Generic[P, R]):
             outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
         return planned.recording.results.build(outputs, arguments.leaves)
 
+    @_collector_paused()
     def _planned(self, arguments: Arguments, jobs: dict[Job, None]) -> _Planned:
         if self._dynamic is not None:
             arguments.mark_dynamic(self._dynamic)
@@ -117,8 +130,7 @@ class Jitted(Generic[P, R]):
             if found.recording.accepts(sizes):
                 self._recent.move_to_end(found)
                 return found
-        with _collector_paused():
-            found = self._make(arguments, jobs)
+        found = self._make(arguments, jobs)
         self._plans.setdefault(key, []).append(found)
         self._recent[found] = key
         if len(self._recent) > MOST_PLANS:
@@ -160,19 +172,7 @@ class Jitted(Generic[P, R]):
             name = f"{leaf(arguments.paths[forms.index(max(forms))])} of the arguments"
             advice = "List a size that varies in `dynamic`; pass a number that varies as a tensor."
         title = getattr(self._f, "__name__", "a function")
-        warnings.warn(f"jit keeps recording {title}: {name} keeps changing. {advice}", stacklevel=4)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many objects and little garbage, so collections would make it superlinear."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+        warnings.warn(f"jit keeps recording {title}: {name} keeps changing. {advice}", stacklevel=5)
 
 
 _REMEDY = f"{REMEDY} Under jit that takes the same function, Python arguments and Schedule."

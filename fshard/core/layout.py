@@ -68,7 +68,7 @@ class Layout:
     @functools.cached_property
     def key(self) -> tuple[object, ...]:
         """What a plan depends on, in a form that is quick to hash."""
-        return self.mesh, self.splits, self.tail, self.rest, self.path
+        return self.mesh, repr((self.splits, self.tail, self.rest, self.path))
 
     @property
     def device(self) -> torch.device:

@@ -24,13 +24,13 @@ _seen: set[type] = {Tensor, dict, OrderedDict, defaultdict}
 
 
 def flatten(tree: Tree, visit: Callable[[Any], None] | None = None) -> tuple[list[Any], Structure]:
-    """The leaves of `tree` and its structure. `visit` is shown every node and leaf."""
+    """The leaves of `tree` and its structure. `visit` is shown every node."""
 
     def is_leaf(x: Any) -> bool:
-        if visit is not None:
-            visit(x)
         if type(x) is Sharded:
             return True
+        if visit is not None:
+            visit(x)
         if type(x) not in _seen:
             _seen.add(type(x))
             _adopt(type(x))

@@ -1,5 +1,6 @@
 """The pytree node that stands for a tensor spread over a mesh."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -32,9 +33,9 @@ class Sharded:
     """If set, takes the unreduced gradient of the gathered tensor, in place of the stored part."""
 
     def __init__(self, stored: Tensor, layout: Layout, tap: Tensor | None = None) -> None:
-        object.__setattr__(self, "_stored", stored)
-        object.__setattr__(self, "layout", layout)
-        object.__setattr__(self, "tap", tap)
+        _set_stored(self, stored)
+        _set_layout(self, layout)
+        _set_tap(self, tap)
 
     @property
     def stored(self) -> Tensor:
@@ -79,6 +80,10 @@ class Sharded:
         )
 
 
+# Quicker than `object.__setattr__`, and a jit call makes a Sharded for every result.
+_set_stored, _set_layout, _set_tap = (vars(Sharded)[name].__set__ for name in Sharded.__slots__)
+
+
 def is_array(x: object) -> bool:
     return isinstance(x, Tensor | Sharded)
 
@@ -114,16 +119,17 @@ def refuse_unlike(path: str, a: Any, b: Any, *, broadcast: bool = False) -> None
         )
 
 
-def mark_donated(x: Tensor) -> None:
-    setattr(x, _DONATED, True)
+def mark_donated(xs: Iterable[Tensor]) -> None:
+    for x in xs:
+        setattr(x, _DONATED, True)
 
 
-def is_donated(x: object) -> bool:
-    return hasattr(x, _DONATED)
+def any_donated(xs: Iterable[Tensor]) -> bool:
+    return any(map(hasattr, xs, itertools.repeat(_DONATED)))
 
 
 def refuse_donated(x: Tensor, path: str) -> None:
-    if is_donated(x):
+    if hasattr(x, _DONATED):
         raise FshardError(
             f"The memory of {leaf(path)} was donated to a jit call, which has overwritten it. "
             "Use the value that the call returned, or leave this argument out of `donate`."

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,11 +14,11 @@ from torch import Tensor
 from fshard.core import pytree
 from fshard.core.errors import FshardError, leaf
 from fshard.core.mesh import Job, Mesh
-from fshard.core.sharded import Sharded, is_donated, refuse_donated
+from fshard.core.sharded import Sharded, any_donated, is_array, refuse_donated
 
 Dynamic = Callable[[str, Tensor], Iterable[int] | int | None]
 
-_ARRAYS = (Sharded, Tensor)
+_FORM = operator.attrgetter("shape", "dtype", "device")
 _BY_IDENTITY = (
     *(types.FunctionType, types.BuiltinFunctionType, functools.partial, type, enum.Enum),
     *(Mesh, torch.dtype, torch.layout, torch.memory_format, types.EllipsisType),
@@ -31,10 +32,10 @@ class Arguments:
         # optree sorts the keys of a dict, but a function can see their order.
         self._orders: list[object] = []
         self.leaves, self.structure = pytree.flatten((args, kwargs), self._note_order)
-        self.places = [i for i, x in enumerate(self.leaves) if isinstance(x, _ARRAYS)]
-        arrays = [self.leaves[i] for i in self.places]
-        self.tensors: list[Tensor] = [x._stored if type(x) is Sharded else x for x in arrays]
-        self.layouts = [x.layout for x in arrays if type(x) is Sharded]
+        self.places = [i for i, x in enumerate(self.leaves) if type(x) is Sharded or is_array(x)]
+        self._arrays = [self.leaves[i] for i in self.places]
+        self.tensors: list[Tensor] = [x._stored if type(x) is Sharded else x for x in self._arrays]
+        self.layouts = [x.layout for x in self._arrays if type(x) is Sharded]
         self.dynamic: dict[int, tuple[int, ...]] = {}
         """The symbolic dims of some of `tensors`."""
 
@@ -81,18 +82,23 @@ class Arguments:
 
     def describe(self) -> list[object]:
         """For each leaf, all that a recording may depend on."""
-        found: list[object] = [None] * len(self.leaves)
-        for i, (place, x) in enumerate(zip(self.places, self.tensors, strict=True)):
-            if is_donated(x):
+        if any_donated(self.tensors):
+            for place, x in zip(self.places, self.tensors, strict=True):
                 refuse_donated(x, self.paths[place])
-            given = self.leaves[place]
-            kind = given.layout.key if type(given) is Sharded else type(x)
-            if i in self.dynamic:
-                shape = tuple(None if d in self.dynamic[i] else n for d, n in enumerate(x.shape))
-                found[place] = shape, x.dtype, x.device, kind
-            else:
-                found[place] = x.shape, x.stride(), x.dtype, x.device, kind
-        return [entry or self._python(i) for i, entry in enumerate(found)]
+        kinds = [x.layout.key if type(x) is Sharded else type(x) for x in self._arrays]
+        forms, strides = map(_FORM, self.tensors), map(Tensor.stride, self.tensors)
+        found: list[object] = list(zip(forms, strides, kinds, strict=True))
+        for i, dims in self.dynamic.items():
+            shape, *others = _FORM(self.tensors[i])
+            found[i] = (
+                *(None if dim in dims else n for dim, n in enumerate(shape)),
+                *others,
+                kinds[i],
+            )
+        if len(found) == len(self.leaves):
+            return found
+        arrays = dict(zip(self.places, found, strict=True))
+        return [arrays.get(i) or self._python(i) for i in range(len(self.leaves))]
 
     def context(self) -> tuple[object, ...]:
         """All else that a recording may depend on."""
