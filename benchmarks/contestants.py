@@ -32,6 +32,12 @@ def ours(model, mesh, *, remat=(), **options):
     return step
 
 
+def over_sockets(model, mesh):
+    """As on several hosts."""
+    os.environ["FSHARD_SHARED_MEMORY"] = "0"
+    return ours(model, fshard.make_mesh(device=mesh.device, timeout=7200))
+
+
 def stepper(model):
     adamw = torch.optim.AdamW(model.parameters(), RATE, fused=True)
 
@@ -100,6 +106,7 @@ def zero3(model, mesh):
 CONTESTANTS = {
     "fshard": ours,
     "fshard compiled": functools.partial(ours, compile=True),
+    "fshard, sockets": over_sockets,
     "FSDP2": fsdp2,
     "FSDP2 compiled": functools.partial(fsdp2, compile=True),
     "FSDP1": fsdp1,

@@ -7,6 +7,7 @@ bucket. That needs `unshare`, `ip` and `tc`, and either root or user namespaces.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -59,6 +60,7 @@ def main():
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     limit = ["tbf", "rate", options.rate, "burst", "256kb", "limit", "64mb"]
     subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", *limit], check=True)
+    os.environ["FSHARD_SHARED_MEMORY"] = "0"
     found = fshard.launch(measure, ranks=2, device="cpu")[0]
     for prefetch, (step, waiting) in found.items():
         print(f"prefetch={prefetch}: {1000 * step:.0f} ms a step, {1000 * waiting:.0f} ms waiting")

@@ -2,8 +2,8 @@
 
 python -m benchmarks.speed [--workloads ...] [--models ...] [--contestants ...] [--device cuda]
 
-Each contestant has two processes of its own, with the default allocator. All are set up, one after
-another, and then take turns, so that a drift in the machine's speed touches all alike. A ratio is
+Each contestant has two processes of its own, with the same allocator settings. All are set up in
+turn, and then take turns, so that a drift in the machine's speed touches all alike. A ratio is
 taken within each round.
 """
 
@@ -57,6 +57,9 @@ def compete(mesh, name, model, workload, turns):
     for _ in range(WARM_UP):
         timed()
     sent = (gauges.loopback_bytes() - sent) / WARM_UP / mesh.size
+    example = batch(size, 0, mesh.rank).to(mesh.device)
+    if hasattr(step, "plan"):  # The loopback device does not see shared memory.
+        sent = max(sent, sum(one.sent_bytes for one in step.plan(example).collectives))
 
     answer = "ready"
     while True:
@@ -71,7 +74,7 @@ def compete(mesh, name, model, workload, turns):
         "first_step_seconds": first,
         "peak_bytes": peak,
         "sent_bytes": sent if mesh.device.type == "cpu" else None,
-        "collectives": collectives(step, batch(size, 0, mesh.rank).to(mesh.device)),
+        "collectives": collectives(step, example),
         "losses": losses,
     }
 
@@ -139,7 +142,7 @@ def main():
     for name, known in (("workloads", WORKLOADS), ("models", MODELS), ("contestants", CONTESTANTS)):
         parser.add_argument(f"--{name}", nargs="+", choices=known, default=list(known))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--out", type=Path, default=Path("build/speed"))
     options = parser.parse_args()
 

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fshard
 from fshard.cli import decoder
-from fshard.core import exchange, pytree, wire
+from fshard.core import exchange, nearby, pytree, wire
 from fshard.core.sharded import stored
 from fshard.plan import timeline
 
@@ -25,6 +25,10 @@ CONFIG = decoder.Config(vocabulary=37, width=8, layers=1, heads=2)
 
 def loss(params, tokens, config=CONFIG):
     return decoder.loss(config, params, tokens, tokens)
+
+
+def over_sockets():
+    return mock.patch.object(nearby, "MOST_BYTES", -1)
 
 
 @on(3, "2x2")
@@ -63,6 +67,7 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
         return all_reduce(x, group=group, **options)
 
     with (
+        over_sockets(),
         mock.patch.object(wire, "start", starting),
         mock.patch.object(exchange, "_post", posting),
         mock.patch.object(dist, "all_reduce", reducing),
@@ -103,12 +108,18 @@ def test_peak_bytes_is_the_most_that_the_allocator_holds(mesh, microbatches):
     weights = [torch.randn(516, 516) for _ in range(4)]
     arguments = fshard.shard(weights, mesh), torch.randn(256, 516)
     planned = step.plan(*arguments).peak_bytes
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step(*arguments)
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    resident = sum(stored(x).nbytes for x in pytree.leaves(arguments))
-    assert abs(resident + max(itertools.accumulate(changes)) - planned) < 256  # A few scalars.
+    planned -= sum(stored(x).nbytes for x in pytree.leaves(arguments))
+
+    def allocated():
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            step(*arguments)
+        events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+        changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+        return max(itertools.accumulate(changes))
+
+    with over_sockets():
+        assert abs(allocated() - planned) < 256  # A few scalars.
+    assert allocated() < planned + 256
 
 
 def test_memory_at_the_peak_is_told_by_kind():

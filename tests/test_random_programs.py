@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest import mock
 
 import optree
 import pytest
@@ -12,6 +13,7 @@ from test_round_trip import random_rule
 
 import fshard
 from fshard import optim
+from fshard.core import nearby
 
 F = torch.nn.functional
 WIDTH = 5
@@ -158,7 +160,9 @@ def test_jit_follows_eager_follows_one_process(mesh, count, tmp_path):
     first = 1000 * (mesh.size + len(mesh.axes) ** 2)
     for seed in range(first, first + count):
         try:
-            check(mesh, seed, tmp_path)
+            # Every other program sends all but its smallest collectives over sockets.
+            with mock.patch.object(nearby, "MOST_BYTES", 100 if seed % 2 else nearby.MOST_BYTES):
+                check(mesh, seed, tmp_path)
         except Exception as error:
             error.add_note(f"The seed was {seed}.")
             raise

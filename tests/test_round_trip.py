@@ -12,7 +12,7 @@ from oracle import MODES, autograd, close, randn, refused
 from pool import WORLDS, on
 
 import fshard
-from fshard.core import exchange, native
+from fshard.core import exchange, native, nearby
 
 SHAPES = [(), (2,), (1, 5), (5, 3), (0, 4), (4, 0), (8, 2), (3, 2, 5), (7,)]
 DTYPES = [
@@ -45,11 +45,12 @@ def same_bits(ours, expected):
         assert ours[name].tolist() == x.tolist(), name
 
 
-@pytest.mark.parametrize("wire", ["packed", "direct", "native"])
+@pytest.mark.parametrize("wire", ["shared", "packed", "direct", "native"])
 @on(*WORLDS)
 def test_gather_undoes_shard_and_scatter_is_the_mean(mesh, wire):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native, "is_preferred", lambda mesh: wire == "native")
+        patch.setattr(nearby, "MOST_BYTES", 2**20 if wire == "shared" else -1)
         patch.setattr(exchange, "DIRECT_BYTES", 1 if wire == "direct" else 2**20)
         for seed in range(4):
             rule, mode = random_rule(seed, mesh) if seed else None, MODES[seed % 2]

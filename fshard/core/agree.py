@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -31,7 +31,7 @@ def digest(facts: Sequence[Fact]) -> bytes:
     return hashlib.blake2b(repr([fact[:2] for fact in facts]).encode(), digest_size=16).digest()
 
 
-def agree(mesh: Mesh, facts: Sequence[Fact], remedy: str, *, known: bytes | None = None) -> None:
+def agree(mesh: Mesh, facts: Iterable[Fact], remedy: str, *, known: bytes | None = None) -> None:
     """Raises on every rank, naming the first difference, unless all state the same `facts`.
 
     `known` stands in for their digest: it must be equal on two ranks only if the facts are.
@@ -86,7 +86,7 @@ def answering(job: Job, peer: int | None) -> Iterator[None]:
     """Turns a backend's failure to reach `peer` into an error that names it."""
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         who = "Another rank" if peer is None else f"Rank {peer}"
         if "timed out" in str(error).lower() or "timeout" in str(error).lower():
             raise PeerError(
@@ -100,7 +100,7 @@ def answering(job: Job, peer: int | None) -> Iterator[None]:
         ) from error
 
 
-def _compare(job: Job, facts: Sequence[Fact], known: bytes | None) -> list[Any] | None:
+def _compare(job: Job, facts: Iterable[Fact], known: bytes | None) -> list[Any] | None:
     if job.abstract:
         raise FshardError(
             f"{job.whole} has no processes: it is abstract, or came from another process. "
@@ -108,10 +108,10 @@ def _compare(job: Job, facts: Sequence[Fact], known: bytes | None) -> list[Any] 
         )
     if job.size == 1:
         return None
-    mine = known or digest(facts)
+    mine = known or digest(facts := list(facts))
     if all(other == mine for other in _exchange(job, mine, [len(mine)] * job.size)):
         return None
-    return _share(job, facts)
+    return _share(job, list(facts))
 
 
 def _share(job: Job, value: Any) -> list[Any]:

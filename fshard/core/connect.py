@@ -13,6 +13,7 @@ from fshard.core import host
 from fshard.core.agree import agree
 from fshard.core.errors import FshardError
 from fshard.core.mesh import Axes, Job, Mesh, checked_axes, members
+from fshard.core.neighbours import find_neighbours
 from fshard.core.rendezvous import join
 
 # Each mesh with the default group that it was made under. Weak references would not do: ranks
@@ -95,6 +96,8 @@ def _connect(job: Job) -> None:
     job.control = dist.new_group(backend="gloo", timeout=job.timeout)
     facts = [("the mesh", f"{dict(job.axes)} on {job.device.type}")]
     agree(job.whole, facts, "Pass the same arguments to make_mesh on every rank.")
+    if job.device.type == "cpu":
+        job.neighbours = find_neighbours(job.whole)
     names = [name for name, size in job.axes if size > 1]
     backend = "nccl" if job.device.type == "cuda" else "gloo"
     for count in range(1, len(names) + 1):

@@ -15,6 +15,9 @@ DIRECT_BYTES = 256 * 2**10
 """A tensor this large travels alone, uncopied. Smaller ones cost less to pack than to send."""
 
 
+ByPeer = Mapping[int, Sequence[Tensor]]
+
+
 class Pending:
     """Work in flight. It keeps the work's buffers alive; `wait` ends it and gives the results."""
 
@@ -59,9 +62,7 @@ def await_works(mesh: Mesh, works: Sequence[tuple[int | None, Any]]) -> None:
             work.wait(*timeout)
 
 
-def exchange(
-    mesh: Mesh, sends: Mapping[int, Sequence[Tensor]], boxes: Mapping[int, Sequence[Tensor]]
-) -> Pending:
+def exchange(mesh: Mesh, sends: ByPeer, boxes: ByPeer) -> Pending:
     """Sends `sends[peer]` to each peer, and fills `boxes[peer]` with what it sends back.
 
     All tensors have one dtype, and may be strided. Each box has the size of what is sent into it.

@@ -4,21 +4,30 @@ import itertools
 import math
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from fshard.core.errors import FshardError
+from fshard.core.outbox import Outbox
+from fshard.core.tickets import Tickets
 
 Axes = tuple[tuple[str, int], ...]
+
+
+class Neighbours(NamedTuple):
+    """What joins ranks on one host: the memory of each, and pipes to say where a message lies."""
+
+    outboxes: list[Outbox]
+    tickets: Tickets
 
 
 class Job:
     """What the submeshes of one mesh share: the grid of ranks and their connections.
 
     `control` is a gloo group over all ranks, for agreement. `groups` carry data, and are keyed by
-    their members. An abstract job has neither.
+    their members. `neighbours` carry it faster, where there are any. An abstract job has none.
     """
 
     def __init__(self, axes: Axes, rank: int, device: torch.device, *, abstract: bool) -> None:
@@ -30,6 +39,7 @@ class Job:
         self.timeout = timedelta(minutes=10)
         self.control: Any = None
         self.groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self.neighbours: Neighbours | None = None
         self.serials = itertools.count(1)
         self._meshes: dict[frozenset[str], Mesh] = {}
 

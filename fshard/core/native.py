@@ -23,9 +23,14 @@ def is_preferred(mesh: Mesh) -> bool:
     return mesh.device.type == "cuda"
 
 
-def parts(move: Move, wholes: Sequence[Tensor], rank: int) -> list[Tensor]:
-    """Views of what `rank` holds of each whole tensor."""
-    return [layout.part(x, rank) for layout, x in zip(move.layouts, wholes, strict=True)]
+def parts(move: Move, wholes: Sequence[Tensor]) -> dict[int, Sequence[Tensor]]:
+    """For each rank, views of what it holds of each whole tensor."""
+    ranks = move.mesh.size
+    columns = [
+        x.chunk(ranks, at.splits[0][1]) if at.is_even else [at.part(x, i) for i in range(ranks)]
+        for at, x in zip(move.layouts, wholes, strict=True)
+    ]
+    return dict(enumerate(zip(*columns, strict=True)))
 
 
 def summable(dtype: torch.dtype) -> torch.dtype:
@@ -51,7 +56,8 @@ def _slots(row: Tensor, widths: Sequence[int], like: Sequence[Tensor]) -> list[T
 def _all_gather(move: Move, xs: Sequence[Tensor]) -> Pending:
     mesh = move.mesh
     wholes = [x.new_empty(shape) for x, shape in zip(xs, move.wholes(xs), strict=True)]
-    widths = [x.numel() for x in parts(move, wholes, 0)]
+    targets = parts(move, wholes)
+    widths = [x.numel() for x in targets[0]]
     in_order = _is_in_order(move, wholes)
     rows = wholes[0] if in_order else xs[0].new_empty(mesh.size * sum(widths))
     rows = rows.view(mesh.size, sum(widths))
@@ -64,8 +70,7 @@ def _all_gather(move: Move, xs: Sequence[Tensor]) -> Pending:
         if in_order:
             return wholes
         for rank, row in enumerate(rows):
-            targets = parts(move, wholes, rank)
-            private.foreach_copy_(targets, _slots(row, widths, targets))
+            private.foreach_copy_(targets[rank], _slots(row, widths, targets[rank]))
         return wholes
 
     return waiting(mesh, [(None, work)]).then(finish)
@@ -73,16 +78,16 @@ def _all_gather(move: Move, xs: Sequence[Tensor]) -> Pending:
 
 def _reduce_scatter(move: Move, xs: Sequence[Tensor]) -> Pending:
     mesh, dtype = move.mesh, summable(move.dtype)
-    widths = [x.numel() for x in parts(move, xs, 0)]
+    sources = parts(move, xs)
+    widths = [x.numel() for x in sources[0]]
     if _is_in_order(move, xs):
         rows = xs[0].to(dtype).resolve_conj()
     else:
         rows = xs[0].new_zeros((mesh.size, sum(widths)), dtype=dtype)
         for rank, row in enumerate(rows):
-            sources = parts(move, xs, rank)
-            private.foreach_copy_(_slots(row, widths, sources), sources)
+            private.foreach_copy_(_slots(row, widths, sources[rank]), sources[rank])
     total = rows.new_empty(sum(widths))
-    slots = _slots(total, widths, parts(move, xs, mesh.rank))
+    slots = _slots(total, widths, sources[mesh.rank])
     works = []
     if total.numel():
         works = [(None, _REDUCE_SCATTER(total, rows.view(-1), group=mesh.group, async_op=True))]

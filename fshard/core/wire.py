@@ -1,7 +1,8 @@
 """Starts a `Move` on real tensors. Results are always fresh and contiguous.
 
 Gloo's own all-gather and reduce-scatter go through whole-size temporaries, and the latter sends
-twice the bytes that it needs to. There we exchange the pieces point to point.
+twice the bytes that it needs to. There we exchange the pieces point to point, through shared
+memory if the ranks have it.
 """
 
 import math
@@ -14,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from fshard.core import native, packed, private, rest
+from fshard.core import native, nearby, private, rest
 from fshard.core.errors import listing
-from fshard.core.exchange import DIRECT_BYTES, Pending, exchange, waiting
+from fshard.core.exchange import DIRECT_BYTES, ByPeer, Pending, exchange, waiting
 from fshard.core.move import Move
 
 
@@ -43,41 +44,55 @@ def _start(move: Move, xs: Sequence[Tensor]) -> Pending:
     xs = [x if x.dtype == move.dtype else x.to(move.dtype) for x in xs]
     if move.mesh.size > 1 and native.is_preferred(move.mesh) and move.kind in native.KINDS:
         return native.KINDS[move.kind](move, xs)
-    return (packed.KINDS if packed.suits(move, xs) else _KINDS)[move.kind](move, xs)
+    return _KINDS[move.kind](move, xs)
 
 
 def _all_gather(move: Move, xs: Sequence[Tensor]) -> Pending:
     mesh = move.mesh
     wholes = [x.new_empty(shape) for x, shape in zip(xs, move.wholes(xs), strict=True)]
-    parts = [native.parts(move, wholes, rank) for rank in range(mesh.size)]
-    peers = [rank for rank in range(mesh.size) if rank != mesh.rank]
-    arrived = exchange(mesh, dict.fromkeys(peers, xs), {rank: parts[rank] for rank in peers})
-    private.foreach_copy_(parts[mesh.rank], xs)
+    parts = native.parts(move, wholes)
+    own = parts.pop(mesh.rank)
+
+    def place(arrivals: ByPeer) -> None:
+        for peer, tensors in arrivals.items():
+            private.foreach_copy_(parts[peer], tensors)
+
+    if nearby.carries(mesh, wholes):
+        arrived = nearby.trade(mesh, dict.fromkeys(parts, xs), parts, place)
+    else:
+        arrived = exchange(mesh, dict.fromkeys(parts, xs), parts)
+    private.foreach_copy_(own, xs)
     return arrived.then(lambda: wholes)
 
 
 def _reduce_scatter(move: Move, xs: Sequence[Tensor]) -> Pending:
-    mesh = move.mesh
-    parts = {rank: native.parts(move, xs, rank) for rank in range(mesh.size)}
+    mesh, parts = move.mesh, native.parts(move, xs)
     own = parts.pop(mesh.rank)
     if not parts:
         return Pending.ready([x.clone(memory_format=torch.contiguous_format) for x in own])
-    boxes = {rank: [x.new_empty(x.shape) for x in own] for rank in parts}
+    results = [x.new_empty(x.shape) for x in own]
 
-    def total() -> list[Tensor]:
-        first, *others = boxes.values()
+    def total(arrivals: ByPeer) -> list[Tensor]:
+        first, *others = arrivals.values()
         # Narrow floats are summed in float32, where they neither overflow nor round at each rank.
         narrow = move.dtype.is_floating_point and move.dtype.itemsize < 4
-        sums = [x.float() for x in first] if narrow else first
-        for terms in (own, *others):
+        sums = [x.float() for x in first] if narrow else results
+        for theirs, ours, out in zip(sums if narrow else first, own, sums, strict=True):
+            torch.add(theirs, ours, out=out)
+        for terms in others:
             private.foreach_add_(sums, terms)
         if move.mean:
             private.foreach_div_(sums, mesh.size)
         if narrow:
-            private.foreach_copy_(first, sums)
-        return first
+            private.foreach_copy_(results, sums)
+        return results
 
-    return exchange(mesh, parts, boxes).then(total)
+    if nearby.carries(mesh, xs):
+        return nearby.trade(mesh, parts, dict.fromkeys(parts, own), total).then(lambda: results)
+    boxes = {
+        peer: [x.new_empty(x.shape) for x in own] if i else results for i, peer in enumerate(parts)
+    }
+    return exchange(mesh, parts, boxes).then(lambda: total(boxes))
 
 
 def _all_reduce(move: Move, xs: Sequence[Tensor]) -> Pending:
@@ -96,8 +111,7 @@ def _all_reduce(move: Move, xs: Sequence[Tensor]) -> Pending:
 
 def _all_to_all(move: Move, xs: Sequence[Tensor]) -> Pending:
     mesh, results = move.mesh, [x.new_empty(x.shape) for x in xs]
-    sends = {rank: native.parts(move, xs, rank) for rank in range(mesh.size)}
-    boxes = {rank: native.parts(move, results, rank) for rank in range(mesh.size)}
+    sends, boxes = native.parts(move, xs), native.parts(move, results)
     private.foreach_copy_(boxes.pop(mesh.rank), sends.pop(mesh.rank))
     return exchange(mesh, sends, boxes).then(lambda: results)
 
@@ -121,7 +135,10 @@ _KINDS: dict[str, Callable[[Move, Sequence[Tensor]], Pending]] = {
 
 
 def scratch_bytes(move: Move, operands: Sequence[Any]) -> int:
-    """About how much memory `move` holds while in flight, beyond its operands and results."""
+    """About how much memory `move` holds while in flight, beyond its operands and results.
+
+    On the CPU that is over sockets, so that a plan is the same wherever its ranks run.
+    """
     ranks, sizes = move.mesh.size, move.sizes(operands)
     if move.is_transfer or (ranks == 1 and move.kind != "all_reduce"):
         return 0
@@ -139,5 +156,4 @@ def scratch_bytes(move: Move, operands: Sequence[Any]) -> int:
     # The other peers' terms, and the float32 sum of narrow ones with one widened term.
     width = move.dtype.itemsize
     parts = ranks - 2 + (8 // width if move.dtype.is_floating_point and width < 4 else 0)
-    parts = 0 if packed.suits(move, operands) else parts
     return (sum(sizes) * parts + 2 * copies * (ranks - 1)) // ranks

@@ -1,0 +1,73 @@
+"""Numbers sent through pipes between the processes of one host.
+
+A message costs a small part of one on gloo, and a pipe still shows that its far end has died.
+"""
+
+import itertools
+import os
+import select
+import struct
+import time
+import weakref
+from collections.abc import Mapping
+
+_TICKET = struct.Struct("qq")
+
+
+class Tickets:
+    """A pipe to and from each peer. Two ranks call `trade` with each other in the same order.
+
+    A peer's absence is an `OSError`, after which every call fails.
+    """
+
+    def __init__(self, outgoing: Mapping[int, int], incoming: Mapping[int, int]) -> None:
+        self._outgoing = {peer: os.dup(pipe) for peer, pipe in outgoing.items()}
+        self._senders = {os.dup(pipe): peer for peer, pipe in incoming.items()}
+        pipes = [*self._outgoing.values(), *self._senders]
+        for pipe in pipes:
+            os.set_blocking(pipe, False)
+        self._close = weakref.finalize(self, _close_all, pipes)
+        self._sent = {peer: itertools.count() for peer in outgoing}
+        self._arrived: dict[tuple[int, int], int] = {}
+
+    def trade(self, peer: int, number: int, seconds: float) -> int:
+        """Sends `number`, and returns the turn under which to `take` the peer's."""
+        turn, deadline = next(self._sent[peer]), time.monotonic() + seconds
+        while self._close.alive:
+            try:
+                os.write(self._outgoing[peer], _TICKET.pack(turn, number))
+                return turn
+            except BlockingIOError:
+                self._listen(deadline, self._outgoing[peer])
+        raise ConnectionError
+
+    def take(self, peer: int, turn: int, seconds: float) -> int:
+        deadline = time.monotonic() + seconds
+        while (peer, turn) not in self._arrived:
+            if not self._close.alive or peer not in self._senders.values():
+                raise ConnectionError
+            self._listen(deadline)
+        return self._arrived.pop((peer, turn))
+
+    def _listen(self, deadline: float, full: int | None = None) -> None:
+        """Waits for any ticket, or for room in `full`. Emptying all pipes avoids a deadlock."""
+        poller = select.poll()
+        for pipe in self._senders:
+            poller.register(pipe, select.POLLIN)
+        if full is not None:
+            poller.register(full, select.POLLOUT)
+        ready = poller.poll(1000 * min(max(deadline - time.monotonic(), 0), 3600))
+        if not ready and time.monotonic() >= deadline:
+            self._close()  # So the late rank learns of it.
+            raise TimeoutError("timed out")
+        for pipe in self._senders.keys() & dict(ready):
+            peer, data = self._senders[pipe], os.read(pipe, 512 * _TICKET.size)
+            for turn, number in _TICKET.iter_unpack(data):
+                self._arrived[peer, turn] = number
+            if not data:
+                del self._senders[pipe]
+
+
+def _close_all(pipes: list[int]) -> None:
+    for pipe in pipes:
+        os.close(pipe)
