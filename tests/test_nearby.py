@@ -18,6 +18,7 @@ import fshard
 from fshard.core import exchange, launch, nearby, neighbours, outbox
 from fshard.core.recording import effect
 from fshard.core.tickets import Tickets
+from fshard.plan import execute
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -159,6 +160,30 @@ def test_a_rank_that_stalls_within_a_plan_is_named(mesh):
         with refused("Rank 1 did not arrive", "3 seconds"):
             halting(hasty, lambda _: None)
         fshard.psum(1, mesh)
+
+
+@pytest.mark.parametrize("where", ["between two starts", "within a start"])
+@on(2)
+def test_ranks_that_were_interrupted_never_pair_off_the_wrong_messages(mesh, where, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    weights = fshard.shard([torch.ones(2), torch.zeros(2)], mesh)
+    step = fshard.jit(fshard.gather, schedule=fshard.Schedule(prefetch=0, bucket_bytes=0))
+    early = mock.patch.object(nearby, "_write", interrupt)
+    late = mock.patch.object(Tickets, "take", interrupt)
+    if where == "between two starts":
+        early = mock.patch.object(execute, "run", interrupt)
+    else:
+        late = mock.patch.object(Tickets, "trade", lambda *args: interrupt(trade(*args)))
+    trade = Tickets.trade
+    with early if mesh.rank else late, pytest.raises(KeyboardInterrupt):
+        step(weights)
+    for again in (fshard.gather, step):
+        with refused("interrupted, restart"):
+            again(weights)
+    fshard.save(tmp_path, weights)
+    close(fshard.load(tmp_path, weights)[0].local, torch.ones(1))
 
 
 def dying(mesh, file):

@@ -13,6 +13,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
+from fshard.core import wire
 from fshard.core.agree import Fact, agree, digest, report_failure
 from fshard.core.errors import FshardError, leaf
 from fshard.core.linear import is_traced
@@ -105,9 +106,10 @@ class Jitted(Generic[P, R]):
 
         origins = hash(tuple([layout.origin for layout in arguments.layouts]))
         trees = ("the digest of which shard calls made the arguments", f"{origins:x}")
-        known = digest([trees, ("the plan", planned.digest.hex())])
         for job in planned.jobs:
-            agree(job.whole, itertools.chain(planned.facts, [trees]), _REMEDY, known=known)
+            begun = wire.progress(job)
+            known = digest([begun, trees, ("the plan", planned.digest.hex())])
+            agree(job.whole, itertools.chain([begun], planned.facts, [trees]), _REMEDY, known=known)
         return cast(R, self._run(planned, arguments))
 
     def _run(self, planned: _Planned, arguments: Arguments) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -34,12 +35,15 @@ class Job:
         self.axes = axes
         self.rank = rank
         self.size = math.prod(size for _, size in axes)
+        self.process = os.getpid()
         self.device = device
         self.abstract = abstract
         self.timeout = timedelta(minutes=10)
         self.control: Any = None
         self.groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         self.neighbours: Neighbours | None = None
+        self.begun = 0
+        """How many collectives this rank has begun. If one was cut short, no rank has the same."""
         self.serials = itertools.count(1)
         self._meshes: dict[frozenset[str], Mesh] = {}
 

@@ -27,7 +27,8 @@ def perform(moves: Sequence[Move | None], xs: Sequence[Tensor]) -> list[Tensor]:
     collectives = [(i, move) for i, move in todo if not move.is_transfer]
     for job in dict.fromkeys(move.mesh.job for _, move in collectives):
         ours = [(i, move) for i, move in collectives if move.mesh.job is job]
-        agree(job.whole, [fact for i, move in ours for fact in move.facts([xs[i]])], REMEDY)
+        facts = [fact for i, move in ours for fact in move.facts([xs[i]])]
+        agree(job.whole, [wire.progress(job), *facts], REMEDY)
     # Results made in inference mode could never be trained on, nor checked for writes.
     with torch.inference_mode(False), torch.no_grad(), private.no_autocast():
         for bucket in _buckets(todo, xs):

@@ -16,8 +16,10 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from fshard.core import native, nearby, private, rest
+from fshard.core.agree import Fact
 from fshard.core.errors import listing
 from fshard.core.exchange import DIRECT_BYTES, ByPeer, Pending, exchange, waiting
+from fshard.core.mesh import Job
 from fshard.core.move import Move
 
 
@@ -42,9 +44,22 @@ def _start(move: Move, xs: Sequence[Tensor]) -> Pending:
     if move.is_transfer:
         return rest.start_transfer(move, xs)
     xs = [x if x.dtype == move.dtype else x.to(move.dtype) for x in xs]
-    if move.mesh.size > 1 and native.is_preferred(move.mesh) and move.kind in native.KINDS:
-        return native.KINDS[move.kind](move, xs)
-    return _KINDS[move.kind](move, xs)
+    natively = move.mesh.size > 1 and native.is_preferred(move.mesh) and move.kind in native.KINDS
+    job = move.mesh.job
+    begun, job.begun = job.begun, -1 - job.rank
+    try:
+        pending = (native.KINDS if natively else _KINDS)[move.kind](move, xs)
+    except RuntimeError:  # torch could not make a buffer, so nothing has been sent.
+        job.begun = begun
+        raise
+    job.begun = begun + 1
+    return pending
+
+
+def progress(job: Job) -> Fact:
+    """Ranks that were interrupted at different points would pair off the wrong messages."""
+    subject = "the count of collectives begun (if a step was interrupted, restart the job)"
+    return subject, str(job.begun)
 
 
 def _all_gather(move: Move, xs: Sequence[Tensor]) -> Pending:
