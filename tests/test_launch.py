@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from oracle import refused
+from training import TORCHRUN, command
 
 import fshard
 
@@ -104,6 +105,25 @@ def until(condition):
             return
         time.sleep(0.05)
     pytest.fail("it never happened")
+
+
+ENDING = """
+import atexit, psutil
+threads = psutil.Process().num_threads
+atexit.register(lambda: print(f"left {threads() - before}"))
+import fshard, torch
+torch.distributed.init_process_group("gloo")
+before = threads()
+mesh = fshard.make_mesh(device="cpu")
+fshard.psum(1, mesh)
+print(f"more {threads() > before}")
+"""
+
+
+def test_no_thread_of_a_mesh_is_left_to_abort_pythons_shutdown(tmp_path):
+    (tmp_path / "job.py").write_text(ENDING)
+    status, output = command(*TORCHRUN, "--standalone", "--nproc-per-node", 2, tmp_path / "job.py")
+    assert status == 0 and output.count("more True") == output.count("left 0") == 2, output
 
 
 def test_what_cannot_be_launched_is_refused_before_any_process_starts():

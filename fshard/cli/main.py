@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fshard.core.errors import FshardError, RankError
+from fshard.core.errors import FshardError, PeerError, RankError
 
 _COMMANDS = {
     "train": "train a language model on a text file",
@@ -28,8 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = module.run(options)
     except FshardError as error:
-        # Under torchrun each rank gets here with the same error.
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        # Under torchrun each rank gets here with the same error, unless one has gone.
+        if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, PeerError):
             brief = error.brief if isinstance(error, RankError) else None
             print(f"fshard: {brief or error}", file=sys.stderr)
         return 1

@@ -1,8 +1,10 @@
 """Making a mesh out of the processes of a `torch.distributed` job."""
 
+import atexit
 import itertools
 import math
 import os
+import sys
 from collections.abc import Mapping
 from datetime import timedelta
 
@@ -55,6 +57,21 @@ def make_mesh(
 def live_meshes() -> list[Mesh]:
     """The meshes made under the present default process group, newest first."""
     return [mesh for mesh, world in _made if world is dist.group.WORLD]
+
+
+@atexit.register
+def _end_gloo_threads() -> None:
+    """A gloo thread that lets go of its last tensor as Python shuts down aborts the process.
+
+    Dropping a group joins its threads. After an error they may be stuck, and are left.
+    """
+    for job in (mesh.job for mesh in live_meshes()):
+        if job.size > 1 and job.process == os.getpid() and not hasattr(sys, "last_value"):
+            for group in [job.control, *job.groups.values()]:
+                if dist.get_backend(group) == "gloo":
+                    dist.destroy_process_group(group)
+            job.control = None
+            job.groups.clear()
 
 
 def under_torchrun() -> bool:
