@@ -310,7 +310,7 @@ def test_bad_options_are_refused(mesh, llama):
         assert words in refusal(mesh, llama, **options)
     assert "is not a folder" in refusal(mesh, llama / "nowhere")
     with mock.patch.dict(sys.modules, {"transformers": None}):
-        assert "fshard[hf]" in refusal(mesh, llama)
+        assert ".[hf]" in refusal(mesh, llama)
 
 
 @pytest.fixture

@@ -97,4 +97,4 @@ def without_transformers(mesh, *words):
 
 
 def test_a_missing_extra_is_named(base, tmp_path):
-    assert "fshard[hf]" in tune(base, tmp_path / "metrics", body=without_transformers).status
+    assert ".[hf]" in tune(base, tmp_path / "metrics", body=without_transformers).status

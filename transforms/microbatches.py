@@ -20,7 +20,7 @@ def split(batch: Tree, count: int) -> list[Tree]:
     """`count` pieces of `batch`, as even as its rows allow. Each gets all that has no rows."""
     leaves, structure = pytree.flatten(batch)
     named = zip(pytree.paths(structure), leaves, strict=True)
-    lengths = {path: x.shape[0] for path, x in named if _has_rows(x)}
+    lengths = {path: x.shape[0] for path, x in named if has_rows(x)}
     if not lengths:
         raise FshardError("The batch has no tensor to split. Pass it as the second argument.")
     (first, rows), *others = lengths.items()
@@ -35,17 +35,17 @@ def split(batch: Tree, count: int) -> list[Tree]:
             f"The batch has {rows} rows in {leaf(first)}, too few for {count} microbatches. "
             "Use fewer microbatches, or a larger batch."
         )
-    columns = [x.tensor_split(count) if _has_rows(x) else [x] * count for x in leaves]
+    columns = [x.tensor_split(count) if has_rows(x) else [x] * count for x in leaves]
     return [structure.unflatten(row) for row in zip(*columns, strict=True)]
 
 
-def _has_rows(x: object) -> bool:
+def has_rows(x: object) -> bool:
     return isinstance(x, Tensor) and x.ndim > 0
 
 
 def scales(pieces: Sequence[Tree], weight: Weight | None, mesh: Mesh | None) -> list[Tensor]:
     """Each piece's weight over the mean weight. Equal pieces get 1, which no dtype rounds."""
-    firsts = [next(filter(_has_rows, pytree.leaves(piece))) for piece in pieces]
+    firsts = [next(filter(has_rows, pytree.leaves(piece))) for piece in pieces]
     device = firsts[0].device if mesh is None else mesh.device
     given = [x.shape[0] for x in firsts] if weight is None else list(map(weight, pieces))
     weights = torch.stack([_scalar(w, device) for w in given])

@@ -11,7 +11,7 @@ from torch import Tensor
 from fshard.checkpoint.manifest import Array, Cut, Value
 from fshard.checkpoint.tensorfile import raw
 from fshard.core import pytree
-from fshard.core.agree import Fact, agree, share, together
+from fshard.core.agree import SAME_CALLS, Fact, agree, share, together
 from fshard.core.connect import live_meshes, make_mesh
 from fshard.core.errors import FshardError, dtype_name, leaf
 from fshard.core.gather import is_sharded
@@ -52,7 +52,7 @@ def assemble(what: str, named: Named, mesh: Mesh | None) -> Mesh:
         mesh = next(iter(live_meshes()), None) or make_mesh(device="cpu")
     if not isinstance(mesh, Mesh):
         raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
-    agree(mesh, [("the next step", what)], "Make the same calls on every rank.")
+    agree(mesh, [("the next step", what)], SAME_CALLS)
     return mesh.job.whole
 
 

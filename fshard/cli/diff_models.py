@@ -143,7 +143,7 @@ def _pretrained(name: str, data: Data, mesh: Mesh) -> Subject:
         raise FshardError(
             f"Cannot load the model {name!r}: {str(error).splitlines()[0].rstrip('.')}. "
             f"Pass one of {listing(BUILT_IN)}; layers joined by commas, from {listing(KINDS)}; "
-            "a factory, as module:function or file.py:function; or, with fshard[hf] installed, "
+            "a factory, as module:function or file.py:function; or, with the hf extra installed, "
             "the name or directory of a Hugging Face causal language model."
         ) from error
     shape, vocabulary = (data.rows, 16), model.get_input_embeddings().num_embeddings

@@ -24,6 +24,7 @@ Fact = tuple[str, str] | tuple[str, str, int]
 """A subject, and what this rank holds true of it. With a third member, which tells the lines of a
 submesh apart, only ranks on one line need hold the same."""
 
+SAME_CALLS = "Make the same calls on every rank."
 _FAILED, _ENDED = "failed", "ended"
 
 
@@ -60,7 +61,7 @@ def together(mesh: Mesh, what: str) -> Iterator[None]:
     except Exception as error:
         report_failure(mesh, error)
         raise
-    agree(mesh, [("the next step", what)], "Make the same calls on every rank.")
+    agree(mesh, [("the next step", what)], SAME_CALLS)
 
 
 def announce_end(mesh: Mesh) -> None:

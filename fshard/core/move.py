@@ -1,8 +1,8 @@
 """One act of communication, described apart from the tensors that it will carry."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -85,3 +85,26 @@ class Move:
                 form,
                 self.mesh.members[0] if self.is_plain else 0,
             )
+
+
+def buckets(
+    moves: Iterable[tuple[int, Move, int]],
+    most: float,
+    fits: Callable[[Sequence[int], int], bool] = lambda bucket, place: True,
+) -> list[list[int]]:
+    """Groups moves, each given with its place and size, by family and in order, up to `most`."""
+    found: list[list[int]] = []
+    filling: dict[object, tuple[list[int], int]] = {}
+    for place, move, size in moves:
+        bucket, held = filling.get(move.family, ([], 0))
+        if not bucket or held + size > most or not fits(bucket, place):
+            bucket, held = [], 0
+            found.append(bucket)
+        bucket.append(place)
+        filling[move.family] = bucket, held + size
+    return found
+
+
+def merged(moves: Sequence[Move]) -> Move:
+    """One move that does the work of several of one family."""
+    return replace(moves[0], layouts=tuple(at for move in moves for at in move.layouts))

@@ -40,6 +40,7 @@ NAMES = {
     "fused_adamw_": "torch:_fused_adamw_",
     "get_unwrapped": "torch._C._functorch:get_unwrapped",
     "graph_task_id": "torch._C:_current_graph_task_id",
+    "hybrid_without_reshard": "torch.distributed.fsdp:ShardingStrategy._HYBRID_SHARD_ZERO2",
     "interpreter_stack": "torch._C._functorch:get_interpreter_stack",
     "is_wrapped": "torch._C._functorch:is_functorch_wrapped_tensor",
     "no_autocast": "torch._C:_DisableAutocast",
@@ -152,3 +153,17 @@ def raw_expression(size: Any) -> Any:
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The dicts in which a module keeps its own parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
+
+
+def running_fsdp_unit() -> Any:
+    """The module for which one of torch's FSDPs is communicating, if any. Neither has an API."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
+            for owner in map(frame.f_locals.get, ("self", "handle")):
+                if type(owner).__name__ == "FSDPParamGroup":
+                    return vars(owner)["modules"][0]
+                if type(owner).__name__ == "FlatParamHandle":
+                    return vars(owner)["_fully_sharded_module"]
+        frame = frame.f_back
+    return None

@@ -29,7 +29,7 @@ def library(name: str) -> Any:
     except ImportError as error:
         raise FshardError(
             f"Hugging Face models need {name}, which cannot be imported ({error}). "
-            "Run: pip install 'fshard[hf]'"
+            "In a clone of fshard, run: pip install '.[hf]'"
         ) from error
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from fshard.core.perform import merged
+from fshard.core.move import buckets, merged
 from fshard.plan.flow import Flow
 from fshard.plan.ir import Op, Program, is_move, rearranged
 
@@ -37,29 +37,17 @@ def bucket_outward(program: Program, kind: str, most: float) -> Program:
 def _buckets(
     ops: Sequence[Op], kind: str, most: float, fits: Callable[[Sequence[int], int], bool]
 ) -> list[list[int]]:
-    buckets: list[list[int]] = []
-    filling: dict[object, tuple[list[int], int]] = {}
-    for i, op in enumerate(ops):
-        if not is_move(op, kind):
-            continue
-        size = sum(op.target.sizes(op.reads))
-        if size >= most:
-            continue
-        bucket, held = filling.get(op.target.family, ([], 0))
-        if not bucket or held + size > most or not fits(bucket, i):
-            bucket, held = [], 0
-            buckets.append(bucket)
-        bucket.append(i)
-        filling[op.target.family] = bucket, held + size
-    return buckets
+    moves = ((i, op) for i, op in enumerate(ops) if is_move(op, kind))
+    sized = ((i, op.target, sum(op.target.sizes(op.reads))) for i, op in moves)
+    return buckets((entry for entry in sized if entry[2] < most), most, fits)
 
 
-def _merge(program: Program, buckets: list[list[int]], pick: Callable[[list[int]], int]) -> Program:
+def _merge(program: Program, groups: list[list[int]], pick: Callable[[list[int]], int]) -> Program:
     before = {}
-    for bucket in buckets:
+    for bucket in groups:
         members = [program.ops[i] for i in bucket]
         reads = (v for op in members for v in op.reads)
         outs = (v for op in members for v in op.outs)
         move = merged([op.target for op in members])
         before[pick(bucket)] = [program.ops[pick(bucket)].beside(move, reads, outs)]
-    return program.running(rearranged(program.ops, before, (i for b in buckets for i in b)))
+    return program.running(rearranged(program.ops, before, (i for b in groups for i in b)))

@@ -23,6 +23,7 @@ from fshard.plan.patches import patched
 from fshard.plan.randomness import recorded_generators
 from fshard.plan.reach import reachable
 from fshard.plan.results import Results, outline
+from fshard.plan.scribe import Scribe
 from fshard.plan.signature import Arguments
 from fshard.plan.tape import Tape
 
@@ -42,12 +43,12 @@ class Recording:
 
 def record(f: Callable[..., Any], arguments: Arguments, jobs: dict[Job, None]) -> Recording:
     """Records `f`. Each job that it communicates on is added to `jobs`, even if it then fails."""
-    tape, grad_mode = Tape(jobs), torch.is_grad_enabled()
+    tape, grad_mode = Tape(), torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), recorded_generators(f):
         leaves, fakes, sizes = _fake_arguments(tape, arguments)
         inputs = [tape.value(x) for x in fakes]
         args, kwargs = arguments.structure.unflatten(leaves)
-        with _explaining(f), _recording(tape, symbolic=bool(sizes)):
+        with _explaining(f), _recording(tape, jobs, symbolic=bool(sizes)):
             results, outputs = outline(f(*args, **kwargs))
             end = Op(RETURN, tuple(map(tape.value, outputs)), essential=True)
     _refuse_stored_gradients(tape)
@@ -94,9 +95,10 @@ def _fake_arguments(tape: Tape, arguments: Arguments) -> tuple[list[Any], list[T
 
 
 @contextlib.contextmanager
-def _recording(tape: Tape, *, symbolic: bool) -> Iterator[None]:
+def _recording(tape: Tape, jobs: dict[Job, None], *, symbolic: bool) -> Iterator[None]:
+    scribe = Scribe(tape, jobs)
     with contextlib.ExitStack() as stack:
-        stack.callback(recorder.reset, recorder.set(tape))
+        stack.callback(recorder.reset, recorder.set(scribe))
         # Autocast's cache would carry real tensors into the recording, and fakes out of it.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
@@ -110,7 +112,7 @@ def _recording(tape: Tape, *, symbolic: bool) -> Iterator[None]:
         if symbolic:
             stack.enter_context(private.python_dispatcher())
         stack.enter_context(tape.fake_mode)
-        stack.enter_context(watch.intercept(tape.handle))
+        stack.enter_context(watch.intercept(scribe.handle))
         yield
 
 

@@ -15,7 +15,7 @@ from fshard.core.mesh import Mesh
 from fshard.core.pytree import Tree
 from fshard.testing.lockstep import seeded
 from fshard.testing.options import Options
-from fshard.transforms.microbatches import split
+from fshard.transforms.microbatches import has_rows, split
 
 Observation = dict[str, dict[str, Tensor | None]]
 """What a side saw in one step: whole tensors, by quantity and leaf."""
@@ -74,10 +74,6 @@ def moved(tree: Tree, device: torch.device | str) -> Tree:
     return pytree.map_leaves(
         lambda x: x.detach().to(device, copy=True) if isinstance(x, Tensor) else x, tree
     )
-
-
-def has_rows(x: object) -> bool:
-    return isinstance(x, Tensor) and x.ndim > 0
 
 
 def rows(batch: Tree) -> int:

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fshard.core.agree import agree, share, together
+from fshard.core.agree import SAME_CALLS, agree, share, together
 from fshard.core.errors import FshardError, PeerError
 from fshard.core.mesh import Mesh
 
 R = TypeVar("R")
 
-SAME_CALLS = "Make the same calls on every rank."
 _OVER = "the end of its work"
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fshard.core import private
 from fshard.core.agree import agree
 from fshard.core.errors import leaf
 from fshard.core.mesh import Mesh
@@ -90,7 +91,7 @@ class Fsdp1(Hooked):
         strategy = kinds.FULL_SHARD if options.reshard else kinds.SHARD_GRAD_OP
         if grid.ndim == 2:
             groups = groups, grid.get_group("replicate")
-            strategy = kinds.HYBRID_SHARD if options.reshard else kinds["_HYBRID_SHARD_ZERO2"]
+            strategy = kinds.HYBRID_SHARD if options.reshard else private.hybrid_without_reshard
         return fsdp.FullyShardedDataParallel(
             model,
             process_group=groups,

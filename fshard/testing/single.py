@@ -12,9 +12,10 @@ from fshard.core.errors import FshardError
 from fshard.core.mesh import Mesh
 from fshard.core.pytree import Tree
 from fshard.interop.module import Tensors
-from fshard.testing.feed import Feed, Observation, has_rows, moved, rows, scalar
+from fshard.testing.feed import Feed, Observation, moved, rows, scalar
 from fshard.testing.models import Loss, Objective, evaluating
 from fshard.testing.options import Options
+from fshard.transforms.microbatches import has_rows
 
 
 class Single:

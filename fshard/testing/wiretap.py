@@ -2,17 +2,15 @@
 
 import contextlib
 import functools
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from fshard.core import pytree
+from fshard.core import private, pytree
 from fshard.core.agree import agree
 from fshard.core.mesh import Mesh
 from fshard.core.watch import tensors_in
@@ -88,19 +86,5 @@ class Wiretap:
         nbytes = max(sum(x.nbytes for x in tensors_in(one)) for one in (*args, *kwargs.values()))
         fact = "the peer's next collective", f"{kind} of {nbytes} bytes"
         agree(self._mesh, [fact], "Left alone, the peer would hang or abort here.")
-        self.events.append(Event(kind, nbytes, self._names.get(_running_unit(), "")))
+        self.events.append(Event(kind, nbytes, self._names.get(private.running_fsdp_unit(), "")))
         return call(*args, **kwargs)
-
-
-def _running_unit() -> Any:
-    """The module for which one of torch's FSDPs is communicating, if any. Neither has an API."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
-            for owner in map(frame.f_locals.get, ("self", "handle")):
-                if type(owner).__name__ == "FSDPParamGroup":
-                    return vars(owner)["modules"][0]
-                if type(owner).__name__ == "FlatParamHandle":
-                    return vars(owner)["_fully_sharded_module"]
-        frame = frame.f_back
-    return None
