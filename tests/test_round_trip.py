@@ -65,6 +65,12 @@ def test_gather_undoes_shard_and_scatter_is_the_mean(mesh, wire):
             close(mode(fshard.scatter)(trees[mesh.rank], like), mean)
             close({n: fshard.scatter(trees[mesh.rank][n], x) for n, x in like.items()}, mean)
 
+            # Even an empty write to an operand would cut it out of autograd's graph.
+            operands = [x.local for x in sharded.values()]
+            versions = [x._version for x in operands]
+            fshard.gather(sharded), [fshard.gather(x) for x in sharded.values()]
+            assert [x._version for x in operands] == versions
+
 
 @on(2, 3, "2x2")
 def test_a_bucket_of_small_even_tensors_takes_the_same_values(mesh):

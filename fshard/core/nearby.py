@@ -66,7 +66,7 @@ def _write(box: Outbox, tensors: Sequence[Tensor], readers: Sequence[int]) -> in
 def _views(box: Outbox, offset: int, like: Sequence[Tensor]) -> Sequence[Tensor]:
     counts = [x.numel() for x in like]
     if not any(counts):
-        return like
+        return [torch.empty_like(x) for x in like]
     flat = torch.frombuffer(box.memory, dtype=like[0].dtype, count=sum(counts), offset=offset)
     views: Sequence[Tensor] = private.unflatten_tensors(flat, like)
     # torch gives every empty tensor the shape (0,).
