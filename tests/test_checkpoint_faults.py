@@ -18,6 +18,7 @@ from unittest import mock
 import pytest
 import torch
 from pool import on, run
+from training import ROOT, finish, started
 
 import fshard
 from fshard import FshardError
@@ -128,6 +129,29 @@ def test_a_disk_that_fills_at_any_call_leaves_a_whole_checkpoint(mesh, tmp_path,
         else:
             break
     assert generation > 8 and generation_in(mesh, tmp_path) == generation
+
+
+def fill_the_disk(mesh, folder):
+    small, large = (fshard.shard(torch.arange(float(n)), mesh) for n in (1000, 2**20))
+    fshard.save(folder, small)
+    kept = sorted(os.listdir(folder))
+    with pytest.raises(FshardError, match="No space left"):
+        fshard.save(folder, large)
+    fshard.psum(1, mesh)
+    assert fshard.load(folder, small).local.equal(small.local)
+    return kept == sorted(os.listdir(folder))
+
+
+@pytest.mark.long
+def test_a_file_system_that_is_really_full_keeps_its_checkpoint(tmp_path):
+    """It mounts one of 1 MiB in a namespace of its own, which takes root or user namespaces."""
+    call = f"print(fshard.launch(fill_the_disk, {str(tmp_path)!r}, ranks=2))"
+    script = 'mount -t tmpfs -o size=1m none "$1" && exec "$2" -c "$3"'
+    words = ["sh", "-c", script, "sh", tmp_path, sys.executable]
+    words += [f"from test_checkpoint_faults import *; {call}"]
+    with started("unshare", "--map-root-user", "--mount", *words, PYTHONPATH=ROOT / "tests") as job:
+        status, output = finish(job)
+    assert status == 0 and "[True, True]" in output, output
 
 
 @on(2)

@@ -229,9 +229,14 @@ def test_draws_are_those_without_jit():
 def test_draws_that_would_be_frozen_are_refused():
     ours, theirs, x = random.Random(0), np.random.default_rng(0), torch.ones(1)
     draws = [random.random, np.random.rand, ours.random, lambda: theirs.random()]
-    for draw in (*draws, lambda: np.random.default_rng().random()):
+    for draw in (
+        *draws,
+        lambda: np.random.default_rng().random(),
+        lambda: random.Random().random(),
+    ):
         with refused("repeat that draw"):
             fshard.jit(lambda x, draw=draw: x * draw())(x)
+    assert follows_eager(lambda x: x * random.Random(3).random(), (x,)) == 1
     with refused("test_jit.py", "torch.Generator"):
         fshard.jit(lambda x: x * torch.rand(1, generator=torch.Generator().manual_seed(0)))(x)
 

@@ -10,6 +10,8 @@ import functools
 import os
 import pickle
 import random
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,7 +60,7 @@ def _gpu(device: Any = "cuda") -> torch.device:
 
 
 _STATE_BYTES = {"cpu": torch.default_generator.get_state().numel(), "cuda": 16}
-_seed_all = torch.manual_seed
+_seed_all, _seed = torch.manual_seed, random.Random.seed
 _RECORDED: list[Patch] = [
     *(
         entry
@@ -90,7 +92,13 @@ def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
         fresh.append(count)
         return os.urandom(count)
 
-    with patched([*_RECORDED, (random, "_urandom", entropy)]):
+    def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        _seed(generator, a, version)
+        if a is None and _called_by_user():
+            watched.append(generator)
+            before.append(_state(generator))
+
+    with patched([*_RECORDED, (random, "_urandom", entropy), (random.Random, "seed", seed)]):
         yield
     name = getattr(f, "__name__", "The function")
     used = [g for g, state in zip(watched, before, strict=True) if _state(g) != state]
@@ -107,6 +115,15 @@ def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
             f"{name} set the state of torch's generator in a way that jit cannot record. "
             "Call torch.manual_seed or torch.set_rng_state, or do it outside jit."
         )
+
+
+def _called_by_user() -> bool:
+    """Python's own modules, such as `tempfile`, and imports make generators for other ends."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("random", "fshard"):
+            return package not in sys.stdlib_module_names and frame.f_code.co_name != "<module>"
+    return False
 
 
 def _state(generator: Any) -> object:
