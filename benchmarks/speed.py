@@ -142,7 +142,7 @@ def main():
     for name, known in (("workloads", WORKLOADS), ("models", MODELS), ("contestants", CONTESTANTS)):
         parser.add_argument(f"--{name}", nargs="+", choices=known, default=list(known))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--out", type=Path, default=Path("build/speed"))
     options = parser.parse_args()
 
