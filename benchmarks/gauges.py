@@ -14,10 +14,14 @@ def resident(field="VmHWM"):
     return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
 
 
+def return_freed_memory():
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def forget_peak():
     """Returns freed memory to the system, and starts the peak again from what is left."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    return_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")
 
 

@@ -28,6 +28,9 @@ from benchmarks.workloads import MODELS, WORKLOADS, batch
 RANKS = 2
 WARM_UP = 2
 STEPS_A_TURN = {"small": 5, "wide": 1, "long": 1}
+CROWDED = ("wide",)
+"""All contestants at their peaks would not fit in 24 GiB. So each returns its freed memory after a
+turn, and takes it back with an untimed step before the next."""
 
 
 def compete(mesh, name, model, workload, turns):
@@ -63,11 +66,16 @@ def compete(mesh, name, model, workload, turns):
 
     answer = "ready"
     while True:
+        if workload in CROWDED:
+            gauges.return_freed_memory()
+        fshard.psum(0, mesh).item()
         if mesh.rank == 0:
             turns.send(answer)
         steps = fshard.psum((turns.recv() or 0) if mesh.rank == 0 else 0, mesh).item()
         if not steps:
             break
+        if workload in CROWDED:
+            timed()
         answer = statistics.median(timed() for _ in range(steps))
     peak = torch.cuda.max_memory_allocated() if mesh.device.type == "cuda" else gauges.resident()
     return {
