@@ -46,6 +46,7 @@ class Outbox:
         return start + self._header
 
     def release(self, offset: int, reader: int) -> None:
+        """Call it once torch has read the block: retaking the GIL orders those reads before it."""
         self.memory[offset - self._header + reader] = 0
 
     def _is_unread(self, block: tuple[int, int]) -> bool:

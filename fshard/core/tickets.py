@@ -17,7 +17,7 @@ _TICKET = struct.Struct("qq")
 class Tickets:
     """A pipe to and from each peer. Two ranks call `trade` with each other in the same order.
 
-    A peer's absence is an `OSError`, after which every call fails.
+    A dead or late peer causes an `OSError`. After a timeout the pipes are closed.
     """
 
     def __init__(self, outgoing: Mapping[int, int], incoming: Mapping[int, int]) -> None:
@@ -27,6 +27,7 @@ class Tickets:
         for pipe in pipes:
             os.set_blocking(pipe, False)
         self._close = weakref.finalize(self, _close_all, pipes)
+        self._close.atexit = False  # An exit handler may still gather.
         self._sent = {peer: itertools.count() for peer in outgoing}
         self._arrived: dict[tuple[int, int], int] = {}
 
