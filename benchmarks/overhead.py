@@ -37,7 +37,7 @@ def cached_call(mesh, donate):
     """A call on 300 leaves that returns them: the key, the checks, agreement and the results."""
     tree = fshard.shard({f"w{i}": torch.zeros(4, 4) for i in range(300)}, mesh)
     step, times = fshard.jit(lambda tree: tree, donate=donate), []
-    for _ in range(200):
+    for _ in range(3000):
         start = time.perf_counter()
         tree = step(tree)
         times.append(time.perf_counter() - start)

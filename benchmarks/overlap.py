@@ -38,7 +38,7 @@ def measure(mesh):
         torch.manual_seed(0)
         schedule = fshard.Schedule(prefetch=prefetch)
         steps[prefetch] = contestants.ours(Decoder(SIZE), mesh, schedule=schedule)
-    for number in range(8):
+    for number in range(16):
         for prefetch, step in steps.items():
             fshard.psum(0, mesh)
             waited.clear()

@@ -58,6 +58,7 @@ def all_workloads(mesh):
 
 def peak(ranks):
     print(f"Peak of live tensors, fp32 AdamW step, {ranks} ranks; the rank with the larger error")
+    os.environ["FSHARD_SHARED_MEMORY"] = "0"  # The allocator would not see the wire's buffers.
     results, met = fshard.launch(all_workloads, ranks=ranks), True
     for name in WORKLOADS:
         planned, measured = max((r[name] for r in results), key=lambda x: abs(x[0] / x[1] - 1))
