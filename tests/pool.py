@@ -5,6 +5,7 @@
 
 Each world is a number of ranks or "RxS", a replicate-by-shard mesh. The other arguments are
 ordinary fixtures and parameters, and are pickled. Every run has a process group of its own.
+Three ranks talk over sockets, as on several hosts, and the other worlds through shared memory.
 """
 
 import functools
@@ -117,7 +118,7 @@ def _perform(rank, module, name, args, kwargs, axes, device, count, folder):
     fn = getattr(importlib.import_module(module), name)
     if dist.is_initialized():
         dist.destroy_process_group()
-    os.environ["LOCAL_RANK"] = str(rank)
+    os.environ.update(LOCAL_RANK=str(rank), FSHARD_SHARED_MEMORY=str(int(count != 3)))
     backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
     store = dist.FileStore(os.path.join(folder, "store"), count)
     dist.init_process_group(backend, store=store, rank=rank, world_size=count)

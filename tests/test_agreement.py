@@ -1,6 +1,9 @@
 """The Agreement law: ranks that differ all raise before data moves, and the mesh stays usable."""
 
 import contextlib
+import signal
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ from oracle import MODES, batches, close, layer, mlp, mlp_loss, refused
 from pool import on
 
 import fshard
-from fshard.core import wire
+from fshard.core import control, wire
 
 
 @contextlib.contextmanager
@@ -73,7 +76,7 @@ def test_plain_collectives_compare_kind_group_dtype_and_shape(mesh):
                 mode(other if odd else lambda x, m: fshard.psum(x, m["shard"]))(x, mesh)
 
 
-@on(3)
+@on(3, 4)
 def test_plans_are_compared_on_every_call(mesh):
     p, x, odd = fshard.shard(mlp(), mesh), batches(mesh)[mesh.rank], mesh.rank == 2
     gradient = fshard.grad(fshard.fsdp(mlp_loss))
@@ -87,7 +90,7 @@ def test_plans_are_compared_on_every_call(mesh):
     close(train(p, x), expected)
 
 
-@on(3)
+@on(3, 4)
 def test_one_ranks_failure_to_record_reaches_all(mesh):
     def loss(p, x):
         if mesh.rank == 1 and x.sum() > 0:
@@ -109,13 +112,43 @@ def test_symbolic_sizes_of_a_collective_are_compared_as_it_runs(mesh):
         f(torch.ones(4 + mesh.rank))
 
 
-@on(3)
+@on(3, 4)
 def test_a_rank_that_never_arrives_is_named(mesh):
     hasty = fshard.make_mesh(timeout=3)
     if mesh.rank != 1:
         with refused("Rank 1 did not arrive", "3 seconds"):
             fshard.psum(1, hasty)
     fshard.psum(1, mesh)
+
+
+@pytest.mark.parametrize("then", ["save", "the same again"])
+@on(2, 3, 4)
+def test_ranks_that_were_interrupted_while_waiting_for_another_go_on(mesh, then, tmp_path):
+    def alarmed(post):
+        def posted(*args):
+            answers = post(*args)
+            (tmp_path / f"voted {mesh.rank}").touch()
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            return answers
+
+        return posted
+
+    weights = fshard.shard(mlp(), mesh)
+    if mesh.rank:
+        name = "_by_pipe" if mesh.job.neighbours else "_by_socket"
+        before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        alarm = mock.patch.object(control, name, alarmed(getattr(control, name)))
+        with alarm, pytest.raises(KeyboardInterrupt):
+            fshard.gather(weights)
+        signal.signal(signal.SIGALRM, before)
+    else:
+        while len(list(tmp_path.glob("voted *"))) < mesh.size - 1:
+            time.sleep(0.01)
+        time.sleep(1)
+    if then == "save":
+        fshard.save(tmp_path / "saved", weights)
+        weights = fshard.load(tmp_path / "saved", weights)
+    close(fshard.gather(weights), mlp(), 0)
 
 
 @on(2)

@@ -17,12 +17,12 @@ from pool import on
 import fshard
 from fshard.core import exchange, launch, nearby, neighbours, outbox
 from fshard.core.recording import effect
-from fshard.core.tickets import Tickets
+from fshard.core.tickets import Tickets, Topic
 from fshard.plan import execute
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@on(2, 3, "2x2")
+@on(2, 4, "2x2")
 def test_the_bits_are_those_of_sockets(mesh, dtype):
     def tree(seed):
         return [randn(*shape, seed=seed, dtype=dtype) for shape in [(300, 700), (7, 3), (1,)]]
@@ -47,7 +47,7 @@ OBSTACLES = {
 
 
 @pytest.mark.parametrize("obstacle", OBSTACLES)
-@on(3)
+@on(4)
 def test_if_one_rank_cannot_share_memory_all_use_sockets(mesh, obstacle):
     assert mesh.job.neighbours is not None
     if mesh.rank == 1:
@@ -70,7 +70,7 @@ def test_no_descriptor_outlives_its_owner(mesh):
 
 
 @pytest.mark.parametrize("mode", ["eager", "jit"])
-@on(3)
+@on(4)
 def test_a_slow_reader_is_not_overwritten(mesh, mode):
     """Without jit, remat also watches the writes of a gather, and undoes what it sees."""
 
@@ -117,7 +117,8 @@ def test_three_ranks_that_overfill_their_pipes_do_not_deadlock():
 
     def rank(me, tickets):
         peers = [(me + 1) % 3, (me + 2) % 3]
-        turns = [(peer, tickets.trade(peer, me + i, 60)) for peer in peers for i in range(count)]
+        sends = [(peer, Topic.OFFSET, me + i, 60) for peer in peers for i in range(count)]
+        turns = [(send[0], tickets.trade(*send)) for send in sends]
         heard[me] = [tickets.take(*turn, 60) for turn in reversed(turns)][::-1]
 
     ends = [
@@ -150,7 +151,7 @@ def halting(mesh, halt):
     return step(fshard.shard([torch.eye(3), torch.eye(3)], mesh), torch.ones(3))
 
 
-@on(3)
+@on(4)
 def test_a_rank_that_stalls_within_a_plan_is_named(mesh):
     hasty = fshard.make_mesh(timeout=3)
     if mesh.rank == 1:
@@ -168,15 +169,18 @@ def test_ranks_that_were_interrupted_never_pair_off_the_wrong_messages(mesh, whe
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    weights = fshard.shard([torch.ones(2), torch.zeros(2)], mesh)
+    def after_sending(tickets, peer, topic, *others):
+        turn = trade(tickets, peer, topic, *others)
+        return turn if topic is Topic.DIGEST else interrupt()
+
+    weights, trade = fshard.shard([torch.ones(2), torch.zeros(2)], mesh), Tickets.trade
     step = fshard.jit(fshard.gather, schedule=fshard.Schedule(prefetch=0, bucket_bytes=0))
-    early = mock.patch.object(nearby, "_write", interrupt)
-    late = mock.patch.object(Tickets, "take", interrupt)
     if where == "between two starts":
         early = mock.patch.object(execute, "run", interrupt)
+        late = mock.patch.object(exchange.Pending, "wait", interrupt)
     else:
-        late = mock.patch.object(Tickets, "trade", lambda *args: interrupt(trade(*args)))
-    trade = Tickets.trade
+        early = mock.patch.object(nearby, "_write", interrupt)
+        late = mock.patch.object(Tickets, "trade", after_sending)
     with early if mesh.rank else late, pytest.raises(KeyboardInterrupt):
         step(weights)
     for again in (fshard.gather, step):

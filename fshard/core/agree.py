@@ -1,22 +1,17 @@
 """The Agreement law: ranks compare what they are about to do, before any data moves.
 
 All ranks of the job take part, even for a collective on a submesh, so two ranks that picked
-different submeshes raise instead of waiting for each other. Messages go point to point, which is
-what lets an error name the rank that did not answer.
+different submeshes raise instead of waiting for each other.
 """
 
 import contextlib
 import hashlib
 import itertools
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from fshard.core import private
+from fshard.core import control
 from fshard.core.errors import FshardError, PeerError
 from fshard.core.mesh import Job, Mesh
 
@@ -79,26 +74,7 @@ def announce_end(mesh: Mesh) -> None:
 
 def share(mesh: Mesh, value: Any) -> list[Any]:
     """Each rank's JSON `value`, for every rank of the job. Call it just after they agree."""
-    return _share(mesh.job, value)
-
-
-@contextlib.contextmanager
-def answering(job: Job, peer: int | None) -> Iterator[None]:
-    """Turns a backend's failure to reach `peer` into an error that names it."""
-    try:
-        yield
-    except (RuntimeError, OSError) as error:
-        who = "Another rank" if peer is None else f"Rank {peer}"
-        if "timed out" in str(error).lower() or "timeout" in str(error).lower():
-            raise PeerError(
-                f"{who} did not arrive within the timeout of {job.timeout.total_seconds():g} "
-                f"seconds (rank {job.rank} was waiting). Make the same calls on every rank, or "
-                "pass make_mesh a longer timeout. This mesh can no longer be used."
-            ) from error
-        raise PeerError(
-            f"{who} has ended or lost its connection (rank {job.rank} was waiting). "
-            "Look at its output for the cause, then restart the job."
-        ) from error
+    return control.share(mesh.job, value)
 
 
 def _compare(job: Job, facts: Iterable[Fact], known: bytes | None) -> list[Any] | None:
@@ -110,33 +86,7 @@ def _compare(job: Job, facts: Iterable[Fact], known: bytes | None) -> list[Any] 
     if job.size == 1:
         return None
     mine = known or digest(facts := list(facts))
-    if all(other == mine for other in _exchange(job, mine, [len(mine)] * job.size)):
-        return None
-    return _share(job, list(facts))
-
-
-def _share(job: Job, value: Any) -> list[Any]:
-    text = json.dumps(value).encode()
-    sizes = _exchange(job, len(text).to_bytes(8), [8] * job.size)
-    return [json.loads(other) for other in _exchange(job, text, list(map(int.from_bytes, sizes)))]
-
-
-def _exchange(job: Job, mine: bytes, sizes: Sequence[int]) -> list[bytes]:
-    def wrap(data: bytearray) -> list[Tensor]:
-        return [torch.frombuffer(data, dtype=torch.uint8)]
-
-    boxes = [bytearray(mine if rank == job.rank else size) for rank, size in enumerate(sizes)]
-    receives, sends = [], []
-    with private.no_transforms():
-        for peer in range(job.size):
-            if peer != job.rank:
-                with answering(job, peer):
-                    receives.append((peer, job.control.recv(wrap(boxes[peer]), peer, 0)))
-                    sends.append((peer, job.control.send(wrap(boxes[job.rank]), peer, 0)))
-    for peer, work in receives + sends:
-        with answering(job, peer):
-            work.wait(job.timeout)
-    return [bytes(box) for box in boxes]
+    return None if control.unanimous(job, mine) else control.share(job, list(facts))
 
 
 def _failure(reports: list[Any]) -> str | None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fshard.core import private
-from fshard.core.agree import answering
+from fshard.core.control import answering
 from fshard.core.mesh import Mesh
 
 DIRECT_BYTES = 256 * 2**10

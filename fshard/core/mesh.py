@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ Axes = tuple[tuple[str, int], ...]
 
 
 class Neighbours(NamedTuple):
-    """What joins ranks on one host: the memory of each, and pipes to say where a message lies."""
+    """What joins ranks on one host: the memory of each, and pipes for small messages."""
 
     outboxes: list[Outbox]
     tickets: Tickets
@@ -44,6 +44,8 @@ class Job:
         self.neighbours: Neighbours | None = None
         self.begun = 0
         """How many collectives this rank has begun. If one was cut short, no rank has the same."""
+        self.uncounted: Callable[[], list[bytes]] | None = None
+        """Waits for the others' votes, from when this rank has cast its own until it has theirs."""
         self.serials = itertools.count(1)
         self._meshes: dict[frozenset[str], Mesh] = {}
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fshard.core import private
-from fshard.core.agree import answering
+from fshard.core.control import answering
 from fshard.core.exchange import ByPeer, Pending
 from fshard.core.mesh import Mesh
 from fshard.core.outbox import Outbox
+from fshard.core.tickets import Topic
 
 MOST_BYTES = 64 * 2**20
 """A larger collective goes over sockets, since an outbox keeps the most memory that it has used."""
@@ -38,7 +39,7 @@ def trade(mesh: Mesh, sends: ByPeer, like: ByPeer, read: Callable[[ByPeer], obje
         offset = _write(boxes[job.rank], sends[peers[0]], [ranks[peer] for peer in peers])
         for peer in peers:
             with answering(job, ranks[peer]):
-                turns[peer] = tickets.trade(ranks[peer], offset, seconds)
+                turns[peer] = tickets.trade(ranks[peer], Topic.OFFSET, offset, seconds)
 
     def finish() -> list[Tensor]:
         offsets = {}

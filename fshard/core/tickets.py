@@ -3,6 +3,7 @@
 A message costs a small part of one on gloo, and a pipe still shows that its far end has died.
 """
 
+import enum
 import itertools
 import os
 import select
@@ -14,8 +15,15 @@ from collections.abc import Mapping
 _TICKET = struct.Struct("qq")
 
 
+class Topic(enum.IntEnum):
+    """Each has its own turns, so ranks that are out of step never take a digest for an offset."""
+
+    OFFSET = 0
+    DIGEST = 1
+
+
 class Tickets:
-    """A pipe to and from each peer. Two ranks call `trade` with each other in the same order.
+    """A pipe to and from each peer. On each topic, two ranks `trade` in the same order.
 
     A dead or late peer causes an `OSError`. After a timeout the pipes are closed.
     """
@@ -28,12 +36,16 @@ class Tickets:
             os.set_blocking(pipe, False)
         self._close = weakref.finalize(self, _close_all, pipes)
         self._close.atexit = False  # An exit handler may still gather.
-        self._sent = {peer: itertools.count() for peer in outgoing}
+        self._sent = {
+            (peer, topic): itertools.count(topic, len(Topic))
+            for peer in outgoing
+            for topic in Topic
+        }
         self._arrived: dict[tuple[int, int], int] = {}
 
-    def trade(self, peer: int, number: int, seconds: float) -> int:
+    def trade(self, peer: int, topic: Topic, number: int, seconds: float) -> int:
         """Sends `number`, and returns the turn under which to `take` the peer's."""
-        turn, deadline = next(self._sent[peer]), time.monotonic() + seconds
+        turn, deadline = next(self._sent[peer, topic]), time.monotonic() + seconds
         while self._close.alive:
             try:
                 os.write(self._outgoing[peer], _TICKET.pack(turn, number))
