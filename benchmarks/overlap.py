@@ -1,6 +1,6 @@
 """How much waiting prefetch hides, over a link that is really slow.
 
-python -m benchmarks.overlap [--rate 500mbit]
+python -m benchmarks.overlap [--rate 500mbit 4gbit]
 
 It runs itself in a network namespace of its own, whose loopback device is limited by a token
 bucket. That needs `unshare`, `ip` and `tc`, and either root or user namespaces.
@@ -49,22 +49,28 @@ def measure(mesh):
     return {k: [statistics.median(c) for c in zip(*v[1:], strict=True)] for k, v in found.items()}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rate", default="2gbit", help="shared by both directions")
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if not options.inside:
-        again = [sys.executable, "-m", "benchmarks.overlap", "--inside", "--rate", options.rate]
-        raise SystemExit(subprocess.call(["unshare", "--map-root-user", "--net", *again]))
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    limit = ["tbf", "rate", options.rate, "burst", "256kb", "limit", "64mb"]
-    subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", *limit], check=True)
-    os.environ["FSHARD_SHARED_MEMORY"] = "0"
+def report(rate):
+    limit = ["tbf", "rate", rate, "burst", "256kb", "limit", "64mb"]
+    subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", *limit], check=True)
     found = fshard.launch(measure, ranks=2, device="cpu")[0]
     for prefetch, (step, waiting) in found.items():
         print(f"prefetch={prefetch}: {1000 * step:.0f} ms a step, {1000 * waiting:.0f} ms waiting")
-    print(f"At {options.rate}, prefetch hides {1 - found[1][1] / found[0][1]:.0%} of the waiting")
+    print(f"At {rate}, prefetch hides {1 - found[1][1] / found[0][1]:.0%} of the waiting")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    rates = ["1gbit", "1500mbit", "2gbit"]
+    parser.add_argument("--rate", nargs="+", default=rates, help="shared by both directions")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.inside:
+        again = [sys.executable, "-m", "benchmarks.overlap", "--inside", *sys.argv[1:]]
+        raise SystemExit(subprocess.call(["unshare", "--map-root-user", "--net", *again]))
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    os.environ["FSHARD_SHARED_MEMORY"] = "0"
+    for rate in options.rate:
+        report(rate)
 
 
 if __name__ == "__main__":
