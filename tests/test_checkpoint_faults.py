@@ -11,6 +11,7 @@ import random
 import re
 import resource
 import signal
+import stat
 import sys
 from pathlib import Path
 from unittest import mock
@@ -101,10 +102,11 @@ def full_disk(call):
     calls = itertools.count()
 
     def failing(original):
-        def attempt(*args):
-            if next(calls) >= call:
+        def attempt(target, *args):
+            is_pipe = isinstance(target, int) and stat.S_ISFIFO(os.fstat(target).st_mode)
+            if not is_pipe and next(calls) >= call:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            return original(*args)
+            return original(target, *args)
 
         return attempt
 
