@@ -3,7 +3,7 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test test-long test-finetune test-hosts lint bench
+.PHONY: train test test-long test-gpu test-finetune test-hosts lint bench
 
 train: $(VENV)/.runtime
 	$(BIN)/fshard train $(ARGS)
@@ -13,6 +13,10 @@ test: $(VENV)/.dev
 
 test-long: $(VENV)/.dev
 	$(BIN)/pytest -m long $(ARGS)
+
+# Installs nothing. It uses the venv if there is one, and otherwise the packages of PYTHON.
+test-gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -m gpu tests/test_gpu.py $(ARGS)
 
 # Downloads HuggingFaceTB/SmolLM2-135M.
 test-finetune: $(VENV)/.dev

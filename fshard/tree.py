@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import pytree, rest, watch
+from fshard.core import private, pytree, rest, watch
 from fshard.core.collectives import psum
 from fshard.core.errors import FshardError, leaf
 from fshard.core.gather import from_local, is_sharded, local_parts, refuse_mixture
@@ -78,7 +78,7 @@ def vdot(a: Tree, b: Tree) -> Tensor:
     refuse_mixture(list(zip(paths, lefts, strict=True)), "A reduction")
     xs = local_parts(lefts)
     ys = xs if a is b else local_parts(rights)
-    totals: dict[Mesh | None, Tensor] = {}
+    terms: dict[tuple[Mesh | None, torch.device], Tensor] = {}
     for path, left, right, x, y in zip(paths, lefts, rights, xs, ys, strict=True):
         if not is_array(left):
             raise FshardError(f"Cannot reduce {leaf(path)}, which is {left!r}. Pass only tensors.")
@@ -86,7 +86,12 @@ def vdot(a: Tree, b: Tree) -> Tensor:
         term, group = _dot(x, y), None
         if isinstance(left, Sharded):
             rest.release(*(z.stored for z in (left, right) if z.layout.rest))
-            term, group = term.to(left.layout.mesh.device), left.layout.shards
+            group = left.layout.shards
+        key = group, term.device
+        terms[key] = terms[key] + term if key in terms else term
+    totals: dict[Mesh | None, Tensor] = {}
+    for (group, _), term in terms.items():  # Summed first, since each copy to a GPU blocks.
+        term = term if group is None else term.to(group.device)
         totals[group] = totals[group] + term if group in totals else term
     sums = [psum(x, group) if group and group.size > 1 else x for group, x in totals.items()]
     return sum(sums[1:], sums[0]) if sums else torch.zeros(())
@@ -96,7 +101,7 @@ def _dot(x: Tensor, y: Tensor) -> Tensor:
     dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
     left = x.reshape(-1).to(dtype)
     right = left if y is x else y.reshape(-1).to(x.device, dtype)
-    with torch.autocast(x.device.type, enabled=False):
+    with private.no_autocast():
         return torch.dot(left.conj(), right)
 
 

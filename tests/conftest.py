@@ -1,13 +1,22 @@
 import pool
 import pytest
+import real_gpus
 import torch
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
+        if config.option.markexpr == "gpu":
+            pytest.exit(f"torch {torch.__version__} sees no GPU, so nothing was tested.", 1)
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if real_gpus.backend.cache_info().currsize:
+        gpu = torch.cuda.get_device_properties(0).name
+        terminalreporter.line(f"The gpu tests ran on {gpu}, over {real_gpus.backend()}.")
 
 
 def pytest_sessionfinish():

@@ -1,6 +1,7 @@
 """Small models, and their results in plain PyTorch in one process."""
 
 import optree
+import pool
 import pytest
 import torch
 
@@ -10,13 +11,17 @@ F64 = torch.float64
 
 
 def randn(*shape, seed, dtype=F64):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=F64).to(dtype)
+    """The same numbers on every device. They are put on that of the running test's mesh."""
+    drawn = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=F64)
+    return drawn.to(dtype).to(pool.DEVICE)
 
 
 def close(ours, expected, tolerance=1e-10):
     """Asserts that a tree, once gathered, has the expected values, shapes and dtypes."""
-    ours = optree.tree_map(lambda x: x.cpu() if torch.is_tensor(x) else x, fshard.gather(ours))
-    torch.testing.assert_close(ours, expected, rtol=tolerance, atol=tolerance)
+    both = optree.tree_map(
+        lambda x: x.cpu() if torch.is_tensor(x) else x, (fshard.gather(ours), expected)
+    )
+    torch.testing.assert_close(*both, rtol=tolerance, atol=tolerance)
 
 
 def refused(*words):
@@ -41,7 +46,7 @@ def mlp(depth=3, width=5, seed=0, dtype=F64):
         }
         for i in range(depth)
     ]
-    return {"layers": layers, "gain": torch.tensor(0.75, dtype=dtype)}
+    return {"layers": layers, "gain": torch.tensor(0.75, dtype=dtype, device=pool.DEVICE)}
 
 
 def layer(p, x):

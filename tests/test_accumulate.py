@@ -1,9 +1,10 @@
 import itertools
 
+import pool
 import pytest
 import torch
 from oracle import MODES, autograd, batches, close, dot, layer, mlp, mlp_loss, over, randn, refused
-from pool import WORLDS, on
+from pool import WORLDS, on_both
 
 import fshard
 
@@ -24,12 +25,12 @@ def tokens(batch):
 def batch_of(counts, seed):
     return {
         "x": randn(len(counts), 9, 5, seed=seed),
-        "mask": torch.arange(9) < torch.tensor(counts)[:, None],
+        "mask": (torch.arange(9) < torch.tensor(counts)[:, None]).to(pool.DEVICE),
     }
 
 
 @pytest.mark.parametrize("reduce", REDUCE)
-@on(*WORLDS)
+@on_both(*WORLDS)
 def test_the_result_is_the_mean_over_all_tokens(mesh, reduce):
     params = mlp()
     p, loss = fshard.shard(params, mesh), fshard.fsdp(token_loss)
@@ -45,7 +46,7 @@ def test_the_result_is_the_mean_over_all_tokens(mesh, reduce):
 
 
 @pytest.mark.parametrize("reduce", REDUCE)
-@on(2)
+@on_both(2)
 def test_uneven_splits_aux_and_later_arguments(mesh, reduce):
     params, xs = mlp() | {"unused": randn(3, seed=0)}, [randn(7 - r, 5, seed=r) for r in (0, 1)]
 
@@ -62,9 +63,10 @@ def test_uneven_splits_aux_and_later_arguments(mesh, reduce):
         close(torch.cat([a["rows"] for a in aux]), xs[mesh.rank], 0)
 
 
-@on(2)
+@on_both(2)
 def test_narrow_gradients_are_summed_in_the_stored_dtype(mesh):
     p, x = fshard.shard(torch.ones(2), mesh), torch.tensor([512.0] + [1.0] * 16).bfloat16()
+    x = x.to(mesh.device)
 
     def loss(w, x):
         return (w * x).sum()
@@ -76,7 +78,7 @@ def test_narrow_gradients_are_summed_in_the_stored_dtype(mesh):
             close(grads, torch.full((2,), 528 / 17), 1e-7)
 
 
-@on(2, "2x2")
+@on_both(2, "2x2")
 def test_reducing_once_is_right_for_what_does_not_come_through_a_gather(mesh):
     params, xs = mlp(), batches(mesh)
 
@@ -95,7 +97,7 @@ def test_reducing_once_is_right_for_what_does_not_come_through_a_gather(mesh):
         close(ours, autograd(over(reference, xs), params))
 
 
-@on(2)
+@on_both(2)
 def test_ranks_may_branch_differently_in_each_microbatch(mesh):
     params, xs = mlp(), batches(mesh)
 
@@ -108,7 +110,7 @@ def test_ranks_may_branch_differently_in_each_microbatch(mesh):
         close(gradient(fshard.shard(params, mesh), xs[mesh.rank]), expected)
 
 
-@on(2)
+@on_both(2)
 def test_accumulated_gradients_can_be_differentiated(mesh):
     params, direction, xs = mlp(), mlp(seed=4), batches(mesh)
     p, v = fshard.shard((params, direction), mesh)
@@ -141,7 +143,7 @@ def test_a_microbatch_is_recorded_once_and_draws_afresh_each_time():
     assert len(calls) == 1 and len({str(mask) for mask in results[1][0][1]}) == 32
 
 
-@on(2)
+@on_both(2)
 def test_bad_batches_and_weights_are_refused_on_every_rank(mesh):
     params, x = mlp(), batches(mesh)[0]
     p, loss = fshard.shard(params, mesh), fshard.fsdp(mlp_loss)

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from oracle import MODES, batches, close, layer, mlp, mlp_loss, refused
-from pool import on
+from pool import on_both
 
 import fshard
 from fshard.core import control, wire
@@ -22,7 +22,7 @@ def disagreeing(mesh, *words):
     assert fshard.psum(1, mesh) == mesh.size
 
 
-@on(2, 3, "2x2")
+@on_both(2, 3, "2x2")
 def test_shard_names_the_leaf_that_differs(mesh):
     odd, last = mesh.rank == mesh.size - 1, f"rank {mesh.size - 1}"
     same = {"a": torch.zeros(3), "head": torch.ones(7, 4)}
@@ -39,7 +39,7 @@ def test_shard_names_the_leaf_that_differs(mesh):
         fshard.shard(same, mesh, rule=lambda path, x: {"shard": 5 if odd else 0})
 
 
-@on(2, 4)
+@on_both(2, 4)
 def test_reordered_and_skipped_layers_of_equal_size_are_caught(mesh):
     x, odd = batches(mesh)[mesh.rank], mesh.rank == 1
     together = fshard.shard(mlp()["layers"], mesh)
@@ -61,7 +61,7 @@ def test_reordered_and_skipped_layers_of_equal_size_are_caught(mesh):
             mode(fshard.gather)(apart[odd])
 
 
-@on("2x2")
+@on_both("2x2", quick="2x2")
 def test_plain_collectives_compare_kind_group_dtype_and_shape(mesh):
     x, odd = torch.ones(4, dtype=torch.float16), mesh.rank == 3
     for mode in MODES:
@@ -76,7 +76,7 @@ def test_plain_collectives_compare_kind_group_dtype_and_shape(mesh):
                 mode(other if odd else lambda x, m: fshard.psum(x, m["shard"]))(x, mesh)
 
 
-@on(3, 4)
+@on_both(3, 4)
 def test_plans_are_compared_on_every_call(mesh):
     p, x, odd = fshard.shard(mlp(), mesh), batches(mesh)[mesh.rank], mesh.rank == 2
     gradient = fshard.grad(fshard.fsdp(mlp_loss))
@@ -90,7 +90,7 @@ def test_plans_are_compared_on_every_call(mesh):
     close(train(p, x), expected)
 
 
-@on(3, 4)
+@on_both(3, 4)
 def test_one_ranks_failure_to_record_reaches_all(mesh):
     def loss(p, x):
         if mesh.rank == 1 and x.sum() > 0:
@@ -104,7 +104,7 @@ def test_one_ranks_failure_to_record_reaches_all(mesh):
         fshard.jit(lambda p: p["missing" if mesh.rank == 1 else "gain"])(p)
 
 
-@on(2)
+@on_both(2)
 def test_symbolic_sizes_of_a_collective_are_compared_as_it_runs(mesh):
     f = fshard.jit(lambda x: fshard.all_gather(x, mesh), dynamic=lambda path, x: [0])
     assert len(f(torch.ones(3))) == 6
@@ -112,7 +112,7 @@ def test_symbolic_sizes_of_a_collective_are_compared_as_it_runs(mesh):
         f(torch.ones(4 + mesh.rank))
 
 
-@on(3, 4)
+@on_both(3, 4)
 def test_a_rank_that_never_arrives_is_named(mesh):
     hasty = fshard.make_mesh(timeout=3)
     if mesh.rank != 1:
@@ -122,22 +122,19 @@ def test_a_rank_that_never_arrives_is_named(mesh):
 
 
 @pytest.mark.parametrize("then", ["save", "the same again"])
-@on(2, 3, 4)
+@on_both(2, 3, 4)
 def test_ranks_that_were_interrupted_while_waiting_for_another_go_on(mesh, then, tmp_path):
-    def alarmed(post):
-        def posted(*args):
-            answers = post(*args)
-            (tmp_path / f"voted {mesh.rank}").touch()
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
-            return answers
+    def alarmed(vote, finish=control._Vote.finish):
+        (tmp_path / f"voted {mesh.rank}").touch()
+        if not rang:
+            rang.append(signal.setitimer(signal.ITIMER_REAL, 0.2))
+        return finish(vote)
 
-        return posted
-
+    rang = []
     weights = fshard.shard(mlp(), mesh)
     if mesh.rank:
-        name = "_by_pipe" if mesh.job.neighbours else "_by_socket"
         before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-        alarm = mock.patch.object(control, name, alarmed(getattr(control, name)))
+        alarm = mock.patch.object(control._Vote, "finish", alarmed)
         with alarm, pytest.raises(KeyboardInterrupt):
             fshard.gather(weights)
         signal.signal(signal.SIGALRM, before)
@@ -151,7 +148,7 @@ def test_ranks_that_were_interrupted_while_waiting_for_another_go_on(mesh, then,
     close(fshard.gather(weights), mlp(), 0)
 
 
-@on(2)
+@on_both(2)
 def test_uneven_work_finishes_inside_one_gather_and_raises_outside(mesh):
     params, x = mlp(), batches(mesh)[0]
     p, count = fshard.shard(params, mesh), 3 + 2 * mesh.rank

@@ -4,7 +4,7 @@ import optree
 import pytest
 import torch
 from oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, planned, randn, refused
-from pool import on
+from pool import on_both
 
 import fshard
 from fshard import optim
@@ -37,7 +37,7 @@ def test_the_order_of_cast_and_fsdp_decides_the_dtype_of_the_reduction():
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
-@on(1, 3, "2x2")
+@on_both(1, 3, "2x2")
 def test_narrow_gradients_are_those_of_one_process(mesh, dtype):
     params, xs = mlp(dtype=F32), batches(mesh, dtype=F32)
 
@@ -57,7 +57,7 @@ def test_narrow_gradients_are_those_of_one_process(mesh, dtype):
         close(gradient(fshard.shard(params, mesh), xs[mesh.rank]), expected, 1e-6)
 
 
-@on(2)
+@on_both(2)
 def test_integers_and_kept_leaves_are_not_cast(mesh):
     block = {
         "codes": torch.arange(250, 256, dtype=torch.uint8),
@@ -81,7 +81,7 @@ def test_a_dtype_that_is_not_floating_is_refused(dtype):
         fshard.cast(mlp_loss, dtype)
 
 
-@on(2, "2x2")
+@on_both(2, "2x2")
 def test_loss_scaling_follows_grad_scaler_and_all_ranks_skip_alike(mesh):
     params, xs = mlp(dtype=F32), batches(mesh, dtype=F32)
     settings = {"init_scale": 2.0**8, "growth_interval": 2}

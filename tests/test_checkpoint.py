@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from pool import on, run
+from pool import on_both, run
 from safetensors.torch import load_file
 
 import fshard
@@ -116,7 +116,7 @@ def test_training_resumes_from_step_0_and_at_other_world_sizes(tmp_path):
     torch.testing.assert_close(last, first, rtol=1e-12, atol=1e-12)
 
 
-@on(2)
+@on_both(2, quick=2)
 def test_leaves_come_back_to_where_like_rests(mesh, tmp_path):
     whole = {"w": torch.randn(5, 3), "b": torch.randn(1)}
     shards = fshard.shard(whole, mesh)
@@ -132,7 +132,7 @@ def test_leaves_come_back_to_where_like_rests(mesh, tmp_path):
     assert Path(loaded[1]["w"].stored.untyped_storage().filename).parent == tmp_path / "scratch"
 
 
-@on(1, 3)
+@on_both(1, 3)
 def test_a_tree_with_no_sharded_leaf_is_written_once(mesh, tmp_path):
     fshard.save(tmp_path, {"step": 3, "x": torch.arange(4)})
     assert sum("x" in load_file(path) for path in tmp_path.glob("*.safetensors")) == 1
@@ -140,7 +140,7 @@ def test_a_tree_with_no_sharded_leaf_is_written_once(mesh, tmp_path):
     assert (tree["step"], tree["x"].tolist()) == (3, [0, 1, 2, 3])
 
 
-@on("2x2")
+@on_both("2x2")
 def test_replicas_are_written_once_and_submeshes_must_agree(mesh, tmp_path):
     whole = torch.randn(6, 2)
     tree = {"w": fshard.shard(whole, mesh), "sub": fshard.shard(whole + 1, mesh["shard"])}
@@ -153,7 +153,7 @@ def test_replicas_are_written_once_and_submeshes_must_agree(mesh, tmp_path):
     assert torch.equal(fshard.gather(fshard.load(tmp_path, tree))["sub"], whole + 1)
 
 
-@on(2)
+@on_both(2)
 def test_what_cannot_be_saved_is_refused_on_every_rank(mesh, tmp_path):
     w, rank = fshard.shard(torch.ones(4), mesh), mesh.rank
     cases = [
@@ -176,7 +176,7 @@ def test_what_cannot_be_saved_is_refused_on_every_rank(mesh, tmp_path):
     assert os.listdir(tmp_path) == ["apart"]
 
 
-@on(2)
+@on_both(2)
 def test_a_checkpoint_of_another_tree_is_refused_with_the_differences(mesh, tmp_path):
     def tree(**leaves):
         return fshard.shard(leaves, mesh)
@@ -198,7 +198,7 @@ def test_a_checkpoint_of_another_tree_is_refused_with_the_differences(mesh, tmp_
         fshard.load(tmp_path / "nowhere", like)
 
 
-@on(2)
+@on_both(2)
 def test_ranks_that_load_different_checkpoints_raise(mesh, tmp_path):
     for i in range(2):
         fshard.save(tmp_path / str(i), w := fshard.shard(torch.randn(4), mesh))
@@ -221,7 +221,7 @@ def bytes_read():
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="counts reads through /proc")
-@on(4)
+@on_both(4)
 def test_a_rank_reads_its_own_part_and_its_share_of_the_verification(mesh, tmp_path):
     whole = torch.randn(32, 8192)
     fshard.save(tmp_path, fshard.shard(whole, mesh))
@@ -247,7 +247,7 @@ def test_any_box_of_a_stored_tensor_is_read_exactly(tmp_path, monkeypatch):
         assert torch.equal(out, expected)
 
 
-@on(1, 3, "2x2")
+@on_both(1, 3, "2x2")
 def test_export_writes_whole_tensors_that_safetensors_reads(mesh, tmp_path):
     tensors = {name: x for name, x in wholes().items() if x.dtype != torch.complex128}
     shards = fshard.to_host(fshard.shard(tensors, mesh, rule=random_rule(mesh, 0)))
@@ -263,7 +263,7 @@ def test_export_writes_whole_tensors_that_safetensors_reads(mesh, tmp_path):
     assert (os.listdir(tmp_path), os.listdir(path.parent)) == (["new"], [path.name])
 
 
-@on(1, 3)
+@on_both(1, 3, quick=3)
 def test_the_first_format_loads_for_ever(mesh):
     """The fixture was written on a 2x2 mesh by the first release. It must never be rewritten."""
     expected = {

@@ -4,7 +4,7 @@ import optree
 import pytest
 import torch
 from oracle import MODES, autograd, batches, close, dot, mlp, mlp_loss, over, randn, refused
-from pool import WORLDS, on
+from pool import WORLDS, on_both
 from torch import func
 
 import fshard
@@ -16,7 +16,7 @@ def setting(mesh):
     return params, direction, xs, *fshard.shard((params, direction), mesh)
 
 
-@on(*WORLDS)
+@on_both(*WORLDS)
 def test_hessian_vector_products_by_every_route(mesh):
     params, direction, xs, p, v = setting(mesh)
     expected = func.jvp(func.grad(over(mlp_loss, xs)), (params,), (direction,))[1]
@@ -36,7 +36,7 @@ def test_hessian_vector_products_by_every_route(mesh):
         close(mode(routes)(p, v), [expected] * 9)
 
 
-@on(3, "2x2")
+@on_both(3, "2x2")
 def test_third_derivatives(mesh):
     params, direction, xs, p, v = setting(mesh)
 
@@ -52,7 +52,7 @@ def test_third_derivatives(mesh):
 
 
 @pytest.mark.parametrize("gradient", [func.grad, fshard.grad])
-@on(*WORLDS)
+@on_both(*WORLDS, quick=3)
 def test_a_maml_step_with_a_learned_rate(mesh, gradient):
     params, _, support, p, _ = setting(mesh)
     query, rate = batches(mesh, seed=1), torch.tensor(0.2, dtype=torch.float64)
@@ -75,7 +75,7 @@ def test_a_maml_step_with_a_learned_rate(mesh, gradient):
         close((fshard.pmean(by_rate, mesh), by_params), autograd(reference, (rate, params))[1])
 
 
-@on(*WORLDS)
+@on_both(*WORLDS)
 def test_a_gradient_penalty(mesh):
     params, _, xs, p, _ = setting(mesh)
 
@@ -89,7 +89,7 @@ def test_a_gradient_penalty(mesh):
         close([mode(f)(p, xs[mesh.rank]) for f in (outside, inside)], [expected] * 2)
 
 
-@on(*WORLDS)
+@on_both(*WORLDS, quick=2)
 def test_per_sample_gradients(mesh):
     params, _, xs, p, _ = setting(mesh)
     per_sample = func.vmap(func.grad(mlp_loss), in_dims=(None, 0))
@@ -112,7 +112,7 @@ def test_per_sample_gradients(mesh):
         close(mode(private)(p, xs[mesh.rank]), expected)
 
 
-@on(3, "2x2")
+@on_both(3, "2x2")
 def test_an_ensemble_of_sharded_models(mesh):
     members, xs = [mlp(seed=seed) for seed in range(3)], batches(mesh)
     stacked = optree.tree_map(lambda *ws: torch.stack(ws), *members)
@@ -127,7 +127,7 @@ def test_an_ensemble_of_sharded_models(mesh):
         close(mode(func.grad(lambda p: func.vmap(loss)(p).sum()))(p), expected)
 
 
-@on(2)
+@on_both(2)
 def test_jacobians_work_over_plain_outputs_and_otherwise_raise(mesh):
     w, x = randn(4, 4, seed=0), randn(4, seed=1)
     p, f = fshard.shard({"w": w}, mesh), fshard.fsdp(lambda p, x: (p["w"] @ x).sin())
@@ -142,7 +142,7 @@ def test_jacobians_work_over_plain_outputs_and_otherwise_raise(mesh):
         func.vmap(f, in_dims=(0, None))(p, x)
 
 
-@on(2, 3)
+@on_both(2, 3)
 def test_ranks_may_take_different_branches(mesh):
     experts = [randn(5, 5, seed=i) for i in range(4)]
     direction, xs = [randn(5, 5, seed=9 + i) for i in range(4)], batches(mesh)
@@ -164,13 +164,13 @@ def test_ranks_may_take_different_branches(mesh):
         fshard.jit(fshard.grad(loss))(p)
 
 
-@on(2)
+@on_both(2)
 def test_jit_steps_aside_under_differentiation(mesh):
     params, _, xs, p, _ = setting(mesh)
     loss, expected = fshard.jit(fshard.fsdp(mlp_loss)), autograd(over(mlp_loss, xs), params)[1]
     loss(p, xs[mesh.rank])
     for gradient in (func.grad(loss), fshard.grad(loss), fshard.jit(fshard.grad(loss))):
         close(gradient(p, xs[mesh.rank]), expected)
-    shift = torch.zeros(5, dtype=torch.float64, requires_grad=True)
+    shift = torch.zeros(5, dtype=torch.float64, device=mesh.device, requires_grad=True)
     fshard.jit(lambda p, x: fshard.fsdp(mlp_loss)(p, x + shift))(p, xs[mesh.rank]).backward()
     close(shift.grad, func.grad(mlp_loss, argnums=1)(params, xs[mesh.rank]).sum(0))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from pool import on
+from pool import on_both
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,7 +16,7 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
-@on(2)
+@on_both(2, quick=2)
 def test_the_code_on_a_page_runs(mesh, page, tmp_path):
     scope = {"mesh": mesh, "__name__": "page"}
     with contextlib.chdir(tmp_path):

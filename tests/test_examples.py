@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from pool import on
+from pool import on_both
 from torch.testing import assert_close
 
 FOLDER = str(Path(__file__).parents[1] / "examples")
@@ -19,13 +19,13 @@ def example(name):
 
 
 @pytest.mark.parametrize("name", ["functional_loop", "lora", "maml"])
-@on(2)
+@on_both(2)
 def test_training_examples_learn(mesh, name):
     losses = example(name).main(mesh)
     assert sum(losses[-5:]) < 0.5 * sum(losses[:5])
 
 
-@on(3)
+@on_both(3)
 def test_per_sample_clipping_equals_a_loop_over_samples(mesh):
     module = example("per_sample_clipping")
     weights, xs, labels = module.problem()
@@ -41,7 +41,7 @@ def test_per_sample_clipping_equals_a_loop_over_samples(mesh):
     assert_close(module.main(mesh), expected)
 
 
-@on(3)
+@on_both(3)
 def test_power_iteration_finds_the_dense_hessians_eigenvalue(mesh):
     module = example("hessian_eigenvalue")
     weights, x, y = module.problem()
@@ -54,7 +54,7 @@ def test_power_iteration_finds_the_dense_hessians_eigenvalue(mesh):
     assert module.main(mesh) == pytest.approx(max(eigenvalues.tolist(), key=abs), rel=1e-3)
 
 
-@on(2)
+@on_both(2)
 def test_the_schedule_pass_starts_gathers_earlier_and_changes_no_gradient(mesh):
     def most_in_flight(plan):
         gathers = [c for c in plan.collectives if c.kind == "all_gather"]

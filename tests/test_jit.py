@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, randn, refused
-from pool import WORLDS, on
+from pool import WORLDS, on_both
 from torch.utils.checkpoint import checkpoint
 
 import fshard
@@ -111,7 +111,7 @@ def test_assigning_data_is_refused():
         fshard.jit(f)(torch.ones(1))
 
 
-@on(2)
+@on_both(2)
 def test_compile_works_with_every_transform_and_dynamic_sizes(mesh, tmp_path):
     def loss(p, x):
         return mlp_loss(p, torch.dropout(x, 0.2, True))
@@ -188,7 +188,7 @@ def test_an_assumption_about_such_sizes_is_checked():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@on(2)
+@on_both(2)
 def test_torch_checkpoint_with_dropout_and_old_style_functions(mesh, reentrant):
     class Triple(torch.autograd.Function):
         @staticmethod
@@ -265,7 +265,7 @@ def test_backward_into_a_closure_is_refused():
 
 @torch.library.custom_op("tests::cube", mutates_args=())
 def cube(x: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(x.numpy() ** 3)
+    return torch.from_numpy(x.cpu().numpy() ** 3).to(x.device)
 
 
 cube.register_fake(lambda x: torch.empty_like(x))
@@ -280,7 +280,7 @@ def shapeless(x: torch.Tensor) -> torch.Tensor:
     return x + 1
 
 
-@on(2)
+@on_both(2)
 def test_custom_ops(mesh):
     w = randn(5, seed=0)
     for mode in MODES:
@@ -295,7 +295,7 @@ def lengths(path, x):
     return [0]
 
 
-@on(2, 3)
+@on_both(2, 3)
 def test_one_plan_serves_every_length_and_ranks_may_differ(mesh):
     params = mlp()
     p = fshard.shard(params, mesh)
@@ -347,7 +347,7 @@ def addresses(tree):
     return [x.data_ptr() for x in torch.utils._pytree.tree_leaves(tree) if x.numel()]
 
 
-@on(*WORLDS)
+@on_both(*WORLDS)
 def test_arguments_change_only_if_donated_and_then_in_place(mesh):
     x = batches(mesh)[mesh.rank]
     for optimizer in (optim.adamw(0.1), optim.sgd(0.1, momentum=0.9)):
@@ -367,7 +367,7 @@ def test_arguments_change_only_if_donated_and_then_in_place(mesh):
         donating(*results, x)
 
 
-@on(2)
+@on_both(2)
 def test_donation_never_overwrites_what_is_still_needed(mesh):
     a, b = randn(4, seed=0), randn(4, seed=1)
 
@@ -401,7 +401,7 @@ def test_donating_shared_memory_and_writing_to_arguments_are_refused():
     assert x.tolist() == [1] * 4
 
 
-@on(2)
+@on_both(2)
 def test_writing_to_a_gathered_weight_is_refused(mesh):
     p = fshard.shard(mlp(), mesh)
     for write in (lambda w: w["layers"][1]["w"][0].zero_(), lambda w: w["gain"].mul_(2)):
@@ -414,7 +414,7 @@ def test_writing_to_a_gathered_weight_is_refused(mesh):
     close(p, mlp(), 0)
 
 
-@on(2)
+@on_both(2)
 def test_a_first_call_in_inference_mode_leaves_training_and_an_average_intact(mesh):
     xs = batches(mesh)
     x, sgd = xs[mesh.rank], optim.sgd(0.5)

@@ -1,16 +1,20 @@
 """The Mean law: a per-rank scalar stands for its mean over ranks."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 from oracle import MODES, autograd, batches, close, dot, mlp, mlp_loss, over, randn, refused
-from pool import WORLDS, on
+from pool import WORLDS, on_both
 from test_round_trip import random_rule
 from torch import func
 
 import fshard
+from fshard.core import native
 
 
-@on(*WORLDS)
+@on_both(*WORLDS, quick="2x2")
 def test_gradients_are_those_of_the_mean_over_ranks(mesh):
     for seed in range(3):
         params, xs = mlp(seed=seed), batches(mesh, seed=seed)
@@ -24,7 +28,7 @@ def test_gradients_are_those_of_the_mean_over_ranks(mesh):
             close(mode(both)(sharded, x), (value, (grads, own)))
 
 
-@on(*WORLDS)
+@on_both(*WORLDS)
 def test_a_ratio_of_sums_has_the_right_gradient(mesh):
     params = mlp()
     xs = [randn(1 + 2 * rank, 5, seed=rank) for rank in range(mesh.size)]
@@ -39,7 +43,7 @@ def test_a_ratio_of_sums_has_the_right_gradient(mesh):
         close(ours, autograd(lambda p: mlp_loss(p, torch.cat(xs)), params))
 
 
-@on(*WORLDS)
+@on_both(*WORLDS)
 def test_local_parts_are_scaled_so_that_whole_values_come_out_right(mesh):
     params, xs = mlp(), batches(mesh)
     sharded, w = fshard.shard(params, mesh), params["layers"][0]["w"]
@@ -84,7 +88,7 @@ COLLECTIVES = {
 }
 
 
-@on(*WORLDS)
+@on_both(*WORLDS, quick=3)
 def test_each_collective_has_its_value_adjoint_tangent_and_batching(mesh):
     for group in dict.fromkeys([mesh, *(mesh[axis] for axis, _ in mesh.axes)]):
         for ours, reference in COLLECTIVES.values():
@@ -112,7 +116,7 @@ def check_collective(mesh, ours, reference):
         close(mode(everything)(x, t), (y, autograd(total, xs)[1][r], dy, torch.stack([y, dy])))
 
 
-@on(3)
+@on_both(3)
 def test_integers_and_booleans_are_summed_exactly(mesh):
     assert fshard.psum(torch.tensor([True, mesh.rank == 0]), mesh).tolist() == [3, 1]
     assert fshard.psum(torch.tensor(2**60 + 1), mesh).item() == 3 * (2**60 + 1)
@@ -124,14 +128,60 @@ def test_integers_and_booleans_are_summed_exactly(mesh):
         fshard.ppermute(torch.ones(4), mesh, [(0, 1), (2, 1)])
 
 
-@on("2x2")
+@on_both(3, 4, quick=4)
+def test_every_dtype_is_summed_by_one_rule_on_every_backend(mesh):
+    """Adding 1 to 256 in bfloat16, or to 2048 in float16, would change nothing."""
+    terms = {
+        torch.bfloat16: (256, 1),
+        torch.float16: (2048, 1),
+        torch.float8_e4m3fn: (16, 1),
+        torch.complex64: (1 + 2j, 3 - 1j),
+        torch.complex128: (1 + 2j, 3 - 1j),
+        torch.int16: (-300, 7),
+        torch.uint16: (40_000, 7),
+        torch.uint32: (2**31, 7),
+        torch.uint64: (2**62, 7),
+    }
+    for (dtype, (large, small)), mode in itertools.product(terms.items(), MODES):
+        total = torch.tensor(large + small * (mesh.size - 1)).to(dtype).item()
+        for holder in (0, mesh.size - 1):
+            x = torch.tensor([large if mesh.rank == holder else small] * mesh.size).to(dtype)
+            for collective, count in ((fshard.psum, mesh.size), (fshard.psum_scatter, 1)):
+                found = mode(collective)(x, mesh)
+                assert (found.dtype, found.tolist()) == (dtype, [total] * count)
+
+
+@on_both(3, quick=3)
+def test_a_partial_permutation_may_be_a_meshs_first_collective(mesh):
+    received = fshard.ppermute(torch.full((2,), mesh.rank + 1.0), mesh, [(0, 1)])
+    assert received.tolist() == [mesh.rank == 1] * 2
+
+
+@on_both(3, quick=3)
+def test_all_to_all_by_the_backends_own_kernel(mesh):
+    """As among many ranks."""
+
+    def on_rows(dim):
+        return (
+            lambda x, mesh: fshard.all_to_all(
+                x.t() if dim else x.contiguous(), mesh, split_dim=dim
+            ),
+            lambda xs, r: torch.cat([(x.t() if dim else x).chunk(3, dim)[r] for x in xs]),
+        )
+
+    with mock.patch.object(native, "FEW_RANKS", 1):
+        for ours, reference in (COLLECTIVES["all_to_all"], on_rows(0), on_rows(1)):
+            check_collective(mesh, ours, reference)
+
+
+@on_both("2x2")
 def test_shapes_may_differ_between_the_lines_of_a_submesh(mesh):
     x = torch.ones(1 + mesh["replicate"].rank)
     for mode in MODES:
         close(mode(fshard.psum)(x, mesh["shard"]), 2 * x)
 
 
-@on(2, "2x2")
+@on_both(2, "2x2")
 def test_replicas_share_the_draws_of_a_map(mesh):
     sharded = fshard.shard(mlp(), mesh)
     torch.manual_seed(mesh.rank)
@@ -141,7 +191,7 @@ def test_replicas_share_the_draws_of_a_map(mesh):
         fshard.shard(noise, mesh)  # This raises if ranks differ.
 
 
-@on(2)
+@on_both(2)
 def test_aux_stays_per_rank_and_an_unused_parameter_gets_zeros(mesh):
     params, xs = mlp() | {"unused": randn(3, seed=0)}, batches(mesh)
 

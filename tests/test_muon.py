@@ -2,7 +2,7 @@ import functools
 
 import pytest
 import torch
-from pool import WORLDS, on
+from pool import WORLDS, on_both
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -37,21 +37,27 @@ def follow_torch(place, *, jit, lr=0.05, steps=3, **settings):
         twin.param_groups[0]["lr"] = lr(number) if callable(lr) else lr
         twin.step()
         params, moments = step(params, place(grads), moments)
-    assert_close(fshard.gather(params), theirs, rtol=1e-12, atol=1e-12)
+    assert_close(fshard.gather(params), theirs, rtol=1e-12, atol=1e-12, check_device=False)
     buffers = {name: twin.state[x]["momentum_buffer"] for name, x in theirs.items()}
-    assert_close(fshard.gather(moments["momentum_buffer"]), buffers, rtol=1e-12, atol=1e-12)
+    assert_close(
+        fshard.gather(moments["momentum_buffer"]),
+        buffers,
+        rtol=1e-12,
+        atol=1e-12,
+        check_device=False,
+    )
     assert moments["step"] == steps
     return params, moments
 
 
 @pytest.mark.parametrize("jit", [False, True])
-@on(*WORLDS)
+@on_both(*WORLDS)
 def test_uneven_matrices_get_torchs_whole_matrix_update(mesh, jit):
     follow_torch(functools.partial(fshard.shard, mesh=mesh), jit=jit)
 
 
 @pytest.mark.parametrize(("rule", "jit"), [("mixed", True), ("both", False)])
-@on("2x2")
+@on_both("2x2")
 def test_the_update_does_not_depend_on_how_a_matrix_is_cut(mesh, rule, jit):
     follow_torch(functools.partial(fshard.shard, mesh=mesh, rule=RULES[rule]), jit=jit)
 
@@ -71,7 +77,7 @@ def test_each_setting_means_what_it_does_in_torch(settings):
 
 
 @pytest.mark.parametrize("jit", [False, True])
-@on(2)
+@on_both(2)
 def test_shards_on_disk_are_updated_and_stay_there(mesh, jit, tmp_path):
     def place(tree):
         return fshard.to_disk(fshard.shard(tree, mesh), tmp_path)
@@ -81,7 +87,7 @@ def test_shards_on_disk_are_updated_and_stay_there(mesh, jit, tmp_path):
         assert x.local.untyped_storage().filename.startswith(str(tmp_path))
 
 
-@on(3, "2x2")
+@on_both(3, "2x2")
 def test_ranks_share_the_orthogonalisation_equally(mesh):
     def flops(params):
         muon = optim.muon()
@@ -93,7 +99,7 @@ def test_ranks_share_the_orthogonalisation_equally(mesh):
     assert flops(fshard.shard(whole, mesh)) * mesh.size == flops(whole) > 0
 
 
-@on(3, "2x2")
+@on_both(3, "2x2")
 def test_a_step_can_be_differentiated_though_some_ranks_own_no_matrix(mesh):
     muon, start, grads, aim = optim.muon(0.5, ns_steps=1), *(draw({"w": (7, 5)}) for _ in range(3))
 

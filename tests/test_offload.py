@@ -2,13 +2,16 @@ import gc
 import os
 import resource
 import signal
+from unittest import mock
 
+import pytest
 import torch
 from oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, refused
-from pool import on
+from pool import on, on_both
 
 import fshard
 from fshard import optim
+from fshard.core import transfers
 
 
 def train(mesh, mode, place_params, place_moments):
@@ -30,7 +33,7 @@ def places(tree):
     return [(w.layout.rest, w.local.untyped_storage().filename is not None) for w in leaves]
 
 
-@on(1, 2, "2x2")
+@on_both(1, 2, "2x2")
 def test_each_leaf_and_its_moments_rest_where_they_were_put(mesh, tmp_path):
     def nowhere(tree):
         return tree
@@ -52,7 +55,7 @@ def test_each_leaf_and_its_moments_rest_where_they_were_put(mesh, tmp_path):
             assert places(moments["exp_avg"]) == places(place_moments(place(start)))
 
 
-@on(2)
+@on_both(2)
 def test_offload_composes_with_torch_func(mesh, tmp_path):
     params, direction, xs = mlp(), mlp(seed=5), batches(mesh)
     p, v = fshard.to_disk(fshard.shard((params, direction), mesh), tmp_path)
@@ -62,7 +65,7 @@ def test_offload_composes_with_torch_func(mesh, tmp_path):
         close(mode(lambda p, v: torch.func.jvp(gradient, (p,), (v,)))(p, v), expected)
 
 
-@on(1)
+@on_both(1)
 def test_files_last_as_long_as_their_shards(mesh, tmp_path):
     for mode in MODES:
         state = train(mesh, mode, lambda p: fshard.to_disk(p, tmp_path / "new"), lambda m: m)
@@ -73,7 +76,7 @@ def test_files_last_as_long_as_their_shards(mesh, tmp_path):
         assert not os.listdir(tmp_path / "new")
 
 
-@on(2)
+@on_both(2)
 def test_a_resting_shard_that_reaches_fsdp_is_named(mesh, tmp_path):
     p, x = fshard.shard(mlp(), mesh), batches(mesh)[0]
     for rest in (fshard.to_host, lambda w: fshard.to_disk(w, tmp_path)):
@@ -84,7 +87,7 @@ def test_a_resting_shard_that_reaches_fsdp_is_named(mesh, tmp_path):
         fshard.to_host(mlp())
 
 
-@on(2)
+@on_both(2)
 def test_a_directory_that_is_unusable_or_full_leaves_the_parameters_intact(mesh, tmp_path):
     params, xs, sgd = mlp(), batches(mesh), optim.sgd(1.0)
     p, blocked = fshard.shard(params, mesh), tmp_path / f"file{mesh.rank}"
@@ -93,6 +96,7 @@ def test_a_directory_that_is_unusable_or_full_leaves_the_parameters_intact(mesh,
         fshard.to_disk(p, blocked / "below")
     p = fshard.to_disk(p, tmp_path)
     moments = sgd.init(p)
+    close(p, params, 0)  # This makes the group, through a file that must not meet the limit.
 
     def step(p, moments, x):
         return sgd.step(p, fshard.grad(fshard.offload(fshard.fsdp(mlp_loss)))(p, x), moments)
@@ -111,3 +115,53 @@ def test_a_directory_that_is_unusable_or_full_leaves_the_parameters_intact(mesh,
         close(p, params, 0)
     grads = autograd(over(mlp_loss, xs), params)[1]
     close(run(p, moments, xs[mesh.rank])[0], fshard.tree.map(torch.sub, params, grads))
+
+
+def blocks_in_a_step(mesh, depth, mode, place, microbatches):
+    """How often the host waits for the simulated GPU."""
+    from simulator import streams
+
+    loss, adamw = fshard.offload(fshard.fsdp(mlp_loss)), optim.adamw(optim.warmup_cosine(1, 1, 9))
+    optimizer = optim.loss_scaled(adamw, max_norm=1) if microbatches == 1 else adamw
+    gradient = fshard.accumulate(loss, 2) if microbatches == 2 else fshard.value_and_grad(loss)
+
+    def step(p, moments, x):
+        return optimizer.step(p, optim.clip_by_global_norm(gradient(p, x)[1], 1)[0], moments)
+
+    p, x = fshard.shard(mlp(depth), mesh), batches(mesh)[mesh.rank]
+    run = mode(step, donate=(0, 1), schedule=fshard.Schedule(bucket_bytes=0))
+    state = run(place[0](p), optimizer.init(place[1](p)), x)
+    streams.syncs.clear()
+    run(*state, x)
+    return streams.syncs.total()
+
+
+@pytest.mark.parametrize(
+    "where",
+    ["host host", "disk disk", "device host", pytest.param("host device", marks=pytest.mark.long)],
+)
+@on("sim 2")
+def test_the_host_waits_for_the_gpu_a_few_times_however_many_leaves_there_are(
+    mesh, where, tmp_path
+):
+    places = {"device": lambda t: t, "host": fshard.to_host}
+    place = [places.get(name, lambda t: fshard.to_disk(t, tmp_path)) for name in where.split()]
+    for mode in MODES:
+        for microbatches in (1, 2):
+            few, many = (blocks_in_a_step(mesh, n, mode, place, microbatches) for n in (1, 4))
+            assert 0 < few == many <= 12, (mode, microbatches, few, many)
+
+
+@on("sim 2")
+def test_shards_on_disk_pass_through_a_bounded_amount_of_pinned_memory(mesh, tmp_path):
+    def settle(real=transfers.settle):
+        staged.append(transfers._unsettled.staged_bytes)
+        real()
+
+    params, xs, staged = mlp(12), batches(mesh), []
+    p, loss = fshard.to_disk(fshard.shard(params, mesh), tmp_path), fshard.fsdp(mlp_loss)
+    step = fshard.jit(fshard.grad(fshard.offload(loss)), schedule=fshard.Schedule(bucket_bytes=0))
+    with mock.patch.multiple(transfers, STAGED_BYTES=500, settle=settle):
+        grads = step(p, xs[mesh.rank])
+    close(grads, autograd(over(mlp_loss, xs), params)[1])
+    assert 500 < max(staged) <= 500 + 120 < sum(staged) / 4

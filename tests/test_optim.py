@@ -4,7 +4,7 @@ import optree
 import pytest
 import torch
 from oracle import MODES, autograd, close, randn, refused
-from pool import WORLDS, on
+from pool import WORLDS, on_both
 from test_jit import counted
 from test_round_trip import random_tree
 
@@ -27,7 +27,7 @@ def tree_of(seed):
 
 
 @pytest.mark.parametrize(("make", "twin", "options"), TWINS)
-@on(1, 4, "2x2")
+@on_both(1, 4, "2x2")
 def test_optimizers_and_clipping_follow_torch_on_awkward_shapes(mesh, make, twin, options):
     leaves = optree.tree_map(lambda w: w.clone().requires_grad_(), tree_of(0))
     theirs, norms = twin(leaves.values(), lr=1, **options), []
@@ -74,7 +74,7 @@ def test_a_step_of_adamw_can_be_differentiated():
     assert fshard.grad(after)(grad * 0).isfinite().all()
 
 
-@on(*WORLDS)
+@on_both(*WORLDS)
 def test_an_inf_in_one_shard_reaches_every_ranks_norm(mesh):
     grads = tree_of(0)
     grads["t3"][-1, 0] = math.inf
@@ -82,7 +82,7 @@ def test_an_inf_in_one_shard_reaches_every_ranks_norm(mesh):
         assert not mode(optim.clip_by_global_norm)(fshard.shard(grads, mesh), 1.0)[1].isfinite()
 
 
-@on(2)
+@on_both(2)
 def test_trees_that_do_not_match_are_refused(mesh):
     p, adamw = fshard.shard({"a": torch.ones(4), "b": torch.ones(4, 2)}, mesh), optim.adamw()
     moments = adamw.init(p)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from pool import on
+from pool import on_both
 from torch.testing import assert_close
 
 import fshard
@@ -25,7 +25,7 @@ def by_path():
 
 
 @pytest.mark.parametrize("jit", [False, True])
-@on(3, "2x2")
+@on_both(3, "2x2")
 def test_groups_follow_torchs_optimizers_and_parameter_groups(mesh, jit):
     start = draw()
     theirs = {name: x.clone().requires_grad_() for name, x in start["net"].items()}
@@ -44,18 +44,18 @@ def test_groups_follow_torchs_optimizers_and_parameter_groups(mesh, jit):
         for twin in twins:
             twin.step()
         params, moments = step(params, fshard.shard(grads, mesh), moments)
-    assert_close(fshard.gather(params)["net"], theirs, rtol=1e-10, atol=1e-10)
+    assert_close(fshard.gather(params)["net"], theirs, rtol=1e-10, atol=1e-10, check_device=False)
     assert moments["step"] == 3
     assert set(moments["groups"]["none"]["exp_avg"]) == {"net.bias", "net.scale"}
 
 
-@on(2)
+@on_both(2)
 def test_loss_scaling_skips_a_step_in_every_group(mesh):
     optimizer, start, grads = optim.loss_scaled(by_path()), draw(), draw()
     grads["net"]["bias"][0] = torch.inf
     params = fshard.shard(start, mesh)
     params, moments = optimizer.step(params, fshard.shard(grads, mesh), optimizer.init(params))
-    assert_close(fshard.gather(params), start, rtol=0, atol=0)
+    assert_close(fshard.gather(params), start, rtol=0, atol=0, check_device=False)
     assert moments["skipped"] == 1
     assert moments["inner"]["step"] == moments["inner"]["groups"]["muon"]["step"] == 0
 

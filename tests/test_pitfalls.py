@@ -20,7 +20,7 @@ from oracle import (
     planned,
     randn,
 )
-from pool import on, run
+from pool import on_both, run
 
 import fshard
 from fshard import Schedule
@@ -35,7 +35,7 @@ def with_frozen_trunk(params, x):
 
 
 @pytest.mark.parametrize("prefetch", [0, 1, 2, math.inf])
-@on(2)
+@on_both(2, quick=2)
 def test_prefetching_across_no_grad_cuts_no_weight_off_from_its_gradient(mesh, prefetch):
     params, xs = mlp(4), batches(mesh)
     p, expected = fshard.shard(params, mesh), autograd(over(with_frozen_trunk, xs), params)
@@ -79,9 +79,10 @@ def evaluate_first(mesh):
     return step.plan(p, x, True)
 
 
-def test_evaluating_first_leaves_the_order_of_prefetch_alone():
-    fresh = train_or_evaluate().plan(planned(mlp(), 2), randn(4, 5, seed=0), True)
-    plan = run(2, evaluate_first)[0]
+@pytest.mark.parametrize(("world", "device"), [(2, "cpu"), ("sim 2", "meta")])
+def test_evaluating_first_leaves_the_order_of_prefetch_alone(world, device):
+    fresh = train_or_evaluate().plan(planned(mlp(), 2, device), randn(4, 5, seed=0), True)
+    plan = run(world, evaluate_first)[0]
     assert plan == fresh and str(plan) == str(fresh)
 
 
@@ -92,7 +93,7 @@ def in_remat_blocks(params, x, wrap=fshard.remat):
 
 
 @pytest.mark.parametrize("compile", [False, True])
-@on(2)
+@on_both(2)
 def test_recomputed_blocks_compile_and_share_one_gather_with_their_backward(mesh, compile):
     params, xs = mlp(6), batches(mesh)
     p, schedule = fshard.shard(params, mesh), Schedule(bucket_bytes=480)
@@ -107,10 +108,11 @@ def test_recomputed_blocks_compile_and_share_one_gather_with_their_backward(mesh
         step(p, xs[mesh.rank])
     events = [event.name for event in profile.events()]
     assert any("Compiled" in name for name in events) == compile
-    assert compile or events.count("aten::tanh") == 12
+    kernels = 2 if mesh.device.type == "cuda" else 1  # The simulator's calls the CPU's.
+    assert compile or events.count("aten::tanh") == 12 * kernels
 
 
-@on(2)
+@on_both(2, quick=2)
 def test_casting_inputs_keeps_their_gradients(mesh):
     params, stem = mlp(dtype=torch.float32), randn(5, 5, seed=3, dtype=torch.float32)
     xs, ids = batches(mesh, dtype=torch.float32), torch.tensor([257, 258, 259, 256])
@@ -161,7 +163,7 @@ def accumulating(cast, reduce):
 @pytest.mark.parametrize("cast", CASTS)
 @pytest.mark.parametrize("reduce", ["each", "once"])
 @pytest.mark.parametrize("rest", ["none", "host", "disk"])
-@on(2)
+@on_both(2)
 def test_accumulation_is_right_under_every_offload_cast_and_schedule(
     mesh, rest, reduce, cast, tmp_path
 ):

@@ -5,6 +5,7 @@ import pytest
 
 from fshard.cli import decoder, plan_models
 from fshard.cli.main import main
+from fshard.plan.hardware import GPUS, Cluster
 
 LLAMA = {
     "model_type": "llama",
@@ -90,3 +91,33 @@ def test_a_malformed_number_is_a_usage_error(capsys, word):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", word])
     assert "is not a" in capsys.readouterr().err
+
+
+def test_hardware_brings_a_gpus_kernels_buckets_and_links(capsys, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+    (config := tmp_path / "config.json").write_text(json.dumps(LLAMA | sizes))
+
+    def report(*words):
+        assert main(["plan", "--json", f"--model={config}", "--length=16384", *words]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    cpu, h100, h200, a100 = report(), *(report(f"--hardware={x}") for x in ("h100", "h200", "a100"))
+    assert h100["peak_bytes"] < 16384**2 * 8  # Less than the attention scores alone would take.
+    assert len(h100["plan"]["collectives"]) < len(cpu["plan"]["collectives"]) / 2
+    scalars = [c for c in h100["plan"]["collectives"] if c["kind"] == "all_reduce"]
+    assert len(scalars) == 2  # The loss, and the norm for clipping.
+    assert h200["estimate"]["seconds"] < h100["estimate"]["seconds"] < a100["estimate"]["seconds"]
+    slow = report("--hardware=h100", "--bandwidth=1GB")["estimate"]
+    assert slow["bandwidth"] == 1e9 and slow["waiting"] > 10 * h100["estimate"]["waiting"]
+
+
+def test_a_ring_is_slower_between_hosts_and_its_latency_grows_with_its_ranks():
+    def simple(names, **axes):
+        return Cluster(GPUS["h100"], tuple(axes.items())).rings(names)[-1]
+
+    assert simple(["shard"], shard=8) == pytest.approx((8.4e-6 + 7 * 3.4e-6, 390e9))
+    latency, rate = simple(["shard"], shard=1024)
+    assert latency == pytest.approx(8.4e-6 + 896 * 3.4e-6 + 127 * 14e-6)
+    assert 0.68 < rate / 390e9 < 0.87
+    assert simple(["shard"], replicate=128, shard=8) == simple(["shard"], shard=8)
+    assert simple(["replicate"], replicate=128, shard=8)[1] < 50e9  # One adapter on each host.

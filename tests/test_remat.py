@@ -7,7 +7,7 @@ import pytest
 import torch
 from live import Allocations
 from oracle import MODES, autograd, batches, close, eager, layer, mlp, over, randn, refused
-from pool import on
+from pool import on_both
 from torch import func, nn
 
 import fshard
@@ -29,7 +29,7 @@ def stacked(block):
     return loss
 
 
-@on(1, 3, "2x2")
+@on_both(1, 3, "2x2")
 def test_masks_gradients_and_later_draws_are_unchanged(mesh):
     params, xs = mlp(), batches(mesh)
 
@@ -69,7 +69,7 @@ def test_activations_inside_a_block_are_not_kept(mode, gradient):
     assert kept(fshard.remat) <= 2 * 12 + 4 * 6 < 6 * 12 <= kept(eager)
 
 
-@on(2)
+@on_both(2)
 def test_higher_derivatives_and_batching(mesh):
     params, direction, xs = mlp(2), mlp(2, seed=3), batches(mesh)
     p, v = fshard.shard((params, direction), mesh)
@@ -103,7 +103,7 @@ class State:
     step: int
 
 
-@on(2)
+@on_both(2)
 def test_two_passes_dataclasses_and_writes_to_a_returned_view(mesh):
     params, xs = mlp(), batches(mesh)
 
@@ -221,9 +221,9 @@ class Net(nn.Module):
 
 
 @pytest.mark.parametrize("how", ["blocks", "whole"])
-@on(2)
+@on_both(2)
 def test_batch_norm_dropout_and_python_state_in_a_modules_blocks(mesh, how):
-    model, xs = Net().double(), batches(mesh)
+    model, xs = Net().double().to(mesh.device), batches(mesh)
     twins = [copy.deepcopy(model) for _ in xs]
     for rank, twin in enumerate(twins):
         torch.manual_seed(rank)

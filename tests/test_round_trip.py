@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import pickle
 import random
 
@@ -9,10 +10,10 @@ import optree
 import pytest
 import torch
 from oracle import MODES, autograd, close, randn, refused
-from pool import WORLDS, on
+from pool import WORLDS, on_both, run
 
 import fshard
-from fshard.core import exchange, native, nearby
+from fshard.core import exchange, nearby
 
 SHAPES = [(), (2,), (1, 5), (5, 3), (0, 4), (4, 0), (8, 2), (3, 2, 5), (7,)]
 DTYPES = [
@@ -45,11 +46,20 @@ def same_bits(ours, expected):
         assert ours[name].tolist() == x.tolist(), name
 
 
-@pytest.mark.parametrize("wire", ["shared", "packed", "direct", "native"])
-@on(*WORLDS)
-def test_gather_undoes_shard_and_scatter_is_the_mean(mesh, wire):
+@pytest.mark.parametrize(
+    ("world", "wire"),
+    [
+        *itertools.product(WORLDS, ["shared", "packed", "direct"]),
+        *((f"sim {world}", "native") for world in (1, 2, 3, 4, "2x2")),
+        pytest.param("sim 3x3", "native", marks=pytest.mark.long),
+    ],
+)
+def test_gather_undoes_shard_and_scatter_is_the_mean(world, wire):
+    run(world, round_trips, wire)
+
+
+def round_trips(mesh, wire):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "is_preferred", lambda mesh: wire == "native")
         patch.setattr(nearby, "MOST_BYTES", 2**20 if wire == "shared" else -1)
         patch.setattr(exchange, "DIRECT_BYTES", 1 if wire == "direct" else 2**20)
         for seed in range(4):
@@ -72,7 +82,7 @@ def test_gather_undoes_shard_and_scatter_is_the_mean(mesh, wire):
             assert [x._version for x in operands] == versions
 
 
-@on(2, 3, "2x2")
+@on_both(2, 3, "2x2")
 def test_a_bucket_of_small_even_tensors_takes_the_same_values(mesh):
     def rule(path, x):
         return {axis: int(path) - 1 for axis, _ in mesh.axes}
@@ -85,7 +95,7 @@ def test_a_bucket_of_small_even_tensors_takes_the_same_values(mesh):
     close(fshard.scatter(trees[mesh.rank], sharded), mean)
 
 
-@on(*WORLDS)
+@on_both(*WORLDS)
 def test_parts_are_torch_chunks_in_storage_of_their_own(mesh):
     tree, line = random_tree(0), mesh["shard"]
     for name, x in fshard.shard(tree, mesh).items():
@@ -98,7 +108,7 @@ def test_parts_are_torch_chunks_in_storage_of_their_own(mesh):
         assert not part.numel() or x.local.data_ptr() != part.data_ptr()
 
 
-@on(3)
+@on_both(3)
 def test_a_narrow_mean_does_not_overflow_on_the_way(mesh):
     big = {"cut": torch.full((5,), 6e4, dtype=torch.half), "scalar": torch.tensor(6e4).half()}
     close(fshard.scatter(big, fshard.shard(big, mesh)), big, 0)
@@ -113,7 +123,7 @@ class Block:
     bias: torch.Tensor | None = None
 
 
-@on(2)
+@on_both(2)
 def test_every_kind_of_container_is_a_tree(mesh):
     a, b, c = (randn(3, 2, seed=i) for i in range(3))
     seen = []
@@ -134,7 +144,7 @@ def test_every_kind_of_container_is_a_tree(mesh):
             assert grads["z"][0].bias is None
 
 
-@on(2)
+@on_both(2)
 def test_sharded_is_an_immutable_node_of_both_pytrees(mesh):
     whole = randn(5, 3, seed=0)
     x = fshard.shard(whole, mesh)
@@ -150,14 +160,14 @@ def test_sharded_is_an_immutable_node_of_both_pytrees(mesh):
         fshard.gather(copy)
 
 
-@on(2)
+@on_both(2)
 def test_a_mask_built_from_ndim_is_the_same_after_sharding(mesh):
     tree = random_tree(0)
     mask = {name: x.ndim > 1 for name, x in tree.items()}
     assert fshard.tree.map(lambda x: x.ndim > 1, fshard.shard(tree, mesh)) == mask
 
 
-@on(4)
+@on_both(4)
 def test_awkward_shapes_get_their_gradients(mesh):
     tree = random_tree(3, [torch.float64])
 
@@ -171,7 +181,7 @@ def test_awkward_shapes_get_their_gradients(mesh):
         )
 
 
-@on(2)
+@on_both(2)
 def test_bad_input_names_the_leaf(mesh):
     w = torch.ones(4, 2)
     with refused('"a.w"', "no axis 'model'"):

@@ -69,6 +69,12 @@ def overflowing_at_first(mesh, *words):
         (2, "--remat --microbatches 2 --offload host", 1e-6),
         (2, "--precision bf16 --offload disk", 1e-3),
         (2, "--precision fp16 --microbatches 3", 1e-4),
+        ("sim 2", "--remat --microbatches 2 --offload host", 1e-6),
+        ("sim 2", "--precision bf16 --offload disk", 1e-3),
+        pytest.param("sim 1", "", 1e-6, marks=pytest.mark.long),
+        pytest.param("sim 4", "", 1e-6, marks=pytest.mark.long),
+        pytest.param("sim 2", "--precision fp16 --microbatches 3", 1e-4, marks=pytest.mark.long),
+        pytest.param("sim 3", "--precision fp16 --offload host", 1e-4, marks=pytest.mark.long),
         pytest.param(2, "--compile --remat --microbatches 3", 1e-5, marks=pytest.mark.long),
     ],
 )

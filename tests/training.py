@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pool
+import tokenizers
 import torch
+import transformers
 
 import fshard
 from fshard.cli import loop, train
@@ -99,6 +101,21 @@ def wait_for_step(process, metrics, step):
         assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def save_tiny_llama(folder):
+    """A model with grouped heads, and a tokenizer that gives each byte a token."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    bytewise = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(use_regex=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 256}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
 
 
 def plain_losses(logits, parameters, batches, rates):

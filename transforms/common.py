@@ -84,8 +84,10 @@ def pull_back(
 
     with torch.inference_mode(False), torch.enable_grad(), holding_value(_differentiating, True):
         inputs = [x.view_as(x) if nested and x.requires_grad else _fresh_leaf(x) for x in xs]
-        loss, aux = fn(*inputs)
-        grads = _backward(loss, inputs, seed, nested)
+        # What backward runs again, such as `remat`, must see our context variables.
+        with torch.autograd.set_multithreading_enabled(False):
+            loss, aux = fn(*inputs)
+            grads = _backward(loss, inputs, seed, nested)
     return (loss, aux, grads) if nested else (loss.detach(), [x.detach() for x in aux], grads)
 
 

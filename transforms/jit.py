@@ -17,14 +17,14 @@ from fshard.core import wire
 from fshard.core.agree import Fact, agree, digest, report_failure
 from fshard.core.errors import FshardError, leaf
 from fshard.core.linear import is_traced
-from fshard.core.mesh import Job
+from fshard.core.mesh import Job, Mesh
 from fshard.core.perform import REMEDY
 from fshard.core.recording import recorder
 from fshard.core.sharded import mark_donated
 from fshard.plan import aliasing, execute
 from fshard.plan.flow import Flow
 from fshard.plan.pipeline import arrange
-from fshard.plan.plan import Plan, facts, summarize
+from fshard.plan.plan import Plan, facts, meshes, summarize
 from fshard.plan.record import Recording, record
 from fshard.plan.schedule import Schedule
 from fshard.plan.signature import Arguments, Dynamic
@@ -58,6 +58,7 @@ class _Planned:
     plan: Plan
     executable: execute.Executable
     jobs: dict[Job, None]
+    meshes: tuple[Mesh, ...]
     facts: list[Fact]
     digest: bytes
     donated: tuple[int, ...]
@@ -110,6 +111,7 @@ class Jitted(Generic[P, R]):
             begun = wire.progress(job)
             known = digest([begun, trees, ("the plan", planned.digest.hex())])
             agree(job.whole, itertools.chain([begun], planned.facts, [trees]), _REMEDY, known=known)
+        wire.connect(planned.meshes)
         return cast(R, self._run(planned, arguments))
 
     def _run(self, planned: _Planned, arguments: Arguments) -> Any:
@@ -156,9 +158,8 @@ class Jitted(Generic[P, R]):
             executable = execute.Executable(program, compiled=self._compiled)
         told = facts(program)
         plan = summarize(program)
-        return _Planned(
-            recording, plan, executable, jobs, told, digest(told), donated, frozenset(changed)
-        )
+        agreement = jobs, meshes(program), told, digest(told)
+        return _Planned(recording, plan, executable, *agreement, donated, frozenset(changed))
 
     def _warn_of_changes(self, key: _Key, arguments: Arguments) -> None:
         alike, variants = [k for k in self._plans if k[0] == key[0]], len(self._plans[key])

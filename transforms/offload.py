@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from fshard.core import pytree
 from fshard.core.errors import FshardError
-from fshard.core.gather import fetch, is_sharded, put_to_rest
+from fshard.core.gather import fetch, is_sharded, relocated
 from fshard.core.layout import Rest
 from fshard.core.pytree import Tree
 from fshard.core.recording import recorder
@@ -34,12 +34,17 @@ def _move(tree: Tree, rest: Rest) -> Tree:
     if not any(map(is_sharded, leaves)) and any(is_array(x) and x.ndim for x in leaves):
         raise FshardError("Only Sharded leaves can be offloaded. Call fshard.shard first.")
 
-    def move(x: Sharded) -> Sharded:
-        if x.layout.mesh.job.abstract and recorder.get() is None:
-            return Sharded(x.stored, x.layout.resting(rest))
-        return put_to_rest([x.layout.resting(rest)], [x.stored])[0]
+    def is_abstract(x: object) -> bool:
+        return isinstance(x, Sharded) and x.layout.mesh.job.abstract and recorder.get() is None
 
-    return pytree.replace(tree, is_sharded, lambda chosen: map(move, chosen))
+    tree = pytree.replace(
+        tree, is_abstract, lambda xs: [Sharded(x.stored, x.layout.resting(rest)) for x in xs]
+    )
+    return pytree.replace(
+        tree,
+        lambda x: is_sharded(x) and not is_abstract(x),
+        lambda xs: relocated(xs, [rest] * len(xs)),
+    )
 
 
 def offload(f: Callable[..., R]) -> Callable[..., R]:

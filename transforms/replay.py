@@ -10,6 +10,7 @@ from torch import Tensor
 from fshard.core import private, pytree, watch
 from fshard.core.errors import FshardError
 from fshard.core.gather import before_use
+from fshard.core.generators import generator_states, set_generators
 from fshard.core.sharded import is_array, stored
 from fshard.transforms.common import holding_value
 
@@ -22,7 +23,7 @@ class Replay:
 
     def __init__(self, fn: Callable[..., Any], name: str) -> None:
         self._fn, self._name = fn, name
-        self._generators = _generator_states()
+        self._generators = generator_states()
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in _DEVICES
@@ -60,8 +61,8 @@ class Replay:
     @contextlib.contextmanager
     def _as_at_first(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.callback(_set_generators, _generator_states())
-            _set_generators(self._generators)
+            stack.callback(set_generators, generator_states())
+            set_generators(self._generators)
             undo: list[tuple[Tensor, Tensor]] = []
             stack.callback(_restore, undo)
             with private.no_transforms(), torch.no_grad():
@@ -104,19 +105,6 @@ def _restore(log: Sequence[tuple[Tensor, Tensor]]) -> None:
     with private.no_transforms(), torch.no_grad():
         for x, contents in reversed(log):
             x.data.copy_(contents)
-
-
-def _generator_states() -> list[tuple[torch.Generator, Tensor]]:
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-    with private.no_transforms():
-        return [(generator, generator.get_state()) for generator in generators]
-
-
-def _set_generators(states: Sequence[tuple[torch.Generator, Tensor]]) -> None:
-    for generator, state in states:
-        generator.set_state(state)
 
 
 def _traces(result: Any) -> list[Tensor]:

@@ -4,7 +4,6 @@ No file that the published manifest names is ever changed or removed, so a write
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
@@ -83,6 +82,12 @@ def _publish(folder: Path, contents: Manifest) -> None:
 @contextlib.contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
     """Keeps other writers out of `folder`, and clears it of unused files before and after."""
+    try:
+        import fcntl
+    except ImportError:
+        raise FshardError(
+            "save locks and syncs a directory, which takes Linux or macOS. On Windows, use WSL."
+        ) from None
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)

@@ -26,7 +26,7 @@ from fshard.cli.learner import Learner, Outcome, State
 from fshard.cli.settings import Settings, flag
 from fshard.cli.text import read_documents
 from fshard.core import pytree
-from fshard.core.agree import agree, share, together
+from fshard.core.agree import agree, on_any_rank, share, together
 from fshard.core.errors import FshardError
 from fshard.core.pytree import Tree
 from fshard.plan.render import size
@@ -59,7 +59,7 @@ def train(mesh: Mesh, settings: Settings) -> int:
                 show(step, outcome.loss, speed)
                 skips = _count_skips(run, step, outcome, skips)
                 # Each rank gets its signal at its own time, or none at all.
-                if any(share(mesh, terminated.is_set())):
+                if on_any_rank(mesh, "a request to stop", terminated.is_set()):
                     return _stop(run, state, step)
                 if settings.out and (step % settings.save_every == 0 or step == settings.steps):
                     _save(run, state, step)
@@ -85,8 +85,8 @@ def _prepare(mesh: Mesh, settings: Settings) -> tuple[_Run, State, int]:
         documents = read_documents(settings.data, settings.field)
     record = {**settings.decisive(), "the data's checksum": _checksum(documents)}
     _agree_on(mesh, settings, record)
-    restarted = any(share(mesh, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"))
-    resume = settings.resume or restarted
+    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    resume = on_any_rank(mesh, "a restart", restarted) or settings.resume
     found = settings.out is not None and folder.claim(settings.out, record, mesh, resume=resume)
 
     model, params, frozen = (pretrained if settings.model else built_in)(settings, mesh)
@@ -132,7 +132,7 @@ def _checksum(documents: list[str]) -> str:
 
 def _agree_on(mesh: Mesh, settings: Settings, record: dict[str, Any]) -> None:
     """Under torchrun, each host has a command line and a copy of the data of its own."""
-    local = ("data", "ranks", "offload_dir", "metrics")
+    local = ("data", "ranks", "device", "timeout", "offload_dir", "metrics")
     flags = {flag(k): x for k, x in dataclasses.asdict(settings).items() if k not in local}
     facts = [(name, str(value)) for name, value in (flags | record).items()]
     agree(mesh, facts, "Give every host the same flags and the same data.")

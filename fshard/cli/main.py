@@ -2,11 +2,11 @@
 
 import argparse
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
 from fshard.core.errors import FshardError, PeerError, RankError
+from fshard.core.launchers import local_rank
 
 _COMMANDS = {
     "train": "train a language model on a text file",
@@ -28,8 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = module.run(options)
     except FshardError as error:
-        # Under torchrun each rank gets here with the same error, unless one has gone.
-        if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, PeerError):
+        # Under a launcher each rank gets here with the same error, unless one has gone.
+        if not local_rank() or isinstance(error, PeerError):
             brief = error.brief if isinstance(error, RankError) else None
             print(f"fshard: {brief or error}", file=sys.stderr)
         return 1

@@ -1,6 +1,7 @@
 """`fshard plan`: a training step for any number of ranks, with no weights and no processes."""
 
 import argparse
+import dataclasses
 import json
 import math
 import re
@@ -11,11 +12,14 @@ from fshard.cli import plan_fit, plan_models
 from fshard.cli.plan_fit import Choice
 from fshard.cli.plan_step import PRECISIONS, Workload
 from fshard.core.errors import FshardError
-from fshard.core.mesh import abstract_mesh
-from fshard.plan import render, timeline
+from fshard.core.mesh import Mesh, abstract_mesh
+from fshard.plan import picture, render, timeline
+from fshard.plan.hardware import GPUS, Cluster
 from fshard.plan.render import size
 from fshard.plan.schedule import Schedule
-from fshard.plan.timeline import duration
+from fshard.plan.timeline import Machine, Rates, Timeline, duration
+
+_RATES = Rates(flops=4e14, bandwidth=5e10, latency=3e-5)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, type=kind, default=default, help=shown, **more)
 
     add("--model", str, None, "a Hugging Face name, folder or config file (default: built-in)")
+    add("--hardware", str.lower, None, "plan for hosts of eight such GPUs", choices=list(GPUS))
     add("--ranks", _count, 8, "ranks in all")
     add("--replicas", _count, 1, "groups of ranks that each hold a whole copy: hybrid sharding")
     add("--batch", _count, 1, "sequences per rank")
@@ -31,12 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", str, "bf16", "of computation; shards are fp32", choices=PRECISIONS)
     parser.add_argument("--remat", action="store_true", help="recompute each block in backward")
     add("--prefetch", _bytes, "1", "buckets gathered ahead", metavar="N")
-    add("--bucket-bytes", _bytes, "4MiB", "the most that small tensors are grouped into")
+    add(
+        "--bucket-bytes", _bytes, None, "the most that small tensors are grouped into, such as 4MiB"
+    )
     add("--keep-bytes", _bytes, "0", "gathered weights kept for backward, or inf")
     add("--memory", _bytes, None, "choose --keep-bytes and --remat to fit in this, such as 80GB")
-    add("--flops", float, 4e14, "for the estimate: FLOP per second of one rank")
-    add("--bandwidth", _bytes, "50GB", "for the estimate: bytes that one rank sends per second")
-    add("--latency", float, 3e-5, "for the estimate: seconds per collective")
+    add("--flops", float, None, "for the estimate: FLOP per second of one rank")
+    add("--bandwidth", _bytes, None, "for the estimate: bytes that one rank sends per second")
+    add("--latency", float, None, "for the estimate: seconds per collective")
     parser.add_argument("--schedule", action="store_true", help="list every collective")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add("--svg", Path, None, "write a picture of the plan", metavar="FILE")
@@ -58,19 +65,20 @@ def _bytes(word: str) -> float:
 
 
 def run(options: argparse.Namespace) -> int:
-    rates = {name: getattr(options, name) for name in ("flops", "bandwidth", "latency")}
-    timeline.check_rates(**rates)
-    schedule = Schedule(
-        prefetch=options.prefetch, bucket_bytes=options.bucket_bytes, keep_bytes=options.keep_bytes
-    )
-    mesh = abstract_mesh(_axes(options.ranks, options.replicas))
+    schedule = Schedule(prefetch=options.prefetch, keep_bytes=options.keep_bytes)
+    if options.bucket_bytes is not None:
+        schedule = dataclasses.replace(schedule, bucket_bytes=options.bucket_bytes)
+    axes = _axes(options.ranks, options.replicas)
+    mesh = abstract_mesh(axes, device="meta" if options.hardware else "cpu")
+    machine, rates = _machine(options, mesh)
     model = plan_models.load(options.model)
     workload = Workload(model, mesh, (options.batch, options.length), options.precision)
     if options.memory is None:
         choice = plan_fit.planned(workload, schedule, options.remat)
     else:
         choice = plan_fit.fit(workload, schedule, options.remat, options.memory)
-    report = _report(workload, choice, rates, options.memory)
+    line = timeline.simulate(choice.plan, machine)
+    report = _report(workload, choice, line, rates, options.memory) | {"hardware": options.hardware}
     if options.json:
         print(json.dumps(report | {"plan": json.loads(choice.plan.to_json())}, allow_nan=False))
     else:
@@ -79,12 +87,26 @@ def run(options: argparse.Namespace) -> int:
             print(f"\n{choice.plan}")
     if options.svg:
         try:
-            options.svg.write_text(choice.plan.to_svg(**rates), encoding="utf-8")
+            options.svg.write_text(picture.svg(choice.plan, line), encoding="utf-8")
         except OSError as error:
             raise FshardError(
                 f"Cannot write {options.svg}: {error.strerror}. Give --svg a path that can be."
             ) from error
     return int(report["fits"] is False)
+
+
+def _machine(options: argparse.Namespace, mesh: Mesh) -> tuple[Machine, Rates]:
+    """What to estimate on, and the rates that sum it up."""
+    given = {name: x for name in Rates._fields if (x := getattr(options, name)) is not None}
+    rates = _RATES._replace(**given)
+    timeline.check_rates(*rates)
+    if options.hardware is None:
+        return rates, rates
+    cluster = Cluster(GPUS[options.hardware], mesh.axes, **given)
+    latency, bandwidth = cluster.rings(("shard",))[1]  # Large buckets mostly use LL128.
+    return cluster, Rates(
+        cluster.product_flops(half=options.precision != "fp32"), bandwidth, latency
+    )
 
 
 def _axes(ranks: int, replicas: int) -> dict[str, int]:
@@ -96,9 +118,9 @@ def _axes(ranks: int, replicas: int) -> dict[str, int]:
 
 
 def _report(
-    workload: Workload, choice: Choice, rates: dict[str, float], memory: float | None
+    workload: Workload, choice: Choice, line: Timeline, rates: Rates, memory: float | None
 ) -> dict[str, Any]:
-    totals, line = render.totals(choice.plan), timeline.estimate(choice.plan, **rates)
+    totals = render.totals(choice.plan)
     kinds = totals["peak_by_kind"]
     resident = workload.resident_bytes()
     resident["inputs"] = kinds.pop("arguments") - sum(resident.values())
@@ -115,7 +137,7 @@ def _report(
         "peak_by_kind": resident | kinds,
         "sent_bytes": totals["sent_bytes"],
         "estimate": {"seconds": line.times[-1], "waiting": sum(line.stalls.values())}
-        | _finite(rates),
+        | _finite(rates._asdict()),
     }
 
 
@@ -131,6 +153,8 @@ def _lines(report: dict[str, Any], choice: Choice) -> list[str]:
     estimate, settings = report["estimate"], report["settings"]
     flags = f"--prefetch {settings['prefetch']} --keep-bytes {settings['keep_bytes']}"
     flags += " --remat" * settings["remat"]
+    speed = math.prod(report["batch"]) / estimate["seconds"] if estimate["seconds"] else math.inf
+    where = f" of {report['hardware'].upper()}s" if report["hardware"] else ""
     verdicts = {
         None: [],
         True: ["", f"To fit in --memory, use {flags}"],
@@ -141,7 +165,7 @@ def _lines(report: dict[str, Any], choice: Choice) -> list[str]:
         ],
     }
     return [
-        f"{report['model']}: {report['parameters']:,} parameters on {report['axes']}",
+        f"{report['model']}: {report['parameters']:,} parameters on {report['axes']}{where}",
         f"{' x '.join(map(str, report['batch']))} tokens per rank, {report['precision']}, {flags}",
         "",
         f"Peak memory per rank: {size(report['peak_bytes'])}",
@@ -152,6 +176,7 @@ def _lines(report: dict[str, Any], choice: Choice) -> list[str]:
         "",
         f"Estimated step time: {duration(estimate['seconds'])}, of which "
         f"{duration(estimate['waiting'])} waits for the wire",
+        f"  {speed:,.0f} tokens per second and rank",
         f"  not measured: it assumes {float(estimate['flops']):.3g} FLOP/s, "
         f"{float(estimate['bandwidth']):.3g} B/s and {duration(estimate['latency'])} a collective",
         *verdicts[report["fits"]],

@@ -1,4 +1,4 @@
-"""The training step that `fshard plan` plans: fp32 shards, AdamW, and everything donated."""
+"""The training step that `fshard plan` plans: fp32 shards, clipping, AdamW, all donated."""
 
 from typing import Any
 
@@ -53,6 +53,7 @@ class Workload:
 
         def step(params: Tree, moments: Tree, buffers: Tree, tokens: Tensor) -> Any:
             value, grads = fshard.value_and_grad(loss)(params, buffers, tokens, remat)
+            grads, _ = fshard.optim.clip_by_global_norm(grads, 1.0)
             return *self._adamw.step(params, grads, moments), value
 
         tokens = torch.empty(self.batch, dtype=torch.int64, device="meta")

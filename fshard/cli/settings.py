@@ -30,6 +30,8 @@ class Settings:
     clip: float
 
     ranks: int
+    device: str | None
+    timeout: float
     precision: str
     remat: bool
     microbatches: int

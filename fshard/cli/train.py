@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import fshard
 from fshard.cli.display import erase_bar
 from fshard.cli.loop import train
@@ -70,7 +72,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--clip", "largest gradient norm; 0 for no limit", default=1.0, **real)
 
     add = section("execution")
-    add("--ranks", "local processes; ignored under torchrun", default=2, **count)
+    add("--ranks", "local processes (default: one for each GPU; on the CPU, 2)", **count)
+    add("--device", "(default: cuda, if each rank can have a GPU)", choices=("cpu", "cuda"))
+    seconds = {"type": _number(float, 1, below=1e9), "metavar": "SECONDS"}
+    add("--timeout", "how long a rank waits for another", default=600, **seconds)
     add("--precision", "of the computation", default="fp32", choices=("fp32", "bf16", "fp16"))
     add("--remat", "recompute each block in backward", action="store_true")
     add("--microbatches", "pieces of each rank's batch", default=1, **count)
@@ -91,18 +96,21 @@ def run(options: argparse.Namespace) -> int:
     with _scratch(settings) as directory:
         settings = dataclasses.replace(settings, offload_dir=directory)
         try:
-            return fshard.launch(train, settings, ranks=settings.ranks)[0]
+            where: dict[str, Any] = {"ranks": settings.ranks, "device": settings.device}
+            return fshard.launch(train, settings, **where, timeout=settings.timeout)[0]
         except (FshardError, KeyboardInterrupt):
             erase_bar()
             raise
 
 
 def settings_from(options: argparse.Namespace) -> Settings:
-    """The parsed flags, with the defaults that depend on the model, unless they conflict."""
+    """The parsed flags, with the defaults that depend on model and host, unless they conflict."""
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
     _refuse_conflicts(Settings(**given))
     kind = "lora" if options.lora else "pretrained" if options.model else "decoder"
-    return Settings(**given | {k: x for k, x in _DEFAULTS[kind].items() if given[k] is None})
+    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    defaults: dict[str, Any] = _DEFAULTS[kind] | {"ranks": gpus or 2}
+    return Settings(**given | {k: x for k, x in defaults.items() if given[k] is None})
 
 
 def _refuse_conflicts(s: Settings) -> None:

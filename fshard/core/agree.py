@@ -33,8 +33,11 @@ def agree(mesh: Mesh, facts: Iterable[Fact], remedy: str, *, known: bytes | None
     `known` stands in for their digest: it must be equal on two ranks only if the facts are.
     """
     reports = _compare(mesh.job, facts, known)
-    if reports is None:
-        return
+    if reports is not None:
+        _refuse(reports, remedy)
+
+
+def _refuse(reports: list[Any], remedy: str = SAME_CALLS) -> None:
     if failure := _failure(reports):
         raise FshardError(failure)
     if difference := _difference(reports):
@@ -75,6 +78,15 @@ def announce_end(mesh: Mesh) -> None:
 def share(mesh: Mesh, value: Any) -> list[Any]:
     """Each rank's JSON `value`, for every rank of the job. Call it just after they agree."""
     return control.share(mesh.job, value)
+
+
+def on_any_rank(mesh: Mesh, what: str, flag: bool) -> bool:
+    """Whether `flag` is set on some rank. While all hold the same, this costs one agreement."""
+    reports = _compare(mesh.job, [(what, str(flag))], None)
+    if reports is None:
+        return flag
+    _refuse([[(what, "asked") if f[0] == what else f for f in facts] for facts in reports])
+    return [[what, "True"]] in reports
 
 
 def _compare(job: Job, facts: Iterable[Fact], known: bytes | None) -> list[Any] | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fshard.core import private
 from fshard.core.control import answering
+from fshard.core.groups import process_group
 from fshard.core.mesh import Mesh
 
 DIRECT_BYTES = 256 * 2**10
@@ -44,10 +45,15 @@ class Pending:
         return Pending(both)
 
 
-def waiting(mesh: Mesh, works: Sequence[tuple[int | None, Any]]) -> Pending:
-    """The backend's `works`, each with the rank of `mesh` that it depends on, if just one."""
+def waiting(
+    mesh: Mesh, works: Sequence[tuple[int | None, Any]], holding: Sequence[Tensor] = ()
+) -> Pending:
+    """The backend's `works`, each with the rank of `mesh` that it depends on, if just one.
 
-    def finish() -> list[Tensor]:
+    `holding` are their buffers, which NCCL's stream uses without the allocator's knowledge.
+    """
+
+    def finish(alive: Sequence[Tensor] = holding) -> list[Tensor]:
         await_works(mesh, works)
         return []
 
@@ -113,7 +119,7 @@ def _post(
 ) -> list[tuple[int | None, Any]]:
     if mesh.device.type == "cuda":  # NCCL deadlocks unless sends and receives form one batch.
         batch = [
-            dist.P2POp(act, as_bytes(x), mesh.members[peer], mesh.group)
+            dist.P2POp(act, as_bytes(x), mesh.members[peer], process_group(mesh))
             for act, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
             for peer, x in messages
         ]
@@ -122,5 +128,5 @@ def _post(
     for act, messages in (("recv", incoming), ("send", outgoing)):
         for peer, x in messages:
             with answering(mesh.job, mesh.members[peer]):
-                works.append((peer, getattr(mesh.group, act)([as_bytes(x)], peer, 0)))
+                works.append((peer, getattr(process_group(mesh), act)([as_bytes(x)], peer, 0)))
     return works

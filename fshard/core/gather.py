@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fshard.core import pytree
 from fshard.core.errors import FshardError, leaf
-from fshard.core.layout import Layout
+from fshard.core.layout import Layout, Rest
 from fshard.core.linear import apply, apply_with_tokens, is_inexact, is_transformed
 from fshard.core.maps import FromLocal, Gather, Local, Plain, Scatter
 from fshard.core.pytree import Tree
@@ -130,12 +130,22 @@ def put_to_rest(layouts: Sequence[Layout], parts: Sequence[Tensor]) -> list[Shar
     return list(map(Sharded, _transfer("store", layouts, parts), layouts))
 
 
+def relocated(leaves: Sequence[Sharded], rests: Sequence[Rest | None]) -> list[Sharded]:
+    """Each leaf where the matching one of `rests` says; on the device if that is `None`."""
+    pairs = list(zip(leaves, rests, strict=True))
+    inward = iter(fetch([x for x, rest in pairs if rest is None]))
+    outward = [(x.layout.resting(rest), x.stored) for x, rest in pairs if rest is not None]
+    stores = iter(put_to_rest([at for at, _ in outward], [part for _, part in outward]))
+    return [next(inward if rest is None else stores) for rest in rests]
+
+
 def _transfer(kind: Any, layouts: Sequence[Layout], parts: Sequence[Tensor]) -> list[Tensor]:
-    # One node a leaf: nothing is collective here, and gradients leave the device one at a time.
-    return [
-        x if at.rest is None else apply(Plain(kind), [at], [x])[0]
-        for at, x in zip(layouts, parts, strict=True)
-    ]
+    # All in one call, since the host waits for a GPU at the end of each.
+    places = [i for i, at in enumerate(layouts) if at.rest is not None]
+    if not places:
+        return list(parts)
+    moved = iter(apply(Plain(kind), [layouts[i] for i in places], [parts[i] for i in places]))
+    return [x if at.rest is None else next(moved) for at, x in zip(layouts, parts, strict=True)]
 
 
 def refuse_mixture(named: Sequence[tuple[str, Any]], who: str) -> None:

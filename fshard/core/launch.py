@@ -1,10 +1,10 @@
 """Running a function on local processes."""
 
+import base64
 import contextlib
 import math
 import multiprocessing
 import os
-import pathlib
 import pickle
 import signal
 import socket
@@ -20,11 +20,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from fshard.core.agree import announce_end
-from fshard.core.connect import choose_device, fitted_axes, make_mesh, under_torchrun
+from fshard.core.agree import announce_end, share
+from fshard.core.connect import fitted_axes, join, make_mesh
 from fshard.core.errors import FshardError, PeerError, RankError
+from fshard.core.launchers import Task, current_task
 from fshard.core.mesh import Mesh, checked_axes
-from fshard.core.rendezvous import join
 
 Result = TypeVar("Result")
 
@@ -46,15 +46,16 @@ def launch(
     """Runs `fn(mesh, *args)` on `ranks` local processes, and returns their results by rank.
 
     `fn`, `args` and the results are pickled. If a rank fails, the others are ended and the error
-    shows that rank's traceback. Under `torchrun` this joins the job, and `ranks` is ignored.
-    The other arguments are `make_mesh`'s.
+    shows that rank's traceback. Under `torchrun` or `srun` this joins the job, and `ranks` is
+    ignored. The other arguments are `make_mesh`'s.
     """
-    if under_torchrun():
+    if current_task():
         mesh = make_mesh(axes, device=device, timeout=timeout)
-        results: list[Any] = [_run(fn, mesh, args)] * mesh.size
-        if mesh.size > 1:
-            dist.all_gather_object(results, results[0], group=mesh.job.control)
-        return results
+        result = _run(fn, mesh, args)
+        if mesh.size == 1:
+            return [result]
+        texts = share(mesh, base64.b64encode(pickle.dumps(result)).decode())
+        return [pickle.loads(base64.b64decode(text)) for text in texts]
     if ranks is None:
         ranks = math.prod(size for _, size in checked_axes(axes)) if axes else 1
     if type(ranks) is not int or ranks < 1:
@@ -169,8 +170,9 @@ def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection) -> None:
         with open(os.path.join(folder, "work"), "rb") as file:
             fn, args, axes, device, timeout = pickle.load(file)
         # A file store opens no port, so jobs cannot collide.
-        join(choose_device(device), pathlib.Path(folder, "store").as_uri())
-        outcome = pickle.dumps(_run(fn, make_mesh(axes, device=device, timeout=timeout), args))
+        store = dist.FileStore(os.path.join(folder, "store"), ranks)  # type: ignore[attr-defined]
+        mesh = join(Task(rank, ranks, "launch"), store, axes, device, timeout)
+        outcome = pickle.dumps(_run(fn, mesh, args))
     except Exception as error:
         brief = str(error) if isinstance(error, FshardError) else None
         outcome = pickle.dumps(

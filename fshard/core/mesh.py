@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fshard.core.errors import FshardError
+from fshard.core.links import SocketLink
 from fshard.core.outbox import Outbox
 from fshard.core.tickets import Tickets
 
@@ -27,8 +28,9 @@ class Neighbours(NamedTuple):
 class Job:
     """What the submeshes of one mesh share: the grid of ranks and their connections.
 
-    `control` is a gloo group over all ranks, for agreement. `groups` carry data, and are keyed by
-    their members. `neighbours` carry it faster, where there are any. An abstract job has none.
+    `links` lead to a few other ranks, for agreement. `groups` carry data, and are keyed by their
+    members and type of device. `neighbours` carry it faster, where there are any. An abstract job
+    has none of these.
     """
 
     def __init__(self, axes: Axes, rank: int, device: torch.device, *, abstract: bool) -> None:
@@ -39,15 +41,22 @@ class Job:
         self.device = device
         self.abstract = abstract
         self.timeout = timedelta(minutes=10)
-        self.control: Any = None
-        self.groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self.links: dict[int, SocketLink] = {}
+        self.groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
         self.neighbours: Neighbours | None = None
         self.begun = 0
         """How many collectives this rank has begun. If one was cut short, no rank has the same."""
-        self.uncounted: Callable[[], list[bytes]] | None = None
-        """Waits for the others' votes, from when this rank has cast its own until it has theirs."""
+        self.unfinished: Callable[[], Any] | None = None
+        """Gives the outcome of the round of agreement that this rank has begun and not ended."""
+        self.lost: tuple[int, bool] | None = None
+        """The rank that a round of agreement missed, and whether it was only late."""
         self.serials = itertools.count(1)
         self._meshes: dict[frozenset[str], Mesh] = {}
+
+    def move_to(self, device: torch.device) -> None:
+        """Changes the device, before any mesh has been handed out."""
+        self.device = device
+        self._meshes.clear()
 
     def mesh(self, names: frozenset[str]) -> "Mesh":
         if names not in self._meshes:
@@ -108,10 +117,6 @@ class Mesh:
             )
         return self.job.mesh(wanted)
 
-    @property
-    def group(self) -> dist.ProcessGroup:
-        return self.job.groups[self.members]
-
     def __repr__(self) -> str:
         return f"Mesh({dict(self.axes)})"
 
@@ -132,12 +137,15 @@ def checked_axes(axes: Mapping[str, int]) -> Axes:
 
 
 def abstract_mesh(axes: Mapping[str, int], *, device: torch.device | str = "cpu") -> Mesh:
-    """A mesh with no processes, seen from rank 0, for planning at any size."""
+    """A mesh with no processes, seen from rank 0, for planning at any size.
+
+    The device "meta" stands in for a GPU, with its attention kernels, buckets and buffers.
+    """
     place = torch.device(device)
     if place.type not in ("cpu", "meta") and not torch.cuda.is_available():
         raise FshardError(
             f'torch cannot record a backward pass on "{place}" without such a device. '
-            'Plan on "cpu": the collectives are the same.'
+            'Plan on "meta", which stands in for a GPU.'
         )
     if place.type == "cuda" and place.index is None:
         place = torch.device("cuda", 0)

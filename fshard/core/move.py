@@ -17,7 +17,8 @@ Kind = Literal[
     "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "ppermute", "fetch", "store"
 ]
 
-BUCKET_BYTES = 4 * 2**20
+_MIB = 2**20
+CPU_BUCKET_BYTES = 4 * _MIB
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +86,24 @@ class Move:
                 form,
                 self.mesh.members[0] if self.is_plain else 0,
             )
+
+
+def default_bucket_bytes(sized: Iterable[tuple[Move, int]]) -> int:
+    """The bucket for some moves of sharded leaves, each given with its size.
+
+    On GPUs it is about a layer of a large model, as in FSDP2. It is never so small that the cost of
+    launching it dominates, nor a ring's latency, which grows with the ranks.
+    """
+    leaves: dict[object, int] = {}
+    ranks = 0
+    for move, size in sized:
+        if move.mesh.device.type != "cpu" and not move.is_plain:
+            name = move.layouts[0].path, move.layouts[0].origin
+            leaves[name], ranks = min(size, leaves.get(name, size)), max(ranks, move.mesh.size)
+    if not ranks:
+        return CPU_BUCKET_BYTES
+    layer = min(sum(leaves.values()) // 32, 512 * _MIB)
+    return max(32 * _MIB, layer, min(ranks * _MIB // 2, 1024 * _MIB))
 
 
 def buckets(

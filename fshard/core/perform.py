@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fshard.core import private, wire
+from fshard.core import private, transfers, wire
 from fshard.core.agree import agree
-from fshard.core.move import BUCKET_BYTES, Move, buckets, merged
+from fshard.core.move import Move, buckets, default_bucket_bytes, merged
 from fshard.core.recording import recorder
 
 REMEDY = "Every rank must run the same collectives, on the same leaves, in the same order."
@@ -30,9 +30,12 @@ def perform(moves: Sequence[Move | None], xs: Sequence[Tensor]) -> list[Tensor]:
         agree(job.whole, [wire.progress(job), *facts], REMEDY)
     # Results made in inference mode could never be trained on, nor checked for writes.
     with torch.inference_mode(False), torch.no_grad(), private.no_autocast():
-        sized = ((i, move, sum(move.sizes([xs[i]]))) for i, move in todo.items())
-        for bucket in buckets(sized, BUCKET_BYTES):
+        wire.connect(move.mesh for _, move in collectives)
+        sized = [(i, move, sum(move.sizes([xs[i]]))) for i, move in todo.items()]
+        for bucket in buckets(sized, default_bucket_bytes(entry[1:] for entry in sized)):
             done = wire.start(merged([todo[i] for i in bucket]), [xs[i] for i in bucket]).wait()
             for i, result in zip(bucket, done, strict=True):
                 results[i] = result
+        if len(collectives) < len(todo):
+            transfers.settle()
     return results

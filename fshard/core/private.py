@@ -7,7 +7,7 @@ import contextlib
 import functools
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -31,7 +31,9 @@ NAMES = {
     "TransformType": "torch._C._functorch:TransformType",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "compiling_flag": "torch.compiler:_is_compiling_flag",
+    "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "dual_level": "torch.autograd.forward_ad:_current_level",
+    "engine_run_backward": "torch.autograd:_engine_run_backward",
     "fake_tensor_log": "torch._subclasses.fake_tensor:log",
     "foreach_add_": "torch:_foreach_add_",
     "foreach_copy_": "torch:_foreach_copy_",
@@ -52,6 +54,7 @@ NAMES = {
     "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
     "GetAttrKey": "torch.utils._pytree:GetAttrKey",
     "shapes_log": "torch.fx.experimental.symbolic_shapes:log",
+    "statically_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "unflatten_tensors": "torch._C._nn:unflatten_dense_tensors",
     "transforms_active": "torch._C:_are_functorch_transforms_active",
 }
@@ -107,6 +110,17 @@ def innermost_transform_is_grad() -> bool:
     return bool(stack) and bool(stack[-1].key() == _self.TransformType.Grad)
 
 
+def only_grad_transforms() -> bool:
+    """Whether nothing batches this or carries tangents through it."""
+    kinds = {layer.key() for layer in _self.interpreter_stack() or ()}
+    return kinds <= {_self.TransformType.Grad} and not forward_mode()
+
+
+def has_hooks(x: Tensor) -> bool:
+    """Whether anything waits to see the gradient of `x`."""
+    return bool(x._backward_hooks) or x.retains_grad
+
+
 def in_backward() -> bool:
     return bool(_self.graph_task_id() != -1)
 
@@ -129,6 +143,20 @@ def compiling() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+def backward_on_this_thread() -> tuple[Any, str, Callable[..., Any]]:
+    """A patch of the function that every backward pass enters, which keeps it on its thread.
+
+    Setting that once would not last: `inference_mode(False)` turns the device threads back on.
+    """
+    run = lookup("engine_run_backward")
+
+    def single_threaded(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*args, **kwargs)
+
+    return torch.autograd, "_engine_run_backward", single_threaded
 
 
 def kernel(op: Any) -> Any:

@@ -1,5 +1,6 @@
-"""Starting the default process group."""
+"""Meeting the other ranks of a job, and starting its default process group."""
 
+import contextlib
 import os
 import secrets
 import time
@@ -11,33 +12,43 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from fshard.core.errors import FshardError
+from fshard.core.launchers import Task, store_url
+
+_LAZY = "TORCH_GLOO_LAZY_INIT"
+_FEW_RANKS = 4
 
 
-def join(device: torch.device, address: str | None = None) -> None:
-    """Starts the default process group, from the variables that `torchrun` and `launch` set."""
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        init_method=address,
-        store=None if address else _fresh_store(),
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-    )
+def start_default_group(store: Any, task: Task, device: torch.device) -> None:
+    """It is there for the user's own calls. In a large job, its gloo pairs connect on first use."""
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    with contextlib.ExitStack() as undo:
+        if task.size > _FEW_RANKS and _LAZY not in os.environ:
+            os.environ[_LAZY] = "1"
+            undo.callback(os.environ.pop, _LAZY)
+        dist.init_process_group(backend, store=store, rank=task.rank, world_size=task.size)
 
 
-def _fresh_store() -> Any:
-    """torchrun's store, under a prefix that is new: after a restart it still has the old addresses.
+def fresh_store(task: Task) -> Any:
+    """The job's store, under a new prefix: after a restart, torchrun's still has the old addresses.
 
     Its count of restarts would not do, since each host keeps its own. Rank 0 draws the prefix.
     """
-    store, rank, size = next(rendezvous("env://"))
+    url = store_url(task)
+    try:
+        store, rank, size = next(rendezvous(url, task.rank, task.size))
+    except dist.DistError as error:
+        raise FshardError(
+            f"Rank {task.rank} of {task.size} could not meet the others at {url} ({error}). Start "
+            "them all, with a MASTER_ADDR that they can reach and a free MASTER_PORT."
+        ) from error
     token = secrets.token_hex(8)
     if rank:
         store.set(f"fshard/asks/{rank}", token)
         prefix = store.get(f"fshard/answer/{token}").decode()
         store.set(f"{prefix}/heard/{rank}", "")
         return PrefixStore(prefix, store)
-    deadline = time.monotonic() + store.timeout.total_seconds()
-    while late := [peer for peer in range(1, size) if not store.check([f"{token}/heard/{peer}"])]:
+    deadline, late = time.monotonic() + store.timeout.total_seconds(), list(range(1, size))
+    while late := [peer for peer in late if not store.check([f"{token}/heard/{peer}"])]:
         if time.monotonic() > deadline:
             raise FshardError(f"Rank {late[0]} did not join the job. Look at its output.")
         for peer in late:  # The question found here may be an earlier attempt's.

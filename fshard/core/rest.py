@@ -7,7 +7,6 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,9 +14,7 @@ from torch import Tensor
 
 from fshard.core import private
 from fshard.core.errors import FshardError, leaf
-from fshard.core.exchange import Pending
 from fshard.core.layout import Layout
-from fshard.core.move import Move
 from fshard.core.recording import Blank, recorder
 
 
@@ -72,6 +69,12 @@ def _advise(x: Tensor, advice: int) -> int:
     return storage.nbytes()
 
 
+def read_ahead(*xs: Tensor) -> None:
+    """Has the kernel begin to read those of `xs` that are on disk."""
+    for x in xs:
+        _advise(x, mmap.MADV_WILLNEED)
+
+
 def release(*xs: Tensor) -> None:
     """Lets the pages of tensors on disk leave this process. Others are left alone."""
     if recorder.get() is not None:  # A plan has releases of its own.
@@ -103,47 +106,3 @@ def duplicate(x: Tensor, layout: Layout | None) -> Tensor:
     if active is None:
         return Duplicate(layout)(x)[0]
     return active.call(Duplicate(layout), [x], [Blank(x.shape, x.dtype, layout.device)])[0]
-
-
-@functools.cache
-def _side_stream(device: torch.device, kind: str) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def start_transfer(move: Move, xs: Sequence[Tensor]) -> Pending:
-    """Begins a fetch to the device, or a store to where the layouts rest."""
-    device = move.mesh.device
-    places = [at.resting(None) if move.kind == "fetch" else at for at in move.layouts]
-
-    # Allocated first, so that a full disk shows before anything that follows has run.
-    results = [allocate(x, place) for x, place in zip(xs, places, strict=True)]
-    if move.kind == "fetch":
-        for x in xs:
-            _advise(x, mmap.MADV_WILLNEED)
-
-    def copy() -> list[Tensor]:
-        for result, x in zip(results, xs, strict=True):
-            release(result.copy_(x), x)
-        return results
-
-    if device.type == "cpu":
-        return Pending(copy)
-
-    # The results belong to the current stream. The side stream starts after it and is awaited by
-    # it, and the operands live until then, so no block is reused while a copy is in flight.
-    side = _side_stream(device, move.kind)
-    side.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(side):
-        for result, x in zip(results, xs, strict=True):
-            result.copy_(x, non_blocking=True)
-    done = side.record_event()
-
-    def finish() -> list[Tensor]:
-        if move.kind == "store":
-            done.synchronize()  # The host reads these next.
-        else:
-            torch.cuda.current_stream(device).wait_event(done)
-        release(*xs, *results)
-        return results
-
-    return Pending(finish)

@@ -25,53 +25,55 @@ class Topic(enum.IntEnum):
 class Tickets:
     """A pipe to and from each peer. On each topic, two ranks `trade` in the same order.
 
-    A dead or late peer causes an `OSError`. After a timeout the pipes are closed.
+    A dead or late peer causes an `OSError`. After a timeout, the pipes of that peer are closed.
     """
 
     def __init__(self, outgoing: Mapping[int, int], incoming: Mapping[int, int]) -> None:
         self._outgoing = {peer: os.dup(pipe) for peer, pipe in outgoing.items()}
         self._senders = {os.dup(pipe): peer for peer, pipe in incoming.items()}
-        pipes = [*self._outgoing.values(), *self._senders]
-        for pipe in pipes:
+        self._open = {*self._outgoing.values(), *self._senders}
+        for pipe in self._open:
             os.set_blocking(pipe, False)
-        self._close = weakref.finalize(self, _close_all, pipes)
-        self._close.atexit = False  # An exit handler may still gather.
-        self._sent = {
-            (peer, topic): itertools.count(topic, len(Topic))
-            for peer in outgoing
-            for topic in Topic
-        }
+        weakref.finalize(self, _close_all, self._open).atexit = False  # A handler may yet gather.
+        self._sent, self._expected = (
+            {(p, topic): itertools.count(topic, len(Topic)) for p in outgoing for topic in Topic}
+            for _ in range(2)
+        )
         self._arrived: dict[tuple[int, int], int] = {}
 
     def trade(self, peer: int, topic: Topic, number: int, seconds: float) -> int:
         """Sends `number`, and returns the turn under which to `take` the peer's."""
         turn, deadline = next(self._sent[peer, topic]), time.monotonic() + seconds
-        while self._close.alive:
+        while peer in self._outgoing:
             try:
                 os.write(self._outgoing[peer], _TICKET.pack(turn, number))
                 return turn
             except BlockingIOError:
-                self._listen(deadline, self._outgoing[peer])
+                self._listen(peer, deadline, full=True)
         raise ConnectionError
+
+    def expect(self, peer: int, topic: Topic) -> int:
+        """The turn of the peer's next number, for a topic on which that may come before ours."""
+        return next(self._expected[peer, topic])
 
     def take(self, peer: int, turn: int, seconds: float) -> int:
         deadline = time.monotonic() + seconds
         while (peer, turn) not in self._arrived:
-            if not self._close.alive or peer not in self._senders.values():
+            if peer not in self._outgoing or peer not in self._senders.values():
                 raise ConnectionError
-            self._listen(deadline)
+            self._listen(peer, deadline)
         return self._arrived.pop((peer, turn))
 
-    def _listen(self, deadline: float, full: int | None = None) -> None:
-        """Waits for any ticket, or for room in `full`. Emptying all pipes avoids a deadlock."""
+    def _listen(self, awaited: int, deadline: float, *, full: bool = False) -> None:
+        """Waits for any ticket, or for room in a `full` pipe. Emptying all avoids a deadlock."""
         poller = select.poll()
         for pipe in self._senders:
             poller.register(pipe, select.POLLIN)
-        if full is not None:
-            poller.register(full, select.POLLOUT)
+        if full:
+            poller.register(self._outgoing[awaited], select.POLLOUT)
         ready = poller.poll(1000 * min(max(deadline - time.monotonic(), 0), 3600))
         if not ready and time.monotonic() >= deadline:
-            self._close()  # So the late rank learns of it.
+            self._hang_up(awaited)  # So the late rank learns of it.
             raise TimeoutError("timed out")
         for pipe in self._senders.keys() & dict(ready):
             peer, data = self._senders[pipe], os.read(pipe, 512 * _TICKET.size)
@@ -80,7 +82,14 @@ class Tickets:
             if not data:
                 del self._senders[pipe]
 
+    def _hang_up(self, peer: int) -> None:
+        incoming = [pipe for pipe, sender in self._senders.items() if sender == peer]
+        for pipe in [self._outgoing.pop(peer), *incoming]:
+            self._senders.pop(pipe, None)
+            self._open.remove(pipe)
+            os.close(pipe)
 
-def _close_all(pipes: list[int]) -> None:
+
+def _close_all(pipes: set[int]) -> None:
     for pipe in pipes:
         os.close(pipe)

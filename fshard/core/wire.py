@@ -7,7 +7,7 @@ memory if the ranks have it.
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +15,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from fshard.core import native, nearby, private, rest
+from fshard.core import native, nearby, private, transfers
 from fshard.core.agree import Fact
 from fshard.core.errors import listing
 from fshard.core.exchange import DIRECT_BYTES, ByPeer, Pending, exchange, waiting
-from fshard.core.mesh import Job
+from fshard.core.groups import process_group
+from fshard.core.mesh import Job, Mesh
 from fshard.core.move import Move
+from fshard.core.summation import summable
 
 
 def start(move: Move, xs: Sequence[Tensor]) -> Pending:
@@ -42,9 +44,10 @@ def start(move: Move, xs: Sequence[Tensor]) -> Pending:
 
 def _start(move: Move, xs: Sequence[Tensor]) -> Pending:
     if move.is_transfer:
-        return rest.start_transfer(move, xs)
-    xs = [x if x.dtype == move.dtype else x.to(move.dtype) for x in xs]
-    natively = move.mesh.size > 1 and native.is_preferred(move.mesh) and move.kind in native.KINDS
+        return transfers.start(move, xs)
+    natively = native.carries(move)
+    if not natively:  # Packing casts as it copies.
+        xs = [x if x.dtype == move.dtype else x.to(move.dtype) for x in xs]
     job = move.mesh.job
     begun, job.begun = job.begun, -1 - job.rank
     try:
@@ -56,16 +59,33 @@ def _start(move: Move, xs: Sequence[Tensor]) -> Pending:
     return pending
 
 
+def connect(meshes: Iterable[Mesh]) -> None:
+    """Makes the groups that moves over `meshes` will use. Call it just after the ranks agree."""
+    for mesh in meshes:
+        if mesh.size > 1:
+            process_group(mesh)
+
+
 def progress(job: Job) -> Fact:
     """Ranks that were interrupted at different points would pair off the wrong messages."""
     subject = "the count of collectives begun (if a step was interrupted, restart the job)"
     return subject, str(job.begun)
 
 
+def _parts(move: Move, wholes: Sequence[Tensor]) -> dict[int, Sequence[Tensor]]:
+    """For each rank, views of what it holds of each whole tensor."""
+    ranks = move.mesh.size
+    columns = [
+        x.chunk(ranks, at.splits[0][1]) if at.is_even else [at.part(x, i) for i in range(ranks)]
+        for at, x in zip(move.layouts, wholes, strict=True)
+    ]
+    return dict(enumerate(zip(*columns, strict=True)))
+
+
 def _all_gather(move: Move, xs: Sequence[Tensor]) -> Pending:
     mesh = move.mesh
     wholes = [x.new_empty(shape) for x, shape in zip(xs, move.wholes(xs), strict=True)]
-    parts = native.parts(move, wholes)
+    parts = _parts(move, wholes)
     own = parts.pop(mesh.rank)
 
     def place(arrivals: ByPeer) -> None:
@@ -81,7 +101,7 @@ def _all_gather(move: Move, xs: Sequence[Tensor]) -> Pending:
 
 
 def _reduce_scatter(move: Move, xs: Sequence[Tensor]) -> Pending:
-    mesh, parts = move.mesh, native.parts(move, xs)
+    mesh, parts = move.mesh, _parts(move, xs)
     own = parts.pop(mesh.rank)
     if not parts:
         return Pending.ready([x.clone(memory_format=torch.contiguous_format) for x in own])
@@ -89,13 +109,18 @@ def _reduce_scatter(move: Move, xs: Sequence[Tensor]) -> Pending:
 
     def total(arrivals: ByPeer) -> list[Tensor]:
         first, *others = arrivals.values()
-        # Narrow floats are summed in float32, where they neither overflow nor round at each rank.
-        narrow = move.dtype.is_floating_point and move.dtype.itemsize < 4
-        sums = [x.float() for x in first] if narrow else results
-        for theirs, ours, out in zip(sums if narrow else first, own, sums, strict=True):
-            torch.add(theirs, ours, out=out)
-        for terms in others:
-            private.foreach_add_(sums, terms)
+        wide = summable(move.dtype)
+        if narrow := wide != move.dtype:
+            sums = [x.to(wide) for x in first]
+            for terms in (own, *others):
+                for out, x in zip(sums, terms, strict=True):
+                    out.add_(x.to(wide))
+        else:
+            sums = results
+            for theirs, ours, out in zip(first, own, sums, strict=True):
+                torch.add(theirs, ours, out=out)
+            for terms in others:
+                private.foreach_add_(sums, terms)
         if move.mean:
             private.foreach_div_(sums, mesh.size)
         if narrow:
@@ -112,10 +137,10 @@ def _reduce_scatter(move: Move, xs: Sequence[Tensor]) -> Pending:
 
 def _all_reduce(move: Move, xs: Sequence[Tensor]) -> Pending:
     mesh = move.mesh
-    flat = torch.cat([x.reshape(-1) for x in xs]).to(native.summable(move.dtype))
+    flat = torch.cat([x.reshape(-1) for x in xs]).to(summable(move.dtype))
     works = []
     if mesh.size > 1 and flat.numel():
-        works = [(None, dist.all_reduce(flat, group=mesh.group, async_op=True))]
+        works = [(None, dist.all_reduce(flat, group=process_group(mesh), async_op=True))]
 
     def total() -> list[Tensor]:
         pieces = (flat.div_(mesh.size) if move.mean else flat).split([x.numel() for x in xs])
@@ -126,7 +151,7 @@ def _all_reduce(move: Move, xs: Sequence[Tensor]) -> Pending:
 
 def _all_to_all(move: Move, xs: Sequence[Tensor]) -> Pending:
     mesh, results = move.mesh, [x.new_empty(x.shape) for x in xs]
-    sends, boxes = native.parts(move, xs), native.parts(move, results)
+    sends, boxes = _parts(move, xs), _parts(move, results)
     private.foreach_copy_(boxes.pop(mesh.rank), sends.pop(mesh.rank))
     return exchange(mesh, sends, boxes).then(lambda: results)
 
@@ -158,17 +183,17 @@ def scratch_bytes(move: Move, operands: Sequence[Any]) -> int:
     if move.is_transfer or (ranks == 1 and move.kind != "all_reduce"):
         return 0
     if move.kind == "all_reduce":
-        return sum(math.prod(x.shape) for x in operands) * native.summable(move.dtype).itemsize
+        return sum(math.prod(x.shape) for x in operands) * summable(move.dtype).itemsize
+    if native.carries(move):
+        return native.scratch_bytes(move, operands)
     casts = sum(n // ranks for n, x in zip(sizes, operands, strict=True) if x.dtype != move.dtype)
-    if native.is_preferred(move.mesh):
-        return casts + (sum(sizes) if len(sizes) > 1 else 0)
     small = [n for n in sizes if n // ranks < DIRECT_BYTES]
     copies = sum(small) if len(small) > 1 else 0
     if move.kind == "all_gather":
         return casts + copies
     if move.kind != "reduce_scatter":
         return 2 * copies * (ranks - 1) // ranks
-    # The other peers' terms, and the float32 sum of narrow ones with one widened term.
-    width = move.dtype.itemsize
-    parts = ranks - 2 + (8 // width if move.dtype.is_floating_point and width < 4 else 0)
+    # The other peers' terms, and the wide sum of narrow ones with one widened term.
+    wide = summable(move.dtype)
+    parts = ranks - 2 + (0 if wide == move.dtype else 2 * wide.itemsize // move.dtype.itemsize)
     return (sum(sizes) * parts + 2 * copies * (ranks - 1)) // ranks

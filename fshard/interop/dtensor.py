@@ -21,6 +21,7 @@ from fshard.core.agree import together
 from fshard.core.connect import live_meshes, make_mesh
 from fshard.core.errors import FshardError, leaf
 from fshard.core.gather import is_sharded
+from fshard.core.groups import process_group
 from fshard.core.mesh import Mesh
 from fshard.core.pytree import Tree
 from fshard.core.shard import agreed_layouts
@@ -143,7 +144,10 @@ def _device_mesh(mesh: Mesh) -> Any:
         if not dist.is_initialized():  # A world of one needs no process group, but DTensor does.
             store = dist.HashStore()  # type: ignore[attr-defined]
             dist.init_process_group(store=store, rank=0, world_size=1)
-        groups = [mesh[a].group if size > 1 else dist.new_subgroups(1)[0] for a, size in mesh.axes]
+        groups = [
+            process_group(mesh[axis]) if size > 1 else dist.new_subgroups(1)[0]
+            for axis, size in mesh.axes
+        ]
         names = tuple(axis for axis, _ in mesh.axes)
         _device_meshes[mesh] = DeviceMesh.from_group(
             groups, mesh.device.type, _grid(mesh), mesh_dim_names=names

@@ -12,6 +12,7 @@ from fshard.core.gather import from_local, local_parts, refuse_mixture
 from fshard.core.linear import is_transformed
 from fshard.core.pytree import Tree
 from fshard.core.sharded import Sharded, holding, refuse_unlike, stored
+from fshard.optim import placement
 from fshard.transforms.common import is_differentiating
 from fshard.transforms.grad import differentiable_leaves, zeros_like
 
@@ -49,7 +50,7 @@ def elementwise(lr: Rate, names: Sequence[str], formula: Update, kernel: Update)
             updated = _differentiably(formula, rows, rate, number)
         else:
             with torch.no_grad():
-                updated = [_in_place(kernel, row, rate, number) for row in rows]
+                updated = _in_place(kernel, rows, rate, number)
         trees = [structure.unflatten([row[i] for row in updated]) for i in range(1 + len(names))]
         return trees[0], {"step": number, **dict(zip(names, trees[1:], strict=True))}
 
@@ -121,17 +122,32 @@ def _differentiably(
     return updated
 
 
-def _in_place(kernel: Update, row: Sequence[Any], rate: Any, number: Tensor) -> list[Any]:
-    param, grad, *moments = row
-    olds = [param, *moments]
-    copies = [rest.duplicate(stored(x), x.layout if isinstance(x, Sharded) else None) for x in olds]
+def _in_place(
+    kernel: Update, rows: Sequence[Sequence[Any]], rate: Any, number: Tensor
+) -> list[list[Any]]:
+    rates, numbers = placement.on_each_device(rate), placement.on_each_device(number)
+
+    def update(given: Sequence[Any], row: Sequence[Any]) -> list[Any]:
+        def writable(old: Any, x: Any) -> Any:
+            layout = x.layout if isinstance(x, Sharded) else None
+            return holding(x, rest.duplicate(stored(x), layout)) if x is old else x
+
+        new = list(map(writable, _updated(given), _updated(row)))
+        (param, *moments), grad = map(stored, new), stored(row[1])
+        there = grad.to(param.device).contiguous()
+        kernel(param, there, moments, rates(param.device), numbers(param.device))
+        rest.release(grad, param, *moments)
+        return new
+
     # The work is done where the moments rest. All else goes there, and the parameter comes back.
-    device = copies[-1].device
-    there = [x.to(device) for x in copies]
-    rate = rate.to(device) if isinstance(rate, Tensor) else rate
-    kernel(there[0], stored(grad).to(device).contiguous(), there[1:], rate, number.to(device))
-    for copy, result in zip(copies, there, strict=True):
-        if result is not copy:
-            copy.copy_(result)
-    rest.release(stored(grad), *copies)
-    return list(map(holding, olds, copies))
+    results: list[list[Any]] = []
+    for batch in placement.batches(rows):
+        homes = list(map(_updated, batch))
+        sites = [[home[-1]] * len(row) for home, row in zip(homes, batch, strict=True)]
+        results += placement.beside(list(map(update, batch, placement.beside(batch, sites))), homes)
+    return results
+
+
+def _updated(row: Sequence[Any]) -> list[Any]:
+    """A row without its gradient."""
+    return [row[0], *row[2:]]

@@ -5,6 +5,7 @@ from torch import Tensor
 from fshard import tree
 from fshard.core.errors import FshardError
 from fshard.core.pytree import Tree
+from fshard.optim.placement import on_each_device
 
 
 def clip_by_global_norm(grads: Tree, max_norm: float | Tensor) -> tuple[Tree, Tensor]:
@@ -12,5 +13,5 @@ def clip_by_global_norm(grads: Tree, max_norm: float | Tensor) -> tuple[Tree, Te
     if not isinstance(max_norm, Tensor) and not max_norm >= 0:
         raise FshardError(f"max_norm is {max_norm!r}. Pass a number, 0 or more.")
     norm = tree.norm(grads)
-    scale = (max_norm / (norm + 1e-6)).clamp(max=1)
-    return tree.map(lambda g: (g * scale.to(g.device)).to(g.dtype), grads), norm
+    scale = on_each_device((max_norm / (norm + 1e-6)).clamp(max=1))
+    return tree.map(lambda g: (g * scale(g.device)).to(g.dtype), grads), norm

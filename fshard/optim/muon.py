@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import pytree, rest
+from fshard.core import private, pytree, rest
 from fshard.core.errors import FshardError, dtype_name, leaf
 from fshard.core.gather import from_local, local_parts
 from fshard.core.linear import is_transformed
@@ -49,7 +49,7 @@ def muon(
         raise FshardError(f"adjust_lr_fn is {adjust_lr_fn!r}. Pass one of {list(_ADJUSTMENTS)}.")
 
     def orthogonal(matrix: Tensor) -> Tensor:
-        with torch.autocast(matrix.device.type, enabled=False):
+        with private.no_autocast():
             return _newton_schulz(matrix, ns_coefficients, ns_steps, eps)
 
     def update(rows: Sequence[Sequence[Any]], rate: Any) -> list[tuple[Any, Any]]:

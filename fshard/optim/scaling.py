@@ -10,6 +10,7 @@ from fshard.core.errors import FshardError
 from fshard.core.pytree import Tree
 from fshard.optim.base import Moments, Optimizer
 from fshard.optim.clip import clip_by_global_norm
+from fshard.optim.placement import on_each_device
 
 
 def loss_scaled(
@@ -55,13 +56,13 @@ def loss_scaled(
         }
 
     def step(params: Tree, grads: Tree, moments: Moments) -> tuple[Tree, Moments]:
-        scale = moments["scale"]
-        grads = tree.map(lambda g: (g / scale.to(g.device)).to(g.dtype), grads)
+        scale = on_each_device(moments["scale"])
+        grads = tree.map(lambda g: (g / scale(g.device)).to(g.dtype), grads)
         grads, norm = clip_by_global_norm(grads, math.inf if max_norm is None else max_norm)
-        finite = norm.isfinite().to(scale.device)
+        finite = on_each_device(norm.isfinite())
         old = params, moments["inner"]
         new = optimizer.step(params, grads, moments["inner"])
-        params, inner = tree.map(lambda a, b: torch.where(finite.to(a.device), a, b), new, old)
-        return params, {"inner": inner, **adjusted(moments, finite)}
+        params, inner = tree.map(lambda a, b: torch.where(finite(a.device), a, b), new, old)
+        return params, {"inner": inner, **adjusted(moments, finite(moments["scale"].device))}
 
     return Optimizer(init, step)

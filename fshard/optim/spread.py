@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from fshard.core.collectives import all_gather, all_to_all
 from fshard.core.layout import Layout
+from fshard.core.packing import filled, matching_views, slot_shape
 from fshard.core.sharded import Sharded
 
 
@@ -38,18 +39,24 @@ def on_wholes(
     if shards.size == replicas.size == 1:
         return list(map(fn, parts))
 
-    # Rank 0's part is never smaller than another's.
-    width = max(x.layout.part(torch.empty(x.shape, device="meta"), 0).numel() for x in leaves)
-    first = replicas.rank * shards.size
+    slots = [slot_shape(x.layout, x.shape) for x in leaves]
+    width, first = max(map(math.prod, slots)), replicas.rank * shards.size
+    padded = [_padded(x, slot) for x, slot in zip(parts, slots, strict=True)]
     # A replica with nothing to do sends an empty slice of a part, so that backward reaches it too.
-    rows = _rows(parts[first : first + shards.size] or [parts[0][:0]], shards.size, width)
+    rows = _rows(padded[first : first + shards.size] or [parts[0][:0]], shards.size, width)
     rows = all_to_all(rows, shards) if shards.size > 1 else rows
     for own in leaves[first + shards.rank :][:1]:
-        whole = fn(_assembled(rows, own.layout, own.shape))
-        rows = _rows([own.layout.part(whole, rank) for rank in range(len(rows))], len(rows), width)
+        rows = _through(fn, rows, own.layout, own.shape)
     rows = all_to_all(rows, shards) if shards.size > 1 else rows
     rows = all_gather(rows, replicas) if replicas.size > 1 else rows
-    return [rows[i, : x.numel()].view(x.shape) for i, x in enumerate(parts)]
+    return [
+        filled(rows[i, : math.prod(slot)].view(slot), x.shape)
+        for i, (x, slot) in enumerate(zip(parts, slots, strict=True))
+    ]
+
+
+def _padded(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return pad(x, (0, shape[1] - x.shape[1], 0, shape[0] - x.shape[0]))
 
 
 def _rows(parts: Sequence[Tensor], count: int, width: int) -> Tensor:
@@ -57,9 +64,18 @@ def _rows(parts: Sequence[Tensor], count: int, width: int) -> Tensor:
     return rows if len(parts) == count else pad(rows, (0, 0, 0, count - len(parts)))
 
 
-def _assembled(rows: Tensor, layout: Layout, shape: Sequence[int]) -> Tensor:
-    whole = rows.new_empty(shape)
-    for rank, row in enumerate(rows):
-        part = layout.part(whole, rank)
-        part.copy_(row[: part.numel()].view(part.shape))
-    return whole
+def _through(
+    fn: Callable[[Tensor], Tensor], rows: Tensor, layout: Layout, shape: Sequence[int]
+) -> Tensor:
+    """The rows of `fn` of the matrix that `rows` hold."""
+    slot = slot_shape(layout, shape)
+
+    def views(whole: Tensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return matching_views(layout, whole, rows[:, : math.prod(slot)].unflatten(1, slot))
+
+    whole, results = rows.new_empty(shape), torch.zeros_like(rows)
+    for x, slots in views(whole, rows):
+        x.copy_(slots)
+    for x, slots in views(fn(whole), results):
+        slots.copy_(x)
+    return results

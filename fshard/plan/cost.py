@@ -1,14 +1,56 @@
-"""The arithmetic that an operation does, and the bytes that a move sends."""
+"""The arithmetic and memory traffic of an operation, and the bytes that a move sends."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from fshard.core import native, private, wire
 from fshard.core.move import Move
-from fshard.core.native import summable
-from fshard.plan.ir import Op, Value
+from fshard.core.summation import summable
+from fshard.plan.ir import Op, Start, Value, Wait
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 """Which of its reads is each product's left factor."""
+
+
+_LOOKUPS = ("embedding.", "index.", "index_select.", "gather.", "nll_loss", "new_", "_like.")
+"""Parts of the names of operators that read no more of an operand than they give."""
+
+
+class Work(NamedTuple):
+    """What one operation asks of a GPU."""
+
+    flops: int = 0
+    """Without the half that causal attention skips."""
+    nbytes: int = 0
+    """Read from and written to the device's memory."""
+    half: bool = False
+    """Whether it computes in 16 bits."""
+    attention: bool = False
+
+
+def work(op: Op) -> Work:
+    if isinstance(op.target, Start):  # Packing a bucket, or unpacking it.
+        return Work(nbytes=2 * wire.scratch_bytes(op.target.move, op.reads))
+    if isinstance(op.target, Wait) or op.base is not None or not (op.outs or op.writes):
+        return Work()
+    name = getattr(op.target, "__name__", "")
+    given, read = sum(v.nbytes for v in (*op.outs, *op.written)), sum(v.nbytes for v in op.reads)
+    read = min(read, given) if any(part in name for part in _LOOKUPS) else read
+    count, attention = flops(op), name.startswith("_scaled_dot_product")
+    dtype = op.reads[0].dtype if count else None
+    half = dtype is not None and dtype.itemsize == 2
+    return Work(
+        count // 2 if attention and _is_causal(op) else count, read + given, half, attention
+    )
+
+
+def _is_causal(op: Op) -> bool:
+    assert op.call is not None
+    names = (name for name, _ in private.parameters(op.target))
+    return bool(
+        (dict(zip(names, op.call.args, strict=False)) | {**op.call.kwargs}).get("is_causal")
+    )
 
 
 def flops(op: Op) -> int:
@@ -50,4 +92,4 @@ def sent_bytes(move: Move, operands: Sequence[Value]) -> int:
         count -= count // ranks
     elif move.kind == "ppermute":
         count *= any(source == move.mesh.rank != to for source, to in move.pairs)
-    return count * move.dtype.itemsize
+    return count * (native.wire_dtype(move) if native.carries(move) else move.dtype).itemsize

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import private, wire
+from fshard.core import private, transfers, wire
 from fshard.core.agree import agree
 from fshard.core.errors import FshardError, PeerError
 from fshard.core.exchange import Pending
 from fshard.core.move import Move
 from fshard.core.perform import REMEDY
+from fshard.plan import branches
 from fshard.plan.flow import Flow
 from fshard.plan.fuse import fuse
 from fshard.plan.ir import Op, Program, Start, Wait
@@ -38,7 +39,11 @@ class Executable:
             ),
             len(self._ops),
         )
-        lines = [source.line(self._lowered(op)) for op in self._ops]
+        is_gated = branches.cases(program.ops).__contains__
+        lines = [
+            source.line(self._lowered(op), guard=branches.condition(op, is_gated))
+            for op in self._ops
+        ]
         self._run = source.define(source.function(program.inputs, lines))
 
     def __call__(self, *inputs: Any, spoiled: Callable[[], None] | None = None) -> list[Any]:
@@ -80,6 +85,7 @@ def _drain(values: Sequence[object]) -> None:
         if isinstance(value, Pending):
             with contextlib.suppress(FshardError):
                 value.drain()
+    transfers.settle()
 
 
 def run(executable: Executable, inputs: Sequence[Tensor], spoiled: Callable[[], None]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Hands each stretch of computation between collectives to Inductor.
 
-Left out are draws (Inductor would draw other numbers), and operators whose results' sizes depend
-on data, or that write more than their schema says.
+Left out are draws (Inductor would draw other numbers), branches, and operators whose results'
+sizes depend on data, or that write more than their schema says.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fshard.core import watch
+from fshard.plan import branches
 from fshard.plan.flow import Flow
 from fshard.plan.ir import FREE, Op, Program, Value
 from fshard.plan.source import Source
@@ -21,8 +22,12 @@ _FEWEST = 4
 
 def fuse(program: Program) -> list[Op]:
     flow, ops, cache = Flow(program), list[Op](), dict[object, Any]()
-    at = 0
-    for fusible, group in itertools.groupby(program.ops, _is_fusible):
+    at, is_gated = 0, branches.cases(program.ops).__contains__
+
+    def is_fusible(op: Op) -> bool:
+        return _is_fusible(op) and branches.condition(op, is_gated) is None
+
+    for fusible, group in itertools.groupby(program.ops, is_fusible):
         stretch = list(group)
         at += len(stretch)
         if fusible and sum(op.target is not FREE and op.base is None for op in stretch) >= _FEWEST:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fshard.core import wire
+from fshard.plan import branches
 from fshard.plan.ir import FREE, Op, Program, Start, Value, Wait
 from fshard.plan.operators import is_rearrangement
 
@@ -33,12 +34,13 @@ def usage(program: Program) -> Iterator[Usage]:
     accelerated = any(v.device is not None and v.device.type != "cpu" for v in roots)
     results = {op.reads[0]: op.outs for op in program.ops if isinstance(op.target, Wait)}
     held, views = [0] * len(Usage._fields), Counter(program.inputs)
+    cases = branches.cases(program.ops)
     scratch: dict[Value, int] = {}
     inner: dict[Program, list[Usage]] = {}
 
     def hold(value: Value, sign: int = 1) -> None:
         on_host = accelerated and value.device is not None and value.device.type == "cpu"
-        if value.rest is None and not on_host:
+        if value.rest is None and not on_host and not cases.get(value):
             held[kinds.get(value, _ACTIVATIONS)] += sign * value.nbytes
 
     for value in program.inputs:

@@ -1,8 +1,9 @@
 """The passes, in order: from a recorded program to a verified one."""
 
+import dataclasses
 from collections.abc import Collection
 
-from fshard.core.move import Move
+from fshard.core.move import Move, default_bucket_bytes
 from fshard.plan.bucket import bucket_gathers, bucket_outward
 from fshard.plan.clean import prune, simplify
 from fshard.plan.donate import donate
@@ -15,7 +16,8 @@ from fshard.plan.narrow import narrow
 from fshard.plan.prefetch import prefetch
 from fshard.plan.recompute import recompute
 from fshard.plan.reductions import overlap, place_reductions
-from fshard.plan.schedule import Schedule
+from fshard.plan.schedule import DefaultBytes, Schedule
+from fshard.plan.settle import defer_host_work
 from fshard.plan.stage import stage
 from fshard.plan.verify import verify
 
@@ -24,6 +26,7 @@ def arrange(program: Program, schedule: Schedule, donated: Collection[Value] = (
     program = prune(simplify(program))
     program = _arrange_subroutines(program, schedule)
     program = prune(narrow(recompute(program)))
+    schedule = _with_bucket_bytes(schedule, program)
     program = place_reductions(hoist_feeders(program))
 
     program = bucket_gathers(place_gathers(program, schedule), schedule.bucket_bytes)
@@ -38,9 +41,17 @@ def arrange(program: Program, schedule: Schedule, donated: Collection[Value] = (
     program = _split_the_rest(program)
     for rewrite in schedule.passes:
         program = checked(rewrite, program)
-    program = free(donate(program, donated))
+    program = free(defer_host_work(donate(program, donated)))
     verify(program)
     return program
+
+
+def _with_bucket_bytes(schedule: Schedule, program: Program) -> Schedule:
+    if not isinstance(schedule.bucket_bytes, DefaultBytes):
+        return schedule
+    moves = (op for op in program.ops if isinstance(op.target, Move) and not op.target.is_transfer)
+    sized = ((op.target, sum(op.target.sizes(op.reads))) for op in moves)
+    return dataclasses.replace(schedule, bucket_bytes=default_bucket_bytes(sized))
 
 
 def _arrange_subroutines(program: Program, schedule: Schedule) -> Program:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fshard.core.agree import Fact
-from fshard.plan import cost, picture, render, timeline
-from fshard.plan.ir import FREE, Program, Start, Value, Wait
+from fshard.core.mesh import Mesh
+from fshard.plan import branches, cost, picture, render, timeline
+from fshard.plan.ir import FREE, Op, Program, Start, Value, Wait
 from fshard.plan.memory import Usage, usage
 
 
@@ -38,6 +39,7 @@ class Step(NamedTuple):
     phase: str
     flops: int
     memory: Usage
+    work: cost.Work = cost.Work()
 
 
 @dataclass(frozen=True)
@@ -101,8 +103,11 @@ def summarize(program: Program) -> Plan:
     phases = (
         "backward" if op.backward else "update" if op.span > last else "forward" for op in ops
     )
+    cases = branches.cases(ops)
     steps = tuple(
-        Step(phase, cost.flops(op), held)
+        Step(phase, 0, held)
+        if any(map(cases.get, op.outs))
+        else Step(phase, cost.flops(op), held, cost.work(op))
         for op, phase, held in zip(ops, phases, usage(program), strict=True)
     )
     return Plan(collectives, transfers, max(sum(step.memory) for step in steps), steps, program)
@@ -111,9 +116,17 @@ def summarize(program: Program) -> Plan:
 def facts(program: Program) -> list[Fact]:
     """What ranks must agree on before they run `program`. Symbolic sizes are compared later."""
     found: list[Fact] = []
-    for op in program.unrolled():
-        if isinstance(op.target, Start) and not op.target.move.is_transfer:
-            move = op.target.move
-            found += move.facts(None if any(v.symbolic for v in op.reads) else op.reads)
-            found.append(("the end of a bucket", f"{len(op.reads)} leaves"))
+    for op in _starts(program):
+        found += op.target.move.facts(None if any(v.symbolic for v in op.reads) else op.reads)
+        found.append(("the end of a bucket", f"{len(op.reads)} leaves"))
     return found
+
+
+def meshes(program: Program) -> tuple[Mesh, ...]:
+    """The meshes that `program` communicates over, in the order of their first use."""
+    return tuple(dict.fromkeys(op.target.move.mesh for op in _starts(program)))
+
+
+def _starts(program: Program) -> list[Op]:
+    starts = (op for op in program.unrolled() if isinstance(op.target, Start))
+    return [op for op in starts if not op.target.move.is_transfer]

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from fshard.core.errors import FshardError
+from fshard.core.generators import generator_states, set_generators
 from fshard.core.recording import Blank, recorder
 from fshard.plan.patches import Patch, patched
 from fshard.plan.reach import reachable
@@ -60,22 +61,37 @@ def _gpu(device: Any = "cuda") -> torch.device:
 
 
 _STATE_BYTES = {"cpu": torch.default_generator.get_state().numel(), "cuda": 16}
-_seed_all, _seed = torch.manual_seed, random.Random.seed
+_seed = random.Random.seed
+
+
+def _seeding(module: Any, name: str) -> Patch:
+    real = getattr(module, name)
+    return module, name, lambda seed: _later(functools.partial(real, int(seed)))
+
+
+def _restoring(device: torch.device, state: Tensor) -> None:
+    _later(functools.partial(set_state, device), state)
+
+
 _RECORDED: list[Patch] = [
     *(
         entry
         for module in (torch, torch.random)
         for entry in (
             (module, "get_rng_state", lambda: _saving(_CPU)),
-            (module, "set_rng_state", lambda x: _later(functools.partial(set_state, _CPU), x)),
-            (module, "manual_seed", lambda seed: _later(functools.partial(_seed_all, int(seed)))),
+            (module, "set_rng_state", lambda new_state: _restoring(_CPU, new_state)),
+            _seeding(module, "manual_seed"),
         )
     ),
-    (torch.cuda, "get_rng_state", lambda device="cuda": _saving(_gpu(device))),
-    (
-        torch.cuda,
-        "set_rng_state",
-        lambda x, device="cuda": _later(functools.partial(set_state, _gpu(device)), x),
+    *(
+        entry
+        for module in (torch.cuda, torch.cuda.random)
+        for entry in (
+            (module, "get_rng_state", lambda device="cuda": _saving(_gpu(device))),
+            (module, "set_rng_state", lambda x, device="cuda": _restoring(_gpu(device), x)),
+            _seeding(module, "manual_seed"),
+            _seeding(module, "manual_seed_all"),
+        )
     ),
 ]
 
@@ -85,7 +101,7 @@ def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
     """The context in which to record `f`."""
     kinds = (random.Random, np.random.Generator, np.random.RandomState)
     watched = [random, np.random, *reachable(f, kinds)]
-    before, own = list(map(_state, watched)), torch.default_generator.get_state()
+    before, torchs = list(map(_state, watched)), generator_states()
     fresh: list[int] = []
 
     def entropy(count: int) -> bytes:  # NumPy seeds a new generator with this, unless told how.
@@ -109,8 +125,8 @@ def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
             f"{name} drew from {whose} while jit recorded it, so every call would repeat that "
             "draw. Use torch's generator, pass the draw as an argument, or run without jit."
         )
-    if not torch.equal(own, torch.default_generator.get_state()):
-        torch.default_generator.set_state(own)
+    if not all(torch.equal(state, generator.get_state()) for generator, state in torchs):
+        set_generators(torchs)
         raise FshardError(
             f"{name} set the state of torch's generator in a way that jit cannot record. "
             "Call torch.manual_seed or torch.set_rng_state, or do it outside jit."

@@ -17,7 +17,8 @@ from fshard.core.errors import FshardError, is_users
 from fshard.core.mesh import Job
 from fshard.core.recording import Blank, recorder
 from fshard.core.sharded import Sharded
-from fshard.plan import operators, symbols
+from fshard.plan import operators, stand_ins, symbols
+from fshard.plan.attention import Attention
 from fshard.plan.ir import RETURN, Op, Program
 from fshard.plan.patches import patched
 from fshard.plan.randomness import recorded_generators
@@ -106,9 +107,13 @@ def _recording(tape: Tape, jobs: dict[Job, None], *, symbolic: bool) -> Iterator
         for logger in (private.fake_tensor_log, private.shapes_log):
             stack.callback(setattr, logger, "disabled", logger.disabled)
             logger.disabled = True
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(private.compiling())
+        # A device's own thread would not see `recorder`, and would race the CPU's for the tape.
+        stack.enter_context(patched([private.backward_on_this_thread()]))
         stack.enter_context(patched([(Tensor, "tolist", _tolist)]))
+        if any(job.device.type == "meta" for job in jobs):
+            stack.enter_context(patched(stand_ins.PATCHES))
+        stack.enter_context(patched(Attention(tape, scribe.wrote).patches()))
         if symbolic:
             stack.enter_context(private.python_dispatcher())
         stack.enter_context(tape.fake_mode)

@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fshard.core.errors import FshardError
-from fshard.core.move import BUCKET_BYTES
+from fshard.core.move import CPU_BUCKET_BYTES
 from fshard.plan.ir import Program
+
+
+class DefaultBytes(int):
+    """Stands for a `bucket_bytes` that was left out. As a number, it is the CPU's default."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +18,8 @@ class Schedule:
     """How `jit` places communication. No schedule changes a result beyond rounding.
 
     `prefetch` is how many buckets are gathered ahead of the one in use. `bucket_bytes` is the most
-    that small tensors are grouped into. Up to `keep_bytes` of gathered weights stay from forward to
+    that small tensors are grouped into: unless given, 4 MiB on CPUs, and on GPUs 32 MiB to 1 GiB,
+    rising with the model and the ranks. Up to `keep_bytes` of gathered weights stay from forward to
     backward, last used first. Each may be `math.inf`.
 
     `passes` are experimental: functions of your own that rewrite the schedule, each checked by the
@@ -22,7 +27,7 @@ class Schedule:
     """
 
     prefetch: float = 1
-    bucket_bytes: float = BUCKET_BYTES
+    bucket_bytes: float = DefaultBytes(CPU_BUCKET_BYTES)
     keep_bytes: float = 0
     passes: Sequence[Callable[[Program], Program]] = ()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fshard.core import private
+from fshard.plan.branches import SKIPPED
 from fshard.plan.ir import FREE, RETURN, Op, Ref, Value
 
 aten = torch.ops.aten
@@ -57,8 +58,11 @@ class Source:
             self.scope[name] = x
         return self._objects[id(x)]
 
-    def line(self, op: Op, *, bare: bool = True) -> str:
-        """One statement. Unless `bare`, operators keep the wrappers that torch.compile knows."""
+    def line(self, op: Op, *, bare: bool = True, guard: Value | None = None) -> str:
+        """One statement, which is skipped if `guard` was.
+
+        Unless `bare`, operators keep the wrappers that torch.compile knows.
+        """
         reads, outs = self.names(op.reads), self.names(op.outs)
         if op.target is FREE:
             return f"del {', '.join(reads)}"
@@ -71,6 +75,10 @@ class Source:
         words += [f"{name}={self._argument(x, reads)}" for name, x in op.call.kwargs.items()]
         target = self.constant(_quickest(op) if bare else op.target)
         call = f"{target}({', '.join(words)})"
+        if guard is not None:
+            skipped, (name,) = self.constant(SKIPPED), self.names([guard])
+            nothing = op.call.unpack.replace("_", "None").replace("{}", skipped)
+            call = f"{nothing} if {name} is {skipped} else {call}"
         if not outs:
             return call
         assignment = f"{op.call.unpack.format(*outs)} = {call}"

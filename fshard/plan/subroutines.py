@@ -37,8 +37,8 @@ def repeat(tape: Tape, body: Callable[..., Any], rows: Sequence[Any]) -> list[An
 
 def _subroutine(tape: Tape, body: Callable[..., Any], row: Any) -> tuple[Program, list[Value], Any]:
     """`body` as a program of the row's tensors and the outer values it uses; its result."""
-    outer = tape.ops, tape.numbers
-    tape.ops, tape.numbers = [], dict(tape.numbers)
+    outer = tape.ops, tape.numbers, tape.masks
+    tape.ops, tape.numbers, tape.masks = [], dict(tape.numbers), dict(tape.masks)
     try:
         row = _blanks_like(tape, row)
         own = [tape.value(x) for x in pytree.leaves(row) if isinstance(x, Tensor)]
@@ -47,7 +47,7 @@ def _subroutine(tape: Tape, body: Callable[..., Any], row: Any) -> tuple[Program
         made = [tape.value(x) for x in pytree.leaves(output) if isinstance(x, Tensor)]
         ops = (*tape.ops, Op(RETURN, tuple(made), essential=True, span=tape.span))
     finally:
-        tape.ops, tape.numbers = outer
+        tape.ops, tape.numbers, tape.masks = outer
     inside = {*own, *(v for op in ops for v in op.outs)}
     shared = list(dict.fromkeys(v for op in ops for v in op.reads if v not in inside))
     return Program((*own, *shared), ops), shared, output

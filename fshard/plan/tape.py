@@ -1,7 +1,8 @@
 """The operations recorded so far, and the value that each fake tensor and symbol stands for."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ class Tape:
         self._fakes: dict[int, Tensor] = {}
         self._alive: list[object] = []  # Keeps the ids above from being reused.
         self.numbers: dict[Any, Value] = {}
+        self.masks: dict[object, Any] = {}
+        """What is known of each attention mask."""
         self._assumed: set[Any] = set()
         self.region = self.span = 0
         self.paused = False
@@ -35,18 +38,23 @@ class Tape:
         self, like: Any, stride: Sequence[int] | None = None, rest: Rest | None = None
     ) -> Tensor:
         """A new fake tensor with the shape, dtype and device of `like`, that no operation made."""
+        with self.pause(), private.no_transforms(), self.fake_mode:
+            options = {"dtype": like.dtype, "device": like.device}
+            if stride is None:
+                fake = torch.empty(like.shape, **options)
+            else:
+                fake = torch.empty_strided(like.shape, stride, **options)
+            self.define(fake, rest)
+        return fake
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        """Operators within are not recorded."""
         paused, self.paused = self.paused, True
         try:
-            with private.no_transforms(), self.fake_mode:
-                options = {"dtype": like.dtype, "device": like.device}
-                if stride is None:
-                    fake = torch.empty(like.shape, **options)
-                else:
-                    fake = torch.empty_strided(like.shape, stride, **options)
-                self.define(fake, rest)
+            yield
         finally:
             self.paused = paused
-        return fake
 
     def value(self, x: Any) -> Value:
         """The value that a tensor or a symbolic number has at this point."""

@@ -1,13 +1,13 @@
 """When a plan's steps and moves happen: in steps, or in estimated seconds."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from fshard.core.errors import FshardError
 from fshard.plan.render import moves
 
 if TYPE_CHECKING:
-    from fshard.plan.plan import Plan
+    from fshard.plan.plan import Collective, Plan, Step
 
 
 class Timeline(NamedTuple):
@@ -25,22 +25,51 @@ def in_steps(plan: "Plan") -> Timeline:
     return Timeline(list(map(float, range(len(plan._steps) + 1))), flights, {}, False)
 
 
-def estimate(plan: "Plan", flops: Any, bandwidth: Any, latency: Any) -> Timeline:
-    """Computation runs at `flops` and stops at each wait until its move has ended.
+class Machine(Protocol):
+    def computing(self, step: "Step") -> float:
+        """The seconds that a step takes."""
 
-    Collectives share one link, in the order that they start; transfers have another. Only the
-    arithmetic that `cost.flops` counts takes time.
-    """
+    def sending(self, move: "Collective") -> float:
+        """The seconds that a move takes, once its link is free."""
+
+    def link(self, move: "Collective") -> object:
+        """Moves with the same link queue, in the order that they start."""
+
+
+class Rates(NamedTuple):
+    """A machine on which only products take time, with one link for collectives and one for
+    transfers."""
+
+    flops: float
+    bandwidth: float
+    latency: float
+
+    def computing(self, step: "Step") -> float:
+        return step.flops / self.flops
+
+    def sending(self, move: "Collective") -> float:
+        return self.latency + move.sent_bytes / self.bandwidth
+
+    def link(self, move: "Collective") -> object:
+        return move.kind in ("fetch", "store")
+
+
+def estimate(plan: "Plan", flops: Any, bandwidth: Any, latency: Any) -> Timeline:
     check_rates(flops, bandwidth, latency)
+    return simulate(plan, Rates(flops, bandwidth, latency))
+
+
+def simulate(plan: "Plan", machine: Machine) -> Timeline:
+    """Computation stops at each wait until its move has ended."""
     starts = {move.start: move for move in moves(plan)}
     waits = {move.wait: move.start for move in starts.values()}
-    line, now, free = Timeline([0.0], {}, {}, True), 0.0, {True: 0.0, False: 0.0}
+    line, now, free = Timeline([0.0], {}, {}, True), 0.0, dict[object, float]()
     for i, step in enumerate(plan._steps):
-        now += step.flops / flops
+        now += machine.computing(step)
         if move := starts.get(i):
-            link = move.kind in ("fetch", "store")
-            begin = max(now, free[link])
-            free[link] = begin + (latency + move.sent_bytes / bandwidth if move.sent_bytes else 0)
+            link = machine.link(move)
+            begin = max(now, free.get(link, 0))
+            free[link] = begin + (machine.sending(move) if move.sent_bytes else 0)
             line.flights[i] = begin, free[link]
         elif i in waits and (end := line.flights[waits[i]][1]) > now:
             line.stalls[i], now = end - now, end

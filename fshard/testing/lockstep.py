@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from fshard.core.agree import SAME_CALLS, agree, share, together
 from fshard.core.errors import FshardError, PeerError
+from fshard.core.groups import process_group
 from fshard.core.mesh import Mesh
 
 R = TypeVar("R")
@@ -59,7 +60,7 @@ def from_each_rank(mesh: Mesh, what: str, value: R) -> list[R]:
         data = pickle.dumps(value)
     found: list[Any] = [data] * mesh.size
     if mesh.size > 1:
-        dist.all_gather_object(found, data, group=mesh.job.control)
+        dist.all_gather_object(found, data, group=process_group(mesh.job.whole, "cpu"))
     return list(map(pickle.loads, found))
 
 

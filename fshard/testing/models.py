@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fshard.core.agree import Fact, agree, together
 from fshard.core.errors import FshardError, dtype_name, leaf
+from fshard.core.groups import process_group
 from fshard.core.mesh import Mesh
 from fshard.core.pytree import Tree
 from fshard.testing.feed import moved
@@ -39,7 +40,7 @@ class Builder:
             box = [moved(_state(self._first), "cpu")]
         agree(mesh, _outline(self._first), _SAME_MODEL)
         if mesh.size > 1:
-            dist.broadcast_object_list(box, 0, group=mesh.job.control)
+            dist.broadcast_object_list(box, 0, group=process_group(mesh.job.whole, "cpu"))
         self.state: dict[str, Tensor] = box[0]
 
     def __call__(self) -> nn.Module:

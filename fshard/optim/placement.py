@@ -1,0 +1,42 @@
+"""Bringing what an update needs to one device, in few copies: the host waits for each."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core.gather import relocated
+from fshard.core.sharded import Sharded, stored
+
+Rows = Sequence[Sequence[Any]]
+
+BATCH_BYTES = 256 * 2**20
+"""How much of the parameters crosses between the host and the device at once."""
+
+
+def on_each_device(x: Any) -> Callable[[torch.device], Any]:
+    """A function from a device to `x` there, which copies a tensor only once to each."""
+    return functools.cache(lambda device: x.to(device) if isinstance(x, Tensor) else x)
+
+
+def batches(rows: Rows) -> Iterator[Rows]:
+    """Runs of rows whose first leaves take about `BATCH_BYTES` together."""
+    ends = itertools.accumulate(stored(row[0]).nbytes for row in rows)
+    for _, run in itertools.groupby(zip(ends, rows, strict=True), lambda x: x[0] // BATCH_BYTES):
+        yield [row for _, row in run]
+
+
+def beside(rows: Rows, likes: Rows) -> list[list[Any]]:
+    """`rows`, with a copy in place of each leaf that is not on the device of its like."""
+    away = {
+        (i, j): like.layout.rest
+        for i, pair in enumerate(zip(rows, likes, strict=True))
+        for j, (x, like) in enumerate(zip(*pair, strict=True))
+        if isinstance(x, Sharded) and x.layout.device != like.layout.device
+    }
+    copies = relocated([rows[i][j] for i, j in away], list(away.values()))
+    moved = dict(zip(away, copies, strict=True))
+    return [[moved.get((i, j), x) for j, x in enumerate(row)] for i, row in enumerate(rows)]
