@@ -9,13 +9,19 @@ import torch
 import fshard
 
 RATE = 3e-4
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16}
+"""What each computes in. Parameters, moments and reductions are always float32."""
 
 
-def ours(model, mesh, *, remat=(), **options):
+def ours(model, mesh, *, dtype=None, remat=(), **options):
     apply, params, _, buffers = fshard.from_module(model, remat=remat)
     params, adamw = fshard.shard(params, mesh), fshard.optim.adamw(RATE)
     buffers = {name: x.to(mesh.device) for name, x in buffers.items()}
-    gradient = fshard.value_and_grad(fshard.fsdp(lambda p, x: apply(p, buffers, x)[0]))
+
+    def forward(params, tokens):
+        return apply(params, buffers, tokens)[0]
+
+    gradient = fshard.value_and_grad(fshard.fsdp(fshard.cast(forward, dtype) if dtype else forward))
 
     def train(params, moments, tokens):
         loss, grads = gradient(params, tokens)
@@ -32,17 +38,18 @@ def ours(model, mesh, *, remat=(), **options):
     return step
 
 
-def over_sockets(model, mesh):
+def over_sockets(model, mesh, *, dtype):
     """As on several hosts."""
     os.environ["FSHARD_SHARED_MEMORY"] = "0"
-    return ours(model, fshard.make_mesh(device=mesh.device, timeout=7200))
+    return ours(model, fshard.make_mesh(device=mesh.device, timeout=7200), dtype=dtype)
 
 
-def stepper(model):
+def stepper(model, autocast=None):
     adamw = torch.optim.AdamW(model.parameters(), RATE, fused=True)
 
     def step(tokens):
-        loss = model(tokens)
+        with torch.autocast(tokens.device.type, autocast, enabled=autocast is not None):
+            loss = model(tokens)
         loss.backward()
         adamw.step()
         adamw.zero_grad()
@@ -51,43 +58,47 @@ def stepper(model):
     return step
 
 
-def floor(model, mesh):
-    return stepper(model.to(mesh.device))
+def floor(model, mesh, *, dtype):
+    return stepper(model.to(mesh.device), dtype)
 
 
-def ddp(model, mesh):
+def ddp(model, mesh, *, dtype):
     wrap = torch.nn.parallel.DistributedDataParallel
     return stepper(
-        wrap(model.to(mesh.device), gradient_as_bucket_view=True, broadcast_buffers=False)
+        wrap(model.to(mesh.device), gradient_as_bucket_view=True, broadcast_buffers=False), dtype
     )
 
 
-def fsdp2(model, mesh, *, compile=False):
+def fsdp2(model, mesh, *, dtype, compile=False):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     grid = init_device_mesh(mesh.device.type, (mesh.size,))
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     for block in model.blocks:
         if compile:
             block.compile()
-        fully_shard(block, mesh=grid)
-    return stepper(fully_shard(model, mesh=grid))
+        fully_shard(block, mesh=grid, mp_policy=policy)
+    return stepper(fully_shard(model, mesh=grid, mp_policy=policy))
 
 
-def fsdp1(model, mesh):
-    from torch.distributed.fsdp import FullyShardedDataParallel, wrap
+def fsdp1(model, mesh, *, dtype):
+    from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, wrap
 
     policy = wrap.ModuleWrapPolicy({type(model.blocks[0])})
-    return stepper(FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=mesh.device))
+    mixed = dtype and MixedPrecision(dtype, torch.float32)
+    options = {"auto_wrap_policy": policy, "mixed_precision": mixed, "device_id": mesh.device}
+    return stepper(FullyShardedDataParallel(model, **options))
 
 
-def zero3(model, mesh):
+def zero3(model, mesh, *, dtype):
     os.environ["DS_ACCELERATOR"] = mesh.device.type
     import deepspeed
 
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "zero_optimization": {"stage": 3},
+        "bf16": {"enabled": dtype is not None},
         "gradient_clipping": 0.0,
         "steps_per_print": 10**9,
     }
@@ -114,3 +125,10 @@ CONTESTANTS = {
     "DDP": ddp,
     "floor": floor,
 }
+
+
+def usual(on_gpus, ranks):
+    """The contestants that differ here. On one rank, the floor is plain PyTorch."""
+    left_out = {"fshard, sockets"} if on_gpus or ranks == 1 else set()
+    left_out |= {"FSDP1", "ZeRO-3", "DDP"} if ranks == 1 else set()
+    return [name for name in CONTESTANTS if name not in left_out]

@@ -1,10 +1,13 @@
-"""How true a plan's peak memory is, and what planning a large model costs.
+"""How true a plan's peak memory is, and what planning a large model costs, and how near the
+estimate comes to published runs.
 
-python -m benchmarks.planning [--only peak|scale]
+python -m benchmarks.planning [--only peak|scale|published]
 """
 
 import argparse
+import contextlib
 import functools
+import io
 import json
 import os
 import subprocess
@@ -19,6 +22,7 @@ import fshard
 from benchmarks import gauges
 from benchmarks.workloads import WORKLOADS
 from fshard.cli import decoder
+from fshard.cli.main import main
 from fshard.core import pytree
 from fshard.core.sharded import stored
 from fshard.plan.render import size
@@ -30,6 +34,19 @@ LLAMAS = {
     "8B": ((4096, 14336, 32, 32), 60, 2 * 2**30),
     "70B": ((8192, 28672, 80, 64), 180, float("inf")),
 }
+
+
+CPU_WORKLOADS = ("small", "wide", "long")
+
+# torchtitan's Llama-3 8B at 8,192 tokens a sequence, on H100s: recomputation, compiled, ranks,
+# sequences per rank, tokens per second and rank, and reserved GiB. docs/plans.md has the sources.
+PUBLISHED = [
+    ("full", True, 8, 1, 7006, 32.07),
+    ("selective", True, 8, 1, 7890, 52.44),
+    ("selective", False, 8, 1, 5600, 49.59),
+    ("selective", False, 8, 2, 5762, None),
+    ("selective", False, 128, 2, 5605, None),
+]
 
 
 def planned_and_measured(mesh, name):
@@ -53,14 +70,14 @@ def planned_and_measured(mesh, name):
 
 
 def all_workloads(mesh):
-    return {name: planned_and_measured(mesh, name) for name in WORKLOADS}
+    return {name: planned_and_measured(mesh, name) for name in CPU_WORKLOADS}
 
 
 def peak(ranks):
     print(f"Peak of live tensors, fp32 AdamW step, {ranks} ranks; the rank with the larger error")
     os.environ["FSHARD_SHARED_MEMORY"] = "0"  # The allocator would not see the wire's buffers.
-    results, met = fshard.launch(all_workloads, ranks=ranks), True
-    for name in WORKLOADS:
+    results, met = fshard.launch(all_workloads, ranks=ranks, device="cpu"), True
+    for name in CPU_WORKLOADS:
         planned, measured = max((r[name] for r in results), key=lambda x: abs(x[0] / x[1] - 1))
         error = planned / measured - 1
         met &= abs(error) <= TOLERANCE
@@ -106,11 +123,37 @@ def scale():
     return met
 
 
+@functools.cache
+def estimated(ranks, batch, remat):
+    """Tokens per second and rank, and GiB, of Llama-3 8B on H100s."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(llama(*LLAMAS["8B"][0])))
+        words = [f"--model={folder}", f"--ranks={ranks}", f"--batch={batch}", *["--remat"] * remat]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            main(["plan", "--hardware=h100", "--length=8192", "--json", *words])
+    report = json.loads(output.getvalue())
+    return batch * 8192 / report["estimate"]["seconds"], report["peak_bytes"] / 2**30
+
+
+def published():
+    print("fshard plan --hardware h100 over published runs; selective ones beside both extremes")
+    met = True
+    for recomputation, compiled, ranks, batch, speed, gib in PUBLISHED:
+        print(f"  {recomputation}, {compiled=}, {ranks} x {batch}: {speed} tokens/s, {gib} GiB")
+        for remat in [True] if recomputation == "full" else [True, False]:
+            ours, peak = estimated(ranks, batch, remat)
+            share = f" ({peak / gib:.0%})" if gib else ""
+            print(f"    {remat=}: {ours:.0f} ({ours / speed - 1:+.0%}), {peak:.1f} GiB{share}")
+        if recomputation == "full":
+            met &= abs(ours / speed - 1) <= 0.2 and 0.75 <= peak / gib <= 1
+    return met
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["peak", "scale"])
+    parser.add_argument("--only", choices=["peak", "scale", "published"])
     parser.add_argument("--ranks", type=int, default=2, help="for the peak")
     options = parser.parse_args()
-    parts = {"peak": lambda: peak(options.ranks), "scale": scale}
+    parts = {"peak": lambda: peak(options.ranks), "scale": scale, "published": published}
     met = [part() for name, part in parts.items() if options.only in (None, name)]
     sys.exit(0 if all(met) else "A target was missed.")

@@ -1,8 +1,8 @@
-"""Step time and memory beside other ways to train, on two ranks.
+"""Step time and memory beside other ways to train.
 
-python -m benchmarks.speed [--workloads ...] [--models ...] [--contestants ...] [--device cuda]
+python -m benchmarks.speed [--ranks N] [--precision bf16] [--device cpu] [--workloads ...] ...
 
-Each contestant has two processes of its own, with the same allocator settings. All are set up in
+Each contestant has processes of its own, with the same allocator settings. All are set up in
 turn, and then take turns, so that a drift in the machine's speed touches all alike. A ratio is
 taken within each round.
 """
@@ -22,24 +22,25 @@ import torch
 
 import fshard
 from benchmarks import gauges, report
-from benchmarks.contestants import CONTESTANTS
+from benchmarks.contestants import CONTESTANTS, PRECISIONS, usual
 from benchmarks.workloads import MODELS, WORKLOADS, batch
+from fshard.core.agree import share
 
-RANKS = 2
 WARM_UP = 2
-STEPS_A_TURN = {"small": 5, "wide": 1, "long": 1}
+STEPS_A_TURN = {"small": 5, "wide": 1, "long": 1, "large": 5}
+TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}
 CROWDED = ("wide",)
 """All contestants at their peaks would not fit in 24 GiB. So each returns its freed memory after a
 turn, and takes it back with an untimed step before the next."""
 
 
-def compete(mesh, name, model, workload, turns):
+def compete(mesh, name, model, workload, precision, turns):
     """One rank of a contestant. Rank 0 takes orders from `turns`: how many steps, or None."""
     size, losses = WORKLOADS[workload], []
     torch.manual_seed(0)
     module = MODELS[model](size)
     began = time.perf_counter()
-    step = CONTESTANTS[name](module, mesh)
+    step = CONTESTANTS[name](module, mesh, dtype=PRECISIONS[precision])
     del module
 
     def timed():
@@ -64,17 +65,18 @@ def compete(mesh, name, model, workload, turns):
     if hasattr(step, "plan"):  # The loopback device does not see shared memory.
         sent = max(sent, sum(one.sent_bytes for one in step.plan(example).collectives))
 
-    answer = "ready"
+    answer, crowded = "ready", workload in CROWDED and mesh.device.type == "cpu"
     while True:
-        if workload in CROWDED:
+        if crowded:
             gauges.return_freed_memory()
         fshard.psum(0, mesh).item()
         if mesh.rank == 0:
             turns.send(answer)
-        steps = fshard.psum((turns.recv() or 0) if mesh.rank == 0 else 0, mesh).item()
+        # On the CPU: a collective would spin on a GPU during the other contestants' turns.
+        steps = share(mesh, turns.recv() if mesh.rank == 0 else None)[0]
         if not steps:
             break
-        if workload in CROWDED:
+        if crowded:
             timed()
         answer = statistics.median(timed() for _ in range(steps))
     peak = torch.cuda.max_memory_allocated() if mesh.device.type == "cuda" else gauges.resident()
@@ -107,9 +109,9 @@ def contest(model, workload, options):
         try:
             for name in times:
                 pipes[name], theirs = multiprocessing.Pipe()
-                work = (compete, name, model, workload, theirs)
-                settings = {"ranks": RANKS, "device": options.device, "timeout": 7200}
-                jobs[name] = threads.submit(launch, *work, **settings)
+                work = (name, model, workload, options.precision)
+                settings = {"ranks": options.ranks, "device": options.device, "timeout": 7200}
+                jobs[name] = threads.submit(launch, work, theirs, **settings)
                 hear(name)
             for number in range(options.rounds):
                 for name in list(times)[:: -1 if number % 2 else 1]:
@@ -125,44 +127,55 @@ def contest(model, workload, options):
     return results
 
 
-def launch(fn, name, model, workload, turns, **settings):
-    """`fshard.launch`, with a copy of the pipe's end for each rank to claim."""
-    copies = [bytes(multiprocessing.reduction.ForkingPickler.dumps(turns)) for _ in range(RANKS)]
-    return fshard.launch(claim, fn, name, model, workload, copies, **settings)
+def launch(work, turns, *, ranks, **settings):
+    """`fshard.launch` of `compete`, with a copy of the pipe's end for each rank to claim."""
+    copies = [bytes(multiprocessing.reduction.ForkingPickler.dumps(turns)) for _ in range(ranks)]
+    return fshard.launch(claim, work, copies, ranks=ranks, **settings)
 
 
-def claim(mesh, fn, name, model, workload, copies):
-    turns = multiprocessing.reduction.ForkingPickler.loads(copies[mesh.rank])
-    return fn(mesh, name, model, workload, turns)
+def claim(mesh, work, copies):
+    return compete(mesh, *work, multiprocessing.reduction.ForkingPickler.loads(copies[mesh.rank]))
 
 
-def refuse_other_losses(results):
-    trained = {name: r["losses"] for name, r in results.items() if name != "floor"}
+def refuse_other_losses(results, options):
+    alone = ["floor"] if options.ranks > 1 else []
+    trained = {name: r["losses"] for name, r in results.items() if name not in alone}
     first, expected = next(iter(trained.items()))
     for name, losses in trained.items():
         worst = max(abs(a - b) / b for a, b in zip(losses, expected, strict=True))
-        if not worst < 1e-4:
+        if not worst < TOLERANCES[options.precision]:
             raise SystemExit(f"The losses of {name} differ from those of {first} by {worst:.1e}.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name, known in (("workloads", WORKLOADS), ("models", MODELS), ("contestants", CONTESTANTS)):
-        parser.add_argument(f"--{name}", nargs="+", choices=known, default=list(known))
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+        parser.add_argument(f"--{name}", nargs="+", choices=known)
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda, if there is one")
+    parser.add_argument("--ranks", type=int, help="default: one for each GPU; on the CPU, 2")
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--out", type=Path, default=Path("build/speed"))
     options = parser.parse_args()
+    options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    on_gpus = options.device == "cuda"
+    options.ranks = options.ranks or (torch.cuda.device_count() if on_gpus else 2)
+    options.models = options.models or list(MODELS)
+    options.workloads = options.workloads or (["large"] if on_gpus else ["small", "wide", "long"])
+    options.contestants = options.contestants or usual(on_gpus, options.ranks)
 
-    machine = f"{platform.machine()}, {os.cpu_count()} cores, {options.device}"
-    found = {"machine": machine, "torch": torch.__version__, "contests": {}}
+    kind = torch.cuda.get_device_name() if on_gpus else "cpu"
+    machine = f"{platform.machine()}, {os.cpu_count()} cores, {options.ranks} ranks on {kind}"
+    print(f"{machine}, {options.precision}, torch {torch.__version__}\n", flush=True)
+    found = {"machine": machine, "torch": torch.__version__, "precision": options.precision}
+    found["contests"] = {}
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for model in options.models:
         for workload in options.workloads:
             results = found["contests"][f"{workload} {model}"] = contest(model, workload, options)
             print(report.table(f"{workload} {model}", results), flush=True)
             options.out.with_suffix(".json").write_text(json.dumps(found, indent=1))
-            refuse_other_losses(results)
+            refuse_other_losses(results, options)
     options.out.with_suffix(".svg").write_text(report.chart(found["contests"]))
     print(f"Wrote {options.out}.json and {options.out}.svg")
 

@@ -24,6 +24,7 @@ WORKLOADS = {
     "small": Workload(1024, 128, 12, 4, 2, 32),
     "wide": Workload(8192, 768, 8, 12, 1, 128),
     "long": Workload(4096, 384, 6, 6, 4, 256),
+    "large": Workload(32768, 1536, 12, 12, 2, 2048),  # For a GPU.
 }
 
 
@@ -71,7 +72,8 @@ class Decoder(nn.Module):
         x, cos, sin = self.embed(tokens[:, :-1]), self.angles.cos(), self.angles.sin()
         for block in self.blocks:
             x = block(x, cos.to(x.dtype), sin.to(x.dtype))
-        return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), tokens[:, 1:].flatten())
+        logits = self.head(self.norm(x)).float()
+        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
 class Llama(nn.Module):

@@ -1,0 +1,98 @@
+"""What grows with the number of ranks: the host's work for a step, and agreement.
+
+python -m benchmarks.scaling [--only host|agreement]
+"""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import torch
+
+import fshard
+from benchmarks.planning import LLAMAS, llama
+from fshard import Mesh
+from fshard.cli import plan_models
+from fshard.cli.plan_step import Workload
+from fshard.core import links, native, wire
+from fshard.core.agree import agree
+from fshard.core.move import Move
+from fshard.plan.ir import Start
+
+Moves = list[tuple[Move, list[torch.Tensor]]]
+ROUNDS = 15
+
+
+def moves_of(model: plan_models.Model, ranks: int) -> tuple[int, Moves]:
+    """How many collectives the default plan has; its gathers and reductions, with operands."""
+    mesh = fshard.abstract_mesh({"shard": ranks}, device="meta")
+    plan = Workload(model, mesh, (1, 8192), "bf16").plan(fshard.Schedule(), remat=True)
+    starts = [op for op in plan._program.unrolled() if isinstance(op.target, Start)]
+    return len(plan.collectives), [
+        (op.target.move, [torch.empty(v.shape, dtype=v.dtype, device="meta") for v in op.reads])
+        for op in starts
+        if not op.target.move.is_plain
+    ]
+
+
+def seconds_for(moves: Moves) -> float:
+    start = time.perf_counter()
+    for move, operands in moves:
+        wire.start(move, operands).wait()
+    return time.perf_counter() - start
+
+
+def host() -> bool:
+    print("Host time for the collectives of a Llama-3 8B step: meta tensors, backend stubbed")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(llama(*LLAMAS["8B"][0])))
+        model = plan_models.load(folder)
+    plans = {ranks: moves_of(model, ranks) for ranks in (8, 1024)}
+    work = mock.Mock(spec=["wait"], wait=lambda: None)
+    stubs = dict.fromkeys(
+        ("_ALL_GATHER", "_REDUCE_SCATTER", "process_group"), lambda *_, **__: work
+    )
+    with mock.patch.multiple(native, **stubs):
+        rounds = [{n: seconds_for(plans[n][1]) for n in plans} for _ in range(ROUNDS)]
+    times = {ranks: statistics.median(one[ranks] for one in rounds) for ranks in plans}
+    ratio = statistics.median(one[1024] / one[8] for one in rounds)
+    for ranks, (count, _) in plans.items():
+        print(f"  {ranks:>5} ranks: {times[ranks]:.3f} s, {count} collectives")
+    print(f"  ratio {ratio:.2f}")
+    return ratio <= 1.5 and times[1024] < 0.15 and all(n <= 140 for n, _ in plans.values())
+
+
+def agreeing(mesh: Mesh) -> tuple[int, int]:
+    """The messages that this rank sends in one agreement, and all its open connections."""
+    real = links.SocketLink.send_bytes
+    with mock.patch.object(links.SocketLink, "send_bytes", autospec=True, side_effect=real) as send:
+        agree(mesh, [("the benchmark", "this")], "")
+    return send.call_count, sum(bool(c.raddr) for c in psutil.Process().net_connections())
+
+
+def agreement() -> bool:
+    print("One agreement over sockets, on real ranks: the most of any rank")
+    os.environ["FSHARD_SHARED_MEMORY"] = "0"
+    met = True
+    for ranks in (2, 4, 8, 16):
+        messages, connections = map(max, *fshard.launch(agreeing, ranks=ranks, device="cpu"))
+        print(f"  {ranks:>5} ranks: {messages} messages, {connections} connections", flush=True)
+        met &= max(messages, connections) <= 3 * math.log2(ranks)
+    return met
+
+
+if __name__ == "__main__":
+    parts = {"host": host, "agreement": agreement}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    met = [part() for name, part in parts.items() if only in (None, name)]
+    sys.exit(0 if all(met) else "A target was missed.")
