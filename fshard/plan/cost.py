@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from fshard.core import native, private, wire
 from fshard.core.move import Move
 from fshard.core.summation import summable
 from fshard.plan.ir import Op, Start, Value, Wait
+from fshard.plan.operators import is_rearrangement
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 """Which of its reads is each product's left factor."""
@@ -27,11 +30,13 @@ class Work(NamedTuple):
     half: bool = False
     """Whether it computes in 16 bits."""
     attention: bool = False
+    strided: bool = False
+    """Whether it is elementwise on tensors that differ in layout, and so is not vectorized."""
 
 
 def work(op: Op) -> Work:
     if isinstance(op.target, Start):  # Packing a bucket, or unpacking it.
-        return Work(nbytes=2 * wire.scratch_bytes(op.target.move, op.reads))
+        return Work(nbytes=2 * wire.scratch_bytes(op.target.move, op.reads), strided=True)
     if isinstance(op.target, Wait) or op.base is not None or not (op.outs or op.writes):
         return Work()
     name = getattr(op.target, "__name__", "")
@@ -40,9 +45,13 @@ def work(op: Op) -> Work:
     count, attention = flops(op), name.startswith("_scaled_dot_product")
     dtype = op.reads[0].dtype if count else None
     half = dtype is not None and dtype.itemsize == 2
-    return Work(
-        count // 2 if attention and _is_causal(op) else count, read + given, half, attention
-    )
+    count //= 2 if attention and _is_causal(op) else 1
+    return Work(count, read + given, half, attention, _is_strided(op))
+
+
+def _is_strided(op: Op) -> bool:
+    elementwise = is_rearrangement(op) or torch.Tag.pointwise in getattr(op.target, "tags", ())
+    return elementwise and len({v.form[:2] for v in (*op.reads, *op.outs) if v.shape}) > 1
 
 
 def _is_causal(op: Op) -> bool:

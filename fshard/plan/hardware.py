@@ -34,6 +34,9 @@ GPUS = {
 
 _PER_HOST = 8
 _MEMORY_SHARE = 0.8
+_STRIDED_MEMORY_SHARE = 0.45
+_NCCL_SHARE = 16 / 132
+"""What NCCL's kernels take of a GPU's multiprocessors while they run."""
 _LAUNCH_SECONDS = 5e-6
 _NVLINK_SHARE = 390 / 450
 """Eight H100s gather at about 390 GB/s."""
@@ -76,8 +79,12 @@ class Cluster:
         work, rate = step.work, self.product_flops(half=step.work.half)
         if work.attention:
             rate *= self.gpu.attention_share / self.gpu.product_share
-        moving = work.nbytes / (self.gpu.memory_bytes * _MEMORY_SHARE)
+        share = _STRIDED_MEMORY_SHARE if work.strided else _MEMORY_SHARE
+        moving = work.nbytes / (self.gpu.memory_bytes * share)
         return max(work.flops / rate, moving, _LAUNCH_SECONDS) if work.nbytes else 0
+
+    def crowding(self) -> float:
+        return _NCCL_SHARE
 
     def link(self, move: "Collective") -> object:
         return move.axes

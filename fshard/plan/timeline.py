@@ -32,6 +32,9 @@ class Machine(Protocol):
     def sending(self, move: "Collective") -> float:
         """The seconds that a move takes, once its link is free."""
 
+    def crowding(self) -> float:
+        """The share of a move's time that it takes from computation."""
+
     def link(self, move: "Collective") -> object:
         """Moves with the same link queue, in the order that they start."""
 
@@ -49,6 +52,9 @@ class Rates(NamedTuple):
 
     def sending(self, move: "Collective") -> float:
         return self.latency + move.sent_bytes / self.bandwidth
+
+    def crowding(self) -> float:
+        return 0
 
     def link(self, move: "Collective") -> object:
         return move.kind in ("fetch", "store")
@@ -71,6 +77,7 @@ def simulate(plan: "Plan", machine: Machine) -> Timeline:
             begin = max(now, free.get(link, 0))
             free[link] = begin + (machine.sending(move) if move.sent_bytes else 0)
             line.flights[i] = begin, free[link]
+            now += machine.crowding() * (free[link] - begin)
         elif i in waits and (end := line.flights[waits[i]][1]) > now:
             line.stalls[i], now = end - now, end
         line.times.append(now)
