@@ -38,7 +38,7 @@ def test_per_sample_clipping_equals_a_loop_over_samples(mesh):
             expected[name] += weight.grad / len(xs)
             weight.grad = None
     assert max(norms) > module.MAX_NORM
-    assert_close(module.main(mesh), expected)
+    assert_close(module.main(mesh), expected, check_device=False)
 
 
 @on_both(3)

@@ -55,7 +55,9 @@ def test_optimizers_and_clipping_follow_torch_on_awkward_shapes(mesh, make, twin
             limit = torch.tensor(10.0 + 20 * (i % 2) * 9)
             p, moments, norm = run(p, moments, fshard.shard(tree_of(10 + i), mesh), limit)
             close(norm, expected)
-        close(p, optree.tree_map(torch.detach, leaves))
+        # A GPU's fused AdamW reads the rate as a float32.
+        rounded = mesh.device.type == "cuda" and make is optim.adamw
+        close(p, optree.tree_map(torch.detach, leaves), 1e-7 if rounded else 1e-10)
     assert len(recordings) == 1
 
 

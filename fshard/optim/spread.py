@@ -74,8 +74,11 @@ def _through(
         return matching_views(layout, whole, rows[:, : math.prod(slot)].unflatten(1, slot))
 
     whole, results = rows.new_empty(shape), torch.zeros_like(rows)
-    for x, slots in views(whole, rows):
-        x.copy_(slots)
-    for x, slots in views(fn(whole), results):
-        slots.copy_(x)
+    count = len(views(whole, rows))
+    # Autograd refuses a write through a view that was taken before an earlier write to its base.
+    for i in range(count):
+        Tensor.copy_(*views(whole, rows)[i])
+    whole = fn(whole)
+    for i in range(count):
+        Tensor.copy_(*views(whole, results)[i][::-1])
     return results

@@ -52,6 +52,13 @@ def _upload(storage, *, device, non_blocking=False, on_host=torch.UntypedStorage
     return torch.empty(0, dtype=torch.uint8).set_(storage).to(device).untyped_storage()
 
 
+def _clone(storage, on_host=torch.UntypedStorage.clone):
+    if storage.device.type != "cuda":
+        return on_host(storage)
+    raw = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    return raw.set_(storage, 0, (storage.nbytes(),)).clone().untyped_storage()
+
+
 def _compile(fn, *, dynamic=None, options=None, real=torch.compile):
     """There is no Triton, so what Inductor would be given is traced and then run as it is."""
     return real(fn, dynamic=dynamic, backend="aot_eager")
@@ -104,4 +111,5 @@ def install(gpus):
     )
     torch.Tensor.record_stream = _nothing
     torch.UntypedStorage.resize_, torch.UntypedStorage.to = _resize, _upload
+    torch.UntypedStorage.clone = _clone
     torch.compile = _compile
