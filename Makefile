@@ -16,15 +16,15 @@ test-long: $(VENV)/.dev
 
 # Installs nothing. It uses the venv if there is one, and otherwise the packages of PYTHON.
 test-gpu:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -m gpu tests/test_gpu.py $(ARGS)
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -m gpu tests/distributed/test_gpu.py $(ARGS)
 
 # Downloads HuggingFaceTB/SmolLM2-135M.
 test-finetune: $(VENV)/.dev
-	$(BIN)/pytest -m long tests/test_train_smollm.py $(ARGS)
+	$(BIN)/pytest -m long tests/cli/test_train_smollm.py $(ARGS)
 
 # Makes two network namespaces, which takes root and iproute2.
 test-hosts: $(VENV)/.dev
-	$(BIN)/pytest -m long tests/test_train_hosts.py $(ARGS)
+	$(BIN)/pytest -m long tests/cli/test_train_hosts.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -18,21 +18,21 @@ import torch
 import fshard
 from benchmarks import contestants
 from benchmarks.workloads import WORKLOADS, Decoder, batch
-from fshard.core import exchange
+from fshard.distributed.transport import p2p
 
 SIZE = WORKLOADS["long"]
 
 
 def measure(mesh):
     """For each prefetch, the median seconds of a step, and of waiting for the wire within it."""
-    waited, wait = [], exchange.await_works
+    waited, wait = [], p2p.await_works
 
     def timed(*args):
         start = time.perf_counter()
         wait(*args)
         waited.append(time.perf_counter() - start)
 
-    exchange.await_works = timed
+    p2p.await_works = timed
     steps, found = {}, {0: [], 1: []}
     for prefetch in found:
         torch.manual_seed(0)

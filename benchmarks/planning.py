@@ -21,11 +21,11 @@ import torch
 import fshard
 from benchmarks import gauges
 from benchmarks.workloads import WORKLOADS
-from fshard.cli import decoder
+from fshard.cli import llama
 from fshard.cli.main import main
-from fshard.core import pytree
-from fshard.core.sharded import stored
-from fshard.plan.render import size
+from fshard.plan.report.text import size
+from fshard.sharding import pytree
+from fshard.sharding.sharded import stored
 
 TOLERANCE = 0.1
 
@@ -52,9 +52,9 @@ PUBLISHED = [
 def planned_and_measured(mesh, name):
     """`peak_bytes`, and the arguments plus the most that torch's allocator held during a step."""
     *sizes, rows, length = WORKLOADS[name]
-    config, batch = decoder.Config(*sizes), (rows, length)
-    params, adamw = fshard.shard(decoder.init(config, 0), mesh), fshard.optim.adamw()
-    gradient = fshard.value_and_grad(fshard.fsdp(functools.partial(decoder.loss, config)))
+    config, batch = llama.Config(*sizes), (rows, length)
+    params, adamw = fshard.shard(llama.init(config, 0), mesh), fshard.optim.adamw()
+    gradient = fshard.value_and_grad(fshard.fsdp(functools.partial(llama.loss, config)))
 
     def train(params, moments, tokens, targets):
         value, grads = gradient(params, tokens, targets)
@@ -87,7 +87,7 @@ def peak(ranks):
     return met
 
 
-def llama(width, hidden, layers, heads):
+def llama_config(width, hidden, layers, heads):
     return {
         "model_type": "llama",
         "vocab_size": 128256,
@@ -104,7 +104,7 @@ def scale():
     met = True
     for name, (sizes, most_seconds, most_bytes) in LLAMAS.items():
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(llama(*sizes)))
+            Path(folder, "config.json").write_text(json.dumps(llama_config(*sizes)))
             command = [sys.executable, "-m", "fshard", "plan", "--model", folder]
             begin = time.perf_counter()
             with subprocess.Popen(
@@ -127,7 +127,7 @@ def scale():
 def estimated(ranks, batch, remat):
     """Tokens per second and rank, and GiB, of Llama-3 8B on H100s."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(llama(*LLAMAS["8B"][0])))
+        Path(folder, "config.json").write_text(json.dumps(llama_config(*LLAMAS["8B"][0])))
         words = [f"--model={folder}", f"--ranks={ranks}", f"--batch={batch}", *["--remat"] * remat]
         with contextlib.redirect_stdout(io.StringIO()) as output:
             main(["plan", "--hardware=h100", "--length=8192", "--json", *words])

@@ -18,14 +18,15 @@ import psutil
 import torch
 
 import fshard
-from benchmarks.planning import LLAMAS, llama
+from benchmarks.planning import LLAMAS, llama_config
 from fshard import Mesh
-from fshard.cli import plan_models
-from fshard.cli.plan_step import Workload
-from fshard.core import links, native, wire
-from fshard.core.agree import agree
-from fshard.core.move import Move
-from fshard.plan.ir import Start
+from fshard.cli.plan import models as plan_models
+from fshard.cli.plan.step import Workload
+from fshard.core.comm_op import Move
+from fshard.distributed import links, transport
+from fshard.distributed.consistency import agree
+from fshard.distributed.transport import c10d
+from fshard.plan.ir.graph import Start
 
 Moves = list[tuple[Move, list[torch.Tensor]]]
 ROUNDS = 15
@@ -46,21 +47,21 @@ def moves_of(model: plan_models.Model, ranks: int) -> tuple[int, Moves]:
 def seconds_for(moves: Moves) -> float:
     start = time.perf_counter()
     for move, operands in moves:
-        wire.start(move, operands).wait()
+        transport.start(move, operands).wait()
     return time.perf_counter() - start
 
 
 def host() -> bool:
     print("Host time for the collectives of a Llama-3 8B step: meta tensors, backend stubbed")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(llama(*LLAMAS["8B"][0])))
+        Path(folder, "config.json").write_text(json.dumps(llama_config(*LLAMAS["8B"][0])))
         model = plan_models.load(folder)
     plans = {ranks: moves_of(model, ranks) for ranks in (8, 1024)}
     work = mock.Mock(spec=["wait"], wait=lambda: None)
     stubs = dict.fromkeys(
         ("_ALL_GATHER", "_REDUCE_SCATTER", "process_group"), lambda *_, **__: work
     )
-    with mock.patch.multiple(native, **stubs):
+    with mock.patch.multiple(c10d, **stubs):
         rounds = [{n: seconds_for(plans[n][1]) for n in plans} for _ in range(ROUNDS)]
     times = {ranks: statistics.median(one[ranks] for one in rounds) for ranks in plans}
     ratio = statistics.median(one[1024] / one[8] for one in rounds)

@@ -24,7 +24,7 @@ import fshard
 from benchmarks import gauges, report
 from benchmarks.contestants import CONTESTANTS, PRECISIONS, usual
 from benchmarks.workloads import MODELS, WORKLOADS, batch
-from fshard.core.agree import share
+from fshard.distributed.consistency import share
 
 WARM_UP = 2
 STEPS_A_TURN = {"small": 5, "wide": 1, "long": 1, "large": 5}

@@ -14,8 +14,9 @@ import torch
 import fshard
 from benchmarks import gauges
 from benchmarks.workloads import Block, Decoder, Workload, batch
-from fshard.cli import decoder
-from fshard.core import pytree, wire
+from fshard.cli import llama
+from fshard.distributed import transport
+from fshard.sharding import pytree
 
 MIB = 2**20
 SIZE = Workload(vocabulary=256, width=128, layers=12, heads=4, rows=8, length=256)
@@ -50,17 +51,17 @@ def recomputation(mesh):
 
 def on_the_wire(step, kind, *args):
     """The bytes of whole tensors in the moves of one kind that a step hands to the wire."""
-    sizes, start = [], wire.start
+    sizes, start = [], transport.start
 
     def noting(move, xs):
         sizes.extend(move.sizes(xs) if move.kind == kind else ())
         return start(move, xs)
 
-    wire.start = noting
+    transport.start = noting
     try:
         fshard.jit(step)(*args)
     finally:
-        wire.start = start
+        transport.start = start
     return sum(sizes)
 
 
@@ -85,13 +86,13 @@ def measure(mesh):
 def from_disk(mesh, directory):
     """The bytes of state, this rank's peak over an idle process's, and the losses."""
     idle = gauges.resident("VmRSS")
-    config = decoder.Config(vocabulary=2048, width=1024, layers=14, heads=8)
-    blanks, structure = pytree.flatten(decoder.shapes(config))
+    config = llama.Config(vocabulary=2048, width=1024, layers=14, heads=8)
+    blanks, structure = pytree.flatten(llama.shapes(config))
     torch.manual_seed(0)
     wholes = (torch.randn(x.shape) / 50 if x.ndim > 1 else torch.ones(x.shape) for x in blanks)
     params = structure.unflatten(fshard.to_disk(fshard.shard(x, mesh), directory) for x in wholes)
     adamw = fshard.optim.adamw(1e-4)
-    loss = fshard.offload(fshard.fsdp(functools.partial(decoder.loss, config)))
+    loss = fshard.offload(fshard.fsdp(functools.partial(llama.loss, config)))
 
     def train(params, moments, tokens):
         value, grads = fshard.value_and_grad(loss)(params, tokens[:, :-1], tokens[:, 1:])

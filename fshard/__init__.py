@@ -1,24 +1,23 @@
 """Fully sharded data-parallel training for PyTorch, in the style of JAX."""
 
-from fshard import optim, testing, tree
+from fshard import _pickle_compat, optim, testing, tree  # noqa: F401
 from fshard.checkpoint.export import export
 from fshard.checkpoint.load import load
 from fshard.checkpoint.save import save
-from fshard.core.collectives import all_gather, all_to_all, pmean, ppermute, psum, psum_scatter
-from fshard.core.connect import make_mesh
-from fshard.core.errors import FshardError
-from fshard.core.gather import from_local, gather, scatter
-from fshard.core.launch import launch
 from fshard.core.mesh import Mesh, abstract_mesh
-from fshard.core.shard import shard
-from fshard.core.sharded import Sharded
-from fshard.interop.blank import init, meta_module
+from fshard.distributed.connect import make_mesh
+from fshard.distributed.launch import launch
 from fshard.interop.dtensor import from_dtensor, to_dtensor
-from fshard.interop.module import from_module
-from fshard.interop.pretrained import from_pretrained
-from fshard.interop.publish import export_pretrained
-from fshard.plan.plan import Plan
+from fshard.interop.hf.export import export_pretrained
+from fshard.interop.hf.load import from_pretrained
+from fshard.interop.nn.functional import from_module
+from fshard.interop.nn.meta_init import init, meta_module
+from fshard.plan.report.plan import Plan
 from fshard.plan.schedule import Schedule
+from fshard.sharding.collectives import all_gather, all_to_all, pmean, ppermute, psum, psum_scatter
+from fshard.sharding.gather import from_local, gather, scatter
+from fshard.sharding.shard import shard
+from fshard.sharding.sharded import Sharded
 from fshard.transforms.accumulate import accumulate
 from fshard.transforms.cast import cast
 from fshard.transforms.fsdp import fsdp
@@ -26,6 +25,7 @@ from fshard.transforms.grad import grad, value_and_grad
 from fshard.transforms.jit import jit
 from fshard.transforms.offload import offload, to_disk, to_host
 from fshard.transforms.remat import remat
+from fshard.utils.errors import FshardError
 
 __all__ = [
     "FshardError",

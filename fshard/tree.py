@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import private, pytree, rest, watch
-from fshard.core.collectives import psum
-from fshard.core.errors import FshardError, leaf
-from fshard.core.gather import from_local, is_sharded, local_parts, refuse_mixture
 from fshard.core.mesh import Mesh
-from fshard.core.pytree import Tree
-from fshard.core.sharded import Sharded, is_array, refuse_unlike
+from fshard.distributed import host_memory
+from fshard.sharding import pytree
+from fshard.sharding.collectives import psum
+from fshard.sharding.gather import from_local, is_sharded, local_parts, refuse_mixture
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, is_array, refuse_unlike
+from fshard.utils import dispatch, torch_compat
+from fshard.utils.errors import FshardError, leaf
 
 __all__ = ["map", "norm", "vdot"]
 
@@ -44,7 +46,7 @@ def _map_one(fn: Callable[..., Any], path: str, row: Sequence[Any], parts: Seque
             refuse_unlike(path, like, other, broadcast=True)
     replicas = like.layout.replicas
     result, drew = _watching_draws(fn, parts) if replicas.size > 1 else (fn(*parts), False)
-    rest.release(*(x.stored for x in row if is_sharded(x) and x.layout.rest))
+    host_memory.release(*(x.stored for x in row if is_sharded(x) and x.layout.rest))
 
     def wrap(x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -58,10 +60,10 @@ def _watching_draws(fn: Callable[..., Any], parts: Sequence[Any]) -> tuple[Any, 
     draws = []
 
     def note(op: Any, args: Any, kwargs: Any) -> Any:
-        draws.append(watch.is_random(op))
+        draws.append(dispatch.is_random(op))
         return op(*args, **kwargs)
 
-    with watch.intercept(note):
+    with dispatch.intercept(note):
         return fn(*parts), any(draws)
 
 
@@ -85,7 +87,7 @@ def vdot(a: Tree, b: Tree) -> Tensor:
         refuse_unlike(path, left, right)
         term, group = _dot(x, y), None
         if isinstance(left, Sharded):
-            rest.release(*(z.stored for z in (left, right) if z.layout.rest))
+            host_memory.release(*(z.stored for z in (left, right) if z.layout.rest))
             group = left.layout.shards
         key = group, term.device
         terms[key] = terms[key] + term if key in terms else term
@@ -101,7 +103,7 @@ def _dot(x: Tensor, y: Tensor) -> Tensor:
     dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
     left = x.reshape(-1).to(dtype)
     right = left if y is x else y.reshape(-1).to(x.device, dtype)
-    with private.no_autocast():
+    with torch_compat.no_autocast():
         return torch.dot(left.conj(), right)
 
 

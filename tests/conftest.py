@@ -1,7 +1,7 @@
-import pool
 import pytest
-import real_gpus
 import torch
+
+from support import pool, real_gpus
 
 
 def pytest_collection_modifyitems(config, items):

@@ -6,18 +6,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fshard.core import rest
-from fshard.core.collectives import pmean
-from fshard.core.errors import FshardError
-from fshard.core.gather import before_use, put_to_rest
-from fshard.core.linear import apply, is_traced
-from fshard.core.maps import Scatter
-from fshard.core.pytree import Tree
-from fshard.core.recording import recorder
-from fshard.core.sharded import Sharded, holding, stored
-from fshard.transforms.common import holding_value, is_differentiating, named_after
+from fshard.core.trace_state import recorder
+from fshard.distributed import host_memory
+from fshard.sharding.autograd import apply, is_traced
+from fshard.sharding.collectives import pmean
+from fshard.sharding.gather import before_use, put_to_rest
+from fshard.sharding.primitives import Scatter
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, holding, stored
+from fshard.transforms._common import holding_value, is_differentiating, named_after
+from fshard.transforms._microbatches import Weight, mute, scales, silencer, split
 from fshard.transforms.grad import differentiable_leaves, gradients, mesh_of, zeros_like
-from fshard.transforms.microbatches import Weight, mute, scales, silencer, split
+from fshard.utils.errors import FshardError
 
 
 def accumulate(
@@ -118,7 +118,7 @@ class _Sums:
             if i not in self._totals:
                 self._totals[i] = self._zeros(i)
             self._totals[i].add_(grad)
-            rest.release(self._totals[i], grad)
+            host_memory.release(self._totals[i], grad)
 
     def means(self) -> list[Any]:
         totals = {i: self._totals[i] for i in self._used}
@@ -140,7 +140,7 @@ class _Sums:
     def _divided(self, total: Tensor) -> Tensor:
         if not self.in_place:
             return total / self._count
-        rest.release(total.div_(self._count))
+        host_memory.release(total.div_(self._count))
         return total
 
     def _zeros(self, i: int) -> Tensor:

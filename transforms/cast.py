@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fshard.core import pytree
-from fshard.core.errors import FshardError
-from fshard.core.pytree import Tree
-from fshard.core.sharded import Sharded, is_array
-from fshard.transforms.common import named_after, positions
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, is_array
+from fshard.transforms._common import named_after, positions
+from fshard.utils.errors import FshardError
 
 R = TypeVar("R")
 

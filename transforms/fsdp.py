@@ -5,13 +5,14 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fshard.core import private, pytree
-from fshard.core.errors import FshardError, leaf
-from fshard.core.gather import gather_leaves, is_sharded
-from fshard.core.linear import is_inexact, link
-from fshard.core.recording import recorder
-from fshard.core.sharded import Sharded, holding, is_array, stored
-from fshard.transforms.common import map_arguments, named_after
+from fshard.core.trace_state import recorder
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_inexact, link
+from fshard.sharding.gather import gather_leaves, is_sharded
+from fshard.sharding.sharded import Sharded, holding, is_array, stored
+from fshard.transforms._common import map_arguments, named_after
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, leaf
 
 R = TypeVar("R")
 
@@ -32,7 +33,7 @@ def fsdp(f: Callable[..., R]) -> Callable[..., R]:
             _refuse_resting(leaves)
             wholes, links = gather_leaves(leaves)
             tokens.extend(links)
-            gathered.extend(zip(leaves, wholes, map(private.version, wholes), strict=True))
+            gathered.extend(zip(leaves, wholes, map(torch_compat.version, wholes), strict=True))
             return wholes
 
         args, kwargs = map_arguments(args, kwargs, is_sharded, gather)
@@ -62,8 +63,8 @@ def _refuse_resting(leaves: Sequence[Sharded]) -> None:
 def _refuse_writes(gathered: Sequence[tuple[Sharded, Tensor, int]]) -> None:
     active = recorder.get()
     for x, whole, version in gathered:
-        hidden = active is not None and active.wrote(private.layers(whole)[-1])
-        if hidden or private.version(whole) != version:
+        hidden = active is not None and active.wrote(torch_compat.layers(whole)[-1])
+        if hidden or torch_compat.version(whole) != version:
             raise FshardError(
                 f"The function wrote in place to {leaf(x.layout.path)}, a gathered copy, so the "
                 "write would be lost. Compute a new tensor instead, or change the shards with "

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import pytree
-from fshard.core.collectives import pmean
-from fshard.core.errors import FshardError, leaf
-from fshard.core.gather import put_to_rest
-from fshard.core.linear import is_inexact
 from fshard.core.mesh import Mesh
-from fshard.core.pytree import Tree
-from fshard.core.sharded import Sharded, holding, is_array, stored
-from fshard.transforms.common import named_after, positions, pull_back
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_inexact
+from fshard.sharding.collectives import pmean
+from fshard.sharding.gather import put_to_rest
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, holding, is_array, stored
+from fshard.transforms._common import named_after, positions, pull_back
+from fshard.utils.errors import FshardError, leaf
 
 
 def value_and_grad(

@@ -13,22 +13,23 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from fshard.core import wire
-from fshard.core.agree import Fact, agree, digest, report_failure
-from fshard.core.errors import FshardError, leaf
-from fshard.core.linear import is_traced
 from fshard.core.mesh import Job, Mesh
-from fshard.core.perform import REMEDY
-from fshard.core.recording import recorder
-from fshard.core.sharded import mark_donated
-from fshard.plan import aliasing, execute
-from fshard.plan.flow import Flow
-from fshard.plan.pipeline import arrange
-from fshard.plan.plan import Plan, facts, meshes, summarize
-from fshard.plan.record import Recording, record
+from fshard.core.trace_state import recorder
+from fshard.distributed import transport
+from fshard.distributed.consistency import Fact, agree, digest, report_failure
+from fshard.distributed.eager import REMEDY
+from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.passes.pipeline import arrange
+from fshard.plan.report.plan import Plan, facts, meshes, summarize
+from fshard.plan.runtime import executor
 from fshard.plan.schedule import Schedule
-from fshard.plan.signature import Arguments, Dynamic
-from fshard.transforms.common import is_differentiating, positions
+from fshard.plan.trace import mutation_checks
+from fshard.plan.trace.capture import Recording, record
+from fshard.plan.trace.inputs import Arguments, Dynamic
+from fshard.sharding.autograd import is_traced
+from fshard.sharding.sharded import mark_donated
+from fshard.transforms._common import is_differentiating, positions
+from fshard.utils.errors import FshardError, leaf
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -56,7 +57,7 @@ def _collector_paused() -> Iterator[None]:
 class _Planned:
     recording: Recording
     plan: Plan
-    executable: execute.Executable
+    executable: executor.Executable
     jobs: dict[Job, None]
     meshes: tuple[Mesh, ...]
     facts: list[Fact]
@@ -97,7 +98,9 @@ class Jitted(Generic[P, R]):
         try:
             planned = self._planned(arguments, jobs)
             if planned.changed:
-                aliasing.refuse_sharing(arguments, planned.recording.captured, planned.changed)
+                mutation_checks.refuse_sharing(
+                    arguments, planned.recording.captured, planned.changed
+                )
         except Exception as error:
             for job in jobs:
                 report_failure(job.whole, error)
@@ -108,10 +111,10 @@ class Jitted(Generic[P, R]):
         origins = hash(tuple([layout.origin for layout in arguments.layouts]))
         trees = ("the digest of which shard calls made the arguments", f"{origins:x}")
         for job in planned.jobs:
-            begun = wire.progress(job)
+            begun = transport.progress(job)
             known = digest([begun, trees, ("the plan", planned.digest.hex())])
             agree(job.whole, itertools.chain([begun], planned.facts, [trees]), _REMEDY, known=known)
-        wire.connect(planned.meshes)
+        transport.connect(planned.meshes)
         return cast(R, self._run(planned, arguments))
 
     def _run(self, planned: _Planned, arguments: Arguments) -> Any:
@@ -119,7 +122,7 @@ class Jitted(Generic[P, R]):
             mark_donated([arguments.tensors[i] for i in planned.donated])
 
         inputs = [*arguments.tensors, *planned.recording.captured]
-        outputs = execute.run(planned.executable, inputs, spend)
+        outputs = executor.run(planned.executable, inputs, spend)
         spend()
         if planned.donated:  # Results in donated memory must not carry the mark.
             outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
@@ -151,11 +154,11 @@ class Jitted(Generic[P, R]):
         donated = tuple(i for i, position in enumerate(arguments.positions) if position in given)
         recording = record(self._f, arguments, jobs)
         inputs, flow = recording.program.inputs, Flow(recording.program)
-        aliasing.refuse_writes(recording.program, arguments, frozenset(donated))
+        mutation_checks.refuse_writes(recording.program, arguments, frozenset(donated))
         changed = {*donated, *(i for i, value in enumerate(inputs) if flow.is_written(value))}
         with torch.inference_mode(False):
             program = arrange(recording.program, self._schedule, {inputs[i] for i in donated})
-            executable = execute.Executable(program, compiled=self._compiled)
+            executable = executor.Executable(program, compiled=self._compiled)
         told = facts(program)
         plan = summarize(program)
         agreement = jobs, meshes(program), told, digest(told)

@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fshard.core import pytree
-from fshard.core.errors import FshardError
-from fshard.core.gather import fetch, is_sharded, relocated
 from fshard.core.layout import Rest
-from fshard.core.pytree import Tree
-from fshard.core.recording import recorder
-from fshard.core.sharded import Sharded, is_array
-from fshard.transforms.common import map_arguments, named_after
+from fshard.core.trace_state import recorder
+from fshard.sharding import pytree
+from fshard.sharding.gather import fetch, is_sharded, relocated
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, is_array
+from fshard.transforms._common import map_arguments, named_after
+from fshard.utils.errors import FshardError
 
 R = TypeVar("R")
 

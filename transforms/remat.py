@@ -14,15 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from fshard.core import private, pytree
-from fshard.core.errors import FshardError
-from fshard.core.linear import is_inexact, is_tracked, is_transformed
 from fshard.core.mesh import Mesh
-from fshard.core.recording import recorder
-from fshard.core.sharded import Sharded, holding, is_array, stored
-from fshard.plan.reach import reachable
-from fshard.transforms.common import graph_nodes, map_arguments, named_after
-from fshard.transforms.replay import Replay
+from fshard.core.trace_state import recorder
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_inexact, is_tracked, is_transformed
+from fshard.sharding.sharded import Sharded, holding, is_array, stored
+from fshard.transforms._common import graph_nodes, map_arguments, named_after
+from fshard.transforms._remat_replay import Replay
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
+from fshard.utils.object_graph import reachable
 
 R = TypeVar("R")
 
@@ -41,7 +42,7 @@ def remat(f: Callable[..., R]) -> Callable[..., R]:
             with active.recomputed():
                 return f(*args, **kwargs)
         plain = not is_transformed()
-        if private.forward_mode() or not (plain or private.innermost_transform_is_grad()):
+        if torch_compat.forward_mode() or not (plain or torch_compat.innermost_transform_is_grad()):
             return f(*args, **kwargs)
         if not torch.is_grad_enabled():
             return f(*args, **kwargs)
@@ -94,7 +95,7 @@ def _is_output(x: object) -> bool:
 def _rerun_in_backward(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
     """`fn(*inputs)`. Its own graph is dropped, except under tensors that it stored elsewhere."""
     entries = [x.view_as(x) if is_tracked(x) else x for x in inputs]
-    boundary = [layer.grad_fn for x in entries for layer in private.layers(x)]
+    boundary = [layer.grad_fn for x in entries for layer in torch_compat.layers(x)]
     result = fn(*entries)
     outputs = [stored(x) for x in pytree.leaves(result) if _is_output(x)]
     tracked = [i for i, y in enumerate(outputs) if is_tracked(y)]
@@ -114,7 +115,7 @@ def _rerun_in_backward(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
 
 
 def _refuse_closure(outputs: Sequence[Tensor], boundary: Sequence[Any]) -> None:
-    layers = [layer for y in outputs for layer in private.layers(y) if layer.requires_grad]
+    layers = [layer for y in outputs for layer in torch_compat.layers(y) if layer.requires_grad]
     nodes = graph_nodes([layer.grad_fn for layer in layers], boundary)
     if any(layer.is_leaf for layer in layers) or any(hasattr(n, "variable") for n in nodes):
         raise FshardError(
@@ -160,8 +161,8 @@ class _Rerun(torch.autograd.Function):
         # torch.func.grad keeps the graph of backward too, so that must be dropped as well.
         if (
             torch.is_grad_enabled()
-            and private.innermost_transform_is_grad()
-            and not private.forward_mode()
+            and torch_compat.innermost_transform_is_grad()
+            and not torch_compat.forward_mode()
         ):
             grads = _rerun_in_backward(call.pull, tensors)
         else:

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.checkpoint.disk import Draft, StrPath
-from fshard.checkpoint.ranks import agreed_contents, assemble, named_leaves
-from fshard.checkpoint.tensorfile import make_header, raw
-from fshard.core.agree import together
-from fshard.core.errors import FshardError
-from fshard.core.gather import gather
+from fshard.checkpoint.atomic_io import Draft, StrPath
+from fshard.checkpoint.metadata import agreed_contents, assemble, named_leaves
+from fshard.checkpoint.safetensors_io import make_header, raw
 from fshard.core.mesh import Mesh
-from fshard.core.pytree import Tree
-from fshard.core.sharded import is_array
+from fshard.distributed.consistency import together
+from fshard.sharding.gather import gather
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import is_array
+from fshard.utils.errors import FshardError
 
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint import manifest
-from fshard.checkpoint.disk import StrPath, damaged, reading
+from fshard.checkpoint.atomic_io import StrPath, damaged, reading
 from fshard.checkpoint.manifest import Array, File, Manifest, Value
-from fshard.checkpoint.parts import box, filled
-from fshard.checkpoint.ranks import assemble, describe, named_leaves, outline
-from fshard.checkpoint.tensorfile import Stored, read_header, storable
-from fshard.core.agree import agree, digest, together
-from fshard.core.errors import FshardError, leaf, listing
+from fshard.checkpoint.materialize import box, filled
+from fshard.checkpoint.metadata import assemble, describe, named_leaves, outline
+from fshard.checkpoint.safetensors_io import Stored, read_header, storable
 from fshard.core.mesh import Mesh
-from fshard.core.pytree import Tree
-from fshard.core.sharded import Sharded
+from fshard.distributed.consistency import agree, digest, together
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded
+from fshard.utils.errors import FshardError, leaf, listing
 
 Headers = Callable[[int], tuple[Path, dict[str, Stored]]]
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fshard.checkpoint.disk import damaged, read_json
-from fshard.checkpoint.tensorfile import MAX_DIMS, MAX_ELEMENTS, is_shape
-from fshard.core.errors import FshardError
+from fshard.checkpoint.atomic_io import damaged, read_json
+from fshard.checkpoint.safetensors_io import MAX_DIMS, MAX_ELEMENTS, is_shape
+from fshard.utils.errors import FshardError
 
 NAME = "fshard-manifest.json"
 VERSION = 1

@@ -12,16 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fshard.checkpoint import manifest
-from fshard.checkpoint.disk import DRAFT, Draft, StrPath, sync_directory, write_whole, writing
+from fshard.checkpoint.atomic_io import DRAFT, Draft, StrPath, sync_directory, write_whole, writing
 from fshard.checkpoint.manifest import File, Manifest
-from fshard.checkpoint.ranks import Named, agreed_contents, assemble, first_holder, named_leaves
-from fshard.checkpoint.tensorfile import make_header, raw, storable
-from fshard.core import rest
-from fshard.core.agree import share, together
-from fshard.core.errors import FshardError
+from fshard.checkpoint.metadata import Named, agreed_contents, assemble, first_holder, named_leaves
+from fshard.checkpoint.safetensors_io import make_header, raw, storable
 from fshard.core.mesh import Mesh
-from fshard.core.pytree import Tree
-from fshard.core.sharded import is_array, stored
+from fshard.distributed import host_memory
+from fshard.distributed.consistency import share, together
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import is_array, stored
+from fshard.utils.errors import FshardError
 
 _OURS = re.compile(f"{manifest.DATA_NAME}({DRAFT})?|{re.escape(manifest.NAME)}{DRAFT}")
 
@@ -64,7 +64,7 @@ def _write(path: Path, named: Named, job: Mesh) -> File:
             data = raw(ours[name])
             digest.update(data)
             draft.write(data)
-            rest.release(ours[name])
+            host_memory.release(ours[name])
         draft.publish()
     return File(path.name, len(header) + sum(x.nbytes for x in ours.values()), digest.hexdigest())
 

@@ -1,12 +1,12 @@
-"""The entry point. Each command is a module with `add_arguments(parser)` and `run(options)`."""
+"""The entry point. Each command has a module with `add_arguments(parser)` and `run(options)`."""
 
 import argparse
 import importlib
 import sys
 from collections.abc import Sequence
 
-from fshard.core.errors import FshardError, PeerError, RankError
-from fshard.core.launchers import local_rank
+from fshard.distributed.launchers import local_rank
+from fshard.utils.errors import FshardError, PeerError, RankError
 
 _COMMANDS = {
     "train": "train a language model on a text file",
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         if words[:1] == [name]:
-            module = importlib.import_module(f"fshard.cli.{name}")
+            module = importlib.import_module(f"fshard.cli.{name}.command")
             module.add_arguments(command)
     options = parser.parse_args(words)
     try:

@@ -1,1 +1,1 @@
-"""Meshes, sharded values, differentiable collectives and the wire: what a program means."""
+"""Immutable descriptions of meshes, layouts and collectives. Nothing here does I/O."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fshard.core.errors import FshardError, leaf
 from fshard.core.mesh import Axes, Mesh, coordinates
+from fshard.utils.errors import FshardError, leaf
 
 Splits = tuple[tuple[str, int], ...]
 """Pairs of axis and dim, in the mesh's order. Dims count from the end: `vmap` adds leading ones."""

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fshard.core.errors import FshardError
-from fshard.core.links import SocketLink
-from fshard.core.outbox import Outbox
-from fshard.core.tickets import Tickets
+from fshard.distributed.links import SocketLink
+from fshard.distributed.shm.arena import Outbox
+from fshard.distributed.shm.pipes import Tickets
+from fshard.utils.errors import FshardError
 
 Axes = tuple[tuple[str, int], ...]
 

@@ -14,18 +14,18 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.checkpoint.export import meta
-from fshard.checkpoint.parts import filled
-from fshard.checkpoint.ranks import assemble
-from fshard.core import pytree
-from fshard.core.agree import together
-from fshard.core.connect import live_meshes, make_mesh
-from fshard.core.errors import FshardError, leaf
-from fshard.core.gather import is_sharded
-from fshard.core.groups import process_group
+from fshard.checkpoint.materialize import filled
+from fshard.checkpoint.metadata import assemble
 from fshard.core.mesh import Mesh
-from fshard.core.pytree import Tree
-from fshard.core.shard import agreed_layouts
-from fshard.core.sharded import Sharded
+from fshard.distributed.connect import live_meshes, make_mesh
+from fshard.distributed.consistency import together
+from fshard.distributed.groups import process_group
+from fshard.sharding import pytree
+from fshard.sharding.gather import is_sharded
+from fshard.sharding.pytree import Tree
+from fshard.sharding.shard import agreed_layouts
+from fshard.sharding.sharded import Sharded
+from fshard.utils.errors import FshardError, leaf
 
 _DEFAULT_NAMES = {1: ("shard",), 2: ("replicate", "shard")}
 _device_meshes: "weakref.WeakKeyDictionary[Mesh, Any]" = weakref.WeakKeyDictionary()

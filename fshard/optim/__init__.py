@@ -2,9 +2,9 @@
 
 from fshard.optim.adamw import adamw
 from fshard.optim.clip import clip_by_global_norm
+from fshard.optim.loss_scaling import loss_scaled
 from fshard.optim.muon import muon
 from fshard.optim.partition import partition
-from fshard.optim.scaling import loss_scaled
 from fshard.optim.schedules import warmup_cosine
 from fshard.optim.sgd import sgd
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import private
-from fshard.core.recording import effect
+from fshard.core.trace_state import effect
 from fshard.optim.base import Optimizer, Rate, elementwise, require
+from fshard.utils import torch_compat
 
 
 def adamw(
@@ -47,7 +47,7 @@ def adamw(
             return
         if isinstance(rate, Tensor):  # A GPU reads the rate itself, so that the host need not wait.
             rate = rate.item() if rate.is_cpu else rate.float()
-        private.fused_adamw_(
+        torch_compat.fused_adamw_(
             *([p], [g], [mean], [square], most, [number.float()]),
             lr=rate,
             beta1=beta1,

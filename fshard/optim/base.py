@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fshard.core import pytree, rest
-from fshard.core.errors import FshardError, leaf
-from fshard.core.gather import from_local, local_parts, refuse_mixture
-from fshard.core.linear import is_transformed
-from fshard.core.pytree import Tree
-from fshard.core.sharded import Sharded, holding, refuse_unlike, stored
+from fshard.distributed import host_memory
 from fshard.optim import placement
-from fshard.transforms.common import is_differentiating
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_transformed
+from fshard.sharding.gather import from_local, local_parts, refuse_mixture
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, holding, refuse_unlike, stored
+from fshard.transforms._common import is_differentiating
 from fshard.transforms.grad import differentiable_leaves, zeros_like
+from fshard.utils.errors import FshardError, leaf
 
 Rate = float | Tensor | Callable[[Tensor], float | Tensor]
 """A learning rate, or a function from the number of steps taken so far to one."""
@@ -130,13 +131,13 @@ def _in_place(
     def update(given: Sequence[Any], row: Sequence[Any]) -> list[Any]:
         def writable(old: Any, x: Any) -> Any:
             layout = x.layout if isinstance(x, Sharded) else None
-            return holding(x, rest.duplicate(stored(x), layout)) if x is old else x
+            return holding(x, host_memory.duplicate(stored(x), layout)) if x is old else x
 
         new = list(map(writable, _updated(given), _updated(row)))
         (param, *moments), grad = map(stored, new), stored(row[1])
         there = grad.to(param.device).contiguous()
         kernel(param, there, moments, rates(param.device), numbers(param.device))
-        rest.release(grad, param, *moments)
+        host_memory.release(grad, param, *moments)
         return new
 
     # The work is done where the moments rest. All else goes there, and the parameter comes back.

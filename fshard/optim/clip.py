@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from fshard import tree
-from fshard.core.errors import FshardError
-from fshard.core.pytree import Tree
 from fshard.optim.placement import on_each_device
+from fshard.sharding.pytree import Tree
+from fshard.utils.errors import FshardError
 
 
 def clip_by_global_norm(grads: Tree, max_norm: float | Tensor) -> tuple[Tree, Tensor]:

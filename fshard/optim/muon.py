@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import private, pytree, rest
-from fshard.core.errors import FshardError, dtype_name, leaf
-from fshard.core.gather import from_local, local_parts
-from fshard.core.linear import is_transformed
-from fshard.core.pytree import Tree
-from fshard.core.sharded import Sharded, is_array, stored
-from fshard.optim import spread
+from fshard.distributed import host_memory
+from fshard.optim import round_robin
 from fshard.optim.base import Moments, Optimizer, Rate, aligned, initial, rate_at, require
-from fshard.transforms.common import is_differentiating
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_transformed
+from fshard.sharding.gather import from_local, local_parts
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, is_array, stored
+from fshard.transforms._common import is_differentiating
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, dtype_name, leaf
 
 _BUFFER = "momentum_buffer"
 _ADJUSTMENTS = {
@@ -49,7 +51,7 @@ def muon(
         raise FshardError(f"adjust_lr_fn is {adjust_lr_fn!r}. Pass one of {list(_ADJUSTMENTS)}.")
 
     def orthogonal(matrix: Tensor) -> Tensor:
-        with private.no_autocast():
+        with torch_compat.no_autocast():
             return _newton_schulz(matrix, ns_coefficients, ns_steps, eps)
 
     def update(rows: Sequence[Sequence[Any]], rate: Any) -> list[tuple[Any, Any]]:
@@ -62,9 +64,11 @@ def muon(
             buffer = buffers[i].lerp(g, 1 - momentum)
             directions.append((g.lerp(buffer, momentum) if nesterov else buffer).bfloat16())
             buffers[i] = _as(olds[i], buffer)
-        for i, direction in enumerate(spread.on_wholes(orthogonal, directions, params)):
+        for i, direction in enumerate(round_robin.on_wholes(orthogonal, directions, params)):
             ps[i] = _as(params[i], descend(ps[i], direction, rate, adjust(*params[i].shape)))
-            rest.release(*(x.stored for x in rows[i] if isinstance(x, Sharded) and x.layout.rest))
+            host_memory.release(
+                *(x.stored for x in rows[i] if isinstance(x, Sharded) and x.layout.rest)
+            )
         return list(zip(ps, buffers, strict=True))
 
     def descend(p: Tensor, direction: Tensor, rate: float | Tensor, scale: float) -> Tensor:
@@ -84,7 +88,7 @@ def muon(
         rate, done = rate_at(lr, moments["step"]), dict[int, tuple[Any, Any]]()
         wanted = is_transformed() or is_differentiating() or getattr(rate, "requires_grad", False)
         with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
-            for places in spread.rounds([row[0] for row in rows]):
+            for places in round_robin.rounds([row[0] for row in rows]):
                 done.update(zip(places, update([rows[i] for i in places], rate), strict=True))
         params, buffers = (structure.unflatten(done[i][k] for i in sorted(done)) for k in (0, 1))
         return params, {"step": moments["step"] + 1, _BUFFER: buffers}

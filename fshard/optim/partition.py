@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fshard.core import pytree
-from fshard.core.errors import FshardError, leaf, listing
-from fshard.core.pytree import Tree
 from fshard.optim.base import Moments, Optimizer, initial
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Tree
+from fshard.utils.errors import FshardError, leaf, listing
 
 
 def partition(optimizers: Mapping[str, Optimizer], label: Callable[[str, Any], str]) -> Optimizer:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.gather import relocated
-from fshard.core.sharded import Sharded, stored
+from fshard.sharding.gather import relocated
+from fshard.sharding.sharded import Sharded, stored
 
 Rows = Sequence[Sequence[Any]]
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.errors import FshardError
 from fshard.optim.base import Optimizer, Rate, elementwise, require
+from fshard.utils.errors import FshardError
 
 
 def sgd(

@@ -6,10 +6,10 @@ collective is a `Start` and a `Wait` by then. Donation and frees are worked out 
 
 from collections.abc import Callable
 
-from fshard.core.errors import FshardError
-from fshard.plan.equivalence import verify_rewrite
-from fshard.plan.ir import Op, Program, Start, Value, Wait
-from fshard.plan.verify import Invalid, verify
+from fshard.plan.ir.equivalence import verify_rewrite
+from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
+from fshard.plan.ir.verify import Invalid, verify
+from fshard.utils.errors import FshardError
 
 __all__ = ["Op", "Program", "Start", "Value", "Wait"]
 

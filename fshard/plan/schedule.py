@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fshard.core.errors import FshardError
-from fshard.core.move import CPU_BUCKET_BYTES
-from fshard.plan.ir import Program
+from fshard.core.comm_op import CPU_BUCKET_BYTES
+from fshard.plan.ir.graph import Program
+from fshard.utils.errors import FshardError
 
 
 class DefaultBytes(int):

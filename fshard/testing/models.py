@@ -11,15 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fshard.core.agree import Fact, agree, together
-from fshard.core.errors import FshardError, dtype_name, leaf
-from fshard.core.groups import process_group
 from fshard.core.mesh import Mesh
-from fshard.core.pytree import Tree
-from fshard.testing.feed import moved
-from fshard.testing.lockstep import seeded
+from fshard.distributed.consistency import Fact, agree, together
+from fshard.distributed.groups import process_group
+from fshard.sharding.pytree import Tree
+from fshard.testing.batches import moved
 from fshard.testing.options import Options
+from fshard.testing.sync import seeded
 from fshard.transforms.cast import cast
+from fshard.utils.errors import FshardError, dtype_name, leaf
 
 Loss = Callable[[Any, Tree], Tensor]
 

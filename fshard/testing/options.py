@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from fshard import optim
-from fshard.core.errors import FshardError, listing
 from fshard.optim.base import Optimizer
-from fshard.transforms.microbatches import Weight
+from fshard.transforms._microbatches import Weight
+from fshard.utils.errors import FshardError, listing
 
 # No weight decay: torch.optim skips a parameter with no gradient, where fshard has zeros.
 OPTIMIZERS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fshard.core.errors import listing
-from fshard.plan.render import size
+from fshard.plan.report.text import size
+from fshard.utils.errors import listing
 
 
 @dataclass(frozen=True)

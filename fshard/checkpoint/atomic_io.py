@@ -1,0 +1,122 @@
+"""Files that are read with care, and appear whole or not at all."""
+
+import contextlib
+import errno
+import json
+import os
+import re
+import secrets
+import stat
+from collections.abc import Iterator
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from fshard.utils.errors import FshardError
+
+StrPath = str | os.PathLike[str]
+
+DRAFT = r"\.[0-9a-f]{16}\.partial"
+"""How the name of an unpublished file ends."""
+
+_RESTORE = "Restore it from a copy, or use an earlier one."
+
+
+def damaged(path: Path, how: str) -> FshardError:
+    return FshardError(f"{path} is damaged: {how}. {_RESTORE}")
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[FileIO]:
+    """An unbuffered regular file. A pipe or a device, which might never end, is refused."""
+    try:
+        with open(path, "rb", 0, opener=lambda p, mode: os.open(p, mode | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise damaged(path, "it is not a regular file")
+            yield file
+    except OSError as error:
+        raise FshardError(f"Cannot read {path}: {error.strerror}. {_RESTORE}") from error
+
+
+def parse_json(path: Path, text: bytes) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except RecursionError:
+        raise damaged(path, "its JSON is nested too deeply") from None
+    except ValueError as error:
+        raise damaged(path, f"it is not valid JSON ({error})") from None
+    if not isinstance(found, dict):
+        raise damaged(path, "it holds no JSON object")
+    return found
+
+
+def read_json(path: Path, most: int) -> dict[str, Any]:
+    with reading(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > most:
+            raise damaged(path, f"it has {size} bytes, and the limit is {most}")
+        return parse_json(path, file.read(size))
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the system's refusal to write `path` into an error of ours."""
+    try:
+        yield
+    except OSError as error:
+        raise FshardError(
+            f"Cannot write {path}: {error.strerror}. "
+            "Use a writable directory with enough free space."
+        ) from error
+
+
+class Draft:
+    """A file that takes the place of `path` when it is published, and is otherwise removed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._temporary = path.with_name(f"{path.name}.{secrets.token_hex(8)}.partial")
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            for name in os.listdir(path.parent):  # What killed writers of this path have left.
+                if re.fullmatch(re.escape(path.name) + DRAFT, name):
+                    path.with_name(name).unlink(missing_ok=True)
+            self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def write(self, data: bytes | memoryview) -> None:
+        left = memoryview(data)
+        with writing(self.path):
+            while left:
+                left = left[os.write(self._descriptor, left) :]
+
+    def publish(self) -> None:
+        with writing(self.path):
+            os.fsync(self._descriptor)
+            os.replace(self._temporary, self.path)
+            sync_directory(self.path.parent)
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            os.close(self._descriptor)
+        with contextlib.suppress(OSError):
+            os.unlink(self._temporary)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    with Draft(path) as draft:
+        draft.write(data)
+        draft.publish()
+
+
+def sync_directory(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems have no such act.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,146 @@
+"""What the ranks settle about a tree before any file is touched."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from fshard.checkpoint.manifest import Array, Cut, Value
+from fshard.checkpoint.safetensors_io import raw
+from fshard.core.layout import Layout
+from fshard.core.mesh import Mesh, members
+from fshard.core.trace_state import recorder
+from fshard.distributed.connect import live_meshes, make_mesh
+from fshard.distributed.consistency import SAME_CALLS, Fact, agree, share, together
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_transformed
+from fshard.sharding.gather import is_sharded
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, is_array, stored
+from fshard.utils.errors import FshardError, dtype_name, leaf
+
+Named = Sequence[tuple[str, Any]]
+
+_KEEP_OR_AVERAGE = (
+    "A file holds one value for all ranks. Average a tensor with fshard.pmean(x, mesh), or keep "
+    "every rank's with fshard.all_gather(x[None], mesh)."
+)
+
+
+def named_leaves(tree: Tree) -> tuple[Named, pytree.Structure]:
+    """Each leaf with its path. Here `None` is a leaf, so that it can stand for a later number."""
+    namespace = pytree.flatten(tree)[1].namespace
+    leaves, structure = optree.tree_flatten(
+        tree, is_sharded, none_is_leaf=True, namespace=namespace
+    )
+    return list(zip(pytree.paths(structure), leaves, strict=True)), structure
+
+
+def assemble(what: str, named: Named, mesh: Mesh | None) -> Mesh:
+    """All ranks of the job, once each has come to do `what`, and so has finished its own writing.
+
+    The job is that of `mesh`, or of the first `Sharded` leaf, or of the newest mesh.
+    """
+    if recorder.get() is not None or is_transformed():
+        raise FshardError("Files cannot be used under jit, grad or vmap. Make this call outside.")
+    if mesh is None:
+        mesh = next((x.layout.mesh for _, x in named if is_sharded(x)), None)
+    if mesh is None:
+        mesh = next(iter(live_meshes()), None) or make_mesh(device="cpu")
+    if not isinstance(mesh, Mesh):
+        raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
+    agree(mesh, [("the next step", what)], SAME_CALLS)
+    return mesh.job.whole
+
+
+def describe(named: Named) -> dict[str, Array | Value]:
+    """The manifest's entry for each leaf."""
+    entries: dict[str, Array | Value] = {}
+    for path, x in named:
+        if path in entries:
+            raise FshardError(f'Two leaves have the path "{path}". Rename a key of one.')
+        if hasattr(x, "device_mesh"):
+            raise FshardError(f"Convert {leaf(path)}, a DTensor, with fshard.from_dtensor first.")
+        if isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested or x.is_quantized):
+            raise FshardError(f"A file cannot hold {leaf(path)}, which is not dense. Convert it.")
+        if is_array(x):
+            cuts = _cuts(x.layout, x.ndim) if is_sharded(x) else ()
+            entries[path] = Array(dtype_name(x.dtype), tuple(x.shape), cuts)
+        elif isinstance(x, Value):
+            entries[path] = x
+        else:
+            raise FshardError(
+                f'A file cannot hold the {type(x).__name__} at "{path}". Convert it to a tensor, '
+                "int, float, str, bool or None, or a tree of these."
+            )
+    return entries
+
+
+def _cuts(layout: Layout, ndim: int) -> tuple[Cut, ...]:
+    dims, cuts, stride = dict(layout.splits), [], layout.mesh.job.size
+    for axis, size in layout.mesh.job.axes:
+        stride //= size
+        if axis in dims and size > 1:
+            cuts.append(Cut(dims[axis] + ndim, size, stride))
+    return tuple(cuts)
+
+
+def outline(entries: dict[str, Array | Value]) -> list[Fact]:
+    """What must be alike on all ranks for them to work on one tree."""
+    return [
+        (leaf(path), f"{x.shape} {x.dtype} {x.cuts or 'whole'}")
+        if isinstance(x, Array)
+        else (leaf(path), "a Python value")
+        for path, x in entries.items()
+    ]
+
+
+def first_holder(x: Any, mesh: Mesh) -> int:
+    """The lowest rank of the job that holds the same part of `x` as this one."""
+    if not isinstance(x, Sharded):
+        return 0
+    job = x.layout.mesh.job
+    return members(job.axes, job.whole.names - x.layout.shards.names, mesh.rank)[0]
+
+
+def agreed_contents(named: Named, mesh: Mesh) -> dict[str, Array | Value]:
+    """The entries of a tree that is to be written, once it is known to have one value."""
+    with together(mesh, "describing a tree"):
+        entries = describe(named)
+        for path, x in named:
+            if is_array(x) and stored(x).is_meta:
+                raise FshardError(
+                    f"Cannot write {leaf(path)}: it is on the meta device. Give it values first."
+                )
+    agree(mesh, outline(entries), "Pass the same tree on every rank.")
+    if mesh.size > 1:
+        plain = [contents(path, x) for path, x in named if not is_sharded(x)]
+        agree(mesh, plain, _KEEP_OR_AVERAGE)
+        _compare_submeshes(named, mesh)
+    return entries
+
+
+def contents(path: str, x: Any) -> Fact:
+    """What must be alike on all ranks for a plain leaf to have one value."""
+    if isinstance(x, Tensor):
+        return f"the checksum of the values of {leaf(path)}", f"{zlib.crc32(raw(x)):08x}"
+    return leaf(path), repr(x)
+
+
+def _compare_submeshes(named: Named, mesh: Mesh) -> None:
+    """Nothing keeps the copies of a leaf equal that was sharded over only some of the ranks."""
+    loose = [(path, x) for path, x in named if is_sharded(x) and x.layout.mesh.size < mesh.size]
+    agree(mesh, [(leaf(path), "on a submesh") for path, _ in loose], "Shard it alike everywhere.")
+    if not loose:
+        return
+    sums = share(mesh, [zlib.crc32(raw(x.stored)) for _, x in loose])
+    with together(mesh, "comparing submeshes"):
+        for i, (path, x) in enumerate(loose):
+            if sums[first := first_holder(x, mesh)][i] != sums[mesh.rank][i]:
+                raise FshardError(
+                    f"Ranks {first} and {mesh.rank} hold different values of {leaf(path)}, which "
+                    f"is sharded over a submesh. {_KEEP_OR_AVERAGE}"
+                )

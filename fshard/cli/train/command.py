@@ -1,0 +1,166 @@
+"""`fshard train`: its flags, and the start of its ranks. `loop.py` has what each rank does."""
+
+import argparse
+import contextlib
+import dataclasses
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fshard
+from fshard.cli.train.config import Settings, flag
+from fshard.cli.train.loop import train
+from fshard.cli.train.progress import erase_bar
+from fshard.utils.errors import FshardError
+
+_DECODER = {"width": 96, "layers": 3, "heads": 4}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "decoder": {**_DECODER, "lr": 5e-3, "sample": 160},
+    "pretrained": {"lr": 2e-5, "sample": 24},
+    "lora": {"lr": 2e-4, "sample": 24},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def section(title: str) -> Callable[..., None]:
+        group = parser.add_argument_group(title)
+
+        def add(name: str, text: str, **details: Any) -> None:
+            shown = "" if details.get("default") is None else " (default: %(default)s)"
+            group.add_argument(name, help=text + shown, **details)
+
+        return add
+
+    count: dict[str, Any] = {"type": _number(int, 1), "metavar": "N"}
+    whole: dict[str, Any] = {"type": _number(int, 0), "metavar": "N"}
+    real: dict[str, Any] = {"type": _number(float, 0), "metavar": "X"}
+    file: dict[str, Any] = {"type": Path, "metavar": "FILE"}
+    folder: dict[str, Any] = {"type": Path, "metavar": "DIR"}
+
+    add = section("data")
+    add("--data", "text or JSON Lines (default: Python's own help)", **file)
+    add("--field", "the key that holds a JSON line's text", default="text", metavar="KEY")
+    add("--batch", "windows in a step, over all ranks", default=16, **count)
+    add("--length", "tokens in a window", default=96, **count)
+
+    add = section("model")
+    add("--model", "a Hugging Face causal model or its folder, to fine-tune", metavar="NAME")
+    add("--lora", "train adapters only, of rank N (default: 8)", nargs="?", const=8, **count)
+    for name, size in _DECODER.items():
+        add(flag(name), f"of the built-in decoder (default: {size})", **count)
+    chance = _number(float, 0, below=1)
+    add(
+        "--dropout",
+        "in the model; with --lora, in the adapters",
+        default=0.0,
+        type=chance,
+        metavar="P",
+    )
+
+    add = section("optimizer (AdamW)")
+    add("--steps", "the step to stop at", default=300, **count)
+    add("--seed", "for weights, data order and dropout", default=0, **whole)
+    add("--lr", "peak rate (default: 5e-3; --model: 2e-5; --lora: 2e-4)", **real)
+    add("--warmup", "steps over which the rate rises", default=10, **whole)
+    add("--decay-steps", "fall to a tenth of the rate by step N (default: never)", **count)
+    add("--weight-decay", "decoupled", default=0.01, **real)
+    add("--clip", "largest gradient norm; 0 for no limit", default=1.0, **real)
+
+    add = section("execution")
+    add("--ranks", "local processes (default: one for each GPU; on the CPU, 2)", **count)
+    add("--device", "(default: cuda, if each rank can have a GPU)", choices=("cpu", "cuda"))
+    seconds = {"type": _number(float, 1, below=1e9), "metavar": "SECONDS"}
+    add("--timeout", "how long a rank waits for another", default=600, **seconds)
+    add("--precision", "of the computation", default="fp32", choices=("fp32", "bf16", "fp16"))
+    add("--remat", "recompute each block in backward", action="store_true")
+    add("--microbatches", "pieces of each rank's batch", default=1, **count)
+    add("--offload", "where shards rest", default="none", choices=("none", "host", "disk"))
+    add("--offload-dir", "for --offload disk (default: the temporary directory)", **folder)
+    add("--compile", "hand the computation to Inductor", action="store_true")
+
+    add = section("results")
+    add("--out", "for checkpoints and the trained model", **folder)
+    add("--save-every", "steps between checkpoints", default=100, **count)
+    add("--resume", "continue from the checkpoint in --out, if it has one", action="store_true")
+    add("--metrics", "JSON Lines, one row a step", **file)
+    add("--sample", "tokens to generate at the end (default: 160; --model: 24)", **whole)
+
+
+def run(options: argparse.Namespace) -> int:
+    settings = settings_from(options)
+    with _scratch(settings) as directory:
+        settings = dataclasses.replace(settings, offload_dir=directory)
+        try:
+            where: dict[str, Any] = {"ranks": settings.ranks, "device": settings.device}
+            return fshard.launch(train, settings, **where, timeout=settings.timeout)[0]
+        except (FshardError, KeyboardInterrupt):
+            erase_bar()
+            raise
+
+
+def settings_from(options: argparse.Namespace) -> Settings:
+    """The parsed flags, with the defaults that depend on model and host, unless they conflict."""
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
+    _refuse_conflicts(Settings(**given))
+    kind = "lora" if options.lora else "pretrained" if options.model else "decoder"
+    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    defaults: dict[str, Any] = _DEFAULTS[kind] | {"ranks": gpus or 2}
+    return Settings(**given | {k: x for k, x in defaults.items() if given[k] is None})
+
+
+def _refuse_conflicts(s: Settings) -> None:
+    def same(a: Path | str | None, b: Path | None) -> bool:
+        return bool(a and b and os.path.exists(a) and os.path.exists(b) and b.samefile(a))
+
+    sizes = " and ".join(flag(name) for name in _DECODER if getattr(s, name))
+    conflicts = {
+        "--lora adapts a pretrained model. Name one with --model.": s.lora and not s.model,
+        f"--model has its own sizes. Leave out {sizes}.": s.model and sizes,
+        "--resume needs the run's folder. Name it with --out.": s.resume and not s.out,
+        "--offload-dir is only used with --offload disk. Add that, or leave it out.": (
+            s.offload_dir and s.offload != "disk"
+        ),
+        f"--decay-steps counts from the start. Make it more than --warmup, {s.warmup}.": (
+            s.decay_steps and s.decay_steps <= s.warmup
+        ),
+        "--metrics would overwrite --data. Name another file.": same(s.data, s.metrics),
+        "--out would overwrite --model. Name another folder.": same(s.model, s.out),
+    }
+    for message, conflict in conflicts.items():
+        if conflict:
+            raise FshardError(message)
+
+
+@contextlib.contextmanager
+def _scratch(settings: Settings) -> Iterator[Path | None]:
+    """A folder for shards on disk. It is ours to remove, since a killed rank cannot."""
+    if settings.offload != "disk":
+        yield None
+        return
+    parent = settings.offload_dir or Path(tempfile.gettempdir())
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="fshard-", dir=parent)
+    except OSError as error:
+        raise FshardError(
+            f"Cannot offload to {parent}: {error.strerror}. Pass --offload-dir a writable folder."
+        ) from error
+    with scratch as name:
+        yield Path(name)
+
+
+def _number(kind: type, least: int, *, below: float = math.inf) -> Callable[[str], Any]:
+    def parse(word: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(word) < below:
+                return kind(word)
+        what = "a whole number" if kind is int else "a number"
+        limit = "" if below == math.inf else f" and less than {below}"
+        raise argparse.ArgumentTypeError(f"{word!r} is not {what}, {least} or more{limit}")
+
+    return parse

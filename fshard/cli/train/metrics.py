@@ -1,0 +1,47 @@
+"""The metrics file: JSON Lines, with one row for each step, however often the run is resumed."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from fshard.utils.errors import FshardError
+
+
+def rewind(path: Path, step: int) -> None:
+    """Drops the rows after `step`, which a resumed run is about to write again."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        if path.is_file():
+            os.truncate(path, _end_of(path, step))
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def append(path: Path, row: Mapping[str, float]) -> None:
+    # JSON has no NaN.
+    line = json.dumps({name: x if math.isfinite(x) else None for name, x in row.items()})
+    try:
+        with path.open("a") as file:
+            file.write(line + "\n")
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def _end_of(path: Path, step: int) -> int:
+    end = 0
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                break
+            end += len(line)
+    return end
+
+
+def _unwritable(path: Path, error: OSError) -> FshardError:
+    return FshardError(f"Cannot write {path}: {error.strerror}. Pass --metrics a writable file.")

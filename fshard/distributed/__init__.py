@@ -1,0 +1,1 @@
+"""Processes and bytes. Nothing here is differentiable."""

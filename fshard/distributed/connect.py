@@ -1,0 +1,123 @@
+"""Making a mesh out of the processes of a `torch.distributed` job."""
+
+import atexit
+import math
+import os
+import sys
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+
+from fshard.core.mesh import Axes, Job, Mesh, checked_axes
+from fshard.distributed import control_plane, cpu_tuning
+from fshard.distributed.consistency import agree
+from fshard.distributed.devices import proposed_device, settled_device
+from fshard.distributed.launchers import Task, current_task
+from fshard.distributed.rendezvous import fresh_store, start_default_group
+from fshard.distributed.shm.discovery import find_neighbours
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
+
+# Each mesh with the default group that it was made under. Weak references would not do: ranks
+# collect their garbage at different times, and would then see different lists.
+_made: list[tuple[Mesh, object]] = []
+
+
+def make_mesh(
+    axes: Mapping[str, int] | None = None,
+    *,
+    device: torch.device | str | None = None,
+    timeout: float | None = None,
+) -> Mesh:
+    """Names the axes of the running job. Every rank must call this.
+
+    It uses the default process group if there is one, joins the job of `torchrun` or `srun` if one
+    is set, and is otherwise a world of one. The default is one axis, `shard`, over all ranks, on
+    GPUs if each rank can have its own. `timeout` is how many seconds a rank waits for another: ten
+    minutes unless given.
+    """
+    if dist.is_initialized():
+        task = Task(dist.get_rank(), dist.get_world_size(), "torch.distributed")
+        return join(task, torch_compat.default_store(), axes, device, timeout)
+    if launched := current_task():
+        return join(launched, fresh_store(launched), axes, device, timeout)
+    return join(Task(0, 1, "none"), None, axes, device, timeout)
+
+
+def join(
+    task: Task,
+    store: Any,
+    axes: Mapping[str, int] | None,
+    device: torch.device | str | None,
+    timeout: float | None,
+) -> Mesh:
+    """`make_mesh` for ranks that meet at `store`. It starts the default group if there is none."""
+    if timeout is not None and not timeout > 0:
+        raise FshardError(f"timeout is {timeout!r}. Pass a positive number of seconds.")
+    job = Job(fitted_axes(axes, task.size), task.rank, proposed_device(device), abstract=False)
+    if timeout is not None:
+        job.timeout = timedelta(seconds=timeout)
+    if job.size > 1:
+        _connect(job, store, insist=device is not None)
+    if job.device.type == "cpu":
+        cpu_tuning.keep_heap_pages()
+    else:
+        torch.cuda.set_device(job.device)
+        # Each thread numbers its own autograd nodes, so with a device's thread in play, ranks
+        # would run the collectives of a higher derivative in different orders.
+        torch.autograd.set_multithreading_enabled(False)
+    if store is not None and not dist.is_initialized():
+        start_default_group(store, task, job.device)
+    world = dist.group.WORLD
+    _made[:] = [(job.whole, world), *(entry for entry in _made if entry[1] is world)]
+    return job.whole
+
+
+def live_meshes() -> list[Mesh]:
+    """The meshes made under the present default process group, newest first."""
+    return [mesh for mesh, world in _made if world is dist.group.WORLD]
+
+
+@atexit.register
+def _end_gloo_threads() -> None:
+    """A gloo thread that lets go of its last tensor as Python shuts down aborts the process.
+
+    Dropping a group joins its threads. After an error they may be stuck, and are left.
+    """
+    for job in (mesh.job for mesh in live_meshes()):
+        if job.size > 1 and job.process == os.getpid() and not hasattr(sys, "last_value"):
+            for group in job.groups.values():
+                if dist.get_backend(group) == "gloo":
+                    dist.destroy_process_group(group)
+            job.links.clear()
+            job.groups.clear()
+
+
+def fitted_axes(axes: Mapping[str, int] | None, size: int) -> Axes:
+    found = checked_axes({"shard": size} if axes is None else axes)
+    needed = math.prod(length for _, length in found)
+    if needed != size:
+        raise FshardError(
+            f"The mesh {dict(found)} needs {needed} ranks, but the job has {size}. "
+            f"Make the sizes multiply to {size}, or start {needed} ranks."
+        )
+    return found
+
+
+def _connect(job: Job, store: Any, *, insist: bool) -> None:
+    serial, timeout = store.add(f"fshard/meshes/{job.rank}", 1), job.timeout
+    if not dist.is_initialized():  # New processes take different times to start.
+        job.timeout = max(timeout, store.timeout)
+    with cpu_tuning.new_threads_wait_their_turn():
+        control_plane.connect(job, PrefixStore(f"fshard/links/{serial}", store))
+    facts = [("the mesh", f"{dict(job.axes)} on {job.device.type}")]
+    agree(job.whole, facts, "Pass the same arguments to make_mesh on every rank.")
+    job.timeout = timeout
+    if job.device.type == "cuda":
+        job.move_to(settled_device(job.whole, insist=insist))
+    if job.device.type == "cpu":
+        job.neighbours = find_neighbours(job.whole)

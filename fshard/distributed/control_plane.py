@@ -1,0 +1,200 @@
+"""Small values combined over all ranks of a job, up a tree of links and down again.
+
+A rank sends at most six messages in a round, however many ranks there are. It first greets its
+neighbours, so one that stays silent is late itself, and is not just waiting for another. A rank
+that finds a neighbour late or gone tells the others, and so every rank's error names the same one.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any, Generic, NoReturn, TypeVar
+
+from fshard.core.mesh import Job
+from fshard.distributed.links import Incoming, Link, PipeLink, SocketLink, parent_and_children
+from fshard.utils.errors import PeerError
+
+T = TypeVar("T")
+_Holders = dict[str, set[int]]
+"""Each distinct JSON text, with the ranks that hold it."""
+
+_MIXED = 0
+"""The outcome of a vote in which ranks differ. A rank's own vote is odd."""
+
+
+def connect(job: Job, store: Any) -> None:
+    """Links this rank to its neighbours. No other mesh may use the keys of `store`."""
+    parent, children = parent_and_children(job.rank, job.size)
+    for peer in (*children, parent):
+        with answering(job, peer):
+            job.links[peer] = SocketLink(store, job.rank, peer, job.timeout)
+
+
+def unanimous(job: Job, digest: bytes) -> bool:
+    """Whether all ranks hold the same `digest`, going by 62 of its bits.
+
+    The others count a vote even if an interrupt kept us from it, so that one is counted first. If
+    it failed, they are waiting to `share`.
+    """
+    mine = int.from_bytes(digest[:8]) >> 1 | 1
+    outcome = _finish(job)
+    if outcome not in (mine, _MIXED):
+        job.unfinished = _Vote(job, _quickest_links(job), mine).finish
+        outcome = _finish(job)
+    return bool(outcome == mine)
+
+
+def share(job: Job, value: Any) -> list[Any]:
+    """Each rank's JSON `value`. Ranks that hold equal values get the same object."""
+    if job.size == 1:
+        return [json.loads(json.dumps(value))]
+    _finish(job)
+    job.unfinished = _Gathering(job, job.links, {json.dumps(value): {job.rank}}).finish
+    values = {}
+    for text, ranks in _finish(job).items():
+        values.update(dict.fromkeys(ranks, json.loads(text)))
+    return [values[rank] for rank in range(job.size)]
+
+
+@contextlib.contextmanager
+def answering(job: Job, peer: int | None) -> Iterator[None]:
+    """Turns a backend's failure to reach `peer` into an error that names it."""
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        raise _peer_error(job, peer, _is_timeout(error)) from error
+
+
+def _is_timeout(error: Exception) -> bool:
+    return "timed out" in str(error).lower() or "timeout" in str(error).lower()
+
+
+def _peer_error(job: Job, peer: int | None, late: bool) -> PeerError:
+    who = "Another rank" if peer is None else f"Rank {peer}"
+    if late:
+        return PeerError(
+            f"{who} did not arrive within the timeout of {job.timeout.total_seconds():g} "
+            f"seconds (rank {job.rank} was waiting). Make the same calls on every rank, or "
+            "pass make_mesh a longer timeout. This mesh can no longer be used."
+        )
+    return PeerError(
+        f"{who} has ended or lost its connection (rank {job.rank} was waiting). "
+        "Look at its output for the cause, then restart the job."
+    )
+
+
+def _quickest_links(job: Job) -> Mapping[int, Link]:
+    if job.neighbours is None:
+        return job.links
+    return {peer: PipeLink(job.neighbours.tickets, peer, job.timeout) for peer in job.links}
+
+
+def _finish(job: Job) -> Any:
+    """The outcome of the round that this rank is in, if it is in one."""
+    if job.lost is not None:
+        raise _peer_error(job, *job.lost)
+    outcome = None if job.unfinished is None else job.unfinished()
+    job.unfinished = None
+    return outcome
+
+
+class _Round(Generic[T]):
+    """Merges one value from each rank. A negative number on a link names a lost rank."""
+
+    def __init__(self, job: Job, links: Mapping[int, Link], mine: T) -> None:
+        self._job, self._links, self._mine = job, links, mine
+        self._greetings: dict[int, Incoming] = {}
+        self._answers: dict[int, Incoming] = {}
+        self._told: set[int] = set()
+        for peer, link in links.items():
+            try:
+                if job.size > 2:
+                    self._greetings[peer] = link.expect()
+                self._answers[peer] = link.expect()
+            except RuntimeError as error:
+                self._give_up(peer, _is_timeout(error), error)
+        for peer in self._greetings:
+            links[peer].send(0)
+
+    def merge(self, ours: T, theirs: T) -> T:
+        """Both together. Merging a rank's value in twice must change nothing."""
+        raise NotImplementedError
+
+    def send(self, peer: int, value: T) -> None:
+        raise NotImplementedError
+
+    def receive(self, peer: int, number: int) -> T:
+        """The value that `peer` began to send with `number`."""
+        raise NotImplementedError
+
+    def finish(self) -> T:
+        """The merged value. After an interrupt, call it again."""
+        job, value = self._job, self._mine
+        parent, children = parent_and_children(job.rank, job.size)
+        for peer, greeting in self._greetings.items():
+            self._hear(peer, greeting, job.timeout)
+        # A neighbour that has greeted us reports a late rank within one timeout of its own.
+        patience = job.timeout * (2 if self._greetings else 1)
+        for sources, targets in ((children, [parent]), ([parent], children)):
+            for peer in sources:
+                number = self._hear(peer, self._answers[peer], patience)
+                value = self.merge(value, self.receive(peer, number))
+            for peer in targets:
+                if peer not in self._told:
+                    self._told.add(peer)
+                    self.send(peer, value)
+        for link in self._links.values():
+            link.flush(patience)
+        return value
+
+    def _hear(self, peer: int, incoming: Incoming, timeout: timedelta) -> int:
+        try:
+            number = incoming(timeout)
+        except (RuntimeError, OSError) as error:
+            self._give_up(peer, _is_timeout(error), error)
+        if number < 0:
+            self._give_up(~number // 2, bool(~number % 2), None)
+        return number
+
+    def _give_up(self, culprit: int, late: bool, cause: Exception | None) -> NoReturn:
+        self._job.lost = culprit, late
+        for link in self._links.values():
+            link.send(~(2 * culprit + late))
+        raise _peer_error(self._job, culprit, late) from cause
+
+
+class _Vote(_Round[int]):
+    def merge(self, ours: int, theirs: int) -> int:
+        return ours if ours == theirs else _MIXED
+
+    def send(self, peer: int, value: int) -> None:
+        self._links[peer].send(value)
+
+    def receive(self, peer: int, number: int) -> int:
+        return number
+
+
+class _Gathering(_Round[_Holders]):
+    """Equal values travel once, so naming one odd rank among a thousand takes two texts."""
+
+    def __init__(self, job: Job, links: Mapping[int, Link], mine: _Holders) -> None:
+        super().__init__(job, links, mine)
+        self._bodies: dict[int, Any] = {}
+
+    def merge(self, ours: _Holders, theirs: _Holders) -> _Holders:
+        return ours | {text: ranks | ours.get(text, set()) for text, ranks in theirs.items()}
+
+    def send(self, peer: int, value: _Holders) -> None:
+        body = json.dumps(value, default=list).encode()
+        self._job.links[peer].send(len(body))
+        self._job.links[peer].send_bytes(body)
+
+    def receive(self, peer: int, number: int) -> _Holders:
+        try:
+            if peer not in self._bodies:
+                self._bodies[peer] = self._job.links[peer].expect_bytes(number)
+            body = self._bodies[peer](self._job.timeout)
+        except RuntimeError as error:
+            self._give_up(peer, _is_timeout(error), error)
+        return {text: set(ranks) for text, ranks in json.loads(body).items()}

@@ -1,0 +1,108 @@
+"""Memory off the device: pinned host memory, and memory-mapped files."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import tempfile
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fshard.core.layout import Layout
+from fshard.core.trace_state import Blank, recorder
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, leaf
+
+
+def allocate(like: Tensor, layout: Layout) -> Tensor:
+    """An empty contiguous tensor of the size and dtype of `like`, where `layout` rests."""
+    if layout.rest is not None and layout.rest.directory is not None and like.numel():
+        return _mapped(like, layout.rest.directory, layout.path)
+    pin = layout.rest is not None and layout.mesh.device.type == "cuda"
+    return torch.empty(like.shape, dtype=like.dtype, device=layout.device, pin_memory=pin)
+
+
+def _mapped(like: Tensor, directory: str, path: str) -> Tensor:
+    name = None
+    try:
+        os.makedirs(directory, exist_ok=True)
+        descriptor, name = tempfile.mkstemp(".shard", "fshard-", directory)
+        with open(descriptor, "wb") as file:
+            # Reserve the blocks now: on a full disk, a write through the map would kill us.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, 0, like.nbytes)
+            else:
+                file.write(bytes(like.nbytes))
+    except OSError as error:
+        if name is not None:
+            _remove(name)
+        raise FshardError(
+            f"Cannot put {like.nbytes} bytes of {leaf(path)} in {directory}: {error.strerror}. "
+            "Offload to a writable directory with enough free space."
+        ) from error
+    flat = torch.from_file(name, shared=True, size=like.numel(), dtype=like.dtype, device="cpu")
+    weakref.finalize(flat.untyped_storage(), _remove, name)
+    return flat.view(like.shape).detach()
+
+
+def _remove(name: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(name)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _advise(x: Tensor, advice: int) -> int:
+    """Advises the kernel on the pages of `x`, if it is on disk. Returns their size."""
+    storage = torch_compat.layers(x)[-1].untyped_storage()
+    # Only a shared map of a file has a name. Dropping the pages of any other memory would zero it.
+    if storage.device.type != "cpu" or storage.filename is None:
+        return 0
+    _libc().madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), advice)
+    return storage.nbytes()
+
+
+def read_ahead(*xs: Tensor) -> None:
+    """Has the kernel begin to read those of `xs` that are on disk."""
+    for x in xs:
+        _advise(x, mmap.MADV_WILLNEED)
+
+
+def release(*xs: Tensor) -> None:
+    """Lets the pages of tensors on disk leave this process. Others are left alone."""
+    if recorder.get() is not None:  # A plan has releases of its own.
+        return
+    released = sum(_advise(x, mmap.MADV_DONTNEED) for x in xs)
+    # glibc cannot reuse the hole of one aligned block for the next of that size, so the copies that
+    # pass through memory would stay resident, and add up to the model.
+    if released >= 2**20 and hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    """Copies a tensor to fresh memory where `layout` rests."""
+
+    layout: Layout
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        copy = allocate(x, self.layout).copy_(x)
+        release(x, copy)
+        return [copy]
+
+
+def duplicate(x: Tensor, layout: Layout | None) -> Tensor:
+    """A contiguous copy of `x` to update in place. A plan skips the copy if `x` was donated."""
+    if layout is None or layout.rest is None:
+        return x.clone(memory_format=torch.contiguous_format)
+    active = recorder.get()
+    if active is None:
+        return Duplicate(layout)(x)[0]
+    return active.call(Duplicate(layout), [x], [Blank(x.shape, x.dtype, layout.device)])[0]

@@ -1,0 +1,204 @@
+"""Running a function on local processes."""
+
+import base64
+import contextlib
+import math
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fshard.core.mesh import Mesh, checked_axes
+from fshard.distributed.connect import fitted_axes, join, make_mesh
+from fshard.distributed.consistency import announce_end, share
+from fshard.distributed.launchers import Task, current_task
+from fshard.utils.errors import FshardError, PeerError, RankError
+
+Result = TypeVar("Result")
+
+
+class _Failure(NamedTuple):
+    traceback: str
+    brief: str | None
+    blames_peer: bool
+
+
+def launch(
+    fn: Callable[..., Result],
+    *args: Any,
+    ranks: int | None = None,
+    axes: Mapping[str, int] | None = None,
+    device: torch.device | str | None = None,
+    timeout: float | None = None,
+) -> list[Result]:
+    """Runs `fn(mesh, *args)` on `ranks` local processes, and returns their results by rank.
+
+    `fn`, `args` and the results are pickled. If a rank fails, the others are ended and the error
+    shows that rank's traceback. Under `torchrun` or `srun` this joins the job, and `ranks` is
+    ignored. The other arguments are `make_mesh`'s.
+    """
+    if current_task():
+        mesh = make_mesh(axes, device=device, timeout=timeout)
+        result = _run(fn, mesh, args)
+        if mesh.size == 1:
+            return [result]
+        texts = share(mesh, base64.b64encode(pickle.dumps(result)).decode())
+        return [pickle.loads(base64.b64decode(text)) for text in texts]
+    if ranks is None:
+        ranks = math.prod(size for _, size in checked_axes(axes)) if axes else 1
+    if type(ranks) is not int or ranks < 1:
+        raise FshardError(f"ranks is {ranks!r}. Pass a whole number of processes, 1 or more.")
+    fitted_axes(axes, ranks)
+    try:
+        work = pickle.dumps((fn, args, axes, device, timeout))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise FshardError(
+            f"launch cannot send its function and arguments to new processes: {error}. Define the "
+            "function at the top level of a module, and pass it values that can be pickled."
+        ) from error
+    with tempfile.TemporaryDirectory(prefix="fshard-") as folder:
+        with open(os.path.join(folder, "work"), "wb") as file:
+            file.write(work)
+        with _processes(ranks, folder) as (processes, pipes), _passing_on_sigterm(processes):
+            return _collect(processes, pipes)
+
+
+def _run(fn: Callable[..., Result], mesh: Mesh, args: Sequence[Any]) -> Result:
+    result = fn(mesh, *args)
+    if mesh.size > 1:
+        announce_end(mesh)
+    return result
+
+
+@contextlib.contextmanager
+def _processes(ranks: int, folder: str) -> Iterator[tuple[list[BaseProcess], list[Connection]]]:
+    context = multiprocessing.get_context("spawn")
+    processes: list[BaseProcess] = []
+    pipes: list[Connection] = []
+    try:
+        for rank in range(ranks):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_rank_main, args=(rank, ranks, folder, theirs))
+            process.start()
+            theirs.close()
+            processes.append(process)
+            pipes.append(ours)
+        yield processes, pipes
+        for pipe in pipes:
+            pipe.close()
+        for done in processes:
+            done.join(30)
+    finally:
+        for running in processes:
+            running.kill()
+        for running in processes:
+            running.join()
+
+
+@contextlib.contextmanager
+def _passing_on_sigterm(processes: Sequence[BaseProcess]) -> Iterator[None]:
+    """Lets the ranks decide what SIGTERM means, as `torchrun` does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def pass_on(*_: object) -> None:
+        for process in processes:
+            process.terminate()
+
+    before = signal.signal(signal.SIGTERM, pass_on)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> list[Any]:
+    results: dict[int, Any] = {}
+    waiting = {pipe: rank for rank, pipe in enumerate(pipes)}
+    symptom: RankError | None = None
+    # A rank that lost a peer is only a symptom. Give the cause a moment to show itself.
+    while waiting and (ready := wait(list(waiting), 2 if symptom else None)):
+        rank = waiting.pop(ready[0])  # type: ignore[call-overload]
+        try:
+            outcome = pickle.loads(pipes[rank].recv_bytes())
+        except (EOFError, ConnectionError):
+            raise _death(rank, processes[rank]) from None
+        if not isinstance(outcome, _Failure):
+            results[rank] = outcome
+            continue
+        error = RankError(f"Rank {rank} raised:\n\n{outcome.traceback}", outcome.brief)
+        if not outcome.blames_peer:
+            raise error
+        symptom = symptom or error
+    if symptom:
+        raise symptom
+    return [results[rank] for rank in range(len(pipes))]
+
+
+def _death(rank: int, process: BaseProcess) -> RankError:
+    process.join(10)
+    code = process.exitcode or 0
+    if code < 0:
+        hint = " If nothing else did that, memory ran out." if code == -signal.SIGKILL else ""
+        message = f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
+    else:
+        message = (
+            f"Rank {rank} exited with status {code} before it returned. If it never began, "
+            'call launch under `if __name__ == "__main__":`, in a file.'
+        )
+    return RankError(message, message)
+
+
+def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends us.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _prepare_environment(rank, ranks)
+    try:
+        with open(os.path.join(folder, "work"), "rb") as file:
+            fn, args, axes, device, timeout = pickle.load(file)
+        # A file store opens no port, so jobs cannot collide.
+        store = dist.FileStore(os.path.join(folder, "store"), ranks)  # type: ignore[attr-defined]
+        mesh = join(Task(rank, ranks, "launch"), store, axes, device, timeout)
+        outcome = pickle.dumps(_run(fn, mesh, args))
+    except Exception as error:
+        brief = str(error) if isinstance(error, FshardError) else None
+        outcome = pickle.dumps(
+            _Failure(traceback.format_exc(), brief, isinstance(error, PeerError))
+        )
+    sys.stdout.flush()
+    sys.stderr.flush()
+    pipe.send_bytes(outcome)
+    with contextlib.suppress(EOFError, ConnectionError):
+        pipe.recv_bytes()  # Stay connected, so that peers do not mistake our end for the fault.
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os._exit(1)
+
+
+def _prepare_environment(rank: int, ranks: int) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        torch.set_num_threads(max(1, (cores or 1) // ranks))

@@ -1,0 +1,1 @@
+"""Shared memory and pipes between the CPU ranks of one host."""

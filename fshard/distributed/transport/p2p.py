@@ -1,0 +1,132 @@
+"""Asynchronous point-to-point exchange of lists of tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fshard.core.mesh import Mesh
+from fshard.distributed.control_plane import answering
+from fshard.distributed.groups import process_group
+from fshard.utils import torch_compat
+
+DIRECT_BYTES = 256 * 2**10
+"""A tensor this large travels alone, uncopied. Smaller ones cost less to pack than to send."""
+
+
+ByPeer = Mapping[int, Sequence[Tensor]]
+
+
+class Pending:
+    """Work in flight. It keeps the work's buffers alive; `wait` ends it and gives the results."""
+
+    def __init__(self, finish: Callable[[], list[Tensor]]) -> None:
+        self._finish = [finish]
+
+    @staticmethod
+    def ready(results: list[Tensor]) -> "Pending":
+        return Pending(lambda: results)
+
+    def wait(self) -> list[Tensor]:
+        return self._finish.pop()()
+
+    def drain(self) -> None:
+        """Ends the work, unless that has been done."""
+        if self._finish:
+            self.wait()
+
+    def then(self, finish: Callable[[], list[Tensor]]) -> "Pending":
+        def both() -> list[Tensor]:
+            self.wait()
+            return finish()
+
+        return Pending(both)
+
+
+def waiting(
+    mesh: Mesh, works: Sequence[tuple[int | None, Any]], holding: Sequence[Tensor] = ()
+) -> Pending:
+    """The backend's `works`, each with the rank of `mesh` that it depends on, if just one.
+
+    `holding` are their buffers, which NCCL's stream uses without the allocator's knowledge.
+    """
+
+    def finish(alive: Sequence[Tensor] = holding) -> list[Tensor]:
+        await_works(mesh, works)
+        return []
+
+    return Pending(finish)
+
+
+def await_works(mesh: Mesh, works: Sequence[tuple[int | None, Any]]) -> None:
+    # Given a timeout, NCCL would block the host. Without, it only orders the streams.
+    timeout = [mesh.job.timeout] if mesh.device.type == "cpu" else []
+    for peer, work in works:
+        with answering(mesh.job, None if peer is None else mesh.members[peer]):
+            work.wait(*timeout)
+
+
+def exchange(mesh: Mesh, sends: ByPeer, boxes: ByPeer) -> Pending:
+    """Sends `sends[peer]` to each peer, and fills `boxes[peer]` with what it sends back.
+
+    All tensors have one dtype, and may be strided. Each box has the size of what is sent into it.
+    """
+    unpack: list[tuple[Tensor, Sequence[Tensor]]] = []
+    incoming, outgoing, packed = [], [], {}
+    for peer, tensors in boxes.items():
+        for members in _messages(tensors):
+            buffer = members[0]
+            if len(members) > 1 or not buffer.is_contiguous():
+                buffer = buffer.new_empty(sum(x.numel() for x in members))
+                unpack.append((buffer, members))
+            incoming.append((peer, buffer))
+    for peer, tensors in sends.items():
+        if id(tensors) not in packed:
+            packed[id(tensors)] = [_pack(members) for members in _messages(tensors)]
+        outgoing += [(peer, buffer) for buffer in packed[id(tensors)]]
+
+    def finish() -> list[Tensor]:
+        outgoing.clear()
+        for buffer, members in unpack:
+            pieces = buffer.split_with_sizes([x.numel() for x in members])
+            shaped = [piece.view(x.shape) for piece, x in zip(pieces, members, strict=True)]
+            torch_compat.foreach_copy_(members, shaped)
+        return []
+
+    return waiting(mesh, _post(mesh, incoming, outgoing)).then(finish)
+
+
+def _messages(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    small = [x for x in tensors if 0 < x.nbytes < DIRECT_BYTES]
+    return [[x] for x in tensors if x.nbytes >= DIRECT_BYTES] + ([small] if small else [])
+
+
+def _pack(members: Sequence[Tensor]) -> Tensor:
+    if len(members) == 1:
+        return members[0].resolve_conj().resolve_neg().contiguous()
+    return torch.cat([x.reshape(-1) for x in members])
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    """The bytes of a contiguous tensor. Backends refuse some dtypes, but all carry these."""
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
+def _post(
+    mesh: Mesh, incoming: Sequence[tuple[int, Tensor]], outgoing: Sequence[tuple[int, Tensor]]
+) -> list[tuple[int | None, Any]]:
+    if mesh.device.type == "cuda":  # NCCL deadlocks unless sends and receives form one batch.
+        batch = [
+            dist.P2POp(act, as_bytes(x), mesh.members[peer], process_group(mesh))
+            for act, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
+            for peer, x in messages
+        ]
+        return [(None, work) for work in dist.batch_isend_irecv(batch)] if batch else []
+    works: list[tuple[int | None, Any]] = []
+    for act, messages in (("recv", incoming), ("send", outgoing)):
+        for peer, x in messages:
+            with answering(mesh.job, mesh.members[peer]):
+                works.append((peer, getattr(process_group(mesh), act)([as_bytes(x)], peer, 0)))
+    return works

@@ -1,0 +1,111 @@
+"""Between the tensors in a Hugging Face file and those of the model in memory.
+
+They differ by renames, prefixes and fusions. The rules are transformers' own: here they are only
+applied lazily, to one group of tensors at a time.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.checkpoint.export import meta
+from fshard.checkpoint.materialize import copier
+from fshard.checkpoint.safetensors_io import Stored
+from fshard.interop.hf.hub import library
+from fshard.utils.errors import FshardError, listing
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Tensors of a file that one converter turns into some of the model's, `first` among them."""
+
+    model: Any
+    converter: Any
+    first: str
+    members: list[tuple[str, str, Stored]]
+    """Each one's key, the pattern that it matched, and its place."""
+
+    def convert(self, *, values: bool) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for key, pattern, x in self.members:
+            converter.add_tensor(self.first, key, pattern, x.read if values else meta(x))
+        try:
+            made = converter.convert(self.first, model=self.model, config=self.model.config)
+        except Exception as error:
+            if isinstance(error, FshardError):
+                raise
+            raise FshardError(
+                f"transformers cannot make {self.first} of "
+                f"{listing(key for key, _, _ in self.members)}: {error}. "
+                "Check that the weights are complete and belong to this config."
+            ) from error
+        return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A tensor of the model that is computed from some in the file, which are read whole."""
+
+    group: _Group
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def fill(self, out: Tensor, corner: Sequence[int]) -> None:
+        copier(lambda: self.group.convert(values=True)[self.name])(out, corner)
+
+
+Source = Stored | Converted
+
+
+def _rules(model: Any, *, legacy: bool) -> tuple[list[Any], list[Any]]:
+    loading = library("transformers.core_model_loading")
+    mapping = library("transformers.conversion_mapping")
+    rules = mapping.get_model_conversion_mapping(model, add_legacy=legacy)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    return renamings, [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+
+
+def sources(model: Any, tensors: Mapping[str, Stored]) -> tuple[dict[str, Source], list[str]]:
+    """Where the model's tensors come from, by their names in it, and the keys that it ignores."""
+    loading = library("transformers.core_model_loading")
+    renamings, converters = _rules(model, legacy=True)
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    state, prefix = model.state_dict(), model.base_model_prefix
+    found: dict[str, Source] = {}
+    groups: dict[str, _Group] = {}
+    unused = []
+    for key in sorted(tensors, key=loading.dot_natural_key):  # Expert 2 comes before expert 10.
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        if name not in state or (pattern is None and name in found):
+            unused.append(key)
+        elif pattern is None:
+            found[name] = tensors[key]
+        else:
+            group = groups.setdefault(name, _Group(model, by_pattern[pattern], name, []))
+            group.members.append((key, pattern, tensors[key]))
+    for group in groups.values():
+        for name, x in group.convert(values=False).items():
+            found[name] = Converted(group, name, x.dtype, tuple(x.shape))
+    return found, unused
+
+
+def file_groups(model: Any, names: Iterable[str]) -> list[list[str]]:
+    """The model's tensors, grouped so that `to_file` can take one group at a time."""
+    rename = library("transformers.core_model_loading").rename_source_key
+    converters = [rule.reverse_transform() for rule in reversed(_rules(model, legacy=False)[1])]
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(rename(name, [], converters)[0], []).append(name)
+    return list(groups.values())
+
+
+def to_file(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Tensors of the model, as `save_pretrained` would write them."""
+    return dict(library("transformers.core_model_loading").revert_weight_conversion(model, tensors))

@@ -1,0 +1,154 @@
+"""`export_pretrained`: a folder that transformers or peft loads."""
+
+import fnmatch
+import functools
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fshard.checkpoint.atomic_io import StrPath, reading, write_whole
+from fshard.checkpoint.export import write_groups
+from fshard.checkpoint.metadata import agreed_contents, assemble, named_leaves
+from fshard.core.mesh import Mesh
+from fshard.distributed.consistency import together
+from fshard.interop.hf import hub
+from fshard.interop.hf.conversion import file_groups, to_file
+from fshard.interop.hf.lora import adapter_keys, with_adapters
+from fshard.sharding.sharded import is_array
+from fshard.utils.errors import FshardError, listing
+
+_COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.*",
+    "generation_config.json",
+    "merges.txt",
+    "normalizer.json",
+    "special_tokens_map.json",
+    "tekken.json",
+    "tokenizer*",
+    "vocab*",
+    "*processor_config.json",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "*.codes",
+)
+
+
+def export_pretrained(
+    directory: StrPath,
+    tree: Mapping[str, Any],
+    *,
+    like: StrPath,
+    lora: Any = None,
+    model_class: Any = None,
+    config: Any = None,
+    revision: str | None = None,
+    mesh: Mesh | None = None,
+) -> None:
+    """Writes `params | frozen | buffers` as a folder that transformers loads.
+
+    The config and tokenizer are those of `like`, a name or a folder. With `lora`, the folder holds
+    the adapters alone, for peft, and `tree` may be just the parameters. Pass the `lora`,
+    `model_class`, `config` and `revision` that `from_pretrained` got. Every rank must call this.
+    """
+    folder = Path(directory)
+    job = assemble("export_pretrained", named_leaves(tree)[0], mesh)
+    with together(job, "building a model"):
+        if not isinstance(tree, Mapping) or not all(map(is_array, tree.values())):
+            raise FshardError(
+                "export_pretrained takes one dict of tensors. Pass params | frozen | buffers."
+            )
+        model = hub.build(hub.read_config(like, revision, config), model_class, _main_dtype(tree))
+        if lora is None:
+            chosen, settings = _whole_model(model, tree), model.config
+            settings.architectures = [type(model).__name__]
+            if job.rank == 0 and (folder / hub.ADAPTER_CONFIG).exists():
+                raise FshardError(
+                    f"{folder} holds peft adapters, which transformers would add to this model. "
+                    "Export to another directory."
+                )
+            names, convert = file_groups(model, chosen), functools.partial(to_file, model)
+        else:
+            chosen, settings = _adapters(with_adapters(model, lora, 0)[0], tree)
+            names, convert = [[key] for key in chosen], functools.partial(dict)
+        extras = _companions(like, revision) | _saved(settings) if job.rank == 0 else {}
+    agreed_contents(list(chosen.items()), job)
+    groups = [{name: chosen[name] for name in group} for group in names]
+    write_groups(
+        folder / (hub.WEIGHTS if lora is None else hub.ADAPTER_WEIGHTS), groups, convert, job
+    )
+    with together(job, "writing a model's config"):
+        for name, data in extras.items():  # The config comes last: it makes the folder a model.
+            write_whole(folder / name, data)
+
+
+def _main_dtype(tree: Mapping[str, Any]) -> torch.dtype:
+    counts: Counter[torch.dtype] = Counter({torch.float32: 0})
+    for x in tree.values():
+        counts[x.dtype] += x.shape.numel() * x.dtype.is_floating_point
+    return counts.most_common(1)[0][0]
+
+
+def _untie_as(model: Any, tree: Mapping[str, Any]) -> None:
+    """Unties the weights that `from_pretrained` found to differ, and gave leaves of their own."""
+    hub.untie(model, [n for names in hub.aliases(model).values() for n in names[1:] if n in tree])
+
+
+def _whole_model(model: Any, tree: Mapping[str, Any]) -> dict[str, Any]:
+    _untie_as(model, tree)
+    # A tied weight goes by the name that the others are tied to, where the model says which.
+    copies = model.all_tied_weights_keys
+    keys = {
+        next((other for other in names if other not in copies), name): name
+        for name, names in hub.aliases(model).items()
+    }
+    return _select(model, tree, keys, "Pass params | frozen | buffers, and lora= if it was used.")
+
+
+def _adapters(adapted: Any, tree: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+    _untie_as(adapted, tree)
+    remedy = "Pass the parameters, and the same lora that from_pretrained got."
+    chosen = _select(adapted, tree, adapter_keys(adapted), remedy)
+    settings = adapted.active_peft_config
+    settings.inference_mode = True
+    return chosen, settings
+
+
+def _select(
+    model: Any, tree: Mapping[str, Any], keys: Mapping[str, str], remedy: str
+) -> dict[str, Any]:
+    """The leaves that `keys` name, under those keys, once `tree` is known to fit `model`."""
+    own = dict((*model.named_parameters(), *model.named_buffers()))
+    differences = {
+        "lacks": [name for name in keys.values() if name not in tree],
+        "has the unknown": [name for name in tree if name not in own],
+        "has": [
+            f"{name} as {tuple(tree[name].shape)} instead of {tuple(own[name].shape)}"
+            for name in keys.values()
+            if name in tree and tree[name].shape != own[name].shape
+        ],
+    }
+    if how := [f"It {words} {listing(some)}." for words, some in differences.items() if some]:
+        raise FshardError(f"The tree does not fit {type(model).__name__}. {' '.join(how)} {remedy}")
+    return {key: tree[name] for key, name in keys.items()}
+
+
+def _companions(like: StrPath, revision: str | None) -> dict[str, bytes]:
+    """The files of the tokenizer, the processor and generation."""
+    found = {}
+    for path in hub.folder_with(like, _COMPANIONS, revision).iterdir():
+        if path.is_file() and any(fnmatch.fnmatch(path.name, p) for p in _COMPANIONS):
+            with reading(path) as file:
+                found[path.name] = file.read()
+    return found
+
+
+def _saved(settings: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as scratch:
+        settings.save_pretrained(scratch)
+        return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}

@@ -1,0 +1,129 @@
+"""Finding values for every tensor of a Hugging Face model, or saying which have none."""
+
+import copy
+import functools
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fshard.checkpoint.materialize import Fill, copier
+from fshard.checkpoint.safetensors_io import Stored
+from fshard.interop.hf import hub
+from fshard.interop.hf.conversion import Source, sources
+from fshard.interop.nn.meta_init import is_unset, seeded, unset
+from fshard.utils.errors import FshardError, listing
+
+_STALE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+"""Tables that older releases of transformers saved, and that models now compute."""
+
+
+def match_tensors(
+    model: Any, tensors: Mapping[str, Stored], new: set[str], seed: int
+) -> dict[str, Fill]:
+    """How to fill each parameter, and each buffer that the files hold.
+
+    Weights that the model ties but the files hold with different values are untied, as transformers
+    does. The tensors in `new` are initialised.
+    """
+    found, unused = sources(model, tensors)
+    for names in hub.aliases(model).values():
+        first, *others = [name for name in names if name in found] or names[:1]
+        hub.untie(model, [name for name in others if not _equal(found[first], found[name])])
+    state = model.state_dict()
+    # Initialising swaps tensors in, and comes after adapters have been added to `model`.
+    bare = copy.deepcopy(model) if new or model._keys_to_ignore_on_load_missing else None
+    weights = dict(model.named_parameters())
+    fills: dict[str, Fill] = {}
+    missing, misshapen = [], []
+    for name, names in hub.aliases(model).items():
+        source = next((found[other] for other in names if other in found), None)
+        optional = _matches(name, model._keys_to_ignore_on_load_missing or ())
+        if name in new or (source is None and optional):
+            if name in weights:  # A buffer has its constructor's value.
+                fills[name] = copier(functools.partial(_initial, bare, name, seed))
+        elif source is None:
+            if name in weights or state[name].is_floating_point():  # Not a counter or an index.
+                missing.append(name)
+        elif source.shape != state[name].shape:
+            misshapen.append(f"{name} as {source.shape} instead of {tuple(state[name].shape)}")
+        else:
+            fills[name] = source.fill
+    ignored = (*_STALE, *(model._keys_to_ignore_on_load_unexpected or ()))
+    _report(model, missing, misshapen, [key for key in unused if not _matches(key, ignored)])
+    return fills
+
+
+def _report(model: Any, missing: list[str], misshapen: list[str], unused: list[str]) -> None:
+    files, cls = f"The files of {model.config.name_or_path}", type(model).__name__
+    if missing or misshapen:
+        parts = {"lack": missing, "have": misshapen, "have the unused": unused}
+        how = " ".join(f"They {words} {listing(x, 20)}." for words, x in parts.items() if x)
+        raise FshardError(
+            f"{files} do not fit {cls}. {how} Pass the model_class and config that they were "
+            'saved from, or name new submodules, as in fresh=["classifier"].'
+        )
+    if unused:
+        warnings.warn(f"{files} hold {listing(unused)}, which {cls} does not use.", stacklevel=4)
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def inside(model: nn.Module, prefixes: Iterable[str]) -> set[str]:
+    """The names of the tensors in these submodules."""
+    names, found = hub.aliases(model), set()
+    for prefix in prefixes:
+        some = {name for name in names if f"{name}.".startswith(f"{prefix}.")}
+        if not some:
+            children = listing((name for name, _ in model.named_children()), 20)
+            raise FshardError(
+                f'fresh lists "{prefix}", under which the model has no weight of its own. '
+                f"Name submodules, starting from {children}."
+            )
+        found |= some
+    return found
+
+
+def _equal(a: Source, b: Source) -> bool:
+    if a.shape != b.shape:
+        return False
+    # A slab at a time, where the tensors are not computed.
+    rows = a.shape[0] if a.shape else 1
+    step = max(rows // 16 if isinstance(a, Stored) and isinstance(b, Stored) else rows, 1)
+    for start in range(0, rows, step):
+        shape = (min(step, rows - start), *a.shape[1:])[: len(a.shape)]
+        slabs = [torch.empty(shape, dtype=torch.promote_types(a.dtype, b.dtype)) for _ in (a, b)]
+        for source, slab in zip((a, b), slabs, strict=True):
+            source.fill(slab, (start, *[0] * len(shape))[: len(shape)])
+        if not torch.equal(*slabs):
+            return False
+    return True
+
+
+def _initial(model: Any, name: str, seed: int) -> Tensor:
+    """The value that the model's own scheme gives a parameter."""
+    path = name.split(".")
+    chain = [model.get_submodule(".".join(path[:n])) for n in range(len(path))]
+    base = hub.library("transformers").PreTrainedModel
+    like, owner = model.get_parameter(name), chain[-1]
+    value = nn.Parameter(unset(like), requires_grad=False)
+    setattr(owner, path[-1], value)
+    try:
+        # As in transformers, a module's scheme runs after its children's, and may override them.
+        with seeded(seed, name), torch.no_grad():
+            for depth in range(len(chain), 0, -1):
+                scheme = next(m for m in reversed(chain[:depth]) if isinstance(m, base))
+                scheme._init_weights(chain[depth - 1])
+    finally:
+        setattr(owner, path[-1], like)
+    if is_unset(value):
+        raise FshardError(
+            f"{type(model).__name__} has no scheme to initialise {name}. "
+            "Load the model once with transformers and call save_pretrained."
+        )
+    return value

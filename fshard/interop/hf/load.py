@@ -1,0 +1,116 @@
+"""`from_pretrained`: a Hugging Face model of which each rank reads only its own slices."""
+
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fshard.checkpoint.atomic_io import StrPath, reading
+from fshard.checkpoint.materialize import copier, filled
+from fshard.checkpoint.metadata import assemble
+from fshard.checkpoint.safetensors_io import Stored
+from fshard.core.mesh import Mesh
+from fshard.distributed.consistency import Fact, agree, together
+from fshard.interop.hf import hub
+from fshard.interop.hf.key_matching import inside, match_tensors
+from fshard.interop.hf.lora import COPIED, with_adapters
+from fshard.interop.nn.functional import Apply, Tensors, from_module
+from fshard.sharding.shard import Rule, agreed_layouts
+from fshard.sharding.sharded import Sharded
+from fshard.utils.errors import FshardError, listing
+
+Blocks = bool | type[nn.Module] | Iterable[type[nn.Module]]
+
+
+def from_pretrained(
+    name_or_path: StrPath,
+    mesh: Mesh,
+    *,
+    dtype: torch.dtype | None = None,
+    train: bool = False,
+    remat: Blocks = (),
+    lora: Any = None,
+    rule: Rule | None = None,
+    model_class: Any = None,
+    config: Any = None,
+    fresh: Iterable[str] = (),
+    seed: int = 0,
+    revision: str | None = None,
+) -> tuple[Apply, dict[str, Sharded], dict[str, Sharded], Tensors]:
+    """What `from_module` returns for a model on the hub or in a folder, with the weights sharded.
+
+    `dtype` is the model's own unless given, and `train` turns dropout on. `remat` lists block
+    classes, or is `True` for the model's layers. With `lora`, a `peft.LoraConfig`, the adapters are
+    the parameters and the base is frozen. `model_class` and `config` replace those of the files.
+    `fresh` names submodules, such as a new head, that are initialised instead of read. They and
+    the adapters are drawn from `seed`.
+    """
+    job = assemble("from_pretrained", [], mesh)
+    with together(job, "building a model"):
+        config = hub.read_config(name_or_path, revision, config)
+        tensors = hub.read_tensors(name_or_path, revision)
+        model = hub.build(config, model_class, dtype or config.dtype or _first_dtype(tensors))
+        new = inside(model, (fresh,) if isinstance(fresh, str) else fresh)
+        fills = match_tensors(model, tensors, new, seed)
+        blocks = _layers(model) if remat is True else remat or ()
+        if lora is not None:
+            model, origins = with_adapters(model, lora, seed)
+            fills = {name: fills[old] for name, old in origins.items() if old in fills}
+            _refuse_lost(new - {old for name, old in origins.items() if COPIED in name})
+        apply, params, frozen, buffers = from_module(model.train(train), remat=blocks)
+        facts = [("the seed", repr(seed)), ("train", repr(train)), _fingerprint(tensors)]
+    weights = params | frozen
+    layouts = agreed_layouts(list(weights.items()), mesh, rule, values=False)
+    agree(job, facts, "Give from_pretrained the same model and options on every rank.")
+    with together(job, "reading a model"):
+        shards = {
+            name: filled(x, at, fills.get(name) or copier(x.detach))
+            for (name, x), at in zip(weights.items(), layouts, strict=True)
+            if at is not None
+        }
+        with torch.inference_mode(False):
+            buffers = {name: x.to(mesh.device, copy=True) for name, x in buffers.items()}
+            for name in buffers.keys() & fills.keys():
+                fills[name](buffers[name], [0] * buffers[name].ndim)
+    return apply, {n: shards[n] for n in params}, {n: shards[n] for n in frozen}, buffers
+
+
+def _refuse_lost(names: set[str]) -> None:
+    if names:
+        raise FshardError(
+            f"{listing(sorted(names))} would be fresh, yet neither trained nor saved with the "
+            "adapters. List their modules in the LoraConfig's modules_to_save."
+        )
+
+
+def _first_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:
+    floats = (x.dtype for x in tensors.values() if x.dtype.is_floating_point)
+    return next(floats, torch.float32)
+
+
+def _layers(model: Any) -> list[type[nn.Module]]:
+    names = model._no_split_modules or ()
+    layer = hub.library("transformers.modeling_layers").GradientCheckpointingLayer
+    classes = dict.fromkeys(type(part) for part in model.modules())
+    found = [cls for cls in classes if issubclass(cls, layer)]
+    found = found or [cls for cls in classes if cls.__name__ in names]
+    if not found:
+        raise FshardError(
+            f"{type(model).__name__} does not say which modules are its layers. "
+            "Pass remat a list of classes."
+        )
+    return found
+
+
+def _fingerprint(tensors: Mapping[str, Stored]) -> Fact:
+    """Tells apart, from a little of each file, two models that have the same shapes."""
+    total = 0
+    for path in sorted({x.path for x in tensors.values()}):
+        with reading(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            for offset in range(0, size, max(size // 16, 4096)):
+                total = zlib.crc32(os.pread(file.fileno(), 4096, offset), total)
+    return "the fingerprint of the model's files", f"{total:08x}"

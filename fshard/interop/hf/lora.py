@@ -1,0 +1,73 @@
+"""peft's adapters on a model that has no weights yet."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fshard.interop.hf.hub import library
+from fshard.interop.nn.meta_init import is_unset, seeded
+from fshard.utils.errors import FshardError, listing
+
+COPIED = ".modules_to_save."
+"""Marks the tensors of a module of which peft trains a whole copy."""
+
+
+def with_adapters(model: Any, lora: Any, seed: int) -> tuple[Any, dict[str, str]]:
+    """The peft model, and for each of its tensors that is no adapter, the name in `model`.
+
+    The adapters hold the values that `get_peft_model` draws after `torch.manual_seed(seed)`.
+    """
+    peft = library("peft")
+    if not isinstance(lora, peft.LoraConfig):
+        raise FshardError(f"lora is a {type(lora).__name__}. Pass a peft.LoraConfig.")
+    if lora.use_dora or lora.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
+        raise _needs_weights("use_dora" if lora.use_dora else "init_lora_weights")
+    _stand_in(model)
+    tensors = dict((*model.named_parameters(), *model.named_buffers()))
+    before = {id(x): name for name, x in tensors.items()}
+    try:
+        with seeded(seed), torch.inference_mode(False):
+            adapted = peft.get_peft_model(model, copy.deepcopy(lora))
+    except (ValueError, TypeError) as error:
+        raise FshardError(f"peft cannot add these adapters: {error}") from error
+    after = dict((*adapted.named_parameters(), *adapted.named_buffers()))
+    origins = {name: before[id(x)] for name, x in after.items() if id(x) in before}
+    for name in [name for name in after if COPIED in name]:
+        original = re.sub(r"\.modules_to_save\.\w+\.", ".original_module.", name)
+        owner, _, own = original.rpartition(".")
+        origins[name] = before[id(getattr(adapted.get_submodule(owner), own))]
+    if unknown := [name for name, x in after.items() if name not in origins and is_unset(x)]:
+        raise _needs_weights(f"the option that adds {listing(unknown)}")
+    return adapted, origins
+
+
+def _stand_in(model: nn.Module) -> None:
+    """Replaces each parameter by one NaN, seen at its shape.
+
+    peft puts an adapter on its layer's device, so the meta device would lose its values. The NaN
+    shows in anything that peft computes from a weight.
+    """
+    twins: dict[Tensor, nn.Parameter] = {}
+    for module in model.modules():
+        for name, x in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            one = torch.full((), torch.nan if x.is_floating_point() else 0, dtype=x.dtype)
+            twin = twins.setdefault(x, nn.Parameter(one.expand(x.shape), x.requires_grad))
+            setattr(module, name, twin)
+
+
+def _needs_weights(option: str) -> FshardError:
+    return FshardError(
+        f"With {option}, peft computes adapters from whole weights, which from_pretrained never "
+        "holds. Leave it out, or build the peft model yourself and use fshard.from_module."
+    )
+
+
+def adapter_keys(adapted: Any) -> dict[str, str]:
+    """The name in the model of each tensor of peft's adapter file, by its key there."""
+    names = {id(x): name for name, x in (*adapted.named_parameters(), *adapted.named_buffers())}
+    state = adapted.state_dict(keep_vars=True)
+    saved = library("peft").get_peft_model_state_dict(adapted, state, save_embedding_layers=False)
+    return {key: names[id(x)] for key, x in saved.items()}

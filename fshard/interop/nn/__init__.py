@@ -1,0 +1,1 @@
+"""`nn.Module`s as pure functions, and without their weights."""

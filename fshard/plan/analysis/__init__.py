@@ -1,0 +1,1 @@
+"""Facts about a graph: data flow, uses of weights, memory and cost."""

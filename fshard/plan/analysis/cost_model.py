@@ -1,0 +1,106 @@
+"""The arithmetic and memory traffic of an operation, and the bytes that a move sends."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fshard.core.comm_op import Move
+from fshard.core.summation import summable
+from fshard.distributed import transport
+from fshard.distributed.transport import c10d
+from fshard.plan.ir.aten_ops import is_rearrangement
+from fshard.plan.ir.graph import Op, Start, Value, Wait
+from fshard.utils import torch_compat
+
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+"""Which of its reads is each product's left factor."""
+
+
+_LOOKUPS = ("embedding.", "index.", "index_select.", "gather.", "nll_loss", "new_", "_like.")
+"""Parts of the names of operators that read no more of an operand than they give."""
+
+
+class Work(NamedTuple):
+    """What one operation asks of a GPU."""
+
+    flops: int = 0
+    """Without the half that causal attention skips."""
+    nbytes: int = 0
+    """Read from and written to the device's memory."""
+    half: bool = False
+    """Whether it computes in 16 bits."""
+    attention: bool = False
+    strided: bool = False
+    """Whether it is elementwise on tensors that differ in layout, and so is not vectorized."""
+
+
+def work(op: Op) -> Work:
+    if isinstance(op.target, Start):  # Packing a bucket, or unpacking it.
+        return Work(nbytes=2 * transport.scratch_bytes(op.target.move, op.reads), strided=True)
+    if isinstance(op.target, Wait) or op.base is not None or not (op.outs or op.writes):
+        return Work()
+    name = getattr(op.target, "__name__", "")
+    given, read = sum(v.nbytes for v in (*op.outs, *op.written)), sum(v.nbytes for v in op.reads)
+    read = min(read, given) if any(part in name for part in _LOOKUPS) else read
+    count, attention = flops(op), name.startswith("_scaled_dot_product")
+    dtype = op.reads[0].dtype if count else None
+    half = dtype is not None and dtype.itemsize == 2
+    count //= 2 if attention and _is_causal(op) else 1
+    return Work(count, read + given, half, attention, _is_strided(op))
+
+
+def _is_strided(op: Op) -> bool:
+    elementwise = is_rearrangement(op) or torch.Tag.pointwise in getattr(op.target, "tags", ())
+    return elementwise and len({v.form[:2] for v in (*op.reads, *op.outs) if v.shape}) > 1
+
+
+def _is_causal(op: Op) -> bool:
+    assert op.call is not None
+    names = (name for name, _ in torch_compat.parameters(op.target))
+    return bool(
+        (dict(zip(names, op.call.args, strict=False)) | {**op.call.kwargs}).get("is_causal")
+    )
+
+
+def flops(op: Op) -> int:
+    """The floating-point operations of a matrix product, attention or convolution; else 0.
+
+    Attention is counted in full, even if it is causal.
+    """
+    if getattr(op.target, "namespace", None) != "aten":
+        return 0
+    name = op.target.__name__.partition(".")[0]
+    if name in _PRODUCTS:
+        left, right, *_ = op.reads[_PRODUCTS[name] :]
+        return 2 * math.prod(left.shape) * (right.shape[-1] if len(right.shape) > 1 else 1)
+    backward = name.endswith("_backward")
+    if name.startswith("_scaled_dot_product"):
+        query, key, value = (x.shape for x in op.reads[backward : backward + 3])
+        scores = 2 * math.prod(query[:-1]) * key[-2]
+        # Backward computes the scores again, then two gradients for each of the two products.
+        return scores * (3 * query[-1] + 2 * value[-1] if backward else query[-1] + value[-1])
+    if name in ("convolution", "convolution_backward") and op.call is not None:
+        x, weight = op.reads[backward : backward + 2]
+        y = op.reads[0] if backward else op.outs[0]
+        transposed = op.call.args[6 + backward]
+        once = 2 * math.prod((x if transposed else y).shape) * math.prod(weight.shape[1:])
+        return once * sum(op.call.args[-1][:2]) if backward else once
+    return 0
+
+
+def sent_bytes(move: Move, operands: Sequence[Value]) -> int:
+    """What this rank sends, without padding. An all-reduce is taken to be a ring."""
+    ranks, count = move.mesh.size, sum(math.prod(x.shape) for x in operands)
+    if move.kind == "all_reduce":
+        return 2 * (ranks - 1) * count * summable(move.dtype).itemsize // ranks
+    if move.kind == "all_gather":
+        count *= ranks - 1
+    elif move.kind == "reduce_scatter":
+        count -= sum(math.prod(x.shape) for x in move.results(operands))
+    elif move.kind == "all_to_all":
+        count -= count // ranks
+    elif move.kind == "ppermute":
+        count *= any(source == move.mesh.rank != to for source, to in move.pairs)
+    return count * (c10d.wire_dtype(move) if c10d.carries(move) else move.dtype).itemsize

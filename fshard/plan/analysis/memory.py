@@ -1,0 +1,91 @@
+"""How many bytes of tensors a program holds on the device, step by step and by kind."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fshard.distributed import transport
+from fshard.plan.ir import branches
+from fshard.plan.ir.aten_ops import is_rearrangement
+from fshard.plan.ir.graph import FREE, Op, Program, Start, Value, Wait
+
+
+class Usage(NamedTuple):
+    """The bytes in use during one step."""
+
+    arguments: int
+    """What the caller holds: shards, moments and the batch."""
+    activations: int
+    """All that is of no other kind."""
+    weights: int
+    """Gathered or fetched weights, and casts of them."""
+    gradients: int
+    """What goes into, and comes out of, reductions of sharded leaves."""
+    buffers: int
+    """The wire's own, while a move is in flight."""
+
+
+_ARGUMENTS, _ACTIVATIONS, _WEIGHTS, _GRADIENTS, _BUFFERS = range(len(Usage._fields))
+
+
+def usage(program: Program) -> Iterator[Usage]:
+    """The bytes in use during each operation but frees, with subroutines expanded."""
+    roots, kinds = _classified(program)
+    accelerated = any(v.device is not None and v.device.type != "cpu" for v in roots)
+    results = {op.reads[0]: op.outs for op in program.ops if isinstance(op.target, Wait)}
+    held, views = [0] * len(Usage._fields), Counter(program.inputs)
+    cases = branches.cases(program.ops)
+    scratch: dict[Value, int] = {}
+    inner: dict[Program, list[Usage]] = {}
+
+    def hold(value: Value, sign: int = 1) -> None:
+        on_host = accelerated and value.device is not None and value.device.type == "cpu"
+        if value.rest is None and not on_host and not cases.get(value):
+            held[kinds.get(value, _ACTIVATIONS)] += sign * value.nbytes
+
+    for value in program.inputs:
+        hold(value)
+    for op in program.ops:
+        if op.target is FREE:
+            for value in op.reads:
+                views[roots[value]] -= 1
+                if not views[roots[value]]:
+                    hold(roots[value], -1)
+            continue
+        if isinstance(op.target, Program):
+            if op.target not in inner:
+                inner[op.target] = list(usage(op.target))
+            for _, *own in inner[op.target]:  # Its arguments are counted here already.
+                yield Usage(*map(sum, zip(held, [0, *own], strict=True)))
+        made = op.outs if op.base is None and not isinstance(op.target, Wait) else ()
+        if isinstance(op.target, Start):
+            made = results[op.outs[0]]
+            scratch[op.outs[0]] = transport.scratch_bytes(op.target.move, op.reads)
+            held[_BUFFERS] += scratch[op.outs[0]]
+        for value in made:
+            hold(value)
+        for value in op.outs:
+            views[roots[value]] += 1
+        if not isinstance(op.target, Program):
+            yield Usage(*held)
+        if isinstance(op.target, Wait):
+            held[_BUFFERS] -= scratch.pop(op.reads[0])
+
+
+def _classified(program: Program) -> tuple[dict[Value, Value], dict[Value, int]]:
+    """The root of each value, and the kind of each root that is no activation."""
+    roots, kinds = {v: v for v in program.inputs}, dict.fromkeys(program.inputs, _ARGUMENTS)
+    for op in program.ops:
+        for value in op.outs:
+            roots[value] = value if op.base is None else roots[op.reads[op.base]]
+        if isinstance(op.target, Wait) and not op.target.move.is_plain:
+            inward = op.target.move.kind in ("all_gather", "fetch")
+            for value in op.outs if inward else (*op.reads[1:], *op.outs):
+                kinds.setdefault(roots[value], _WEIGHTS if inward else _GRADIENTS)
+        elif _copies(op) and kinds.get(roots[op.reads[0]]) in (_WEIGHTS, _GRADIENTS):
+            kinds[op.outs[0]] = kinds[roots[op.reads[0]]]
+    return roots, kinds
+
+
+def _copies(op: Op) -> bool:
+    return op.base is None and bool(op.reads) and is_rearrangement(op)

@@ -1,0 +1,1 @@
+"""The graph that `jit` records, and the checks on it."""

@@ -1,0 +1,100 @@
+"""What the recorder and the passes know about torch's operators."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.plan.ir.graph import Op
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
+from fshard.utils.source_info import users_line
+
+aten = torch.ops.aten
+
+_UNDECLARED_VIEWS = ("_unsafe_view.", "unsafe_split")
+
+
+@functools.cache
+def is_silent(op: Any) -> bool:
+    """Whether `op` only asks about a tensor's form, or only labels a profile."""
+    return op.namespace in ("prim", "profiler") or op.__name__.startswith(
+        ("sym_size", "sym_stride")
+    )
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether autograd would have split `op` into others, had inference mode not turned it off."""
+    return bool(op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
+
+
+def is_below_zero(op: Any, args: Sequence[Any]) -> bool:
+    return op is aten.lt.Scalar and isinstance(args[1], int | float) and args[1] <= 0
+
+
+@functools.cache
+def view_for(op: Any) -> Any:
+    """The view that does what `op` does to a tensor's form in place, if `op` is of that kind."""
+    if torch.Tag.inplace_view not in op.tags:
+        return None
+    name, overload = op.__name__.split(".")
+    view = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+    return view if view is not None and view.is_view else None
+
+
+def base_of(op: Any, operands: Sequence[Any], results: Sequence[Any]) -> int | None:
+    """Which of `operands` the results of `op` are views of, if any."""
+    if op.is_view or op.__name__.startswith(_UNDECLARED_VIEWS):
+        return 0
+    made = {torch_compat.storage_id(x) for x in results if isinstance(x, Tensor)}
+    tensors = ((i, x) for i, x in enumerate(operands) if isinstance(x, Tensor))
+    return next((i for i, x in tensors if torch_compat.storage_id(x) in made), None)
+
+
+def restride(x: Tensor, size: Sequence[int], stride: Sequence[int], shift: int) -> Tensor:
+    return x.as_strided(size, stride, x.storage_offset() + shift)
+
+
+def is_rearrangement(op: Op) -> bool:
+    """Whether `op` only views, casts or copies its first read, so that it can be done again."""
+    copies = op.target is aten._to_copy.default or op.target is aten.clone.default
+    others = all(value.dtype is None for value in op.reads[1:])
+    return (copies or op.base == 0) and others and not op.writes and not op.essential
+
+
+def is_cast(op: Op) -> bool:
+    """Whether `op` changes nothing but a tensor's dtype."""
+    if op.target is not aten._to_copy.default:
+        return False
+    before, after = op.reads[0], op.outs[0]
+    return (before.stride, before.device) == (after.stride, after.device)
+
+
+def refuse_unrecordable(op: Any, kwargs: Mapping[str, Any]) -> None:
+    if op.namespace in ("c10d", "_c10d_functional"):
+        why = (
+            "torch.distributed's collectives cannot be planned. Use fshard's own, such as "
+            "fshard.psum, or call this outside jit."
+        )
+    elif kwargs.get("generator") is not None:
+        why = (
+            "a plan cannot follow the state of a torch.Generator. Use torch's default generator, "
+            "or draw outside jit and pass the result as an argument."
+        )
+    elif op.overloadpacket is aten.set_:
+        why = "a plan cannot follow `set_`. Use the other tensor, or copy from it."
+    else:
+        return
+    raise FshardError(f"{users_line()}: {why}")
+
+
+def refuse_exotic(x: Tensor, subject: str) -> None:
+    plain = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+    if not plain or x.layout != torch.strided or x.is_nested or x.is_quantized:
+        raise FshardError(
+            f"{subject} is a {type(x).__name__} with layout {x.layout}, and jit records only "
+            "plain dense tensors. Convert it, or run the function without jit."
+        )

@@ -1,0 +1,171 @@
+"""A recorded step: a straight line of operations on values.
+
+Operations may write in place and may return views, as they did when recorded. Passes keep that
+right by reasoning about roots: a value's root is the one that owns its storage.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fshard.core.comm_op import Move
+from fshard.core.layout import Rest
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A tensor or, without a dtype, a Python object. A symbolic size holds its recorded value."""
+
+    shape: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+    rest: Rest | None = None
+    symbolic: bool = False
+
+    @staticmethod
+    def dense(shape: Sequence[int], dtype: torch.dtype, device: torch.device | None) -> "Value":
+        stride = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+        return Value(tuple(shape), stride, dtype, device)
+
+    @property
+    def nbytes(self) -> int:
+        if self.dtype is None:
+            return 0
+        sizes = (min(n, 1) if s == 0 else n for n, s in zip(self.shape, self.stride, strict=True))
+        return math.prod(sizes) * self.dtype.itemsize
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Equal for tensors of fixed size that can stand in for each other."""
+        if self.symbolic or self.dtype is None:
+            return (self,)
+        steps = tuple(s for n, s in zip(self.shape, self.stride, strict=True) if n > 1)
+        return self.shape, steps, self.dtype, self.device, self.rest
+
+    def twin(self) -> "Value":
+        return Value(self.shape, self.stride, self.dtype, self.device, self.rest, self.symbolic)
+
+
+class Ref(NamedTuple):
+    """Stands in an operation's arguments for one of the values that it reads."""
+
+    place: int
+
+
+class Call(NamedTuple):
+    """How to call an operator. `unpack` is an assignment target, with `{}` for each result."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    unpack: str
+
+
+class Op(NamedTuple):
+    """One step. Without a `call`, `target` takes the `reads` and returns a list of the `outs`."""
+
+    target: Any
+    reads: tuple[Value, ...] = ()
+    outs: tuple[Value, ...] = ()
+    call: Call | None = None
+    writes: tuple[int, ...] = ()
+    """Which of the reads it changes in place."""
+    base: int | None = None
+    """Which of the reads its results are views of."""
+    essential: bool = False
+    """Whether it must run, in its turn, even if nothing reads its results."""
+    span: int = 0
+    """Which pass it belongs to: even numbers run forward, odd ones backward."""
+    region: int = 0
+    """Which call of `remat` it belongs to, if any."""
+    line: str = ""
+
+    @property
+    def backward(self) -> bool:
+        return self.span % 2 == 1
+
+    @property
+    def written(self) -> Iterator[Value]:
+        return (self.reads[i] for i in self.writes)
+
+    def reading(self, swaps: Mapping[Value, Value]) -> "Op":
+        reads = tuple([swaps.get(v, v) for v in self.reads])
+        return self if reads == self.reads else self._replace(reads=reads)
+
+    def beside(self, target: Any, reads: Iterable[Value], outs: Iterable[Value] = ()) -> "Op":
+        """Another operation, attributed to the same pass and line."""
+        return Op(target, tuple(reads), tuple(outs), span=self.span, line=self.line)
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """Begins a move on its reads, and gives a handle."""
+
+    move: Move
+
+
+@dataclass(frozen=True, eq=False)
+class Wait:
+    """Reads the handle, and the operands to keep them alive and unchanged. Gives the results."""
+
+    move: Move
+
+
+FREE = "free"
+"""The target of an operation that drops its reads."""
+RETURN = "return"
+"""The target of a program's last operation, which reads its results."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Operations on inputs. As the target of an operation, a program is a subroutine."""
+
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.ops[-1].reads
+
+    def running(self, ops: Iterable[Op]) -> "Program":
+        return dataclasses.replace(self, ops=tuple(ops))
+
+    def unrolled(self) -> Iterator[Op]:
+        """Every operation in the order that it runs, with subroutines expanded."""
+        for op in self.ops:
+            yield from op.target.unrolled() if isinstance(op.target, Program) else (op,)
+
+
+def is_move(op: Op, *kinds: str) -> bool:
+    """Whether `op` is a move of sharded leaves, of one of `kinds`, that has not been split yet."""
+    return isinstance(op.target, Move) and op.target.kind in kinds and not op.target.is_plain
+
+
+def split(op: Op) -> tuple[Op, Op]:
+    """The start and the wait that together do the move `op`."""
+    handle = Value()
+    start = op.beside(Start(op.target), op.reads, [handle])
+    return start, op.beside(Wait(op.target), [handle, *op.reads], op.outs)
+
+
+def clone(op: Op, source: Value, copy: Value) -> Op:
+    """An operation beside `op` that copies `source`."""
+    made = op.beside(torch.ops.aten.clone.default, [source], [copy])
+    return made._replace(call=Call((Ref(0),), {}, "{}"))
+
+
+def rearranged(
+    ops: Sequence[Op], before: Mapping[int, Sequence[Op]], dropped: Iterable[int] = ()
+) -> list[Op]:
+    """`ops` without those at the `dropped` positions, and with `before[i]` ahead of position i."""
+    gone, result = set(dropped), list[Op]()
+    for i, op in enumerate(ops):
+        result += before.get(i, ())
+        if i not in gone:
+            result.append(op)
+    return result

@@ -1,0 +1,1 @@
+"""The rewrites that schedule a graph. `pipeline` lists them."""

@@ -1,0 +1,74 @@
+"""Moves cheap work on gradients up to where its inputs exist, so that they can be let go.
+
+Autograd leaves the casts and reductions of all weights to the very end of backward.
+"""
+
+from collections import defaultdict
+
+import torch
+
+from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.ir.aten_ops import is_rearrangement
+from fshard.plan.ir.graph import Op, Program, Value, Wait, is_move, rearranged
+
+aten = torch.ops.aten
+
+OUTWARD = ("reduce_scatter", "all_reduce", "store")
+"""The moves that take a gradient to where it rests, in the order that it meets them."""
+
+_ELEMENTWISE = {aten.add.Tensor, aten.where.self, aten.nan_to_num.default, aten.div.Tensor}
+
+
+def _is_cheap(op: Op) -> bool:
+    return op.call is not None and (is_rearrangement(op) or op.target in _ELEMENTWISE)
+
+
+def _is_accumulation(op: Op, inputs: set[Value], flow: Flow, at: int) -> bool:
+    """Whether `op` adds to an input that nothing else in the program touches."""
+    if op.target is not aten.add_.Tensor or op.reads[0] not in inputs:
+        return False
+    return flow.readers[op.reads[0]] == [at]
+
+
+def hoist_feeders(program: Program) -> Program:
+    """Hoists the cheap operations whose results only go out, or into an accumulator."""
+    flow, inputs = Flow(program), set(program.inputs)
+    chosen, outward = set[int](), set[int]()
+    for i, op in reversed(list(enumerate(program.ops))):
+        if is_move(op, *OUTWARD):
+            outward.add(i)
+        elif _is_accumulation(op, inputs, flow, i) or (
+            _is_cheap(op) and all(j in outward for v in op.outs for j in flow.readers[v])
+        ):
+            outward.add(i)
+            chosen.add(i)
+    return _hoist(program, flow, chosen)
+
+
+def hoist_followers(program: Program, kinds: tuple[str, ...]) -> Program:
+    """Hoists the moves of `kinds`, and cheap operations, that follow a finished reduction."""
+    flow, inputs = Flow(program), set(program.inputs)
+    chosen, reduced = set[int](), set[Value]()
+    for i, op in enumerate(program.ops):
+        if isinstance(op.target, Wait) and op.target.move.kind in OUTWARD:
+            reduced.update(op.outs)
+        elif not reduced.isdisjoint(op.reads) and (
+            is_move(op, *kinds) or _is_cheap(op) or _is_accumulation(op, inputs, flow, i)
+        ):
+            chosen.add(i)
+            reduced.update(op.outs if op.call is not None else ())
+    return _hoist(program, flow, chosen)
+
+
+def _hoist(program: Program, flow: Flow, chosen: set[int]) -> Program:
+    before: dict[int, list[Op]] = defaultdict(list)
+    moved: dict[Value, int] = {}
+    for i in sorted(chosen):
+        op = program.ops[i]
+        settled = op._replace(reads=tuple(v for v in op.reads if v not in moved))
+        place = max([flow.ready(settled, i), *(moved[v] for v in op.reads if v in moved)])
+        if any(v in moved and flow.is_written(v) for v in op.reads):
+            place = i
+        before[place].append(op)
+        moved.update(dict.fromkeys(op.outs, place))
+    return program.running(rearranged(program.ops, before, chosen))

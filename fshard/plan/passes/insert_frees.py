@@ -1,0 +1,24 @@
+"""Drops each value after its last use, and the pages of a shard on disk after each use."""
+
+from collections import defaultdict
+
+from fshard.distributed import host_memory
+from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.ir.graph import FREE, Program, Start, Value, Wait
+
+
+def free(program: Program) -> Program:
+    flow, end = Flow(program), len(program.ops) - 1
+    dying: dict[int, list[Value]] = defaultdict(list)
+    for value, made in flow.made.items():
+        dying[max(flow.readers[value], default=made)].append(value)
+    ops = []
+    for i, op in enumerate(program.ops[:end]):
+        ops.append(op)
+        if op.base is None and not isinstance(op.target, Start | Wait):
+            mapped = [v for v in op.reads if (at := flow.root(v).rest) and at.directory]
+            if mapped:
+                ops.append(op.beside(host_memory.release, mapped))
+        if i in dying:
+            ops.append(op.beside(FREE, dying[i]))
+    return program.running([*ops, program.ops[end]])

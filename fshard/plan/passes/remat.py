@@ -1,0 +1,112 @@
+"""`remat` under `jit`: backward reads recomputed copies of what a marked region made.
+
+No Python runs again, so a block's state cannot have changed. A recomputed draw starts from the
+generator's state at the first one, and a buffer that the region updates is not updated twice.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.ir.graph import Op, Program, Value, clone, rearranged
+from fshard.plan.trace import rng
+from fshard.utils import dispatch
+
+
+def recompute(program: Program) -> Program:
+    ops, flow = list(program.ops), Flow(program)
+    members: dict[int, list[int]] = defaultdict(list)
+    for i, op in enumerate(ops):
+        if op.region and not op.backward:
+            members[op.region].append(i)
+    if not members:
+        return program
+    owner = _owners(ops, flow)
+    readers: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for i, op in enumerate(ops):
+        if op.backward:
+            for region in {owner.get(v) for v in op.reads} - {None}:
+                readers[region or 0, op.span].append(i)
+
+    before: dict[int, list[Op]] = defaultdict(list)
+    for (region, span), places in sorted(readers.items()):
+        wanted = {v for i in places for v in ops[i].reads if owner.get(v) == region}
+        copies: dict[Value, Value] = {}
+        for i in _needed(program.ops, members[region], wanted, owner, flow):
+            saves, again = _replay(program.ops[i], i, copies, flow)
+            for kept in (v for v in program.ops[i].outs if v not in owner):
+                del copies[kept]  # It is read as it is, since writes to it are not repeated.
+            before[i] += saves
+            before[places[0]] += [op._replace(span=span, region=0) for op in again]
+        swaps = {v: copies[v] for v in wanted}
+        for i in places:
+            ops[i] = ops[i].reading(swaps)
+    return program.running(rearranged(ops, before))
+
+
+def _owners(ops: Sequence[Op], flow: Flow) -> dict[Value, int]:
+    """The region of each value that can be dropped after forward.
+
+    What the rest of forward reads stays, and so does what came over the wire: a gathered weight
+    is the business of a later pass, which then serves recomputation and backward with one gather.
+    """
+    roots = {
+        value: op.region
+        for op in ops
+        if op.region and not op.backward and op.call is not None and op.base is None
+        for value in op.outs
+        if value.dtype is not None
+    }
+    for i, op in enumerate(ops):
+        for place, value in enumerate(op.reads):
+            root = flow.root(value)
+            inside = op.region == roots.get(root) and (op.call is not None or not op.writes)
+            if i == len(ops) - 1 or (place in op.writes if op.backward else not inside):
+                roots.pop(root, None)
+    return {
+        value: op.region
+        for op in ops
+        if not op.backward
+        for value in op.outs
+        if flow.root(value) in roots
+    }
+
+
+def _needed(
+    ops: Sequence[Op], members: list[int], wanted: set[Value], owner: dict[Value, int], flow: Flow
+) -> list[int]:
+    values, storages = set(wanted), set(map(flow.root, wanted))
+    places = []
+    for i in reversed(members):
+        op = ops[i]
+        if not values.isdisjoint(op.outs) or any(flow.root(v) in storages for v in op.written):
+            places.append(i)
+            values.update(v for v in op.reads if v in owner)
+            storages.update(flow.root(v) for v in op.reads if v in owner)
+    return places[::-1]
+
+
+def _replay(op: Op, at: int, copies: dict[Value, Value], flow: Flow) -> tuple[list[Op], list[Op]]:
+    """What forward must save just before `op`, and the operations that then repeat it."""
+    saves, again, swaps = [], [], {}
+    for value in dict.fromkeys(op.reads):
+        if value in copies:
+            swaps[value] = copies[value]
+        elif flow.is_written(value, at - 1):
+            swaps[value] = value.twin()
+            saves.append(clone(op, value, swaps[value]))
+    outs = tuple(value.twin() for value in op.outs)
+    copies.update(zip(op.outs, outs, strict=True))
+    again.append(op.reading(swaps)._replace(outs=outs, essential=False))
+    if hasattr(op.target, "tags") and dispatch.is_random(op.target):
+        device = (*op.outs, *op.reads)[0].device
+        assert device is not None
+        get, put = (functools.partial(fn, device) for fn in (rng.get_state, rng.set_state))
+        then, now = Value(), Value()
+        saves.append(op.beside(get, [], [then]))
+        rewind, restore = (
+            op.beside(put, [state])._replace(essential=True) for state in (then, now)
+        )
+        again = [op.beside(get, [], [now]), rewind, *again, restore]
+    return saves, again

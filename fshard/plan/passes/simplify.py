@@ -1,0 +1,64 @@
+"""Drops operations that change nothing, and those whose results nothing needs."""
+
+import torch
+
+from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.ir.graph import Op, Program, Value
+
+aten = torch.ops.aten
+
+_ALIASES = {aten.detach.default, aten.alias.default}
+_RESHAPES = {aten.view.default, aten._unsafe_view.default}
+_IDLE_IF_SAME = {*_RESHAPES, aten.expand.default, aten.slice.Tensor}
+
+
+def simplify(program: Program) -> Program:
+    flow, returned = Flow(program), len(program.ops) - 1
+    same: dict[Value, Value] = {}
+    makers: dict[Value, Op] = {}
+    ops = []
+    for i, op in enumerate(program.ops):
+        op = op.reading(same)
+        if op.call is None or len(op.outs) != 1 or not op.reads:
+            ops.append(op)
+            continue
+        source, out = op.reads[0], op.outs[0]
+        maker = makers.get(source)
+        if maker and {op.target, maker.target} <= _RESHAPES and _is_dense(maker.reads[0]):
+            source = maker.reads[0]
+            op = op._replace(reads=(source, *op.reads[1:]))
+        if op.target in _ALIASES or (op.target in _IDLE_IF_SAME and source.form == out.form):
+            same[out] = source
+        elif op.target is aten.t.default and maker is not None and maker.target is op.target:
+            same[out] = maker.reads[0]
+        elif (
+            op.target is aten.clone.default
+            and source.form == out.form
+            and not (flow.is_written(out) or flow.is_written(source, i))
+            and flow.last_use(out) < returned
+        ):
+            same[out] = source
+        else:
+            makers[out] = op
+            ops.append(op)
+    return program.running(ops)
+
+
+def _is_dense(value: Value) -> bool:
+    return value.dtype is not None and (
+        value.form == Value.dense(value.shape, value.dtype, value.device).form
+    )
+
+
+def prune(program: Program) -> Program:
+    flow = Flow(program)
+    needed: set[Value] = set()
+    storages = set(program.inputs)
+    ops = []
+    for op in reversed(program.ops):
+        writes_needed = op.writes and any(flow.root(v) in storages for v in op.written)
+        if op.essential or writes_needed or not needed.isdisjoint(op.outs):
+            needed.update(op.reads)
+            storages.update(map(flow.root, op.reads))
+            ops.append(op)
+    return program.running(reversed(ops))

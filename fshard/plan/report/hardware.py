@@ -1,0 +1,111 @@
+"""How long a plan's steps and collectives take on a cluster of GPUs. It is a model."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from fshard.core.mesh import Axes, members
+
+if TYPE_CHECKING:
+    from fshard.plan.report.plan import Collective, Step
+
+
+class Gpu(NamedTuple):
+    """An SXM card in a host of eight. Rates are per second, and the first five are its maker's."""
+
+    half_flops: float
+    float_flops: float
+    memory_bytes: float
+    nvlink_bytes: float
+    """In one direction."""
+    network_bytes: float
+    """Of the one adapter that each GPU has."""
+    product_share: float
+    """What large matrix products sustain of the peak."""
+    attention_share: float
+    """The same for FlashAttention-2, which is torch's flash kernel."""
+
+
+GPUS = {
+    "a100": Gpu(312e12, 19.5e12, 2.04e12, 300e9, 25e9, 0.8, 0.6),
+    "h100": Gpu(989e12, 67e12, 3.35e12, 450e9, 50e9, 0.7, 0.35),
+    "h200": Gpu(989e12, 67e12, 4.8e12, 450e9, 50e9, 0.7, 0.35),
+}
+
+_PER_HOST = 8
+_MEMORY_SHARE = 0.8
+_STRIDED_MEMORY_SHARE = 0.45
+_NCCL_SHARE = 16 / 132
+"""What NCCL's kernels take of a GPU's multiprocessors while they run."""
+_LAUNCH_SECONDS = 5e-6
+_NVLINK_SHARE = 390 / 450
+"""Eight H100s gather at about 390 GB/s."""
+_NETWORK_SHARE = 0.78
+"""A ring that crosses hosts reaches 0.68 to 0.87 of its slowest link."""
+
+
+class _Protocol(NamedTuple):
+    """One of NCCL's: its latencies, from its tuning tables, and how much of a link is payload."""
+
+    base: float
+    nvlink_hop: float
+    network_hop: float
+    payload: float
+
+
+_PROTOCOLS = (
+    _Protocol(6.6e-6, 0.6e-6, 2.7e-6, 1 / 2),  # LL
+    _Protocol(14e-6, 1.9e-6, 4e-6, 120 / 128),  # LL128
+    _Protocol(8.4e-6, 3.4e-6, 14e-6, 1),  # Simple
+)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """GPUs for a mesh, filled host by host. A rate that is given replaces the model's."""
+
+    gpu: Gpu
+    axes: Axes
+    flops: float | None = None
+    bandwidth: float | None = None
+    latency: float | None = None
+
+    def product_flops(self, *, half: bool) -> float:
+        peak = self.gpu.half_flops if half else self.gpu.float_flops
+        return self.flops or peak * self.gpu.product_share
+
+    def computing(self, step: "Step") -> float:
+        """A kernel is bound by its arithmetic, by its memory traffic or by being launched."""
+        work, rate = step.work, self.product_flops(half=step.work.half)
+        if work.attention:
+            rate *= self.gpu.attention_share / self.gpu.product_share
+        share = _STRIDED_MEMORY_SHARE if work.strided else _MEMORY_SHARE
+        moving = work.nbytes / (self.gpu.memory_bytes * share)
+        return max(work.flops / rate, moving, _LAUNCH_SECONDS) if work.nbytes else 0
+
+    def crowding(self) -> float:
+        return _NCCL_SHARE
+
+    def link(self, move: "Collective") -> object:
+        return move.axes
+
+    def sending(self, move: "Collective") -> float:
+        rounds = 2 if move.kind == "all_reduce" else 1
+        return min(
+            latency + move.sent_bytes / rate for latency, rate in self.rings(move.axes, rounds)
+        )
+
+    def rings(self, names: tuple[str, ...], rounds: int = 1) -> list[tuple[float, float]]:
+        """The latency and the rate of a ring over some axes, under each of NCCL's protocols."""
+        ranks = members(self.axes, frozenset(names), 0)
+        hosts = len({rank // _PER_HOST for rank in ranks})
+        rate = self.gpu.nvlink_bytes * _NVLINK_SHARE
+        if hosts > 1:  # The ranks of one host pool their adapters.
+            adapters = math.ceil(len(ranks) / hosts)
+            rate = min(rate, adapters * self.gpu.network_bytes) * _NETWORK_SHARE
+
+        def latency(p: _Protocol) -> float:
+            hops = (len(ranks) - hosts) * p.nvlink_hop + (hosts - 1) * p.network_hop
+            return p.base + rounds * hops if self.latency is None else self.latency
+
+        return [(latency(p), self.bandwidth or rate * p.payload) for p in _PROTOCOLS]

@@ -1,0 +1,134 @@
+"""What a user sees of a planned step."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from fshard.core.mesh import Mesh
+from fshard.distributed.consistency import Fact
+from fshard.plan.analysis import cost_model
+from fshard.plan.analysis.memory import Usage, usage
+from fshard.plan.ir import branches
+from fshard.plan.ir.graph import FREE, Op, Program, Start, Value, Wait
+from fshard.plan.report import svg, text, timeline
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One collective or transfer. `nbytes` counts the whole tensors, in `dtype`.
+
+    `sent_bytes` is what this rank sends, `start` and `wait` are step numbers, and `line` is the
+    user's line that it serves. They may differ between ranks, and take no part in comparisons.
+    """
+
+    kind: str
+    paths: tuple[str, ...]
+    dtype: torch.dtype
+    nbytes: int
+    axes: tuple[str, ...]
+    backward: bool
+    sent_bytes: int = field(compare=False)
+    start: int = field(compare=False)
+    wait: int = field(compare=False)
+    line: str = field(compare=False)
+
+
+class Step(NamedTuple):
+    """One operation of a plan: a computation, a start or a wait."""
+
+    phase: str
+    flops: int
+    memory: Usage
+    work: cost_model.Work = cost_model.Work()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A recorded step with its communication placed. Made by `jit(f).plan(*args)`.
+
+    `collectives` are in the order that they start. `transfers` are the fetches and stores of
+    offloaded shards. `peak_bytes` is the most that tensors take on one rank's device.
+    """
+
+    collectives: tuple[Collective, ...]
+    transfers: tuple[Collective, ...]
+    peak_bytes: int
+    _steps: tuple[Step, ...] = field(compare=False, repr=False)
+    _program: Program | None = field(compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return text.text(self)
+
+    def to_json(self) -> str:
+        """What `print` shows, unabridged and with exact numbers."""
+        return text.as_json(self)
+
+    def diff(self, other: "Plan") -> str:
+        """What changes from this plan to `other`, as text. It is empty if nothing does."""
+        return text.diff(self, other)
+
+    def to_svg(
+        self, *, flops: float | None = None, bandwidth: float | None = None, latency: float = 0
+    ) -> str:
+        """A picture of computation, communication and memory, as a self-contained SVG file.
+
+        It runs over steps or, given this rank's FLOP per second, its bytes sent per second and
+        the seconds of latency of a collective, over estimated time.
+        """
+        if flops is None and bandwidth is None and not latency:
+            return svg.svg(self, timeline.in_steps(self))
+        return svg.svg(self, timeline.estimate(self, flops, bandwidth, latency))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.collectives, self.transfers, self.peak_bytes, self._steps, None)
+
+
+def summarize(program: Program) -> Plan:
+    ops = [op for op in program.unrolled() if op.target is not FREE]
+    found: list[Collective] = []
+    flying: dict[Value, int] = {}
+    for step, op in enumerate(ops):
+        if isinstance(op.target, Start):
+            move, flying[op.outs[0]] = op.target.move, len(found)
+            paths = tuple(at.path for at in move.layouts if not move.is_plain)
+            axes = tuple(name for name, _ in move.mesh.axes)
+            what = move.kind, paths, move.dtype, sum(move.sizes(op.reads)), axes, op.backward
+            found.append(Collective(*what, cost_model.sent_bytes(move, op.reads), step, 0, op.line))
+        elif isinstance(op.target, Wait):
+            place = flying.pop(op.reads[0])
+            found[place] = dataclasses.replace(found[place], wait=step)
+    transfers = tuple(c for c in found if c.kind in ("fetch", "store"))
+    collectives = tuple(c for c in found if c.kind not in ("fetch", "store"))
+    last = max((op.span for op in ops if op.backward), default=ops[-1].span)
+    phases = (
+        "backward" if op.backward else "update" if op.span > last else "forward" for op in ops
+    )
+    cases = branches.cases(ops)
+    steps = tuple(
+        Step(phase, 0, held)
+        if any(map(cases.get, op.outs))
+        else Step(phase, cost_model.flops(op), held, cost_model.work(op))
+        for op, phase, held in zip(ops, phases, usage(program), strict=True)
+    )
+    return Plan(collectives, transfers, max(sum(step.memory) for step in steps), steps, program)
+
+
+def facts(program: Program) -> list[Fact]:
+    """What ranks must agree on before they run `program`. Symbolic sizes are compared later."""
+    found: list[Fact] = []
+    for op in _starts(program):
+        found += op.target.move.facts(None if any(v.symbolic for v in op.reads) else op.reads)
+        found.append(("the end of a bucket", f"{len(op.reads)} leaves"))
+    return found
+
+
+def meshes(program: Program) -> tuple[Mesh, ...]:
+    """The meshes that `program` communicates over, in the order of their first use."""
+    return tuple(dict.fromkeys(op.target.move.mesh for op in _starts(program)))
+
+
+def _starts(program: Program) -> list[Op]:
+    starts = (op for op in program.unrolled() if isinstance(op.target, Start))
+    return [op for op in starts if not op.target.move.is_transfer]

@@ -1,0 +1,141 @@
+"""A plan as text and as JSON, and the difference between two."""
+
+import bisect
+import dataclasses
+import difflib
+import json
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fshard.utils.errors import FshardError, dtype_name, listing
+
+if TYPE_CHECKING:
+    from fshard.plan.report.plan import Collective, Plan
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"
+
+
+def moves(plan: "Plan") -> list["Collective"]:
+    """Collectives and transfers, in the order that they start."""
+    return sorted(plan.collectives + plan.transfers, key=lambda move: move.start)
+
+
+def leaves(move: "Collective") -> str:
+    return listing((path or "(unnamed)" for path in move.paths), 3) or "(a plain tensor)"
+
+
+def totals(plan: "Plan") -> dict[str, Any]:
+    """One rank's figures for the whole plan."""
+    peak = max(plan._steps, key=lambda step: sum(step.memory))
+    return {
+        "steps": len(plan._steps),
+        "flops": sum(step.flops for step in plan._steps),
+        "sent_bytes": sum(move.sent_bytes for move in plan.collectives),
+        "peak_bytes": plan.peak_bytes,
+        "peak_phase": peak.phase,
+        "peak_by_kind": peak.memory._asdict(),
+    }
+
+
+def summary(plan: "Plan") -> list[str]:
+    total = totals(plan)
+    held = ", ".join(f"{kind} {size(n)}" for kind, n in total["peak_by_kind"].items() if n)
+    return [
+        f"Plan for one rank: {total['steps']} steps, {total['flops']:.3g} FLOP, "
+        f"{size(total['sent_bytes'])} sent",
+        f"  peak {size(plan.peak_bytes)}, in {total['peak_phase']}: {held or 'no tensors'}",
+        *traffic(plan),
+    ]
+
+
+def traffic(plan: "Plan") -> list[str]:
+    kinds: dict[str, list[Collective]] = {}
+    for move in moves(plan):
+        kinds.setdefault(move.kind, []).append(move)
+    return [
+        f"  {len(some)} {kind} of {size(sum(move.nbytes for move in some))}, "
+        f"{size(sum(move.sent_bytes for move in some))} sent"
+        for kind, some in kinds.items()
+    ]
+
+
+def text(plan: "Plan") -> str:
+    header = ["start", "wait", "phase", "kind", "over", "size", "dtype", "line", "leaves"]
+    rows = [
+        [
+            str(move.start),
+            str(move.wait),
+            *_cells(plan, move),
+            os.path.basename(move.line),
+            leaves(move),
+        ]
+        for move in moves(plan)
+    ]
+    schedule = ["", *_table([header, *rows], right=(0, 1, 5))] if rows else ["  no collectives"]
+    return "\n".join(summary(plan) + schedule)
+
+
+def _cells(plan: "Plan", move: "Collective") -> list[str]:
+    phase = plan._steps[move.start].phase
+    return [phase, move.kind, "+".join(move.axes), size(move.nbytes), dtype_name(move.dtype)]
+
+
+def _table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if i in right else cell.ljust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def as_json(plan: "Plan") -> str:
+    def entries(some: Sequence["Collective"]) -> list[dict[str, Any]]:
+        return [dataclasses.asdict(move) | {"dtype": dtype_name(move.dtype)} for move in some]
+
+    listed = {"collectives": entries(plan.collectives), "transfers": entries(plan.transfers)}
+    return json.dumps(totals(plan) | listed)
+
+
+def diff(old: "Plan", new: "Plan") -> str:
+    """Marks lines that only `old` has with -, only `new` with +, and moved collectives with ~."""
+    if not isinstance(new, type(old)):
+        raise FshardError(f"diff takes another Plan, not a {type(new).__name__}. Use jit(f).plan.")
+    before, after = summary(old), summary(new)
+    lines = [f"- {line.strip()}" for line in before if line not in after]
+    lines += [f"+ {line.strip()}" for line in after if line not in before]
+    if not lines and old.peak_bytes != new.peak_bytes:  # By less than the summary shows.
+        lines = [f"- peak {old.peak_bytes} B", f"+ peak {new.peak_bytes} B"]
+    ours, theirs, spans = moves(old), moves(new), (_spans(old), _spans(new))
+    rows = []
+    matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=False)
+    for tag, i, i_end, j, j_end in matcher.get_opcodes():
+        if tag != "equal":
+            rows += [["-", *_cells(old, move), leaves(move)] for move in ours[i:i_end]]
+            rows += [["+", *_cells(new, move), leaves(move)] for move in theirs[j:j_end]]
+            continue
+        for move, was, now in zip(ours[i:i_end], spans[0][i:], spans[1][j:], strict=False):
+            if was != now:
+                change = f"{leaves(move)}: overlaps {was} -> {now} steps"
+                rows.append(["~", *_cells(old, move), change])
+    return "\n".join(lines + _table(rows, right=(4,)))
+
+
+def _spans(plan: "Plan") -> list[int]:
+    """How many steps of computation each move is in flight for."""
+    found = moves(plan)
+    others = sorted(step for move in found for step in (move.start, move.wait))
+
+    def computed(step: int) -> int:
+        return step - bisect.bisect_left(others, step)
+
+    return [computed(move.wait) - computed(move.start) for move in found]

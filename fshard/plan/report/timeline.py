@@ -1,0 +1,101 @@
+"""When a plan's steps and moves happen: in steps, or in estimated seconds."""
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from fshard.plan.report.text import moves
+from fshard.utils.errors import FshardError
+
+if TYPE_CHECKING:
+    from fshard.plan.report.plan import Collective, Plan, Step
+
+
+class Timeline(NamedTuple):
+    times: list[float]
+    """When each step begins, and when the last one ends."""
+    flights: dict[int, tuple[float, float]]
+    """When each move is on the wire, by the step that starts it."""
+    stalls: dict[int, float]
+    """How long each wait blocks, by its step, if at all."""
+    in_seconds: bool
+
+
+def in_steps(plan: "Plan") -> Timeline:
+    flights = {move.start: (float(move.start), move.wait + 1.0) for move in moves(plan)}
+    return Timeline(list(map(float, range(len(plan._steps) + 1))), flights, {}, False)
+
+
+class Machine(Protocol):
+    def computing(self, step: "Step") -> float:
+        """The seconds that a step takes."""
+
+    def sending(self, move: "Collective") -> float:
+        """The seconds that a move takes, once its link is free."""
+
+    def crowding(self) -> float:
+        """The share of a move's time that it takes from computation."""
+
+    def link(self, move: "Collective") -> object:
+        """Moves with the same link queue, in the order that they start."""
+
+
+class Rates(NamedTuple):
+    """A machine on which only products take time, with one link for collectives and one for
+    transfers."""
+
+    flops: float
+    bandwidth: float
+    latency: float
+
+    def computing(self, step: "Step") -> float:
+        return step.flops / self.flops
+
+    def sending(self, move: "Collective") -> float:
+        return self.latency + move.sent_bytes / self.bandwidth
+
+    def crowding(self) -> float:
+        return 0
+
+    def link(self, move: "Collective") -> object:
+        return move.kind in ("fetch", "store")
+
+
+def estimate(plan: "Plan", flops: Any, bandwidth: Any, latency: Any) -> Timeline:
+    check_rates(flops, bandwidth, latency)
+    return simulate(plan, Rates(flops, bandwidth, latency))
+
+
+def simulate(plan: "Plan", machine: Machine) -> Timeline:
+    """Computation stops at each wait until its move has ended."""
+    starts = {move.start: move for move in moves(plan)}
+    waits = {move.wait: move.start for move in starts.values()}
+    line, now, free = Timeline([0.0], {}, {}, True), 0.0, dict[object, float]()
+    for i, step in enumerate(plan._steps):
+        now += machine.computing(step)
+        if move := starts.get(i):
+            link = machine.link(move)
+            begin = max(now, free.get(link, 0))
+            free[link] = begin + (machine.sending(move) if move.sent_bytes else 0)
+            line.flights[i] = begin, free[link]
+            now += machine.crowding() * (free[link] - begin)
+        elif i in waits and (end := line.flights[waits[i]][1]) > now:
+            line.stalls[i], now = end - now, end
+        line.times.append(now)
+    return line
+
+
+def check_rates(flops: Any, bandwidth: Any, latency: Any) -> None:
+    numbers = all(isinstance(x, int | float) for x in (flops, bandwidth, latency))
+    if not (numbers and flops > 0 and bandwidth > 0 and 0 <= latency < math.inf):
+        raise FshardError(
+            f"Cannot estimate time from flops={flops!r}, bandwidth={bandwidth!r} and "
+            f"latency={latency!r}. Give both FLOP per second and bytes per second, above 0, and "
+            "a latency in seconds, 0 or more."
+        )
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e-3)):
+        if seconds >= 0.9995 * scale:
+            return f"{seconds / scale:.{3 if seconds < 999 else 6}g} {unit}"
+    return f"{seconds / 1e-6:.3g} us" if seconds else "0 s"

@@ -1,0 +1,102 @@
+"""Operations as lines of Python, which run with no interpreter in between."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.plan.ir.branches import SKIPPED
+from fshard.plan.ir.graph import FREE, RETURN, Op, Ref, Value
+from fshard.utils import torch_compat
+
+aten = torch.ops.aten
+
+# torch's Python bindings parse their arguments in half the time of an operator overload. These take
+# the same arguments as the overload, and are most of a transformer's operations.
+_BINDINGS = {
+    aten.view.default: Tensor.view,
+    aten._unsafe_view.default: Tensor.view,
+    aten.t.default: Tensor.t,
+    aten.transpose.int: Tensor.transpose,
+    aten.expand.default: Tensor.expand,
+    aten.unsqueeze.default: Tensor.unsqueeze,
+    aten.mm.default: Tensor.mm,
+    aten.neg.default: Tensor.neg,
+    aten.add.Tensor: Tensor.add,
+    aten.sub.Tensor: Tensor.sub,
+    aten.mul.Tensor: Tensor.mul,
+    aten.cat.default: torch.cat,
+}
+
+
+def _quickest(op: Op) -> Any:
+    assert op.call is not None
+    # Python numbers may stand where an overload's schema has a tensor, but not for `self`.
+    on_tensor = op.call.args and isinstance(op.call.args[0], Ref | list)
+    if op.target in _BINDINGS and on_tensor and op.reads[0].dtype is not None:
+        return _BINDINGS[op.target]
+    return torch_compat.kernel(op.target)
+
+
+class Source:
+    """Names values and objects as it meets them. `scope` holds the objects."""
+
+    def __init__(self) -> None:
+        self.scope: dict[str, Any] = {}
+        self._names: dict[Value, str] = {}
+        self._objects: dict[int, str] = {}
+
+    def names(self, values: Iterable[Value]) -> list[str]:
+        names = self._names
+        return [names.get(v) or names.setdefault(v, f"v{len(names)}") for v in values]
+
+    def constant(self, x: object) -> str:
+        if id(x) not in self._objects:
+            name = self._objects[id(x)] = f"c{len(self._objects)}"
+            self.scope[name] = x
+        return self._objects[id(x)]
+
+    def line(self, op: Op, *, bare: bool = True, guard: Value | None = None) -> str:
+        """One statement, which is skipped if `guard` was.
+
+        Unless `bare`, operators keep the wrappers that torch.compile knows.
+        """
+        reads, outs = self.names(op.reads), self.names(op.outs)
+        if op.target is FREE:
+            return f"del {', '.join(reads)}"
+        if op.target is RETURN:
+            return f"return [{', '.join(reads)}]"
+        if op.call is None:
+            call = f"{self.constant(op.target)}({', '.join(reads)})"
+            return f"[{', '.join(outs)}] = {call}" if outs else call
+        words = [self._argument(x, reads) for x in op.call.args]
+        words += [f"{name}={self._argument(x, reads)}" for name, x in op.call.kwargs.items()]
+        target = self.constant(_quickest(op) if bare else op.target)
+        call = f"{target}({', '.join(words)})"
+        if guard is not None:
+            skipped, (name,) = self.constant(SKIPPED), self.names([guard])
+            nothing = op.call.unpack.replace("_", "None").replace("{}", skipped)
+            call = f"{nothing} if {name} is {skipped} else {call}"
+        if not outs:
+            return call
+        assignment = f"{op.call.unpack.format(*outs)} = {call}"
+        return f"{assignment}; del _" if "_" in op.call.unpack else assignment
+
+    def function(self, inputs: Sequence[Value], lines: Iterable[str]) -> str:
+        """The text of a function `run`. Its line n + 2 is `lines[n]`."""
+        return "\n ".join([f"def run({', '.join(self.names(inputs))}):", *lines])
+
+    def define(self, text: str) -> Any:
+        exec(compile(text, "<fshard plan>", "exec"), self.scope)
+        return self.scope.pop("run")
+
+    def _argument(self, x: Any, reads: Sequence[str]) -> str:
+        if isinstance(x, Ref):
+            return reads[x.place]
+        if isinstance(x, list | tuple):
+            return f"[{', '.join([self._argument(member, reads) for member in x])}]"
+        if x is None or type(x) in (bool, int, str) or (type(x) is float and math.isfinite(x)):
+            return repr(x)
+        return self.constant(x)

@@ -1,0 +1,98 @@
+"""Runs a verified program on real tensors."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core.comm_op import Move
+from fshard.distributed import transfers, transport
+from fshard.distributed.consistency import agree
+from fshard.distributed.eager import REMEDY
+from fshard.distributed.transport.p2p import Pending
+from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.ir import branches
+from fshard.plan.ir.graph import Op, Program, Start, Wait
+from fshard.plan.runtime.codegen import Source
+from fshard.plan.runtime.inductor import fuse
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, PeerError
+
+
+class Executable:
+    """A program as a Python function. With `compiled`, Inductor does the computation."""
+
+    def __init__(self, program: Program, *, compiled: bool) -> None:
+        flow, source, self.compiled = Flow(program), Source(), compiled
+        routines = {op.target for op in program.ops if isinstance(op.target, Program)}
+        self._routines = {p: Executable(p, compiled=compiled) for p in routines}
+        self._ops = fuse(program) if compiled else program.ops
+        inputs = set(program.inputs)
+        self._first_write = next(
+            (
+                i
+                for i, op in enumerate(self._ops)
+                if op.writes and inputs & set(map(flow.root, op.written))
+            ),
+            len(self._ops),
+        )
+        is_gated = branches.cases(program.ops).__contains__
+        lines = [
+            source.line(self._lowered(op), guard=branches.condition(op, is_gated))
+            for op in self._ops
+        ]
+        self._run = source.define(source.function(program.inputs, lines))
+
+    def __call__(self, *inputs: Any, spoiled: Callable[[], None] | None = None) -> list[Any]:
+        """The outputs. If it fails after writing to an input, `spoiled` is called."""
+        try:
+            outputs: list[Any] = self._run(*inputs)
+        except BaseException as error:
+            walk = traceback.walk_tb(error.__traceback__)
+            frame, line = next(at for at in walk if at[0].f_code is self._run.__code__)
+            if spoiled is not None and line - 2 >= self._first_write:
+                spoiled()
+            if isinstance(error, Exception) and not isinstance(error, PeerError):
+                _drain(list(frame.f_locals.values()))
+                if not isinstance(error, FshardError):
+                    error.add_note(f"jit recorded this operation at {self._ops[line - 2].line}")
+            raise
+        return outputs
+
+    def _lowered(self, op: Op) -> Op:
+        if isinstance(op.target, Start):
+            unsure = any(value.symbolic for value in op.reads)
+            return op._replace(target=functools.partial(_start, op.target.move, unsure))
+        if isinstance(op.target, Wait):
+            return op._replace(target=Pending.wait, reads=op.reads[:1])
+        if isinstance(op.target, Program):
+            return op._replace(target=self._routines[op.target])
+        return op
+
+
+def _start(move: Move, unsure: bool, *xs: Tensor) -> list[Pending]:
+    if unsure:
+        agree(move.mesh, list(move.facts(xs)), REMEDY)
+    return [transport.start(move, xs)]
+
+
+def _drain(values: Sequence[object]) -> None:
+    """Ends what is in flight, so that the mesh stays usable if every rank failed alike."""
+    for value in values:
+        if isinstance(value, Pending):
+            with contextlib.suppress(FshardError):
+                value.drain()
+    transfers.settle()
+
+
+def run(executable: Executable, inputs: Sequence[Tensor], spoiled: Callable[[], None]) -> list[Any]:
+    # Casts are in the program already. Grad mode is on, though autograd is skipped, since some
+    # kernels (the CPU's LSTM) otherwise leave out what their backward needs.
+    plain = [x.detach() if x.requires_grad else x for x in inputs]
+    skip = contextlib.nullcontext if executable.compiled else torch_compat.below_autograd
+    with torch.inference_mode(False), torch.enable_grad(), torch_compat.no_autocast(), skip():
+        return executable(*plain, spoiled=spoiled)

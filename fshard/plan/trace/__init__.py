@@ -1,0 +1,1 @@
+"""Tracing a function on fake tensors."""

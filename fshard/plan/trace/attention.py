@@ -1,0 +1,134 @@
+"""Keeps attention on its fastest kernels while recording.
+
+A library that sees no values cannot tell that its mask is only causal. It passes a dense one and
+repeats the key heads, and flash attention refuses any mask. So the recorder looks instead: now, if
+the mask is a constant, and otherwise once in each call, with every outcome in the one plan.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fshard.plan.ir.graph import Value
+from fshard.plan.trace import masks
+from fshard.plan.trace.graph_builder import Tape
+from fshard.plan.trace.masks import Pattern
+from fshard.plan.trace.patches import Patch
+from fshard.plan.trace.switch import switch
+from fshard.utils import torch_compat
+
+_expand, _reshape = Tensor.expand, Tensor.reshape
+_WIDEST_FLASH_HEAD = 256
+
+
+class Attention:
+    """Stands in for `scaled_dot_product_attention` during one recording."""
+
+    def __init__(self, tape: Tape, wrote: Callable[[Tensor], bool]) -> None:
+        self._tape, self._wrote = tape, wrote
+        self._real: Callable[..., Tensor] = F.scaled_dot_product_attention
+        self._expanded: dict[int, tuple[Tensor, Tensor]] = {}
+        self._repeated: dict[int, tuple[Tensor, Tensor]] = {}
+        """By its id: a tensor of repeated heads, and the (batch, heads, 1, length, size) source."""
+
+    def patches(self) -> list[Patch]:
+        return [
+            (F, "scaled_dot_product_attention", self._attend),
+            (Tensor, "expand", self._expand),
+            (Tensor, "reshape", self._reshape),
+        ]
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        attend = functools.partial(self._real, dropout_p=dropout_p, is_causal=is_causal, **options)
+        if attn_mask is None or is_causal or not _may_drop(attn_mask, query, key, value):
+            return attend(query, key, value, attn_mask)
+        square = _same(query.shape[2:3], key.shape[2:3])
+        pattern = self._pattern(attn_mask, square)
+        if pattern is Pattern.OTHER:
+            return attend(query, key, value, attn_mask)
+
+        heads, grouped = key.shape[1], self._unrepeated(query, key, value)
+        key, value = grouped or (key, value)
+
+        def masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+            if grouped:  # The kernels that take a mask take no groups.
+                k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+            return attend(q, k, v, mask)
+
+        def unmasked(causal: bool, q: Tensor, k: Tensor, v: Tensor, _: Tensor) -> Tensor:
+            return attend(q, k, v, is_causal=causal, **({"enable_gqa": True} if grouped else {}))
+
+        full, causal = (functools.partial(unmasked, flag) for flag in (False, True))
+        branches: list[Callable[..., Tensor]] = [masked, full, causal]  # In the order of `Pattern`.
+        if isinstance(pattern, Pattern):
+            return branches[pattern](query, key, value, attn_mask)
+        return switch(self._tape, pattern, branches[: 2 + square], query, key, value, attn_mask)
+
+    def _pattern(self, mask: Tensor, square: bool) -> Pattern | Value:
+        """Layers share a mask, or views of it that look alike, and it is examined only once."""
+        x, known = self._tape.fake(torch_compat.layers(mask)[-1]), self._tape.masks
+        key = torch_compat.storage_id(x), str((x.storage_offset(), x.shape, x.stride())), square
+        if key not in known or self._wrote(x):
+            known[key] = masks.pattern(self._tape, x, square)
+        found: Pattern | Value = known[key]
+        return found
+
+    def _unrepeated(self, query: Tensor, *xs: Tensor) -> list[Tensor] | None:
+        """The keys and values before their heads were repeated, if a fused kernel takes those."""
+        fused = query.is_cpu or (_is_narrow(query) and query.shape[-1] <= _WIDEST_FLASH_HEAD)
+        if not fused or not torch.backends.cuda.flash_sdp_enabled():
+            return None
+        sources = []
+        for x in xs:
+            source = self._repeated.get(id(x), (x, None))[1]
+            if source is None or not _same(x.shape[1::2], query.shape[1::2]):
+                return None
+            changed = any(self._wrote(torch_compat.layers(y)[-1]) for y in (x, source))
+            linked = x.requires_grad == source.requires_grad == (x.grad_fn is not None)
+            if changed or not linked or torch_compat.has_hooks(x):
+                return None
+            sources.append(source.squeeze(2))
+        return sources if _same(sources[0].shape, sources[1].shape) else None
+
+    def _expand(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        y = _expand(x, *args, **kwargs)
+        if y.ndim == 5 and _same(x.shape, (*y.shape[:2], 1, *y.shape[3:])):
+            self._expanded[id(y)] = y, x
+        return y
+
+    def _reshape(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        y = _reshape(x, *args, **kwargs)
+        if id(x) in self._expanded:
+            batch, heads, repeats, *rest = x.shape
+            if _same(y.shape, (batch, heads * repeats, *rest)):
+                self._repeated[id(y)] = y, self._expanded[id(x)][1]
+        return y
+
+
+def _may_drop(mask: Tensor, *operands: Tensor) -> bool:
+    """A mask of another form gets the math kernel, on which a higher derivative may rely."""
+    usual = mask.dtype == torch.bool and mask.ndim in (2, 4) and all(x.ndim == 4 for x in operands)
+    return usual and torch_compat.only_grad_transforms()
+
+
+def _is_narrow(x: Tensor) -> bool:
+    return x.dtype.itemsize == 2 or (x.is_cuda and torch.is_autocast_enabled("cuda"))
+
+
+def _same(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether two shapes are equal for every dynamic size."""
+    pairs = zip(one, other, strict=False)
+    return len(one) == len(other) and all(torch_compat.statically_true(a == b) for a, b in pairs)

@@ -1,0 +1,182 @@
+"""Runs a function once on fake tensors, and gives the program that it ran."""
+
+import contextlib
+import dataclasses
+import linecache
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fshard.core.mesh import Job
+from fshard.core.trace_state import Blank, recorder
+from fshard.plan.ir import aten_ops
+from fshard.plan.ir.graph import RETURN, Op, Program
+from fshard.plan.trace import gpu_kernels, symbolic_shapes
+from fshard.plan.trace.attention import Attention
+from fshard.plan.trace.graph_builder import Tape
+from fshard.plan.trace.inputs import Arguments
+from fshard.plan.trace.outputs import Results, outline
+from fshard.plan.trace.patches import patched
+from fshard.plan.trace.rng import recorded_generators
+from fshard.plan.trace.tracer import Scribe
+from fshard.sharding.sharded import Sharded
+from fshard.utils import dispatch, torch_compat
+from fshard.utils.errors import FshardError
+from fshard.utils.object_graph import reachable
+from fshard.utils.source_info import is_users
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A program of the arguments' tensors followed by the `captured` ones."""
+
+    program: Program
+    captured: tuple[Tensor, ...]
+    results: Results
+    accepts: Callable[[Sequence[int]], bool]
+    """Whether it holds for these symbolic sizes, and the modes of the modules that it calls."""
+    differentiable: bool
+    """Whether a result needs a gradient, through a tensor that the function closes over."""
+
+
+def record(f: Callable[..., Any], arguments: Arguments, jobs: dict[Job, None]) -> Recording:
+    """Records `f`. Each job that it communicates on is added to `jobs`, even if it then fails."""
+    tape, grad_mode = Tape(), torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), recorded_generators(f):
+        leaves, fakes, sizes = _fake_arguments(tape, arguments)
+        inputs = [tape.value(x) for x in fakes]
+        args, kwargs = arguments.structure.unflatten(leaves)
+        with _explaining(f), _recording(tape, jobs, symbolic=bool(sizes)):
+            results, outputs = outline(f(*args, **kwargs))
+            end = Op(RETURN, tuple(map(tape.value, outputs)), essential=True)
+    _refuse_stored_gradients(tape)
+    end = end._replace(span=tape.ops[-1].span if tape.ops else 0)
+    fits, same_modes = symbolic_shapes.guard(tape.env, sizes), _mode_guard(f)
+    return Recording(
+        Program((*inputs, *tape.captured), (*tape.ops, end)),
+        tuple(tape.captured.values()),
+        results,
+        lambda values: fits(values) and same_modes(),
+        grad_mode and any(isinstance(x, Tensor) and x.requires_grad for x in outputs),
+    )
+
+
+def _mode_guard(f: Callable[..., Any]) -> Callable[[], bool]:
+    """A test that no module which `f` closes over has had `train` or `eval` called since now."""
+    modules = [part for found in reachable(f, (nn.Module,)) for part in found.modules()]
+    modes = [(weakref.ref(module), module.training) for module in modules]
+    return lambda: all(getattr(ref(), "training", mode) == mode for ref, mode in modes)
+
+
+def _fake_arguments(tape: Tape, arguments: Arguments) -> tuple[list[Any], list[Tensor], list[Any]]:
+    leaves, fakes, sizes = list(arguments.leaves), [], list[Any]()
+    # Meta tensors, and shards on an abstract mesh, stand for tensors on the mesh's device.
+    home = next((job.device for job in arguments.jobs()), None)
+    abstract = any(job.abstract for job in arguments.jobs())
+    for i, (place, x) in enumerate(zip(arguments.places, arguments.tensors, strict=True)):
+        aten_ops.refuse_exotic(x, arguments.name(i))
+        given, shape = leaves[place], list(x.shape)
+        for dim in arguments.dynamic.get(i, ()):
+            shape[dim] = symbolic_shapes.new_size(tape.env, shape[dim], f"size{len(sizes)}")
+            sizes.append(shape[dim])
+        if isinstance(given, Sharded):
+            layout = dataclasses.replace(given.layout, origin=-1 - place)
+            fake = tape.blank(Blank(x.shape, x.dtype, layout.device), x.stride(), layout.rest)
+            leaves[place] = Sharded(fake, layout)
+        else:
+            device = home if home and (x.is_meta or abstract) else x.device
+            stride = None if i in arguments.dynamic else x.stride()
+            leaves[place] = fake = tape.blank(Blank(tuple(shape), x.dtype, device), stride)
+            tape.bind_sizes(fake)
+        fakes.append(fake)
+    return leaves, fakes, sizes
+
+
+@contextlib.contextmanager
+def _recording(tape: Tape, jobs: dict[Job, None], *, symbolic: bool) -> Iterator[None]:
+    scribe = Scribe(tape, jobs)
+    with contextlib.ExitStack() as stack:
+        stack.callback(recorder.reset, recorder.set(scribe))
+        # Autocast's cache would carry real tensors into the recording, and fakes out of it.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        # torch logs a traceback for each error that it is about to raise anyway.
+        for logger in (torch_compat.fake_tensor_log, torch_compat.shapes_log):
+            stack.callback(setattr, logger, "disabled", logger.disabled)
+            logger.disabled = True
+        stack.enter_context(torch_compat.compiling())
+        # A device's own thread would not see `recorder`, and would race the CPU's for the tape.
+        stack.enter_context(patched([torch_compat.backward_on_this_thread()]))
+        stack.enter_context(patched([(Tensor, "tolist", _tolist)]))
+        if any(job.device.type == "meta" for job in jobs):
+            stack.enter_context(patched(gpu_kernels.PATCHES))
+        stack.enter_context(patched(Attention(tape, scribe.wrote).patches()))
+        if symbolic:
+            stack.enter_context(torch_compat.python_dispatcher())
+        stack.enter_context(tape.fake_mode)
+        stack.enter_context(dispatch.intercept(scribe.handle))
+        yield
+
+
+def _tolist(x: Tensor, real: Callable[[Tensor], Any] = Tensor.tolist) -> Any:
+    """`tolist` reads a closed-over tensor's memory directly, which would freeze its values."""
+    return real(x) if torch_compat.layers(x)[-1] is not x else x.detach().tolist()
+
+
+@contextlib.contextmanager
+def _explaining(f: Callable[..., Any]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        needs_data = (
+            torch_compat.DataDependentGuard,
+            torch_compat.DataDependentOutput,
+            torch_compat.DynamicOutputShape,
+        )
+        if isinstance(error, needs_data) or any(word in str(error) for word in _NEEDS_DATA):
+            why = (
+                "needs a tensor's values in Python, to branch on or to convert, and jit records "
+                "without values. Use torch.where or a mask, pass the choice as a Python argument, "
+                "or run without jit, where remat(fsdp(block)) bounds memory."
+            )
+        elif "fake impl" in str(error) or type(error).__name__ == "UnsupportedOperatorException":
+            why = (
+                "calls an operator whose result's shape is unknown without running it. Give it "
+                "one with torch.library.register_fake, or run without jit."
+            )
+        elif "on tensor with symbolic sizes" in str(error):
+            why = (
+                "calls an operator that torch cannot record with a dynamic size (dropout under "
+                "torch.func is one). Use fshard.grad, or leave this size out of `dynamic`."
+            )
+        else:
+            raise
+        raise FshardError(f"{_blame(error, f)} {why}") from error
+
+
+_NEEDS_DATA = (".numpy() is not supported", "data pointer of", "unhashable type: non-nested SymInt")
+
+
+def _blame(error: BaseException, f: Callable[..., Any]) -> str:
+    places = [(at.f_code.co_filename, line) for at, line in traceback.walk_tb(error.__traceback__)]
+    for filename, line in reversed(places):
+        if is_users(filename):
+            return f"{filename}:{line}: `{linecache.getline(filename, line).strip()}`"
+    return getattr(f, "__name__", "The function")
+
+
+def _refuse_stored_gradients(tape: Tape) -> None:
+    leaves = [x for x in tape.captured.values() if x.is_leaf and x.requires_grad]
+    touched = [x for x in leaves if isinstance(x.grad, torch_compat.FakeTensor)]
+    for x in touched:
+        x.grad = None
+    if touched:
+        raise FshardError(
+            "backward() under jit would store a gradient on a tensor that the function closes "
+            "over. Pass that tensor as an argument and use fshard.grad, or detach it."
+        )

@@ -1,0 +1,62 @@
+"""Records a GPU's kernels for tensors on the meta device, which stands in for a GPU in a plan.
+
+torch would split these functions into slower operators, that keep more for backward.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fshard.plan.trace.patches import Patch
+
+aten = torch.ops.aten
+_attention, _rms_norm, _dropout = F.scaled_dot_product_attention, F.rms_norm, F.dropout
+
+
+def _fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    operands, options = (query, key, value), (dropout_p, is_causal)
+    if query.is_meta and query.ndim == 4 and query.dtype.itemsize <= 4:
+        if attn_mask is None and query.dtype.itemsize == 2 and key.shape[-1] == value.shape[-1]:
+            return aten._scaled_dot_product_flash_attention(*operands, *options, scale=scale)[0]
+        if not enable_gqa:
+            bias = attn_mask
+            if bias is not None:
+                bias = bias.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
+            efficient = aten._scaled_dot_product_efficient_attention
+            return efficient(*operands, bias, True, *options, scale=scale)[0]
+    return _attention(*operands, attn_mask, *options, scale=scale, enable_gqa=enable_gqa)
+
+
+def _fused_rms_norm(
+    input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
+) -> Any:
+    if input.is_meta and (weight is None or weight.dtype == input.dtype):
+        return aten._fused_rms_norm(input, normalized_shape, weight, eps)[0]
+    return _rms_norm(input, normalized_shape, weight, eps)
+
+
+def _fused_dropout(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    if input.is_meta and training and not inplace and 0 < p < 1:
+        return aten.native_dropout(input, p, True)[0]
+    return _dropout(input, p, training, inplace)
+
+
+PATCHES: list[Patch] = [
+    (F, "scaled_dot_product_attention", _fused_attention),
+    (F, "rms_norm", _fused_rms_norm),
+    (F, "dropout", _fused_dropout),
+]

@@ -1,0 +1,148 @@
+"""The operations recorded so far, and the value that each fake tensor and symbol stands for."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core.layout import Rest
+from fshard.plan.ir import aten_ops
+from fshard.plan.ir.graph import Call, Op, Ref, Value
+from fshard.plan.trace import symbolic_shapes
+from fshard.plan.trace.symbolic_shapes import SYMBOLIC
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
+from fshard.utils.source_info import users_line
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.env = torch_compat.ShapeEnv()
+        self.fake_mode = torch_compat.FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
+        self.ops: list[Op] = []
+        self.captured: dict[Value, Tensor] = {}
+        """Real tensors that the function closed over, or made from Python data."""
+        self._values: dict[int, Value] = {}
+        self._storages: dict[int, int] = {}
+        self._fakes: dict[int, Tensor] = {}
+        self._alive: list[object] = []  # Keeps the ids above from being reused.
+        self.numbers: dict[Any, Value] = {}
+        self.masks: dict[object, Any] = {}
+        """What is known of each attention mask."""
+        self._assumed: set[Any] = set()
+        self.region = self.span = 0
+        self.paused = False
+
+    def blank(
+        self, like: Any, stride: Sequence[int] | None = None, rest: Rest | None = None
+    ) -> Tensor:
+        """A new fake tensor with the shape, dtype and device of `like`, that no operation made."""
+        with self.pause(), torch_compat.no_transforms(), self.fake_mode:
+            options = {"dtype": like.dtype, "device": like.device}
+            if stride is None:
+                fake = torch.empty(like.shape, **options)
+            else:
+                fake = torch.empty_strided(like.shape, stride, **options)
+            self.define(fake, rest)
+        return fake
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        """Operators within are not recorded."""
+        paused, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = paused
+
+    def value(self, x: Any) -> Value:
+        """The value that a tensor or a symbolic number has at this point."""
+        if isinstance(x, SYMBOLIC):
+            return self._number(x.node.expr)
+        x = self.fake(x)
+        found = self._values.get(id(x))
+        if found is None:
+            raise FshardError(
+                f"{users_line()}: this uses a fake tensor that this recording did not make, such "
+                "as one that an earlier call stored. Return tensors instead of storing them."
+            )
+        if self._storages[id(x)] != torch_compat.storage_id(x):
+            raise FshardError(
+                f"{users_line()}: this uses a tensor whose `.data` was assigned, which a plan "
+                "cannot follow. Use the other tensor, or copy from it."
+            )
+        return found
+
+    def bind_sizes(self, x: Tensor) -> None:
+        """Reads from `x`, when the plan runs, each symbol that first appears among its sizes."""
+        for dim, size in enumerate(x.shape):
+            if self.is_new_symbol(size):
+                out = self.numbers[torch_compat.raw_expression(size)] = Value()
+                self.emit(Tensor.size, [self.value(x)], [out], Call((Ref(0), dim), {}, "{}"))
+
+    def emit(self, target: Any, reads: Any, outs: Any, call: Call | None, **traits: Any) -> None:
+        self.span += torch_compat.in_backward() != self.span % 2
+        traits.update(span=self.span, region=self.region, line=users_line())
+        self.ops.append(Op(target, tuple(reads), tuple(outs), call, **traits))
+
+    def fake(self, x: Tensor) -> Tensor:
+        if type(x) is torch_compat.FakeTensor:
+            return x
+        if id(x) not in self._fakes:
+            aten_ops.refuse_exotic(x, f"{users_line()}: a tensor that the function closes over")
+            fake = self._fakes[id(x)] = self.blank(x, x.stride())
+            self.captured[self._values[id(fake)]] = x
+        return self._fakes[id(x)]
+
+    def define(self, x: Any, rest: Rest | None = None) -> Value:
+        if isinstance(x, SYMBOLIC):
+            return self.numbers.setdefault(torch_compat.raw_expression(x), Value())
+        if x.layout != torch.strided:
+            aten_ops.refuse_exotic(x, f"{users_line()}: the result")
+        shape, stride = tuple(x.shape), x.stride()
+        symbolic = not all(type(n) is int for n in (*shape, *stride))
+        if symbolic:
+            shape, stride = (
+                tuple(map(symbolic_shapes.hint, shape)),
+                tuple(map(symbolic_shapes.hint, stride)),
+            )
+        self._alive.append(x)
+        self._storages[id(x)] = torch_compat.storage_id(x)
+        made = self._values[id(x)] = Value(shape, stride, x.dtype, x.device, rest, symbolic)
+        return made
+
+    def is_new_symbol(self, x: Any) -> bool:
+        if not isinstance(x, SYMBOLIC):
+            return False
+        expression = torch_compat.raw_expression(x)
+        if isinstance(x, torch.SymBool):
+            return bool(expression.free_symbols - self.numbers.keys())
+        return expression.is_Symbol and expression not in self.numbers
+
+    def _number(self, expression: Any) -> Value:
+        if expression not in self.numbers:
+            if expression.is_Symbol:
+                raise FshardError(
+                    f"{users_line()}: this uses a size or truth value that depends on data in a "
+                    "way that jit cannot follow. Keep it in a tensor, or run without jit."
+                )
+            evaluate, free = symbolic_shapes.formula(expression)
+            reads, out = [self._number(symbol) for symbol in free], Value()
+            self.emit(evaluate, reads, [out], Call(list(map(Ref, range(len(free)))), {}, "{}"))
+            self.numbers[expression] = out
+        return self.numbers[expression]
+
+    def check_assumptions(self) -> None:
+        self.env.pending_fresh_unbacked_symbols.clear()
+        if self.env.num_deferred_runtime_asserts == len(self._assumed):
+            return
+        for claim in itertools.chain.from_iterable(self.env.deferred_runtime_asserts.values()):
+            if id(claim) not in self._assumed and claim.expr.free_symbols <= self.numbers.keys():
+                self._assumed.add(id(claim))
+                call = Call((Ref(0), str(claim.expr)), {}, "_")
+                self.emit(
+                    symbolic_shapes.require, [self._number(claim.expr)], [], call, essential=True
+                )

@@ -1,0 +1,126 @@
+"""The arguments of a `jit` call, and the key under which their plan is kept."""
+
+import enum
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fshard.core.mesh import Job, Mesh
+from fshard.sharding import pytree
+from fshard.sharding.sharded import Sharded, any_donated, is_array, refuse_donated
+from fshard.utils.errors import FshardError, leaf
+
+Dynamic = Callable[[str, Tensor], Iterable[int] | int | None]
+
+_FORM = operator.attrgetter("shape", "dtype", "device")
+_BY_IDENTITY = (
+    *(types.FunctionType, types.BuiltinFunctionType, functools.partial, type, enum.Enum),
+    *(Mesh, torch.dtype, torch.layout, torch.memory_format, types.EllipsisType),
+)
+
+
+class Arguments:
+    """A call's arguments, flattened. `tensors` has the stored tensor of each leaf at `places`."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        # optree sorts the keys of a dict, but a function can see their order.
+        self._orders: list[object] = []
+        self.leaves, self.structure = pytree.flatten((args, kwargs), self._note_order)
+        self.places = [i for i, x in enumerate(self.leaves) if type(x) is Sharded or is_array(x)]
+        self._arrays = [self.leaves[i] for i in self.places]
+        self.tensors: list[Tensor] = [x._stored if type(x) is Sharded else x for x in self._arrays]
+        self.layouts = [x.layout for x in self._arrays if type(x) is Sharded]
+        self.dynamic: dict[int, tuple[int, ...]] = {}
+        """The symbolic dims of some of `tensors`."""
+
+    def _note_order(self, node: object) -> None:
+        if isinstance(node, dict):
+            self._orders.append(tuple(node))
+
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        """Each leaf's path, which begins with its argument's position or keyword."""
+        return [path.partition(".")[2] for path in pytree.paths(self.structure)]
+
+    @functools.cached_property
+    def positions(self) -> list[object]:
+        """The position or keyword of the argument that each of `tensors` is in."""
+        paths = self.structure.paths()
+        return [paths[i][1] for i in self.places]
+
+    def name(self, index: int) -> str:
+        """How a message refers to one of `tensors`."""
+        return f"{leaf(self.paths[self.places[index]])} of the arguments"
+
+    def jobs(self) -> dict[Job, None]:
+        meshes = [at.mesh for at in self.layouts] + [x for x in self.leaves if type(x) is Mesh]
+        return {mesh.job: None for mesh in dict.fromkeys(meshes)}
+
+    def sizes(self) -> list[int]:
+        return [self.tensors[i].shape[dim] for i, dims in self.dynamic.items() for dim in dims]
+
+    def mark_dynamic(self, dynamic: Dynamic) -> None:
+        """Sizes of 0 and 1 stay fixed, since broadcasting treats them apart."""
+        for i, (place, x) in enumerate(zip(self.places, self.tensors, strict=True)):
+            if self.leaves[place] is not x:
+                continue
+            answer = dynamic(self.paths[place], x)
+            dims = [answer] if isinstance(answer, int) else list(answer or ())
+            if not all(type(dim) is int and -x.ndim <= dim < x.ndim for dim in dims):
+                raise FshardError(
+                    f"`dynamic` gives {answer!r} for {self.name(i)}, of shape {tuple(x.shape)}. "
+                    "Return dims that it has, or () to keep its size fixed."
+                )
+            if chosen := sorted({dim % x.ndim for dim in dims if x.shape[dim] > 1}):
+                self.dynamic[i], self.tensors[i] = tuple(chosen), x.contiguous()
+
+    def describe(self) -> list[object]:
+        """For each leaf, all that a recording may depend on."""
+        if any_donated(self.tensors):
+            for place, x in zip(self.places, self.tensors, strict=True):
+                refuse_donated(x, self.paths[place])
+        kinds = [x.layout.key if type(x) is Sharded else type(x) for x in self._arrays]
+        forms, strides = map(_FORM, self.tensors), map(Tensor.stride, self.tensors)
+        found: list[object] = list(zip(forms, strides, kinds, strict=True))
+        for i, dims in self.dynamic.items():
+            shape, *others = _FORM(self.tensors[i])
+            found[i] = (
+                *(None if dim in dims else n for dim, n in enumerate(shape)),
+                *others,
+                kinds[i],
+            )
+        if len(found) == len(self.leaves):
+            return found
+        arrays = dict(zip(self.places, found, strict=True))
+        return [arrays.get(i) or self._python(i) for i in range(len(self.leaves))]
+
+    def context(self) -> tuple[object, ...]:
+        """All else that a recording may depend on."""
+        autocast = tuple(
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+            for kind in ("cpu", "cuda")
+        )
+        modes = torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+        return self.structure, tuple(self._orders), modes
+
+    def _python(self, place: int) -> object:
+        x = self.leaves[place]
+        if isinstance(x, np.ndarray | np.generic) and x.dtype != object:
+            return type(x), x.dtype, x.shape, x.tobytes()
+        if isinstance(x, float | complex | slice):
+            return type(x), repr(x)  # Tells 0.0 from -0.0, and finds nan equal to nan.
+        hasher: object = type(x).__hash__
+        by_value = hasher not in (None, object.__hash__) and not callable(x)
+        if by_value or isinstance(x, _BY_IDENTITY):
+            return type(x), x
+        raise FshardError(
+            f"jit cannot tell when {leaf(self.paths[place])} of the arguments, a "
+            f"{type(x).__name__}, has changed. Pass a tree of tensors and immutable values (a "
+            "dataclass is a tree), or close over it if it never changes."
+        )

@@ -1,0 +1,65 @@
+"""Takes a recorded function's result apart, and puts it together again from a plan's outputs."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fshard.core.layout import Layout
+from fshard.plan.trace.symbolic_shapes import SYMBOLIC
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Structure, Tree
+from fshard.sharding.sharded import Sharded
+from fshard.utils import torch_compat
+from fshard.utils.object_graph import reachable
+
+Builder = Callable[[Iterator[Any], Sequence[Any]], Any]
+"""Makes one leaf, from the outputs that are left and the leaves of the arguments."""
+
+
+@dataclass(frozen=True)
+class Results:
+    structure: Structure
+    builders: tuple[Builder, ...]
+
+    def build(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Tree:
+        remaining = iter(outputs)
+        return self.structure.unflatten([make(remaining, arguments) for make in self.builders])
+
+
+def outline(result: Tree) -> tuple[Results, list[Any]]:
+    """How to rebuild `result`, and the tensors and symbolic numbers that it takes."""
+    leaves, structure = pytree.flatten(result)
+    builders, outputs = [], list[Any]()
+    for x in leaves:
+        if isinstance(x, Sharded):
+            builders.append(_sharded(x.layout))
+            outputs.append(x.stored)
+        elif isinstance(x, (Tensor, *SYMBOLIC)):
+            builders.append(_next)
+            outputs.append(x)
+        else:
+            inside = reachable(x, (torch_compat.FakeTensor, *SYMBOLIC))
+            builders.append(_object(x, inside))
+            outputs += inside
+    return Results(structure, tuple(builders)), outputs
+
+
+def _next(outputs: Iterator[Any], arguments: Sequence[Any]) -> Any:
+    return next(outputs)
+
+
+def _sharded(layout: Layout) -> Builder:
+    if layout.origin >= 0:
+        return lambda outputs, _: Sharded(next(outputs), layout)
+    place, rest = -1 - layout.origin, layout.rest
+    return lambda outputs, arguments: Sharded(next(outputs), arguments[place].layout.resting(rest))
+
+
+def _object(template: object, inside: Sequence[Any]) -> Builder:
+    """An object that is no pytree, such as a model's cache, is copied around its real tensors."""
+    if not inside:
+        return lambda outputs, _: template
+    return lambda outputs, _: copy.deepcopy(template, {id(x): next(outputs) for x in inside})

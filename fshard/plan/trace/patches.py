@@ -1,0 +1,28 @@
+"""Replaces, while a function is recorded, calls that reach data without running an operator."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from fshard.core.trace_state import recorder
+
+Patch = tuple[Any, str, Callable[..., Any]]
+"""A module or class, the name of a function in it, and what a recording calls in its place."""
+
+
+@contextlib.contextmanager
+def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    """Applies `patches`. Other threads go on reaching the real functions."""
+    with contextlib.ExitStack() as undo:
+        for owner, name, recorded in patches:
+            real = getattr(owner, name)
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, real)
+            else:
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, _either(recorded, real))
+        yield
+
+
+def _either(recorded: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: (real if recorder.get() is None else recorded)(*args, **kwargs)

@@ -1,0 +1,57 @@
+"""Sizes that a recording does not fix: those marked `dynamic`, and those that depend on data."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def new_size(env: Any, value: int, name: str) -> Any:
+    """A symbolic size, of 2 or more, that is `value` while recording."""
+    source = torch_compat.ConstantSource(name)
+    symbol = env.create_symbol(value, source, torch_compat.DimDynamic.DYNAMIC)
+    return env.create_symintnode(symbol, hint=value, source=source)
+
+
+def hint(size: Any) -> int:
+    """A size as recorded. One that depends on data counts as its upper bound, if it has one."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(upper) if upper < 2**62 else 0
+
+
+def formula(expression: Any) -> tuple[Callable[..., Any], list[Any]]:
+    """A Python function that evaluates a sympy expression, and the symbols that it takes."""
+    symbols = sorted(expression.free_symbols, key=str)
+    body = torch_compat.PythonPrinter().doprint(expression)
+    return _evaluate(f"lambda {', '.join(map(str, symbols))}: {body}"), symbols
+
+
+def guard(env: Any, sizes: Sequence[Any]) -> Callable[[Sequence[int]], bool]:
+    """A test of whether other values of `sizes` would have given the same recording."""
+    code = env.produce_guards_expression(sizes, ignore_static=False) if sizes else None
+    holds = _evaluate(f"lambda L: {code or True}")
+    return lambda values: bool(holds({f"t{i}": value for i, value in enumerate(values)}))
+
+
+def require(holds: bool, assumption: str) -> None:
+    """Checks, as a plan runs, what its recording assumed of a size that depends on data."""
+    if not holds:
+        raise FshardError(
+            f"The recording assumed {assumption} of sizes that depend on data, and this call's "
+            "data breaks that. Use a mask of fixed size, or run the function without jit."
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _evaluate(source: str) -> Any:
+    return eval(source, dict(torch_compat.SYMPY_INTERP))

@@ -1,0 +1,1 @@
+"""What a sharded program means: differentiable gathers, reductions and collectives."""

@@ -1,0 +1,148 @@
+"""Differentiation and batching rules for every linear map, written once.
+
+A linear map is its own tangent, its cotangent is its adjoint, and since dims count from the end it
+needs nothing for a leading batch dim. Each rule calls `_Linear` again, so they nest to any order.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fshard.core.layout import Layout
+from fshard.core.trace_state import recorder
+from fshard.utils import torch_compat
+
+
+class Map(Protocol):
+    """A linear map, applied to each of several tensors under its own layout."""
+
+    def run(self, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]: ...
+
+    def adjoint(self) -> "Map": ...
+
+
+def apply(op: Map, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:
+    return apply_with_tokens(op, layouts, xs)[0]
+
+
+def apply_with_tokens(
+    op: Map, layouts: Sequence[Layout], xs: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """`op` of `xs`, and empty tensors that, if backward reaches them, make it run the adjoint."""
+    if not is_traced(xs):
+        return op.run(layouts, xs), []
+    # One node serves all the leaves that the same transforms differentiate, so every rank runs one
+    # adjoint whichever it used. A recording has a node per leaf, and leaves grouping to the plan.
+    recording = recorder.get() is not None
+    groups: dict[object, list[int]] = {}
+    for i, x in enumerate(xs):
+        groups.setdefault(i if recording else (is_inexact(x), _trackers(x)), []).append(i)
+    results, tokens = list(xs), []
+    for places in groups.values():
+        call = _Call(op, [layouts[i] for i in places])
+        token, *ys = _Linear.apply(call, None, *(xs[i] for i in places))
+        for i, y in zip(places, ys, strict=True):
+            results[i] = y
+        if is_tracked(token) and not recording:
+            tokens.append(token)
+    return results, tokens
+
+
+def link(x: Tensor, tokens: Sequence[Tensor]) -> Tensor:
+    """`x`, made to depend on `tokens`."""
+    linked: Tensor = _Link.apply(x, *tokens)
+    return linked
+
+
+def is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward-mode differentiation."""
+    return bool(torch_compat.transforms_active()) or torch_compat.forward_mode()
+
+
+def is_traced(xs: Sequence[Tensor]) -> bool:
+    """Whether anything may differentiate or batch what is computed from `xs`."""
+    return is_transformed() or (torch.is_grad_enabled() and any(x.requires_grad for x in xs))
+
+
+def is_tracked(x: Tensor) -> bool:
+    """Whether some backward pass may reach `x`."""
+    return any(_trackers(x))
+
+
+def _trackers(x: Tensor) -> tuple[bool, ...]:
+    return tuple(layer.requires_grad for layer in torch_compat.layers(x))
+
+
+class _Call:
+    """A map with its layouts, as one object that `torch.func` does not look into."""
+
+    def __init__(self, op: Map, layouts: Sequence[Layout]) -> None:
+        self.op = op
+        self.layouts = layouts
+
+
+class _Linear(torch.autograd.Function):
+    """Returns a token and the results. An adjoint is anchored on the token of its forward call, so
+    a higher-order backward reaches that call even on a rank whose gradient was constant."""
+
+    @staticmethod
+    def forward(call: _Call, anchor: Tensor | None, *xs: Tensor) -> tuple[Tensor, ...]:
+        ys = call.op.run(call.layouts, xs)
+        fresh = (y.detach() if y is x else y for x, y in zip(xs, ys, strict=True))
+        return torch.empty(0, dtype=torch.float32, device=xs[0].device), *fresh
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.call = inputs[0]
+        ctx.save_for_backward(output[0])
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        anchored = torch.is_grad_enabled() and recorder.get() is None
+        anchor = ctx.saved_tensors[0] if anchored else None
+        adjoint = _Call(ctx.call.op.adjoint(), ctx.call.layouts)
+        return None, None, *_Linear.apply(adjoint, anchor, *cotangents)[1:]
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, anchor: Tensor | None, *tangents: Tensor) -> Any:
+        # torch turns forward mode off here, which would drop the tangents of an outer jvp.
+        with torch_compat.forward_grad_enabled(True):
+            return _Linear.apply(ctx.call, anchor, *tangents)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], call: _Call, anchor: Any, *xs: Tensor) -> Any:
+        # All or none: which gradients are batched can differ between ranks that took branches.
+        batched = [
+            x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+            for x, dim in zip(xs, dims[2:], strict=True)
+        ]
+        return _Linear.apply(call, anchor, *batched), (None, *[0] * len(xs))
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, *tokens: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        return cotangent, *map(torch.zeros_like, ctx.saved_tensors)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Any:
+        with torch_compat.forward_grad_enabled(True):
+            return _Link.apply(*tangents)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *xs: Tensor) -> Any:
+        return _Link.apply(*xs), dims[0]

@@ -1,0 +1,123 @@
+"""Cutting a tree of whole tensors into shards."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fshard.core.layout import Layout, make_layout
+from fshard.core.mesh import Mesh
+from fshard.core.trace_state import recorder
+from fshard.distributed.consistency import Fact, agree, report_failure
+from fshard.distributed.transport.p2p import as_bytes
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_transformed
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, dtype_name, leaf
+
+Rule = Callable[[str, Tensor], Mapping[str, int]]
+
+
+def shard(tree: Tree, mesh: Mesh, *, rule: Rule | None = None) -> Tree:
+    """Copies this rank's part of each tensor in `tree` into fresh memory on the mesh's device.
+
+    `rule(path, tensor)` returns `{axis: dim}`, and axes that it leaves out replicate. The default
+    is `{"shard": 0}`, and `{}` for scalars. Every rank must pass the same values.
+    """
+    if recorder.get() is not None or is_transformed():
+        raise FshardError(
+            "shard copies data out of any transform, so it cannot run under jit, grad or vmap. "
+            "Call it outside, or use fshard.scatter(tree, like), which is differentiable."
+        )
+    leaves, structure = pytree.flatten(tree, pytree.teach_torch)
+    named = list(zip(pytree.paths(structure), leaves, strict=True))
+    layouts = agreed_layouts(named, mesh, rule, values=True)
+    return structure.unflatten(
+        [x if at is None else _cut(x, at) for x, at in zip(leaves, layouts, strict=True)]
+    )
+
+
+def agreed_layouts(
+    named: Sequence[tuple[str, object]], mesh: Mesh, rule: Rule | None, *, values: bool
+) -> list[Layout | None]:
+    """The layout of each tensor in `named`, once all ranks are known to have the same ones.
+
+    Unless `values` are to be compared too, the tensors may be on the meta device.
+    """
+    if not isinstance(mesh, Mesh):
+        raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
+    try:
+        _refuse_ties(named)
+        layouts = [_layout(path, x, mesh, rule or _first_dim) for path, x in named]
+        tensors = [(x, at) for (_, x), at in zip(named, layouts, strict=True) if at is not None]
+        facts = [_outline(x, at) for x, at in tensors]  # type: ignore[arg-type]
+        if values and not mesh.job.abstract:
+            facts += [_contents(x, at) for x, at in tensors]  # type: ignore[arg-type]
+    except Exception as error:
+        report_failure(mesh, error)
+        raise
+    if not mesh.job.abstract:
+        agree(mesh, facts, "Build the same model, from the same seed, on every rank.")
+    origin = next(mesh.job.serials)
+    return [at and dataclasses.replace(at, origin=origin) for at in layouts]
+
+
+def _first_dim(path: str, x: Tensor) -> dict[str, int]:
+    return {"shard": 0} if x.ndim else {}
+
+
+def _layout(path: str, x: object, mesh: Mesh, rule: Rule) -> Layout | None:
+    if isinstance(x, Sharded):
+        raise FshardError(f"Cannot shard {leaf(path)} twice. To cut it anew, gather it first.")
+    if isinstance(x, torch.nn.Module):
+        raise FshardError("shard takes a tree of tensors. Get a module's with fshard.from_module.")
+    if not isinstance(x, Tensor):
+        return None
+    if x.layout != torch.strided or x.is_nested or x.is_quantized:
+        raise FshardError(f"Cannot shard {leaf(path)}, which is not dense. Make it dense first.")
+    return make_layout(mesh, path, x.shape, rule(path, x))
+
+
+def _refuse_ties(named: Sequence[tuple[str, object]]) -> None:
+    first: dict[object, str] = {}
+    for path, x in named:
+        if not isinstance(x, Tensor) or x.layout != torch.strided:
+            continue
+        key = (torch_compat.storage_id(x), x.storage_offset(), x.numel()) if x.numel() else id(x)
+        if key in first:
+            raise FshardError(
+                f'Leaves "{first[key]}" and "{path}" are the same tensor, and would drift apart '
+                "once sharded. Keep one and use it twice in the function (from_module does), or "
+                "clone one if they should be independent."
+            )
+        first[key] = path
+
+
+def _outline(x: Tensor, layout: Layout) -> Fact:
+    dims = {axis: dim + x.ndim for axis, dim in layout.splits}
+    return leaf(layout.path), f"{tuple(x.shape)} {dtype_name(x.dtype)} cut as {dims}"
+
+
+def _contents(x: Tensor, layout: Layout) -> Fact:
+    if x.is_meta:
+        raise FshardError(
+            f"Cannot shard {leaf(layout.path)}: it is on the meta device and has no values. Give "
+            "it values, or plan with fshard.abstract_mesh."
+        )
+    subject = f"the checksum of the values of {leaf(layout.path)}"
+    if layout.mesh.job.size == 1:
+        return subject, "unneeded"
+    data = as_bytes(x.detach().cpu().resolve_conj().resolve_neg().contiguous())
+    return subject, f"{zlib.crc32(data.numpy().data):08x}"
+
+
+def _cut(x: Tensor, layout: Layout) -> Sharded:
+    # An abstract mesh's device need not exist here.
+    device = x.device if layout.mesh.job.abstract else layout.mesh.device
+    with torch.inference_mode(False):
+        part = layout.part(x.detach())
+        return Sharded(torch.empty(part.shape, dtype=x.dtype, device=device).copy_(part), layout)

@@ -1,0 +1,85 @@
+"""One step's batches, as every side takes them."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core.mesh import Mesh
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Tree
+from fshard.testing.options import Options
+from fshard.testing.sync import seeded
+from fshard.transforms._microbatches import has_rows, split
+from fshard.utils.errors import FshardError
+
+Observation = dict[str, dict[str, Tensor | None]]
+"""What a side saw in one step: whole tensors, by quantity and leaf."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The batches of all ranks at one step."""
+
+    step: int
+    batches: list[Tree]
+    mesh: Mesh
+    options: Options
+
+    def batch(self, rank: int) -> Tree:
+        """A copy of that rank's batch on this device, so that no side sees another's writes."""
+        return moved(self.batches[rank], self.mesh.device)
+
+    def seeded(self, rank: int) -> contextlib.AbstractContextManager[Callable[[], bool]]:
+        return seeded(self.mesh, self.options.seed + 1 + self.step, rank)
+
+    def pieces(self, batch: Tree) -> list[Tree]:
+        count = self.options.microbatches
+        return split(batch, count) if count > 1 else [batch]
+
+    def weights(self) -> list[list[float]]:
+        """What each microbatch of each rank counts for."""
+        weigh = self.options.weight or rows
+        found = [[float(weigh(piece)) for piece in self.pieces(batch)] for batch in self.batches]
+        if not all(0 <= weight < math.inf for weights in found for weight in weights):
+            raise FshardError(f"The microbatches weigh {found}. Make `weight` a count, 0 or more.")
+        return found
+
+    def tracked(self, batch: Tree) -> tuple[Tree, dict[str, Tensor]]:
+        """`batch` under autograd, and the leaves that will hold its gradients."""
+        inputs = {path: x.detach().requires_grad_() for path, x in self.inputs(batch).items()}
+        return substituted(batch, {path: x.clone() for path, x in inputs.items()}), inputs
+
+    def inputs(self, batch: Tree) -> dict[str, Tensor]:
+        """The leaves of `batch` whose gradients are compared."""
+        found = named(batch) if self.options.input_grads else {}
+        return {
+            path: x for path, x in found.items() if torch.is_tensor(x) and x.is_floating_point()
+        }
+
+
+def named(batch: Tree) -> dict[str, Any]:
+    return {f"batch.{path}".rstrip("."): x for path, x in pytree.items(batch)}
+
+
+def substituted(batch: Tree, leaves: dict[str, Any]) -> Tree:
+    return pytree.flatten(batch)[1].unflatten((named(batch) | leaves).values())
+
+
+def moved(tree: Tree, device: torch.device | str) -> Tree:
+    return pytree.map_leaves(
+        lambda x: x.detach().to(device, copy=True) if isinstance(x, Tensor) else x, tree
+    )
+
+
+def rows(batch: Tree) -> int:
+    return next((x.shape[0] for x in pytree.leaves(batch) if has_rows(x)), 1)
+
+
+def scalar(value: Tensor | float) -> dict[str, Tensor | None]:
+    """A quantity that has one value and no leaves."""
+    return {"": torch.tensor(float(value), dtype=torch.float64)}

@@ -1,0 +1,1 @@
+"""The ways to train that `compare` sets side by side."""

@@ -1,0 +1,41 @@
+"""Our errors, and the words that they share."""
+
+from collections.abc import Iterable
+
+import torch
+
+
+class FshardError(Exception):
+    """Base of every error that fshard raises."""
+
+
+class PeerError(FshardError):
+    """Another rank did not answer: it is late, has failed or has ended."""
+
+
+class RankError(FshardError):
+    """A process started by `launch` failed.
+
+    The message holds that rank's traceback. `brief` holds the cause alone if the rank raised an
+    error of ours or was killed, and is `None` otherwise.
+    """
+
+    def __init__(self, message: str, brief: str | None = None) -> None:
+        super().__init__(message)
+        self.brief = brief
+
+
+def leaf(path: str) -> str:
+    """How a message refers to the leaf at `path`."""
+    return f'leaf "{path}"' if path else "the tensor"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """The first few of `names`, and how many more there are."""
+    words = [str(name) for name in names]
+    more = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + more

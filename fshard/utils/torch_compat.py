@@ -1,0 +1,197 @@
+"""Every private name of torch that fshard uses.
+
+Names are looked up when first used, so one that a release has dropped breaks only what needs it.
+"""
+
+import contextlib
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.utils.errors import FshardError
+
+NAMES = {
+    "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
+    "DataDependentGuard": "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode",
+    "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "DynamicOutputShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    "SYMPY_INTERP": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "TransformType": "torch._C._functorch:TransformType",
+    "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
+    "compiling_flag": "torch.compiler:_is_compiling_flag",
+    "default_store": "torch.distributed.distributed_c10d:_get_default_store",
+    "dual_level": "torch.autograd.forward_ad:_current_level",
+    "engine_run_backward": "torch.autograd:_engine_run_backward",
+    "fake_tensor_log": "torch._subclasses.fake_tensor:log",
+    "foreach_add_": "torch:_foreach_add_",
+    "foreach_copy_": "torch:_foreach_copy_",
+    "foreach_div_": "torch:_foreach_div_",
+    "forward_grad_enabled": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
+    "fused_adamw_": "torch:_fused_adamw_",
+    "get_unwrapped": "torch._C._functorch:get_unwrapped",
+    "graph_task_id": "torch._C:_current_graph_task_id",
+    "hybrid_without_reshard": "torch.distributed.fsdp:ShardingStrategy._HYBRID_SHARD_ZERO2",
+    "interpreter_stack": "torch._C._functorch:get_interpreter_stack",
+    "is_wrapped": "torch._C._functorch:is_functorch_wrapped_tensor",
+    "no_autocast": "torch._C:_DisableAutocast",
+    "no_dispatch_modes": "torch._C:_DisableTorchDispatch",
+    "no_transforms": "torch._C:_DisableFuncTorch",
+    "profiler_enabled": "torch._C._autograd:_profiler_enabled",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "register_pytree_node": "torch.utils._pytree:register_pytree_node",
+    "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
+    "GetAttrKey": "torch.utils._pytree:GetAttrKey",
+    "shapes_log": "torch.fx.experimental.symbolic_shapes:log",
+    "statically_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "unflatten_tensors": "torch._C._nn:unflatten_dense_tensors",
+    "transforms_active": "torch._C:_are_functorch_transforms_active",
+}
+
+
+def lookup(name: str) -> Any:
+    """The present value of the private name that we call `name`."""
+    try:
+        return pkgutil.resolve_name(NAMES[name])
+    except (ImportError, AttributeError) as error:
+        raise FshardError(
+            f"This feature needs {NAMES[name].replace(':', '.')}, which torch {torch.__version__} "
+            "does not have. Install a torch version that fshard's README lists as tested."
+        ) from error
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    globals()[name] = lookup(name)
+    return globals()[name]
+
+
+_self: Any = sys.modules[__name__]
+
+
+def layers(x: Tensor) -> list[Tensor]:
+    """`x` as each `torch.func` transform sees it, from the innermost to the bare tensor."""
+    found = [x]
+    while _self.is_wrapped(found[-1]):
+        found.append(_self.get_unwrapped(found[-1]))
+    return found
+
+
+def version(x: Tensor) -> int:
+    """A count that rises when `x` is written in place."""
+    return layers(x)[-1]._version
+
+
+def storage_id(x: Tensor) -> int:
+    """The identity of the storage under `x`, for as long as that lives. Fake tensors have one."""
+    return int(x.untyped_storage()._cdata)
+
+
+def forward_mode() -> bool:
+    """Whether tangents are being carried, by `torch.func.jvp` or `forward_ad`."""
+    _self.dual_level  # noqa: B018 (raises our error if the name has gone)
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def innermost_transform_is_grad() -> bool:
+    stack = _self.interpreter_stack()
+    return bool(stack) and bool(stack[-1].key() == _self.TransformType.Grad)
+
+
+def only_grad_transforms() -> bool:
+    """Whether nothing batches this or carries tangents through it."""
+    kinds = {layer.key() for layer in _self.interpreter_stack() or ()}
+    return kinds <= {_self.TransformType.Grad} and not forward_mode()
+
+
+def has_hooks(x: Tensor) -> bool:
+    """Whether anything waits to see the gradient of `x`."""
+    return bool(x._backward_hooks) or x.retains_grad
+
+
+def in_backward() -> bool:
+    return bool(_self.graph_task_id() != -1)
+
+
+def building_jacobian_basis() -> bool:
+    """Whether the running pytree call was made by `torch.func` to lay out a one-hot basis."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.endswith("_pytree.py"):
+        frame = frame.f_back
+    caller = frame.f_code.co_qualname if frame else ""
+    return caller == "jacfwd.<locals>.wrapper_fn" or ".compute_jacobian_" in caller
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling()` true, so that libraries skip their checks of data."""
+    before = lookup("compiling_flag")
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def backward_on_this_thread() -> tuple[Any, str, Callable[..., Any]]:
+    """A patch of the function that every backward pass enters, which keeps it on its thread.
+
+    Setting that once would not last: `inference_mode(False)` turns the device threads back on.
+    """
+    run = lookup("engine_run_backward")
+
+    def single_threaded(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*args, **kwargs)
+
+    return torch.autograd, "_engine_run_backward", single_threaded
+
+
+def kernel(op: Any) -> Any:
+    """The callable under an operator overload, without its Python wrapper."""
+    return getattr(op, "_op", op)
+
+
+@functools.cache
+def parameters(op: Any) -> tuple[tuple[str, bool], ...]:
+    """The name of each parameter of an operator, and whether its schema says it is written."""
+    return tuple(
+        (argument.name, argument.alias_info is not None and argument.alias_info.is_write)
+        for argument in op._schema.arguments
+    )
+
+
+def raw_expression(size: Any) -> Any:
+    """The sympy expression of a symbolic number, before any equality is substituted."""
+    return size.node._expr
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module keeps its own parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def running_fsdp_unit() -> Any:
+    """The module for which one of torch's FSDPs is communicating, if any. Neither has an API."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
+            for owner in map(frame.f_locals.get, ("self", "handle")):
+                if type(owner).__name__ == "FSDPParamGroup":
+                    return vars(owner)["modules"][0]
+                if type(owner).__name__ == "FlatParamHandle":
+                    return vars(owner)["_fully_sharded_module"]
+        frame = frame.f_back
+    return None

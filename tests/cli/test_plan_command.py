@@ -1,0 +1,124 @@
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from fshard.cli import llama
+from fshard.cli.main import main
+from fshard.cli.plan import models as plan_models
+from fshard.plan.report.hardware import GPUS, Cluster
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "tie_word_embeddings": True,
+}
+
+
+@pytest.fixture
+def report(capsys, monkeypatch):
+    monkeypatch.setattr(plan_models, "_BUILT_IN", llama.Config(64, 64, layers=3, heads=2))
+
+    def run(*words, status=0):
+        small = ["--length=64", "--bucket-bytes=0", "--precision=fp32"]
+        assert main(["plan", "--json", *small, *words]) == status
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_a_config_is_planned_with_its_ties_on_a_hybrid_mesh(report, tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    words = f"--model={config}", "--ranks=1024", "--replicas=16", "--precision=bf16", "--remat"
+    found = report(*words)
+    assert found["parameters"] == 64 * 64 + 4 * 64 * 64 + 3 * 64 * 128 + 3 * 64
+    kinds = found["peak_by_kind"]
+    assert kinds["parameters"] == 4 * found["parameters"] // 64
+    assert kinds["moments"] == 2 * kinds["parameters"] + 8
+    assert sum(kinds.values()) == found["peak_bytes"]
+    assert {(c["kind"], *c["axes"], c["dtype"]) for c in found["plan"]["collectives"]} == {
+        ("all_gather", "shard", "bfloat16"),
+        ("reduce_scatter", "shard", "float32"),
+        ("all_reduce", "replicate", "float32"),
+        ("all_reduce", "replicate", "shard", "float32"),
+    }
+
+
+def test_less_memory_gives_up_kept_weights_then_activations_then_fails(report):
+    roomy = report("--memory=1GB")
+    assert roomy["settings"] == {"remat": False, "prefetch": 1, "keep_bytes": "inf"}
+    least = report()["peak_bytes"]
+    limit = (least + roomy["peak_bytes"]) // 2
+    some = report(f"--memory={limit}")
+    assert not some["settings"]["remat"] and least < some["peak_bytes"] <= limit
+    assert report(f"--keep-bytes={some['settings']['keep_bytes']}")["plan"] == some["plan"]
+    tight = report(f"--memory={least - 1}")
+    assert tight["settings"]["remat"] and tight["fits"] and tight["peak_bytes"] < least
+    assert report("--memory=1KiB", status=1)["fits"] is False
+
+
+def test_the_text_labels_its_estimate_and_a_picture_is_written(report, capsys, tmp_path):
+    picture = tmp_path / "plan.svg"
+    assert main(["plan", "--length=8", "--memory=1", "--schedule", f"--svg={picture}"]) == 1
+    text = capsys.readouterr().out
+    for words in ("AdamW moments", "Estimated step time", "not measured", "Nothing fits", "embed"):
+        assert words in text
+    assert "layers.0.query" in "".join(ElementTree.parse(picture).getroot().itertext())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--ranks=6", "--replicas=4"], "do not split into 4 replicas"),
+        (["--flops=0"], "Cannot estimate time"),
+        (["--prefetch=0.5"], "prefetch is 0.5"),
+        (["--model={empty}"], "Cannot build a causal language model"),
+        (["--model={empty}/config.json"], "does not exist"),
+        (["--length=8", "--svg={empty}/no/plan.svg"], "Cannot write"),
+    ],
+)
+def test_bad_options_get_one_clear_line(report, capsys, tmp_path, words, message):
+    assert main(["plan", *(word.format(empty=tmp_path) for word in words)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("word", ["--memory=lots", "--ranks=0", "--keep-bytes=-1"])
+def test_a_malformed_number_is_a_usage_error(capsys, word):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", word])
+    assert "is not a" in capsys.readouterr().err
+
+
+def test_hardware_brings_a_gpus_kernels_buckets_and_links(capsys, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+    (config := tmp_path / "config.json").write_text(json.dumps(LLAMA | sizes))
+
+    def report(*words):
+        assert main(["plan", "--json", f"--model={config}", "--length=16384", *words]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    cpu, h100, h200, a100 = report(), *(report(f"--hardware={x}") for x in ("h100", "h200", "a100"))
+    assert h100["peak_bytes"] < 16384**2 * 8  # Less than the attention scores alone would take.
+    assert len(h100["plan"]["collectives"]) < len(cpu["plan"]["collectives"]) / 2
+    scalars = [c for c in h100["plan"]["collectives"] if c["kind"] == "all_reduce"]
+    assert len(scalars) == 2  # The loss, and the norm for clipping.
+    assert h200["estimate"]["seconds"] < h100["estimate"]["seconds"] < a100["estimate"]["seconds"]
+    slow = report("--hardware=h100", "--bandwidth=1GB")["estimate"]
+    assert slow["bandwidth"] == 1e9 and slow["waiting"] > 10 * h100["estimate"]["waiting"]
+
+
+def test_a_ring_is_slower_between_hosts_and_its_latency_grows_with_its_ranks():
+    def simple(names, **axes):
+        return Cluster(GPUS["h100"], tuple(axes.items())).rings(names)[-1]
+
+    assert simple(["shard"], shard=8) == pytest.approx((8.4e-6 + 7 * 3.4e-6, 390e9))
+    latency, rate = simple(["shard"], shard=1024)
+    assert latency == pytest.approx(8.4e-6 + 896 * 3.4e-6 + 127 * 14e-6)
+    assert 0.68 < rate / 390e9 < 0.87
+    assert simple(["shard"], replicate=128, shard=8) == simple(["shard"], shard=8)
+    assert simple(["replicate"], replicate=128, shard=8)[1] < 50e9  # One adapter on each host.

@@ -1,0 +1,205 @@
+"""`fshard train` against plain PyTorch, under each of its flags, and given bad input."""
+
+import functools
+import re
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import fshard
+from fshard import FshardError
+from fshard.cli import llama
+from fshard.cli.main import main
+from fshard.cli.train import dataloader
+from fshard.cli.train.dataset import read_documents
+from fshard.cli.train.model import built_in
+from fshard.cli.train.step import Learner
+from fshard.core.trace_state import effect
+from fshard.sharding import pytree
+
+from support import pool
+from support.training import FSHARD, TINY, command, on_pool, on_rank, parse, plain_losses, rows_of
+
+STEPS = 5
+BRIEF = [*TINY, "--steps", STEPS, "--decay-steps", 4]
+
+
+def plain(skipped=()):
+    """The losses and the held-out loss of `BRIEF`, from `torch.optim` in one process."""
+    config = llama.Config(256, 16, 1, 2)
+    params = llama.init(config, 0)
+    leaves = [x.requires_grad_() for x in pytree.leaves(params)]
+    corpus = dataloader.cut(torch.tensor(list("\n".join(read_documents(None)).encode())), 16)
+    steps, factors = range(1, STEPS + 1), iter([0.5, 1, 1, 0.55, 0.1])
+    losses = plain_losses(
+        functools.partial(llama.forward, config, params),
+        leaves,
+        [dataloader.batch_at(corpus, 6, 0, step) for step in steps],
+        [None if step in skipped else 5e-3 * next(factors) for step in steps],
+    )
+    rows = dataloader.spread(corpus.held_out, 24)
+    return losses, llama.loss(config, params, rows[:, :-1], rows[:, 1:]).item()
+
+
+def test_the_decoder_is_llama():
+    config = llama.Config(11, 16, 2, 2)
+    params = pytree.map_leaves(lambda x: x * 5 + torch.rand_like(x) / 9, llama.init(config, 0))
+    sizes = {"hidden_size": 16, "intermediate_size": config.hidden, "num_hidden_layers": 2}
+    theirs = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=11, num_attention_heads=2, rms_norm_eps=1e-5, **sizes)
+    )
+    order = ("query", "key", "value", "output", "gate", "up", "down", "attention_norm", "mlp_norm")
+    inner = [layer[name] for layer in params["layers"] for name in order]
+    ours = [params["embed"], *inner, params["norm"], params["head"]]
+    theirs.load_state_dict(dict(zip(theirs.state_dict(), ours, strict=True)))
+    tokens = torch.randint(11, (2, 7))
+    torch.testing.assert_close(llama.forward(config, params, tokens), theirs(tokens).logits)
+
+
+def overflowing_at_first(mesh, *words):
+    scaled = functools.partial(fshard.optim.loss_scaled, init_scale=2.0**18)
+    with mock.patch.object(fshard.optim, "loss_scaled", scaled):
+        return on_rank(mesh, *words)
+
+
+@pytest.mark.parametrize(
+    ("world", "flags", "tolerance"),
+    [
+        (1, "", 1e-6),
+        (4, "", 1e-6),  # Six windows do not split evenly.
+        (2, "--remat --microbatches 2 --offload host", 1e-6),
+        (2, "--precision bf16 --offload disk", 1e-3),
+        (2, "--precision fp16 --microbatches 3", 1e-4),
+        ("sim 2", "--remat --microbatches 2 --offload host", 1e-6),
+        ("sim 2", "--precision bf16 --offload disk", 1e-3),
+        pytest.param("sim 1", "", 1e-6, marks=pytest.mark.long),
+        pytest.param("sim 4", "", 1e-6, marks=pytest.mark.long),
+        pytest.param("sim 2", "--precision fp16 --microbatches 3", 1e-4, marks=pytest.mark.long),
+        pytest.param("sim 3", "--precision fp16 --offload host", 1e-4, marks=pytest.mark.long),
+        pytest.param(2, "--compile --remat --microbatches 3", 1e-5, marks=pytest.mark.long),
+    ],
+)
+def test_losses_follow_plain_pytorch(world, flags, tolerance, tmp_path):
+    words = flags.replace("disk", f"disk --offload-dir {tmp_path / 'shards'}").split()
+    result = on_pool(world, tmp_path / "metrics", *BRIEF, *words, body=overflowing_at_first)
+    assert result.status == 0
+    assert [row["step"] for row in result.rows] == list(range(1, STEPS + 1))
+    skipped = [row["step"] for row in result.rows if row["skipped"]]
+    assert len(skipped) in ((1, 2, 3) if "fp16" in flags else (0,))
+    assert result.output.count("which is halved") == len(skipped)
+    losses, held_out = plain(skipped)
+    assert result.losses == pytest.approx(losses, rel=tolerance)
+    shown = float(re.search(r"held out +loss (\S+)", result.output)[1])
+    assert shown == pytest.approx(held_out, rel=max(tolerance, 2e-5))
+
+
+def plan_of(mesh, *words):
+    settings = parse(*TINY, "--layers", 4, "--length", 64, *words)
+    model, params, frozen = built_in(settings, mesh)
+    learner = Learner(model, settings, mesh)
+    state = learner.start(params, frozen)
+    return learner.gradient.plan(
+        state.params, torch.zeros(3, 65, dtype=torch.long), {}, torch.ones(())
+    )
+
+
+@pool.on(2)
+def test_the_flags_that_leave_losses_alone_do_change_the_plan(mesh, tmp_path):
+    usual = plan_of(mesh)
+    assert plan_of(mesh, "--remat").peak_bytes < usual.peak_bytes
+    assert plan_of(mesh, "--microbatches", 3).peak_bytes < usual.peak_bytes
+    flags = ["--precision", "bf16", "--offload", "disk", "--offload-dir", tmp_path]
+    narrow = plan_of(mesh, *flags)
+    assert {c.dtype for c in narrow.collectives if c.kind == "all_gather"} == {torch.bfloat16}
+    assert narrow.transfers and not usual.transfers
+
+
+def masks_on_rank(mesh, *words):
+    """The dropout masks that this rank draws, in order."""
+    masks = []
+
+    def dropout(x, chance):
+        result = real(torch.ones_like(x), chance)
+        effect(lambda mask: masks.append(mask.bool().flatten().tolist()), result)
+        return x * result
+
+    real = llama.F.dropout
+    with mock.patch.object(llama.F, "dropout", dropout):
+        assert on_rank(mesh, *words)[0] == 0
+    return masks
+
+
+def test_dropout_masks_differ_by_step_microbatch_and_rank():
+    words = [*TINY, "--steps", 2, "--microbatches", 3, "--dropout", 0.5]
+    masks = [tuple(mask) for rank in pool.run(2, masks_on_rank, *words) for mask in rank]
+    assert len(masks) == len(set(masks)) == 2 * 2 * 3 * 2  # Held-out loss draws none.
+
+
+def test_the_default_command_learns_and_prints_plainly_when_piped(tmp_path):
+    metrics = tmp_path / "new" / "metrics.jsonl"
+    status, output = command(*FSHARD, "train", "--steps", 40, "--sample", 20, "--metrics", metrics)
+    assert status == 0, output
+    rows = rows_of(metrics)
+    assert len(rows) == 40 and all(row["tokens_per_second"] > 0 for row in rows)
+    assert rows[-1]["loss"] < 0.75 * rows[0]["loss"]
+    assert "\x1b" not in output and "\r" not in output
+    for start in ("ranks     2 on", "step 40 ", "held out ", "memory ", "sample "):
+        assert output.count(f"\n{start}") == 1
+
+
+def test_a_missing_file_is_reported_once_with_no_traceback(tmp_path):
+    status, output = command(*FSHARD, "train", "--data", tmp_path / "gone.txt")
+    assert status == 1
+    assert re.fullmatch(r"fshard: Cannot read \S+gone.txt: No such file[^\n]*\n", output)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--batch 3 --microbatches 2", "Pass --batch 4 or more"),
+        ("--width 18", "multiple of twice the heads"),
+        ("--length 1000000", "a smaller --length"),
+        ("--out FILE/run", "Use a writable directory"),
+        ("--lora", "Name one with --model"),
+        ("--model any", "Leave out --width and --layers and --heads"),
+        ("--resume", "Name it with --out"),
+        ("--offload-dir any", "only used with --offload disk"),
+        ("--decay-steps 2", "more than --warmup"),
+    ],
+)
+def test_every_rank_refuses_flags_that_cannot_work(flags, message, tmp_path):
+    (tmp_path / "file").touch()
+    words = flags.replace("FILE", str(tmp_path / "file")).split()
+    assert message in on_pool(2, tmp_path / "metrics", *TINY, *words).status
+
+
+def test_every_rank_raises_when_the_first_cannot_write_metrics(tmp_path):
+    (tmp_path / "file").touch()
+    assert "writable file" in on_pool(2, tmp_path / "file" / "metrics", *TINY).status
+
+
+def test_no_flag_overwrites_the_input(tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    with pytest.raises(FshardError, match="would overwrite --data"):
+        parse("--data", tmp_path / "a.txt", "--metrics", tmp_path / "." / "a.txt")
+    with pytest.raises(FshardError, match="would overwrite --model"):
+        parse("--model", tmp_path, "--out", tmp_path)
+
+
+@pytest.mark.parametrize("flags", ["--steps 0", "--lr nan", "--dropout 1", "--batch 2.5"])
+def test_a_number_out_of_range_is_a_usage_error(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", *flags.split()])
+    assert f"argument {flags.split()[0]}: '{flags.split()[1]}' is not" in capsys.readouterr().err
+
+
+def with_own_data(mesh, folder, *words):
+    (folder / str(mesh.rank)).write_text(f"The copy on host {mesh.rank}. " * 9)
+    return on_rank(mesh, "--data", folder / str(mesh.rank), *words)
+
+
+def test_hosts_with_different_data_are_refused(tmp_path):
+    result = on_pool(2, tmp_path / "metrics", tmp_path, *TINY, body=with_own_data)
+    assert re.match(r"The data's checksum is \w+ on rank 0 but \w+ on rank 1", result.status)

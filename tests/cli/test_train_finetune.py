@@ -1,0 +1,101 @@
+"""`fshard train --model`, on a tiny GPT-2 whose config asks for dropout."""
+
+import json
+import shutil
+import sys
+from unittest import mock
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from fshard.cli.train import dataloader
+
+from support.training import SHORT, on_pool, on_rank, plain_losses
+
+WORDS = ["<end>", *["the", "a", "rank", "shard", "step", "saves", "gathers", "loads"]]
+TEXTS = [" ".join(WORDS[1 + i * j % 8] for j in range(9 + i % 5)) for i in range(60)]
+FLAGS = [*SHORT, "--lr", 0.01, "--steps", 4]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16, "vocab_size": len(WORDS)}
+    config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    (folder / "data.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in TEXTS))
+    return folder
+
+
+def tune(folder, metrics, *words, **options):
+    data = ["--model", folder, "--data", folder / "data.jsonl"]
+    return on_pool(2, metrics, *data, *FLAGS, *words, **options)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("lora", [False, True])
+def test_losses_and_the_exported_model_are_those_of_plain_training(lora, base, tmp_path):
+    flags = ["--lora", 2, "--remat"] if lora else ["--sample", 5]
+    result = tune(base, tmp_path / "metrics", "--out", tmp_path / "out", *flags)
+    assert result.status == 0
+
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = load(base)
+    if lora:
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear")
+        model = peft.get_peft_model(model, config).eval()
+    tokens = [WORDS.index(word) for text in TEXTS for word in [*text.split(), "<end>"]]
+    corpus = dataloader.cut(torch.tensor(tokens), 16)
+    rows = [dataloader.batch_at(corpus, 6, 0, step) for step in range(1, 5)]
+    expected = plain_losses(
+        lambda x: model(x).logits, model.parameters(), rows, [5e-3, *[0.01] * 3]
+    )
+    assert result.losses == pytest.approx(expected, rel=1e-5)
+
+    out = tmp_path / "out"
+    exported = peft.PeftModel.from_pretrained(load(base), out) if lora else load(out)
+    probe = rows[0][:, :-1]
+    torch.testing.assert_close(exported(probe).logits, model(probe).logits, atol=1e-4, rtol=0)
+    assert transformers.AutoTokenizer.from_pretrained(out)("a rank")["input_ids"] == [2, 3]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flags", ["", "--lora --precision bf16"])
+def test_a_fine_tuning_with_dropout_resumes_bit_identically(flags, base, tmp_path):
+    dropping = [*flags.split(), "--dropout", 0.3]
+    whole = tune(base, tmp_path / "whole", *dropping)
+    assert whole.losses != tune(base, tmp_path / "none", *flags.split()).losses
+    for steps in (2, 4):
+        stop = ["--steps", steps, "--out", tmp_path / "out", "--resume"]
+        resumed = tune(base, tmp_path / "metrics", *dropping, *stop)
+    assert "after step 2" in resumed.output and resumed.losses == whole.losses
+
+
+def test_a_model_that_does_not_fit_is_refused(base, tmp_path):
+    metrics, other = tmp_path / "metrics", shutil.copytree(base, tmp_path / "other")
+    assert "Pass --length 16 or less" in tune(base, metrics, "--length", 17).status
+    assert "is not a folder, nor a model" in tune(base, metrics, "--model", other / "no").status
+    for path in other.glob("tokenizer*"):
+        path.unlink()
+    assert "Save the model's tokenizer" in tune(other, metrics).status
+    for config in (transformers.BertConfig(), transformers.T5Config()):
+        config.save_pretrained(other)
+        assert "not a causal language model" in tune(other, metrics).status
+
+
+def without_transformers(mesh, *words):
+    with mock.patch.dict(sys.modules, transformers=None):
+        return on_rank(mesh, *words)
+
+
+def test_a_missing_extra_is_named(base, tmp_path):
+    assert ".[hf]" in tune(base, tmp_path / "metrics", body=without_transformers).status

@@ -1,0 +1,143 @@
+"""`launch` on processes of its own. The functions live here so that the ranks can import them."""
+
+import concurrent.futures
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import fshard
+
+from support.oracle import refused
+from support.training import TORCHRUN, command
+
+
+def report(mesh, offset):
+    sockets = psutil.Process().net_connections()
+    listening = {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN}
+    part = fshard.shard(torch.arange(4.0), mesh)
+    return fshard.psum(mesh.rank + offset, mesh["shard"]).item(), part, listening
+
+
+def test_two_jobs_run_at_once_on_loopback_and_return_results_by_rank():
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        plain = threads.submit(fshard.launch, report, 10, ranks=2)
+        copies = threads.submit(fshard.launch, report, 20, axes={"replicate": 2, "shard": 1})
+    assert [(total, part.local.tolist()) for total, part, _ in plain.result()] == [
+        (21, [0, 1]),
+        (21, [2, 3]),
+    ]
+    assert [total for total, *_ in copies.result()] == [20, 21]
+    addresses = set().union(*(found for *_, found in plain.result() + copies.result()))
+    assert addresses and addresses <= {"127.0.0.1", "::1"}
+
+
+def misbehave(mesh, how, folder):
+    Path(folder, str(os.getpid())).touch()
+    fshard.psum(1, mesh)
+    if mesh.rank == 1:
+        if how == "raise":
+            raise ValueError("the second rank's own words")
+        if how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if how == "return":
+            return
+    if how == "sleep":
+        time.sleep(300)
+    fshard.psum(1, mesh)
+
+
+def survivors(folder):
+    pids = [int(name) for name in os.listdir(folder)]
+    assert len(pids) == 2
+    return [pid for pid in pids if psutil.pid_exists(pid) and not is_zombie(pid)]
+
+
+def is_zombie(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("raise", ["Rank 1 raised", "Traceback", "in misbehave", "own words"]),
+        ("kill", ["Rank 1 was killed by SIGKILL"]),
+        ("return", ["Rank 1 has returned"]),
+    ],
+)
+def test_a_rank_that_fails_is_named_and_the_others_are_ended(how, words, tmp_path):
+    with refused(*words):
+        fshard.launch(misbehave, how, tmp_path, ranks=2)
+    assert not survivors(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "blow", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)]
+)
+def test_no_rank_outlives_the_launcher(blow, tmp_path):
+    call = f"fshard.launch(misbehave, 'sleep', {str(tmp_path)!r}, ranks=2)"
+    launcher = subprocess.Popen(
+        [sys.executable, "-c", f"from test_launch import *; {call}"],
+        cwd=Path(__file__).parent,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    try:
+        until(lambda: len(os.listdir(tmp_path)) == 2)
+        launcher.send_signal(blow)
+        assert launcher.wait(120) != 0
+        until(lambda: not survivors(tmp_path))
+    finally:
+        launcher.kill()
+
+
+def until(condition):
+    for _ in range(2400):
+        if condition():
+            return
+        time.sleep(0.05)
+    pytest.fail("it never happened")
+
+
+ENDING = """
+import atexit, psutil
+threads = psutil.Process().num_threads
+atexit.register(lambda: print(f"left {threads() - before}"))
+import fshard, torch
+torch.distributed.init_process_group("gloo")
+before = threads()
+mesh = fshard.make_mesh(device="cpu")
+fshard.psum(1, mesh)
+print(f"more {threads() > before}")
+"""
+
+
+def test_no_thread_of_a_mesh_is_left_to_abort_pythons_shutdown(tmp_path):
+    (tmp_path / "job.py").write_text(ENDING)
+    status, output = command(*TORCHRUN, "--standalone", "--nproc-per-node", 2, tmp_path / "job.py")
+    assert status == 0 and output.count("more True") == output.count("left 0") == 2, output
+
+
+def test_what_cannot_be_launched_is_refused_before_any_process_starts():
+    with refused("needs 4 ranks", "has 3"):
+        fshard.launch(report, ranks=3, axes={"replicate": 2, "shard": 2})
+    with refused("ranks is 0"):
+        fshard.launch(report, ranks=0)
+    with refused("top level"):
+        fshard.launch(lambda mesh: None, ranks=2)
+
+
+def test_with_no_job_a_mesh_is_a_world_of_one():
+    mesh = fshard.make_mesh(device="cpu")
+    assert (mesh.rank, mesh.size, mesh.device.type) == (0, 1, "cpu")
+    assert fshard.gather(fshard.shard(torch.ones(3), mesh)).tolist() == [1, 1, 1]

@@ -1,0 +1,95 @@
+"""The simulated GPU has teeth: with one of the engine's safeguards removed, a step goes wrong."""
+
+import contextlib
+import threading
+from unittest import mock
+
+import optree
+import pytest
+import torch
+import torch.distributed as dist
+
+import fshard
+from fshard.distributed import eager, groups
+from fshard.distributed.transport import p2p
+from fshard.plan.passes import pipeline
+from fshard.utils import torch_compat
+
+from support.oracle import autograd, batches, close, mlp, mlp_loss, over
+from support.pool import on
+
+
+def without_stream_waits():
+    from support.simulator import streams
+
+    return mock.patch.object(streams.default, "wait_event", lambda event: None)
+
+
+def unawaited(mesh, works):
+    """Lets the messages pass, so that the other rank goes on, but shows no result."""
+    for _, work in works:
+        work.work.wait()
+
+
+REMOVALS = {
+    "nothing": contextlib.nullcontext,
+    "the wait for a collective": lambda: mock.patch.object(p2p, "await_works", unawaited),
+    "the wait for a side stream": without_stream_waits,
+    "the host's wait": lambda: mock.patch.object(pipeline, "defer_host_work", lambda p: p),
+}
+
+
+@pytest.mark.parametrize("removed", REMOVALS)
+@on("sim 2")
+def test_a_step_is_right_only_with_all_its_waits(mesh, removed):
+    params, xs, sgd = mlp(), batches(mesh), fshard.optim.sgd(1.0)
+    expected = optree.tree_map(torch.sub, params, autograd(over(mlp_loss, xs), params)[1])
+
+    def step(p, moments, x):
+        return sgd.step(p, fshard.grad(fshard.offload(fshard.fsdp(mlp_loss)))(p, x), moments)
+
+    p = fshard.to_host(fshard.shard(params, mesh))
+    with REMOVALS[removed]():
+        p, _ = fshard.jit(step, donate=(0, 1))(p, sgd.init(p), xs[mesh.rank])
+    caught = pytest.raises((AssertionError, RuntimeError), match=r"nan|RACE")
+    with contextlib.nullcontext() if removed == "nothing" else caught:
+        close(p, expected)
+
+
+@on("sim 2")
+def test_a_recording_needs_backward_kept_off_the_devices_thread(mesh):
+    def gradient(p, x):
+        with torch.autograd.set_multithreading_enabled(True):
+            return torch.func.grad(fshard.fsdp(mlp_loss))(p, x)
+
+    p, x = fshard.shard(mlp(), mesh), batches(mesh)[mesh.rank]
+    fshard.jit(gradient).plan(p, x)
+    idle = torch.autograd, "grad", torch.autograd.grad
+    with mock.patch.object(torch_compat, "backward_on_this_thread", lambda: idle):
+        threads = []
+        x = x.requires_grad_()
+        x.register_hook(lambda _: threads.append(threading.current_thread()))
+        with torch.autograd.set_multithreading_enabled(True):
+            x.sum().backward()
+        assert threads != [threading.current_thread()]
+        unrecorded = mock.patch.object(eager, "agree", side_effect=LookupError("it really ran"))
+        with unrecorded, pytest.raises(LookupError, match="really ran"):
+            fshard.jit(gradient).plan(p, x.detach())
+
+
+@on("sim 2")
+def test_it_refuses_what_a_gpu_and_nccl_refuse(mesh):
+    from support.simulator import streams
+
+    x, group = torch.ones(2, device=mesh.device), groups.process_group(mesh)
+    with pytest.raises(RuntimeError, match="same device"):
+        x + torch.ones(2)
+    with pytest.raises(TypeError, match="not supported"):
+        dist.all_reduce(x.to(torch.uint16), group=group)
+    with pytest.raises(AssertionError, match="first call"):
+        dist.isend(x, 1 - mesh.rank, group=dist.new_group(backend="nccl"))
+    pinned = torch.ones(2).pin_memory()
+    x.copy_(pinned, non_blocking=True)
+    pinned.zero_()
+    with pytest.raises(RuntimeError, match="RACE"):
+        streams.synchronize()

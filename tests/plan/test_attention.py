@@ -1,0 +1,226 @@
+"""Under `jit`, a mask that is only causal or full costs no more than it does in plain PyTorch."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+
+import fshard
+from fshard.plan.trace import masks
+
+from support.attention_calls import AttentionCalls
+from support.oracle import autograd, close, planned, randn
+from support.pool import on, on_both
+
+SIZE = {"vocab_size": 23, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+SIZE |= {"num_attention_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+MODELS = {
+    "llama": {"num_key_value_heads": 2},
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 4},
+    "mistral": {"num_key_value_heads": 2, "sliding_window": 4},
+    "gpt2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
+    "bert": {"attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0},
+}
+
+
+def build(kind, device):
+    config = hf.AutoConfig.for_model(kind, **SIZE, **MODELS[kind])
+    automatic = hf.AutoModelForMaskedLM if kind == "bert" else hf.AutoModelForCausalLM
+    return automatic.from_config(config).double().to(device)
+
+
+def batch_of(kind, seed, device, length=6):
+    ids = torch.randint(3, 23, (2, length), generator=torch.Generator().manual_seed(seed))
+    mask, places = torch.ones_like(ids), torch.arange(length).repeat(2, 1)
+    mask[1, : 2 * (kind == "padded")] = 0
+    places[1] %= 4 if kind == "packed" else length
+    extra = {"attention_mask": mask} if kind in ("ones", "padded") else {"position_ids": places}
+    batch = {"input_ids": ids, "labels": ids.masked_fill(mask == 0, -100)}
+    return {name: x.to(device) for name, x in (batch if kind == "bare" else batch | extra).items()}
+
+
+def plain(model, batches):
+    """The gradient of the mean loss, and the kernels of each batch."""
+    model.zero_grad()
+    calls = []
+    for batch in batches:
+        with AttentionCalls() as seen:
+            (model(**batch, use_cache=False).loss / len(batches)).backward()
+        calls.append(seen.calls)
+    return {name: x.grad.clone() for name, x in model.named_parameters()}, calls
+
+
+def functional(model, mesh, **options):
+    apply, params, _, buffers = fshard.from_module(model, **options)
+    loss = fshard.fsdp(lambda p, batch: apply(p, buffers, **batch, use_cache=False)[0].loss)
+    return loss, fshard.shard(params, mesh)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@on_both(2)
+def test_one_plan_gives_each_batch_the_kernel_that_plain_pytorch_does(mesh, kind):
+    model = build(kind, mesh.device)
+    loss, params = functional(model, mesh)
+    step = fshard.jit(fshard.grad(loss))
+    families = [["bare"], ["ones", "padded"], ["unpacked", "packed"]]
+    for family in families if kind == "llama" else families[1:2]:
+        plans = set()
+        for turn in range(3):  # Ranks differ in every call, and each takes both branches.
+            kinds = [family[(turn + rank) % len(family)] for rank in range(mesh.size)]
+            batches = [batch_of(k, turn + r, mesh.device) for r, k in enumerate(kinds)]
+            expected, calls = plain(model, batches)
+            plans.add(id(step.plan(params, batches[mesh.rank])))
+            with AttentionCalls() as seen:
+                grads = step(params, batches[mesh.rank])
+            close(grads, expected, 1e-6)
+            assert seen.calls == calls[mesh.rank]
+            assert len(seen.calls) == 4 or mesh.device.type == "cuda"  # There, float64 is unfused.
+        assert len(plans) == 1
+
+
+def checkpointed(model, mesh):
+    model.train().gradient_checkpointing_enable()
+    return functional(model, mesh)
+
+
+WAYS = {
+    "remat": lambda model, mesh: functional(model, mesh, remat=[type(model.model.layers[0])]),
+    "checkpoint": checkpointed,
+}
+
+
+@pytest.mark.parametrize(
+    "way",
+    [*WAYS, "torch.func", "dynamic", "accumulate", pytest.param("compile", marks=pytest.mark.long)],
+)
+@on_both(1)
+def test_the_choice_composes_with_every_transform(mesh, way):
+    model = build("llama", mesh.device)
+    loss, params = WAYS.get(way, functional)(model, mesh)
+    gradient = (torch.func.grad if way == "torch.func" else fshard.grad)(loss)
+    if way == "accumulate":
+        gradient = lambda *args: fshard.accumulate(loss, 2)(*args)[1]  # noqa: E731
+    dynamic = (lambda path, x: [1]) if way == "dynamic" else None
+    step = fshard.jit(gradient, dynamic=dynamic, compile=way == "compile")
+    for kind, length in (("ones", 6), ("padded", 7 if dynamic else 6)):
+        batch = batch_of(kind, length, mesh.device, length)
+        rows = [{name: x[i : i + 1] for name, x in batch.items()} for i in range(2)]
+        close(step(params, batch), plain(model, rows if way == "accumulate" else [batch])[0], 1e-6)
+        if mesh.device.type == "cpu" and way != "compile":
+            with AttentionCalls() as seen:
+                step(params, batch)
+            assert seen.calls[-1][1:] == ((False, True, 2) if kind == "ones" else (True, False, 4))
+
+
+@on(1)
+def test_a_mask_is_examined_once_a_call_and_not_at_all_if_it_is_a_constant(mesh):
+    loss, params = functional(build("llama", mesh.device), mesh)
+    step = fshard.jit(fshard.grad(loss))
+    for kind, count in (("bare", 0), ("ones", 1)):
+        step(params, batch := batch_of(kind, 0, mesh.device))
+        with mock.patch.object(masks, "_classify", wraps=masks._classify) as classify:
+            step(params, batch)
+        assert classify.call_count == count
+
+
+def attend(qkv, mask, **options):
+    return F.scaled_dot_product_attention(*qkv, mask, **options).sin().sum()
+
+
+def lower(rows, columns, diagonal=0):
+    return torch.arange(rows)[:, None] + diagonal >= torch.arange(columns)
+
+
+MASKS = {
+    "causal": (lambda: lower(7, 7), (False, True)),
+    "full": (lambda: lower(7, 7, 7).expand(2, 1, 7, 7), (False, False)),
+    "full keys": (lambda: lower(1, 7, 7)[None, None], (False, False)),
+    "first key": (lambda: lower(1, 7), (True, False)),
+    "one more": (lambda: lower(7, 7, 1), (True, False)),
+    "window": (lambda: lower(7, 7) & ~lower(7, 7, -6), (True, False)),
+    "one head": (lambda: torch.stack([lower(7, 7), lower(7, 7, 1)])[None], (True, False)),
+    "written": (
+        lambda: lower(7, 7).index_fill_(0, torch.arange(6, 7), True).tril_(),
+        (False, True),
+    ),
+    "not square": (lambda: lower(7, 9), (True, False)),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("constant", [False, True])
+def test_only_masks_that_are_exactly_causal_or_full_are_dropped(name, constant, monkeypatch):
+    monkeypatch.setattr(masks, "_BLOCK", 20)
+    make, flags = MASKS[name]
+    qkv = [randn(2, 2, n, 4, seed=i) for i, n in enumerate([7, *[make().shape[-1]] * 2])]
+    step = fshard.jit(fshard.grad(lambda qkv, mask: attend(qkv, make() if constant else mask)))
+    close(step(qkv, make()), autograd(lambda qkv: attend(qkv, make()), qkv)[1])
+    with AttentionCalls() as seen:
+        step(qkv, make())
+    assert [call[1:3] for call in seen.calls] == [flags] * 2
+
+
+def test_a_mask_that_changes_between_layers_is_examined_again():
+    def twice(qkv, given):
+        mask = given.clone()
+        first = attend(qkv, mask)
+        mask[3, 1] = False
+        return first, attend(qkv, mask)
+
+    qkv = [randn(1, 2, 5, 4, seed=i) for i in range(3)]
+    close(fshard.jit(twice)(qkv, lower(5, 5)), twice(qkv, lower(5, 5)))
+
+
+def test_dropout_and_batched_cotangents_take_the_branch_that_forward_took():
+    def rows(qkv, mask, dropout_p):
+        return F.scaled_dot_product_attention(*qkv, mask, dropout_p).sum((0, 1, 3))
+
+    qkv = [randn(1, 2, 5, 4, seed=i) for i in range(3)]
+    dropping = fshard.grad(fshard.remat(functools.partial(attend, dropout_p=0.5)))
+    for f in (dropping, lambda qkv, mask: torch.func.jacrev(rows)(qkv, mask, 0.5)):
+        step = fshard.jit(f)
+        for diagonal in (0, 1, 5):
+            results = []
+            for mode in (f, step):
+                torch.manual_seed(0)
+                results.append([mode(qkv, lower(5, 5, diagonal)), torch.rand(())])
+            close(*results)
+
+
+@pytest.mark.parametrize("meddling", ["none", "write", "source", "no_grad", "hook"])
+def test_heads_are_grouped_only_if_they_are_still_plain_repeats(meddling):
+    def repeated(x):
+        source = x * 2
+        with torch.set_grad_enabled(meddling != "no_grad"):
+            heads = source[:, :, None].expand(1, 2, 3, 5, 4).reshape(1, 6, 5, 4)
+        if meddling == "write":
+            heads[:, 1] += 1
+        elif meddling == "source":
+            source += 1
+        elif meddling == "hook":
+            heads.register_hook(torch.sign)
+        return heads
+
+    def loss(qkv):
+        return attend([qkv[0], *map(repeated, qkv[1:])], lower(5, 5))
+
+    qkv = [randn(1, heads, 5, 4, seed=i) for i, heads in enumerate([6, 2, 2])]
+    step = fshard.jit(fshard.value_and_grad(loss))
+    close(step(qkv), autograd(loss, qkv))
+    with AttentionCalls() as seen:
+        step(qkv)
+    assert {call.key_heads for call in seen.calls} == {2 if meddling == "none" else 6}
+
+
+def test_a_plans_figures_count_one_branch():
+    def plan_of(dtype):
+        qkv = planned([torch.empty(1, 2, 64, 8) for _ in range(3)])
+        step = fshard.jit(fshard.grad(fshard.fsdp(lambda qkv, m: attend(qkv, m.to(dtype)))))
+        return step.plan(qkv, lower(64, 64))
+
+    choosing, additive = plan_of(torch.bool), plan_of(torch.float32)
+    assert sum(s.flops for s in choosing._steps) == sum(s.flops for s in additive._steps) > 0
+    assert choosing.peak_bytes == pytest.approx(additive.peak_bytes, rel=0.1)

@@ -1,0 +1,38 @@
+"""Runs the Python blocks of each page, joined, on two ranks."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+
+from support.pool import on_both
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+@on_both(2, quick=2)
+def test_the_code_on_a_page_runs(mesh, page, tmp_path):
+    scope = {"mesh": mesh, "__name__": "page"}
+    with contextlib.chdir(tmp_path):
+        exec(compile("\n".join(blocks(page)), str(page), "exec"), scope)
+        if "main" in scope:
+            scope["main"](mesh)
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    linked = {
+        page: {
+            (page.parent / target).resolve()
+            for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+        }
+        for page in PAGES
+    }
+    assert [path for paths in linked.values() for path in paths if not path.exists()] == []
+    assert set(PAGES[1:]) <= linked[PAGES[0]]

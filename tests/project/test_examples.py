@@ -1,0 +1,67 @@
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from support.pool import on_both
+
+FOLDER = str(Path(__file__).parents[2] / "examples")
+
+
+def example(name):
+    sys.path.insert(0, FOLDER)
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.path.remove(FOLDER)
+
+
+@pytest.mark.parametrize("name", ["functional_loop", "lora", "maml"])
+@on_both(2)
+def test_training_examples_learn(mesh, name):
+    losses = example(name).main(mesh)
+    assert sum(losses[-5:]) < 0.5 * sum(losses[:5])
+
+
+@on_both(3)
+def test_per_sample_clipping_equals_a_loop_over_samples(mesh):
+    module = example("per_sample_clipping")
+    weights, xs, labels = module.problem()
+    leaves = [x.requires_grad_() for x in weights.values()]
+    expected, norms = {name: torch.zeros_like(x) for name, x in weights.items()}, []
+    for x, label in zip(xs, labels, strict=True):
+        module.loss(weights, x, label).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(leaves, module.MAX_NORM))
+        for name, weight in weights.items():
+            expected[name] += weight.grad / len(xs)
+            weight.grad = None
+    assert max(norms) > module.MAX_NORM
+    assert_close(module.main(mesh), expected, check_device=False)
+
+
+@on_both(3)
+def test_power_iteration_finds_the_dense_hessians_eigenvalue(mesh):
+    module = example("hessian_eigenvalue")
+    weights, x, y = module.problem()
+
+    def flat_loss(flat):
+        return module.loss({"hidden": flat[:35].view(5, 7), "out": flat[35:, None]}, x, y)
+
+    flat = torch.cat([weights["hidden"].flatten(), weights["out"].flatten()])
+    eigenvalues = torch.linalg.eigvalsh(torch.autograd.functional.hessian(flat_loss, flat))
+    assert module.main(mesh) == pytest.approx(max(eigenvalues.tolist(), key=abs), rel=1e-3)
+
+
+@on_both(2)
+def test_the_schedule_pass_starts_gathers_earlier_and_changes_no_gradient(mesh):
+    def most_in_flight(plan):
+        gathers = [c for c in plan.collectives if c.kind == "all_gather"]
+        return max(sum(c.start <= at.start < c.wait for c in gathers) for at in gathers)
+
+    (before, expected), (after, got) = example("schedule_pass").main(mesh)
+    assert (most_in_flight(before), most_in_flight(after)) == (1, 3)
+    assert after.peak_bytes > before.peak_bytes
+    assert_close(got, expected, rtol=0, atol=0)

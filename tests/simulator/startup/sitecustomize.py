@@ -1,7 +1,0 @@
-"""Python imports this as it starts, so spawned ranks get the simulator too."""
-
-import os
-
-import simulator
-
-simulator.install(int(os.environ["SIMULATED_GPUS"]))
