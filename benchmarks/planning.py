@@ -25,7 +25,7 @@ from fshard.cli import llama
 from fshard.cli.main import main
 from fshard.plan.report.text import size
 from fshard.sharding import pytree
-from fshard.sharding.sharded import stored
+from fshard.sharding.sharded import local_tensor
 
 TOLERANCE = 0.1
 
@@ -64,7 +64,7 @@ def planned_and_measured(mesh, name):
     data = [torch.randint(config.vocabulary, batch) for _ in range(2)]
     arguments = params, adamw.init(params), *data
     planned = step.plan(*arguments).peak_bytes
-    resident = sum(stored(x).nbytes for x in pytree.leaves(arguments))
+    resident = sum(local_tensor(x).nbytes for x in pytree.leaves(arguments))
     # The first call, so that a buffer which later calls reuse would be seen too.
     return planned, resident + gauges.allocated(lambda: step(*arguments))
 

@@ -22,13 +22,13 @@ from benchmarks.planning import LLAMAS, llama_config
 from fshard import Mesh
 from fshard.cli.plan import models as plan_models
 from fshard.cli.plan.step import Workload
-from fshard.core.comm_op import Move
+from fshard.core.comm_op import CommOp
 from fshard.distributed import links, transport
 from fshard.distributed.consistency import agree
 from fshard.distributed.transport import c10d
 from fshard.plan.ir.graph import Start
 
-Moves = list[tuple[Move, list[torch.Tensor]]]
+Moves = list[tuple[CommOp, list[torch.Tensor]]]
 ROUNDS = 15
 
 

@@ -24,7 +24,7 @@ import fshard
 from benchmarks import gauges, report
 from benchmarks.contestants import CONTESTANTS, PRECISIONS, usual
 from benchmarks.workloads import MODELS, WORKLOADS, batch
-from fshard.distributed.consistency import share
+from fshard.distributed.consistency import all_gather_json
 
 WARM_UP = 2
 STEPS_A_TURN = {"small": 5, "wide": 1, "long": 1, "large": 5}
@@ -73,7 +73,7 @@ def compete(mesh, name, model, workload, precision, turns):
         if mesh.rank == 0:
             turns.send(answer)
         # On the CPU: a collective would spin on a GPU during the other contestants' turns.
-        steps = share(mesh, turns.recv() if mesh.rank == 0 else None)[0]
+        steps = all_gather_json(mesh, turns.recv() if mesh.rank == 0 else None)[0]
         if not steps:
             break
         if crowded:

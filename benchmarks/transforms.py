@@ -50,7 +50,7 @@ def recomputation(mesh):
 
 
 def on_the_wire(step, kind, *args):
-    """The bytes of whole tensors in the moves of one kind that a step hands to the wire."""
+    """The bytes of full tensors in the collectives of one kind that a step hands to the wire."""
     sizes, start = [], transport.start
 
     def noting(move, xs):

@@ -1,6 +1,6 @@
 """MAML: learns sharded weights from which one gradient step fits a new task.
 
-Each rank draws its own task. The inner step happens inside `fsdp`, on whole weights, so it stays
+Each rank draws its own task. The inner step happens inside `fsdp`, on full weights, so it stays
 private to the rank. The outer gradient goes through that step and is averaged over ranks.
 """
 

@@ -1,6 +1,6 @@
 """Clips each sample's gradient before averaging, as DP-SGD does before it adds noise.
 
-Samples belong to one rank, so the per-sample work goes inside `fsdp`, on whole weights. `scatter`
+Samples belong to one rank, so the per-sample work goes inside `fsdp`, on full weights. `scatter`
 then takes the mean over ranks and shards it.
 """
 

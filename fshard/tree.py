@@ -10,9 +10,9 @@ from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
 from fshard.sharding import pytree
 from fshard.sharding.collectives import psum
-from fshard.sharding.gather import from_local, is_sharded, local_parts, refuse_mixture
+from fshard.sharding.gather import check_not_mixed, from_local, is_sharded, local_shards
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, is_array, refuse_unlike
+from fshard.sharding.sharded import Sharded, check_alike, is_array
 from fshard.utils import dispatch, torch_compat
 from fshard.utils.errors import FshardError, leaf
 
@@ -20,9 +20,9 @@ __all__ = ["map", "norm", "vdot"]
 
 
 def map(fn: Callable[..., Any], tree: Tree, /, *trees: Tree) -> Tree:
-    """Applies an elementwise `fn` to matching leaves, giving it the local part of a `Sharded` one.
+    """Applies an elementwise `fn` to matching leaves, giving it the local shard of a `Sharded` one.
 
-    A `Sharded` leaf can be matched with others cut the same way, with scalars and with Python
+    A `Sharded` leaf can be matched with others sharded the same way, with scalars and with Python
     values. If `fn` draws random numbers, all replicas get the first one's result.
     """
     first, structure = pytree.flatten(tree)
@@ -31,7 +31,7 @@ def map(fn: Callable[..., Any], tree: Tree, /, *trees: Tree) -> Tree:
         for number, other in enumerate(trees, 2)
     ]
     rows = zip(*columns, strict=True)
-    parts = zip(*(local_parts(column) for column in columns), strict=True)
+    parts = zip(*(local_shards(column) for column in columns), strict=True)
     return structure.unflatten(
         [_map_one(fn, *one) for one in zip(pytree.paths(structure), rows, parts, strict=True)]
     )
@@ -43,10 +43,10 @@ def _map_one(fn: Callable[..., Any], path: str, row: Sequence[Any], parts: Seque
         return fn(*parts)
     for other in row:
         if is_sharded(other) or (isinstance(other, Tensor) and other.ndim):
-            refuse_unlike(path, like, other, broadcast=True)
+            check_alike(path, like, other, broadcast=True)
     replicas = like.layout.replicas
     result, drew = _watching_draws(fn, parts) if replicas.size > 1 else (fn(*parts), False)
-    host_memory.release(*(x.stored for x in row if is_sharded(x) and x.layout.rest))
+    host_memory.release(*(x.local_tensor for x in row if is_sharded(x) and x.layout.offload))
 
     def wrap(x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -77,17 +77,17 @@ def vdot(a: Tree, b: Tree) -> Tensor:
     lefts, structure = pytree.flatten(a)
     rights = pytree.flatten_like(b, structure, "The second tree", "the first")
     paths = pytree.paths(structure)
-    refuse_mixture(list(zip(paths, lefts, strict=True)), "A reduction")
-    xs = local_parts(lefts)
-    ys = xs if a is b else local_parts(rights)
+    check_not_mixed(list(zip(paths, lefts, strict=True)), "A reduction")
+    xs = local_shards(lefts)
+    ys = xs if a is b else local_shards(rights)
     terms: dict[tuple[Mesh | None, torch.device], Tensor] = {}
     for path, left, right, x, y in zip(paths, lefts, rights, xs, ys, strict=True):
         if not is_array(left):
             raise FshardError(f"Cannot reduce {leaf(path)}, which is {left!r}. Pass only tensors.")
-        refuse_unlike(path, left, right)
+        check_alike(path, left, right)
         term, group = _dot(x, y), None
         if isinstance(left, Sharded):
-            host_memory.release(*(z.stored for z in (left, right) if z.layout.rest))
+            host_memory.release(*(z.local_tensor for z in (left, right) if z.layout.offload))
             group = left.layout.shards
         key = group, term.device
         terms[key] = terms[key] + term if key in terms else term

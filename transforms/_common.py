@@ -58,7 +58,7 @@ def map_arguments(
 
 
 @contextlib.contextmanager
-def holding_value(variable: ContextVar[Any], value: object) -> Iterator[None]:
+def set_context_var(variable: ContextVar[Any], value: object) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -82,7 +82,7 @@ def pull_back(
         cotangent = torch.ones_like(loss) if seed is None else seed.to(loss.dtype)
         return loss, aux, list(pull(cotangent, create_graph=nested))
 
-    with torch.inference_mode(False), torch.enable_grad(), holding_value(_differentiating, True):
+    with torch.inference_mode(False), torch.enable_grad(), set_context_var(_differentiating, True):
         inputs = [x.view_as(x) if nested and x.requires_grad else _fresh_leaf(x) for x in xs]
         # What backward runs again, such as `remat`, must see our context variables.
         with torch.autograd.set_multithreading_enabled(False):

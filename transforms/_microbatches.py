@@ -55,7 +55,7 @@ def scales(pieces: Sequence[Tree], weight: Weight | None, mesh: Mesh | None) -> 
         invalid = (~(weights >= 0) | weights.isinf()).any().to(mean.dtype)
         both = torch.stack([mean, invalid])
         mean, invalid = (both if mesh is None else pmean(both, mesh)).unbind()
-        effect(_refuse_invalid, torch_compat.layers(invalid)[-1])
+        effect(_check_weights, torch_compat.layers(invalid)[-1])
     return list((weights / torch.where(mean > 0, mean, 1)).unbind())
 
 
@@ -69,7 +69,7 @@ def _scalar(weight: Any, device: torch.device) -> Tensor:
     return weight.detach().reshape(()).to(device, torch.float64)
 
 
-def _refuse_invalid(invalid: Tensor) -> None:
+def _check_weights(invalid: Tensor) -> None:
     with torch_compat.no_transforms():
         if invalid.any():
             raise FshardError(
@@ -78,17 +78,17 @@ def _refuse_invalid(invalid: Tensor) -> None:
             )
 
 
-def mute(x: Tensor, alive: Tensor | None) -> Tensor:
+def mask_nonfinite(x: Tensor, alive: Tensor | None) -> Tensor:
     """Unless `alive`, zero in place of what is not finite: a mean over no tokens is 0 / 0."""
     return x if alive is None else torch.where(alive, x, x.nan_to_num(0, 0, 0))
 
 
-def silencer(alive: Tensor) -> Callable[[Tensor], Tensor]:
+def mask_grad(alive: Tensor) -> Callable[[Tensor], Tensor]:
     """An identity that mutes its gradient, before a reduction can spread it to other ranks."""
-    return lambda x: _Muted.apply(x, alive) if x.is_floating_point() else x
+    return lambda x: _MaskGrad.apply(x, alive) if x.is_floating_point() else x
 
 
-class _Muted(torch.autograd.Function):
+class _MaskGrad(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -102,7 +102,7 @@ class _Muted(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        return mute(cotangent, ctx.saved_tensors[0]), None
+        return mask_nonfinite(cotangent, ctx.saved_tensors[0]), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:

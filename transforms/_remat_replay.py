@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fshard.sharding import pytree
 from fshard.sharding.gather import before_use
-from fshard.sharding.sharded import is_array, stored
-from fshard.transforms._common import holding_value
+from fshard.sharding.sharded import is_array, local_tensor
+from fshard.transforms._common import set_context_var
 from fshard.utils import dispatch, torch_compat
 from fshard.utils.errors import FshardError
 from fshard.utils.rng_state import generator_states, set_generators
@@ -71,7 +71,7 @@ class Replay:
             _restore(self._overwritten)
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            stack.enter_context(holding_value(before_use, self._before_use))
+            stack.enter_context(set_context_var(before_use, self._before_use))
             stack.enter_context(_logging_writes(undo))
             yield
 
@@ -112,7 +112,9 @@ def _restore(log: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 def _traces(result: Any) -> list[Tensor]:
     """A few numbers for each tensor in `result`, that almost any change to it would move."""
-    tensors = [torch_compat.layers(stored(x))[-1] for x in pytree.leaves(result) if is_array(x)]
+    tensors = [
+        torch_compat.layers(local_tensor(x))[-1] for x in pytree.leaves(result) if is_array(x)
+    ]
     with torch_compat.no_transforms(), torch.no_grad():
         flats = [x.reshape(-1) for x in tensors if x.is_floating_point() and x.numel()]
         return [torch.cat([x[:: len(x) // 61 + 1], x.abs().mean()[None]]) for x in flats]

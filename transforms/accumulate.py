@@ -10,12 +10,12 @@ from fshard.core.trace_state import recorder
 from fshard.distributed import host_memory
 from fshard.sharding.autograd import apply, is_traced
 from fshard.sharding.collectives import pmean
-from fshard.sharding.gather import before_use, put_to_rest
+from fshard.sharding.gather import before_use, offload_shards
 from fshard.sharding.primitives import Scatter
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, holding, stored
-from fshard.transforms._common import holding_value, is_differentiating, named_after
-from fshard.transforms._microbatches import Weight, mute, scales, silencer, split
+from fshard.sharding.sharded import Sharded, local_tensor, with_local
+from fshard.transforms._common import is_differentiating, named_after, set_context_var
+from fshard.transforms._microbatches import Weight, mask_grad, mask_nonfinite, scales, split
 from fshard.transforms.grad import differentiable_leaves, gradients, mesh_of, zeros_like
 from fshard.utils.errors import FshardError
 
@@ -32,7 +32,7 @@ def accumulate(
 
     The result is the mean over microbatches and ranks, weighted by `weight(microbatch)`, such as
     its count of tokens. Without `weight`, ranks count equally and a microbatch by its rows.
-    `reduce="once"` keeps whole gradients until the last microbatch, and then reduces them.
+    `reduce="once"` keeps full gradients until the last microbatch, and then reduces them.
     `aux` is a tuple with one entry per microbatch.
     """
     if type(microbatches) is not int or microbatches < 1:
@@ -53,13 +53,13 @@ def accumulate(
             alive = None if weight is None else factor > 0
 
             def loss(*xs: Tensor) -> Any:
-                with holding_value(before_use, None if alive is None else silencer(alive)):
+                with set_context_var(before_use, None if alive is None else mask_grad(alive)):
                     return f(structure.unflatten(sums.parameters(xs)), piece, *args, **kwargs)
 
             value, aux, grads = gradients(loss, sums.inputs(), has_aux, factor)
             sums.add(grads, alive)
             value = value.to(torch.promote_types(value.dtype, torch.float32))
-            return mute(value, alive) * factor.to(value.dtype), aux
+            return mask_nonfinite(value, alive) * factor.to(value.dtype), aux
 
         rows, active = list(zip(pieces, factors, strict=True)), recorder.get()
         repeats = active is not None and sums.in_place and microbatches > 1
@@ -77,13 +77,13 @@ def accumulate(
 class _Sums:
     """The running sums of one call's gradients, in the stored dtype.
 
-    To reduce once, each sharded leaf is given a tap: an input of the whole shape that takes the
+    To reduce once, each sharded leaf is given a tap: an input of the global shape that takes the
     gradient of its gathered tensor. What does not come through a gather is reduced as it comes.
     """
 
     def __init__(self, leaves: Sequence[Any], *, once: bool, count: int) -> None:
         self._leaves, self._count = leaves, count
-        self.in_place = not is_differentiating() and not is_traced(list(map(stored, leaves)))
+        self.in_place = not is_differentiating() and not is_traced(list(map(local_tensor, leaves)))
         # A tap would hide the parameters from an outer derivative.
         tapped = once and self.in_place
         self._tapped = [i for i, x in enumerate(leaves) if tapped and isinstance(x, Sharded)]
@@ -95,12 +95,12 @@ class _Sums:
 
     def inputs(self) -> list[Tensor]:
         return [
-            *map(stored, self._leaves),
-            *(self._whole(i, ()).expand(self._leaves[i].shape) for i in self._tapped),
+            *map(local_tensor, self._leaves),
+            *(self._full(i, ()).expand(self._leaves[i].shape) for i in self._tapped),
         ]
 
     def parameters(self, xs: Sequence[Tensor]) -> list[Any]:
-        found = list(map(holding, self._leaves, xs))
+        found = list(map(with_local, self._leaves, xs))
         for i, tap in zip(self._tapped, xs[len(found) :], strict=True):
             found[i] = Sharded(xs[i], self._leaves[i].layout, tap)
         return found
@@ -110,7 +110,7 @@ class _Sums:
             if grad is None:
                 continue
             if i < len(self._leaves) and isinstance(self._leaves[i], Tensor):
-                grad = mute(grad, alive)
+                grad = mask_nonfinite(grad, alive)
             self._used.add(i)
             if not self.in_place:
                 self._totals[i] = self._totals[i] + grad if i in self._totals else grad
@@ -129,11 +129,11 @@ class _Sums:
             if j in self._used or recorder.get() is None
         }
         layouts = [self._leaves[i].layout for i in taps]
-        parts = put_to_rest(layouts, apply(Scatter, layouts, list(taps.values())))
+        parts = offload_shards(layouts, apply(Scatter, layouts, list(taps.values())))
         for i, part in zip(taps, parts, strict=True):
-            totals[i] = totals[i].add_(part.stored) if i in totals else part.stored
+            totals[i] = totals[i].add_(part.local_tensor) if i in totals else part.local_tensor
         return [
-            holding(x, self._divided(totals[i])) if i in totals else zeros_like(x)
+            with_local(x, self._divided(totals[i])) if i in totals else zeros_like(x)
             for i, x in enumerate(self._leaves)
         ]
 
@@ -145,10 +145,10 @@ class _Sums:
 
     def _zeros(self, i: int) -> Tensor:
         if i < len(self._leaves):
-            return stored(zeros_like(self._leaves[i]))
+            return local_tensor(zeros_like(self._leaves[i]))
         i = self._tapped[i - len(self._leaves)]
-        return self._whole(i, self._leaves[i].shape)
+        return self._full(i, self._leaves[i].shape)
 
-    def _whole(self, i: int, shape: Sequence[int]) -> Tensor:
+    def _full(self, i: int, shape: Sequence[int]) -> Tensor:
         x = self._leaves[i]
         return torch.zeros(shape, dtype=x.dtype, device=x.layout.mesh.device)

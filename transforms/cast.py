@@ -37,7 +37,9 @@ def cast(
         if not is_array(x) or not x.dtype.is_floating_point or (keep is not None and keep(path)):
             return x
         return (
-            x.to(dtype) if isinstance(x, Tensor) else Sharded(x.stored.to(dtype), x.layout, x.tap)
+            x.to(dtype)
+            if isinstance(x, Tensor)
+            else Sharded(x.local_tensor.to(dtype), x.layout, x.tap)
         )
 
     def convert_all(tree: Tree) -> Tree:

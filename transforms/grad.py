@@ -10,9 +10,9 @@ from fshard.core.mesh import Mesh
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_inexact
 from fshard.sharding.collectives import pmean
-from fshard.sharding.gather import put_to_rest
+from fshard.sharding.gather import offload_shards
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, holding, is_array, stored
+from fshard.sharding.sharded import Sharded, is_array, local_tensor, with_local
 from fshard.transforms._common import named_after, positions, pull_back
 from fshard.utils.errors import FshardError, leaf
 
@@ -56,13 +56,13 @@ def _differentiate(
     leaves, structure = differentiable_leaves(wanted)
 
     def at(*xs: Tensor) -> Any:
-        tree = structure.unflatten(map(holding, leaves, xs))
+        tree = structure.unflatten(map(with_local, leaves, xs))
         swaps = dict(zip(chosen, [tree] if isinstance(argnums, int) else tree, strict=True))
         return f(*(swaps.get(i, x) for i, x in enumerate(args)), **kwargs)
 
-    loss, aux, grads = gradients(at, [stored(x) for x in leaves], has_aux)
+    loss, aux, grads = gradients(at, [local_tensor(x) for x in leaves], has_aux)
     filled = [
-        zeros_like(x) if g is None else holding(x, g) for x, g in zip(leaves, grads, strict=True)
+        zeros_like(x) if g is None else with_local(x, g) for x, g in zip(leaves, grads, strict=True)
     ]
     return loss, aux, structure.unflatten(filled), mesh_of(leaves)
 
@@ -76,10 +76,14 @@ def gradients(
     def flat(*inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
         loss, aux = _loss_and_aux(f(*inputs), has_aux)
         kept.append(aux)
-        return loss, [stored(x) for x in pytree.leaves(aux) if is_array(x)]
+        return loss, [local_tensor(x) for x in pytree.leaves(aux) if is_array(x)]
 
     loss, tensors, grads = pull_back(flat, xs, seed)
-    return loss, pytree.replace(kept.pop(), is_array, lambda old: map(holding, old, tensors)), grads
+    return (
+        loss,
+        pytree.replace(kept.pop(), is_array, lambda old: map(with_local, old, tensors)),
+        grads,
+    )
 
 
 def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Tensor, Tree]:
@@ -100,7 +104,7 @@ def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Tensor, Tree]:
 def differentiable_leaves(tree: Tree) -> tuple[list[Any], pytree.Structure]:
     leaves, structure = pytree.flatten(tree)
     for i, x in enumerate(leaves):
-        if not is_array(x) or not is_inexact(stored(x)):
+        if not is_array(x) or not is_inexact(local_tensor(x)):
             found = x.dtype if is_array(x) else type(x).__name__
             raise FshardError(
                 f"Cannot differentiate with respect to {leaf(pytree.paths(structure)[i])}, which "
@@ -110,17 +114,17 @@ def differentiable_leaves(tree: Tree) -> tuple[list[Any], pytree.Structure]:
 
 
 def zeros_like(x: Tensor | Sharded) -> Tensor | Sharded:
-    """Zeros with the layout of `x`, resting where it does."""
-    zeros = torch.zeros_like(stored(x))
-    return put_to_rest([x.layout], [zeros])[0] if isinstance(x, Sharded) else zeros
+    """Zeros with the layout of `x`, offloaded as it is."""
+    zeros = torch.zeros_like(local_tensor(x))
+    return offload_shards([x.layout], [zeros])[0] if isinstance(x, Sharded) else zeros
 
 
 def mesh_of(leaves: Sequence[Any]) -> Mesh | None:
     """The smallest mesh that holds every `Sharded` leaf."""
     meshes = list(dict.fromkeys(x.layout.mesh for x in leaves if isinstance(x, Sharded)))
-    if len({mesh.job for mesh in meshes}) > 1:
+    if len({mesh.world for mesh in meshes}) > 1:
         raise FshardError(
             "The parameters were sharded over meshes from different calls of make_mesh. "
             "Shard them all with one mesh."
         )
-    return meshes[0].job.mesh(frozenset().union(*(m.names for m in meshes))) if meshes else None
+    return meshes[0].world.mesh(frozenset().union(*(m.names for m in meshes))) if meshes else None

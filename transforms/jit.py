@@ -13,14 +13,14 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from fshard.core.mesh import Job, Mesh
+from fshard.core.mesh import Mesh, World
 from fshard.core.trace_state import recorder
 from fshard.distributed import transport
-from fshard.distributed.consistency import Fact, agree, digest, report_failure
+from fshard.distributed.consistency import Fingerprint, agree, digest, report_failure
 from fshard.distributed.eager import REMEDY
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.passes.pipeline import arrange
-from fshard.plan.report.plan import Plan, facts, meshes, summarize
+from fshard.plan.passes.pipeline import run_passes
+from fshard.plan.report.plan import Plan, fingerprints, meshes, summarize
 from fshard.plan.runtime import executor
 from fshard.plan.schedule import Schedule
 from fshard.plan.trace import mutation_checks
@@ -38,7 +38,7 @@ _Key = tuple[Any, ...]
 MOST_PLANS = 64
 """How many plans one function keeps. The least recently used goes first."""
 _WARN_AT = 4
-"""How many forms one argument may take before its changes are pointed out."""
+"""How many signatures one argument may take before its changes are pointed out."""
 
 
 @contextlib.contextmanager
@@ -58,9 +58,9 @@ class _Planned:
     recording: Recording
     plan: Plan
     executable: executor.Executable
-    jobs: dict[Job, None]
+    worlds: dict[World, None]
     meshes: tuple[Mesh, ...]
-    facts: list[Fact]
+    fingerprints: list[Fingerprint]
     digest: bytes
     donated: tuple[int, ...]
     changed: frozenset[int]
@@ -88,48 +88,53 @@ class Jitted(Generic[P, R]):
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan for these arguments. Nothing runs, and no other rank takes part."""
         arguments = Arguments(args, kwargs)
-        return self._planned(arguments, arguments.jobs()).plan
+        return self._planned(arguments, arguments.worlds()).plan
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         arguments = Arguments(args, kwargs)
         if recorder.get() is not None or is_differentiating() or is_traced(arguments.tensors):
             return self._f(*args, **kwargs)
-        jobs = arguments.jobs()
+        worlds = arguments.worlds()
         try:
-            planned = self._planned(arguments, jobs)
+            planned = self._planned(arguments, worlds)
             if planned.changed:
-                mutation_checks.refuse_sharing(
+                mutation_checks.check_no_aliasing(
                     arguments, planned.recording.captured, planned.changed
                 )
         except Exception as error:
-            for job in jobs:
-                report_failure(job.whole, error)
+            for world in worlds:
+                report_failure(world.full_mesh, error)
             raise
         if planned.recording.differentiable:
             return self._f(*args, **kwargs)
 
-        origins = hash(tuple([layout.origin for layout in arguments.layouts]))
-        trees = ("the digest of which shard calls made the arguments", f"{origins:x}")
-        for job in planned.jobs:
-            begun = transport.progress(job)
+        origins = hash(tuple([layout.tree_id for layout in arguments.layouts]))
+        trees = ("the identity of the sharded arguments", f"{origins:x}")
+        for world in planned.worlds:
+            begun = transport.progress(world)
             known = digest([begun, trees, ("the plan", planned.digest.hex())])
-            agree(job.whole, itertools.chain([begun], planned.facts, [trees]), _REMEDY, known=known)
+            agree(
+                world.full_mesh,
+                itertools.chain([begun], planned.fingerprints, [trees]),
+                _REMEDY,
+                known=known,
+            )
         transport.connect(planned.meshes)
         return cast(R, self._run(planned, arguments))
 
     def _run(self, planned: _Planned, arguments: Arguments) -> Any:
-        def spend() -> None:
+        def mark_clobbered() -> None:
             mark_donated([arguments.tensors[i] for i in planned.donated])
 
         inputs = [*arguments.tensors, *planned.recording.captured]
-        outputs = executor.run(planned.executable, inputs, spend)
-        spend()
+        outputs = executor.run(planned.executable, inputs, mark_clobbered)
+        mark_clobbered()
         if planned.donated:  # Results in donated memory must not carry the mark.
             outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
         return planned.recording.results.build(outputs, arguments.leaves)
 
     @_collector_paused()
-    def _planned(self, arguments: Arguments, jobs: dict[Job, None]) -> _Planned:
+    def _planned(self, arguments: Arguments, worlds: dict[World, None]) -> _Planned:
         if self._dynamic is not None:
             arguments.mark_dynamic(self._dynamic)
         key, sizes = (arguments.context(), *arguments.describe()), arguments.sizes()
@@ -137,7 +142,7 @@ class Jitted(Generic[P, R]):
             if found.recording.accepts(sizes):
                 self._recent.move_to_end(found)
                 return found
-        found = self._make(arguments, jobs)
+        found = self._make(arguments, worlds)
         self._plans.setdefault(key, []).append(found)
         self._recent[found] = key
         if len(self._recent) > MOST_PLANS:
@@ -148,20 +153,20 @@ class Jitted(Generic[P, R]):
         self._warn_of_changes(key, arguments)
         return found
 
-    def _make(self, arguments: Arguments, jobs: dict[Job, None]) -> _Planned:
+    def _make(self, arguments: Arguments, worlds: dict[World, None]) -> _Planned:
         count = len(arguments.structure.child(0).children())
         given = positions(self._donate, count, "donate")
         donated = tuple(i for i, position in enumerate(arguments.positions) if position in given)
-        recording = record(self._f, arguments, jobs)
+        recording = record(self._f, arguments, worlds)
         inputs, flow = recording.program.inputs, Flow(recording.program)
-        mutation_checks.refuse_writes(recording.program, arguments, frozenset(donated))
+        mutation_checks.check_writes(recording.program, arguments, frozenset(donated))
         changed = {*donated, *(i for i, value in enumerate(inputs) if flow.is_written(value))}
         with torch.inference_mode(False):
-            program = arrange(recording.program, self._schedule, {inputs[i] for i in donated})
+            program = run_passes(recording.program, self._schedule, {inputs[i] for i in donated})
             executable = executor.Executable(program, compiled=self._compiled)
-        told = facts(program)
+        told = fingerprints(program)
         plan = summarize(program)
-        agreement = jobs, meshes(program), told, digest(told)
+        agreement = worlds, meshes(program), told, digest(told)
         return _Planned(recording, plan, executable, *agreement, donated, frozenset(changed))
 
     def _warn_of_changes(self, key: _Key, arguments: Arguments) -> None:
@@ -192,7 +197,7 @@ def jit(
     schedule: Schedule = Schedule(),  # noqa: B008 (it is frozen)
     compile: bool = False,
 ) -> Jitted[P, R]:
-    """`f`, recorded once for each form of its arguments and run from a verified plan.
+    """`f`, recorded once for each signature of its arguments and run from a verified plan.
 
     The arguments at the positions in `donate` are overwritten with results, and may not be used
     again. `dynamic(path, tensor)` returns the dims of a plain tensor to keep symbolic; the path

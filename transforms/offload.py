@@ -1,10 +1,10 @@
-"""Where shards rest, and `offload`, which brings them to the device for a function."""
+"""Where shards are offloaded, and `offload`, which brings them to the device for a function."""
 
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fshard.core.layout import Rest
+from fshard.core.layout import OffloadTarget
 from fshard.core.trace_state import recorder
 from fshard.sharding import pytree
 from fshard.sharding.gather import fetch, is_sharded, relocated
@@ -18,7 +18,7 @@ R = TypeVar("R")
 
 def to_host(tree: Tree) -> Tree:
     """`tree` with its shards in host memory, which is pinned if the mesh is on GPUs."""
-    return _move(tree, Rest())
+    return _move(tree, OffloadTarget())
 
 
 def to_disk(tree: Tree, directory: str | os.PathLike[str]) -> Tree:
@@ -26,40 +26,42 @@ def to_disk(tree: Tree, directory: str | os.PathLike[str]) -> Tree:
 
     The files are scratch space, not a checkpoint: each is removed when its shard is dropped.
     """
-    return _move(tree, Rest(os.path.abspath(directory)))
+    return _move(tree, OffloadTarget(os.path.abspath(directory)))
 
 
-def _move(tree: Tree, rest: Rest) -> Tree:
+def _move(tree: Tree, target: OffloadTarget) -> Tree:
     leaves = pytree.leaves(tree)
     if not any(map(is_sharded, leaves)) and any(is_array(x) and x.ndim for x in leaves):
         raise FshardError("Only Sharded leaves can be offloaded. Call fshard.shard first.")
 
     def is_abstract(x: object) -> bool:
-        return isinstance(x, Sharded) and x.layout.mesh.job.abstract and recorder.get() is None
+        return isinstance(x, Sharded) and x.layout.mesh.world.abstract and recorder.get() is None
 
     tree = pytree.replace(
-        tree, is_abstract, lambda xs: [Sharded(x.stored, x.layout.resting(rest)) for x in xs]
+        tree,
+        is_abstract,
+        lambda xs: [Sharded(x.local_tensor, x.layout.offloaded_to(target)) for x in xs],
     )
     return pytree.replace(
         tree,
         lambda x: is_sharded(x) and not is_abstract(x),
-        lambda xs: relocated(xs, [rest] * len(xs)),
+        lambda xs: relocated(xs, [target] * len(xs)),
     )
 
 
 def offload(f: Callable[..., R]) -> Callable[..., R]:
-    """`f` after bringing resting shards to the device. Their gradients go back where they rest.
+    """`f` after bringing offloaded shards to the device. Their gradients are offloaded too.
 
     Write `offload(fsdp(f))`. Under `jit` each shard is fetched just ahead of its gather.
     """
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> R:
-        args, kwargs = map_arguments(args, kwargs, _is_resting, fetch)
+        args, kwargs = map_arguments(args, kwargs, _is_offloaded, fetch)
         return f(*args, **kwargs)
 
     return transformed
 
 
-def _is_resting(x: object) -> bool:
-    return isinstance(x, Sharded) and x.layout.rest is not None
+def _is_offloaded(x: object) -> bool:
+    return isinstance(x, Sharded) and x.layout.offload is not None

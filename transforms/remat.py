@@ -18,7 +18,7 @@ from fshard.core.mesh import Mesh
 from fshard.core.trace_state import recorder
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_inexact, is_tracked, is_transformed
-from fshard.sharding.sharded import Sharded, holding, is_array, stored
+from fshard.sharding.sharded import Sharded, is_array, local_tensor, with_local
 from fshard.transforms._common import graph_nodes, map_arguments, named_after
 from fshard.transforms._remat_replay import Replay
 from fshard.utils import torch_compat
@@ -47,7 +47,7 @@ def remat(f: Callable[..., R]) -> Callable[..., R]:
         if not torch.is_grad_enabled():
             return f(*args, **kwargs)
 
-        inputs = [stored(x) for x in pytree.leaves((args, kwargs)) if is_array(x)]
+        inputs = [local_tensor(x) for x in pytree.leaves((args, kwargs)) if is_array(x)]
         replay = Replay(_of_tensors(f, args, kwargs), getattr(f, "__name__", "a function"))
         if not plain:
             return _rerun_in_backward(replay, inputs)
@@ -89,7 +89,7 @@ def _keeping_tap(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
 
 
 def _is_output(x: object) -> bool:
-    return isinstance(x, Tensor | Sharded) and is_inexact(stored(x))
+    return isinstance(x, Tensor | Sharded) and is_inexact(local_tensor(x))
 
 
 def _rerun_in_backward(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
@@ -97,24 +97,24 @@ def _rerun_in_backward(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
     entries = [x.view_as(x) if is_tracked(x) else x for x in inputs]
     boundary = [layer.grad_fn for x in entries for layer in torch_compat.layers(x)]
     result = fn(*entries)
-    outputs = [stored(x) for x in pytree.leaves(result) if _is_output(x)]
+    outputs = [local_tensor(x) for x in pytree.leaves(result) if _is_output(x)]
     tracked = [i for i, y in enumerate(outputs) if is_tracked(y)]
     if not tracked:
         return result
-    _refuse_closure([outputs[i] for i in tracked], boundary)
+    _check_closure([outputs[i] for i in tracked], boundary)
 
     def again(*xs: Tensor) -> list[Tensor]:
-        found = [stored(y) for y in pytree.leaves(fn(*xs)) if _is_output(y)]
+        found = [local_tensor(y) for y in pytree.leaves(fn(*xs)) if _is_output(y)]
         return [found[i] for i in tracked]
 
     call = _Call(again, [i for i, x in enumerate(inputs) if is_tracked(x)], len(inputs))
     attached = _Rerun.apply(call, *inputs, *(outputs[i].detach() for i in tracked))
     for i, y in zip(tracked, attached, strict=True):
         outputs[i] = y
-    return pytree.replace(result, _is_output, lambda old: map(holding, old, outputs))
+    return pytree.replace(result, _is_output, lambda old: map(with_local, old, outputs))
 
 
-def _refuse_closure(outputs: Sequence[Tensor], boundary: Sequence[Any]) -> None:
+def _check_closure(outputs: Sequence[Tensor], boundary: Sequence[Any]) -> None:
     layers = [layer for y in outputs for layer in torch_compat.layers(y) if layer.requires_grad]
     nodes = graph_nodes([layer.grad_fn for layer in layers], boundary)
     if any(layer.is_leaf for layer in layers) or any(hasattr(n, "variable") for n in nodes):

@@ -16,8 +16,8 @@ from fshard.utils.errors import FshardError
 
 StrPath = str | os.PathLike[str]
 
-DRAFT = r"\.[0-9a-f]{16}\.partial"
-"""How the name of an unpublished file ends."""
+TEMPORARY = r"\.[0-9a-f]{16}\.partial"
+"""How the name of an uncommitted file ends."""
 
 _RESTORE = "Restore it from a copy, or use an earlier one."
 
@@ -70,8 +70,8 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-class Draft:
-    """A file that takes the place of `path` when it is published, and is otherwise removed."""
+class AtomicFile:
+    """A file that takes the place of `path` when it is committed, and is otherwise removed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -79,7 +79,7 @@ class Draft:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             for name in os.listdir(path.parent):  # What killed writers of this path have left.
-                if re.fullmatch(re.escape(path.name) + DRAFT, name):
+                if re.fullmatch(re.escape(path.name) + TEMPORARY, name):
                     path.with_name(name).unlink(missing_ok=True)
             self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
@@ -89,13 +89,13 @@ class Draft:
             while left:
                 left = left[os.write(self._descriptor, left) :]
 
-    def publish(self) -> None:
+    def commit(self) -> None:
         with writing(self.path):
             os.fsync(self._descriptor)
             os.replace(self._temporary, self.path)
             sync_directory(self.path.parent)
 
-    def __enter__(self) -> "Draft":
+    def __enter__(self) -> "AtomicFile":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -105,10 +105,10 @@ class Draft:
             os.unlink(self._temporary)
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    with Draft(path) as draft:
-        draft.write(data)
-        draft.publish()
+def write_atomically(path: Path, data: bytes) -> None:
+    with AtomicFile(path) as temporary:
+        temporary.write(data)
+        temporary.commit()
 
 
 def sync_directory(directory: Path) -> None:

@@ -1,4 +1,4 @@
-"""`export`: whole tensors in one safetensors file, gathered and written a few at a time."""
+"""`export`: full tensors in one safetensors file, gathered and written a few at a time."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.checkpoint.atomic_io import Draft, StrPath
-from fshard.checkpoint.metadata import agreed_contents, assemble, named_leaves
+from fshard.checkpoint.atomic_io import AtomicFile, StrPath
+from fshard.checkpoint.metadata import agreed_contents, named_leaves, resolve_mesh
 from fshard.checkpoint.safetensors_io import make_header, raw
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import together
+from fshard.distributed.consistency import all_or_none
 from fshard.sharding.gather import gather
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import is_array
@@ -22,48 +22,48 @@ Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
 def export(path: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
-    """Writes the whole tensors of `tree`, under their paths, as one safetensors file.
+    """Writes the full tensors of `tree`, under their paths, as one safetensors file.
 
     Every rank must call this, and rank 0 writes. The file appears complete or not at all, and no
-    rank holds more than one whole tensor at a time.
+    rank holds more than one full tensor at a time.
     """
     named = [(name, x) for name, x in named_leaves(tree)[0] if x is not None]
-    job = assemble("export", named, mesh)
-    agreed_contents(named, job)
+    mesh = resolve_mesh("export", named, mesh)
+    agreed_contents(named, mesh)
     for name, x in named:
         if not is_array(x):
             raise FshardError(
                 f'export writes only tensors, and "{name}" is a {type(x).__name__}. '
                 "Leave it out, or use fshard.save."
             )
-    write_groups(Path(path), [{name: x} for name, x in named], dict, job)
+    write_groups(Path(path), [{name: x} for name, x in named], dict, mesh)
 
 
 def write_groups(
-    path: Path, groups: Sequence[Mapping[str, Any]], convert: Convert, job: Mesh
+    path: Path, groups: Sequence[Mapping[str, Any]], convert: Convert, mesh: Mesh
 ) -> None:
     """Gathers each group of leaves in turn, and writes the tensors that `convert` makes of it."""
     with contextlib.ExitStack() as held, torch.no_grad():
-        with together(job, "opening a file"):
+        with all_or_none(mesh, "opening a file"):
             made = [convert({name: meta(x) for name, x in group.items()}) for group in groups]
             header, order = make_header({name: x for some in made for name, x in some.items()})
             source = {name: i for i, some in enumerate(made) for name in some}
-            if job.rank == 0:
-                draft = held.enter_context(Draft(path))
-                draft.write(header)
+            if mesh.rank == 0:
+                temporary = held.enter_context(AtomicFile(path))
+                temporary.write(header)
         ready: dict[str, Tensor] = {}
         for i, name in enumerate(order):
             if i == 0 or source[name] != source[order[i - 1]]:
                 ready.clear()
                 ready = gather(dict(groups[source[name]]))
-                with together(job, "converting a tensor"):
-                    ready = convert(ready) if job.rank == 0 else {}
-            with together(job, "writing a tensor"):
-                if job.rank == 0:
-                    draft.write(raw(ready.pop(name)))
-        with together(job, "publishing a file"), held:
-            if job.rank == 0:
-                draft.publish()
+                with all_or_none(mesh, "converting a tensor"):
+                    ready = convert(ready) if mesh.rank == 0 else {}
+            with all_or_none(mesh, "writing a tensor"):
+                if mesh.rank == 0:
+                    temporary.write(raw(ready.pop(name)))
+        with all_or_none(mesh, "publishing a file"), held:
+            if mesh.rank == 0:
+                temporary.commit()
 
 
 def meta(like: Any) -> Tensor:

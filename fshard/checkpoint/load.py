@@ -1,4 +1,4 @@
-"""`load`: the ranks verify the files between them, and then each reads the boxes that it needs."""
+"""`load`: the ranks verify the files between them, and then each reads the slices that it needs."""
 
 import functools
 import hashlib
@@ -14,10 +14,10 @@ from fshard.checkpoint import manifest
 from fshard.checkpoint.atomic_io import StrPath, damaged, reading
 from fshard.checkpoint.manifest import Array, File, Manifest, Value
 from fshard.checkpoint.materialize import box, filled
-from fshard.checkpoint.metadata import assemble, describe, named_leaves, outline
+from fshard.checkpoint.metadata import describe, named_leaves, outline, resolve_mesh
 from fshard.checkpoint.safetensors_io import Stored, read_header, storable
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import agree, digest, together
+from fshard.distributed.consistency import agree, all_or_none, digest
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded
 from fshard.utils.errors import FshardError, leaf, listing
@@ -26,15 +26,15 @@ Headers = Callable[[int], tuple[Path, dict[str, Stored]]]
 
 
 def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None) -> Tree:
-    """The tree saved in `directory`, with each leaf cut and placed as its twin in `like`.
+    """The tree saved in `directory`, with each leaf sharded and placed as its twin in `like`.
 
     Every rank must call this. `like` gives the paths, shapes and dtypes, and its values are neither
     read nor changed. The world size, mesh and rule need not be those of the save.
     """
     folder = Path(directory)
     named, structure = named_leaves(like)
-    job = assemble("load", named, mesh)
-    with together(job, "reading a manifest"):
+    mesh = resolve_mesh("load", named, mesh)
+    with all_or_none(mesh, "reading a manifest"):
         wanted = describe(named)
         if not os.path.lexists(folder / manifest.NAME):
             raise FshardError(
@@ -42,20 +42,20 @@ def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None) -> Tree:
                 "Pass a directory in which fshard.save has finished."
             )
         saved = manifest.read(folder)
-        _refuse_other_tree(folder, saved.leaves, wanted)
+        _check_same_tree(folder, saved.leaves, wanted)
     which = digest([(file.name, file.sha256) for file in saved.files]).hex()
-    facts = [("the checkpoint", which), *outline(wanted)]
-    agree(job, facts, "Pass the same directory and tree on every rank.")
-    with together(job, "verifying a checkpoint"):
-        for file in saved.files[job.rank :: job.size]:
+    fingerprints = [("the checkpoint", which), *outline(wanted)]
+    agree(mesh, fingerprints, "Pass the same directory and tree on every rank.")
+    with all_or_none(mesh, "verifying a checkpoint"):
+        for file in saved.files[mesh.rank :: mesh.size]:
             _verify(folder, file)
-    with together(job, "reading a checkpoint"):
+    with all_or_none(mesh, "reading a checkpoint"):
         headers = _headers(folder, saved)
         leaves = [_leaf(path, x, saved.leaves[path], headers) for path, x in named]
     return structure.unflatten(leaves)
 
 
-def _refuse_other_tree(
+def _check_same_tree(
     folder: Path, saved: Mapping[str, Array | Value], wanted: Mapping[str, Array | Value]
 ) -> None:
     def kind(x: Array | Value) -> str:
@@ -109,18 +109,18 @@ def _leaf(path: str, like: Any, saved: Array | Value, headers: Headers) -> Any:
         return out if like.is_meta else out.to(like.device)
 
 
-def _fill(path: str, saved: Array, headers: Headers, out: Tensor, corner: Sequence[int]) -> None:
-    for piece in saved.pieces():
-        spans = zip(corner, out.shape, piece.corner, piece.shape, strict=True)
+def _fill(path: str, saved: Array, headers: Headers, out: Tensor, offsets: Sequence[int]) -> None:
+    for chunk in saved.chunks():
+        spans = zip(offsets, out.shape, chunk.offsets, chunk.shape, strict=True)
         overlap = [(max(a, b), min(a + m, b + n)) for a, m, b, n in spans]
         if any(start >= end for start, end in overlap):
             continue
-        into = [start - at for (start, _), at in zip(overlap, corner, strict=True)]
-        within = [start - at for (start, _), at in zip(overlap, piece.corner, strict=True)]
+        into = [start - at for (start, _), at in zip(overlap, offsets, strict=True)]
+        within = [start - at for (start, _), at in zip(overlap, chunk.offsets, strict=True)]
         target = storable(box(out, into, [end - start for start, end in overlap]))
         widened = target.shape[out.ndim :]
-        file, tensors = headers(piece.rank)
+        file, tensors = headers(chunk.rank)
         source = tensors.get(path)
-        if not source or (source.dtype, source.shape) != (target.dtype, (*piece.shape, *widened)):
-            raise damaged(file, f"it lacks the piece of {leaf(path)} that {manifest.NAME} lists")
+        if not source or (source.dtype, source.shape) != (target.dtype, (*chunk.shape, *widened)):
+            raise damaged(file, f"it lacks the chunk of {leaf(path)} that {manifest.NAME} lists")
         source.fill(target, within + [0] * len(widened))

@@ -1,7 +1,7 @@
 """The JSON file that says what a checkpoint holds. docs/checkpoints.md describes the format.
 
-Its size grows with the leaves plus the ranks, not their product: a leaf records how it was cut,
-and the pieces follow from that.
+Its size grows with the leaves plus the ranks, not their product: a leaf records how it was sharded,
+and the chunks follow from that.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ DATA_NAME = r"fshard-[0-9a-f]{16}-[0-9]{5,6}\.safetensors"
 Value = bool | int | float | str | None
 
 
-class Cut(NamedTuple):
+class Placement(NamedTuple):
     """`dim` is chunked into `parts`, and the ranks that wrote them are `stride` apart."""
 
     dim: int
@@ -34,9 +34,9 @@ class Cut(NamedTuple):
     stride: int
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     rank: int
-    corner: tuple[int, ...]
+    offsets: tuple[int, ...]
     shape: tuple[int, ...]
 
 
@@ -44,23 +44,23 @@ class Piece(NamedTuple):
 class Array:
     dtype: str
     shape: tuple[int, ...]
-    cuts: tuple[Cut, ...]
+    cuts: tuple[Placement, ...]
 
-    def pieces(self) -> list[Piece]:
-        """The boxes that tile the whole, and who wrote each."""
-        found = [Piece(0, (0,) * len(self.shape), self.shape)]
-        for cut in self.cuts:
-            found = [_chunk(piece, cut, i) for piece in found for i in range(cut.parts)]
+    def chunks(self) -> list[Chunk]:
+        """The chunks that tile the full tensor, and who wrote each."""
+        found = [Chunk(0, (0,) * len(self.shape), self.shape)]
+        for placement in self.cuts:
+            found = [_chunk(chunk, placement, i) for chunk in found for i in range(placement.parts)]
         return found
 
 
-def _chunk(piece: Piece, cut: Cut, index: int) -> Piece:
-    corner, shape = list(piece.corner), list(piece.shape)
-    step = -(-shape[cut.dim] // cut.parts)
-    skipped = min(step * index, shape[cut.dim])
-    corner[cut.dim] += skipped
-    shape[cut.dim] = min(step, shape[cut.dim] - skipped)
-    return Piece(piece.rank + index * cut.stride, tuple(corner), tuple(shape))
+def _chunk(chunk: Chunk, placement: Placement, index: int) -> Chunk:
+    offsets, shape = list(chunk.offsets), list(chunk.shape)
+    step = -(-shape[placement.dim] // placement.parts)
+    skipped = min(step * index, shape[placement.dim])
+    offsets[placement.dim] += skipped
+    shape[placement.dim] = min(step, shape[placement.dim] - skipped)
+    return Chunk(chunk.rank + index * placement.stride, tuple(offsets), tuple(shape))
 
 
 class File(NamedTuple):
@@ -148,16 +148,20 @@ def _leaf(path: Path, name: str, entry: Any, ranks: int) -> Array | Value:
             if not is_shape(shape):
                 limits = f"at most {MAX_DIMS} dims and {MAX_ELEMENTS} elements"
                 raise damaged(path, f"{name!r:.200} has no shape of {limits}")
-            if not _are_cuts(cuts, len(shape), ranks):
-                raise damaged(path, f"the cuts of {name!r:.200} do not fit its shape and the files")
-            return Array(dtype[:40], tuple(shape), tuple(Cut(*cut) for cut in cuts))
+            if not _are_placements(cuts, len(shape), ranks):
+                raise damaged(
+                    path, f"the placements of {name!r:.200} do not fit its shape and the files"
+                )
+            return Array(
+                dtype[:40], tuple(shape), tuple(Placement(*placement) for placement in cuts)
+            )
     raise damaged(path, f"{name!r:.200} is neither a tensor nor a value")
 
 
-def _are_cuts(cuts: list[Any], ndim: int, ranks: int) -> bool:
-    """Whether each piece falls to a file of its own."""
-    for cut in cuts:
-        match cut:
+def _are_placements(cuts: list[Any], ndim: int, ranks: int) -> bool:
+    """Whether each chunk falls to a file of its own."""
+    for placement in cuts:
+        match placement:
             case [int(dim), int(parts), int(stride)] if (
                 0 <= dim < ndim and parts > 1 and stride > 0 and parts * stride <= ranks
             ):

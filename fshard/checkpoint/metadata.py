@@ -8,18 +8,24 @@ import optree
 import torch
 from torch import Tensor
 
-from fshard.checkpoint.manifest import Array, Cut, Value
+from fshard.checkpoint.manifest import Array, Placement, Value
 from fshard.checkpoint.safetensors_io import raw
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh, members
 from fshard.core.trace_state import recorder
 from fshard.distributed.connect import live_meshes, make_mesh
-from fshard.distributed.consistency import SAME_CALLS, Fact, agree, share, together
+from fshard.distributed.consistency import (
+    SAME_CALLS,
+    Fingerprint,
+    agree,
+    all_gather_json,
+    all_or_none,
+)
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
 from fshard.sharding.gather import is_sharded
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, is_array, stored
+from fshard.sharding.sharded import Sharded, is_array, local_tensor
 from fshard.utils.errors import FshardError, dtype_name, leaf
 
 Named = Sequence[tuple[str, Any]]
@@ -39,7 +45,7 @@ def named_leaves(tree: Tree) -> tuple[Named, pytree.Structure]:
     return list(zip(pytree.paths(structure), leaves, strict=True)), structure
 
 
-def assemble(what: str, named: Named, mesh: Mesh | None) -> Mesh:
+def resolve_mesh(what: str, named: Named, mesh: Mesh | None) -> Mesh:
     """All ranks of the job, once each has come to do `what`, and so has finished its own writing.
 
     The job is that of `mesh`, or of the first `Sharded` leaf, or of the newest mesh.
@@ -53,7 +59,7 @@ def assemble(what: str, named: Named, mesh: Mesh | None) -> Mesh:
     if not isinstance(mesh, Mesh):
         raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
     agree(mesh, [("the next step", what)], SAME_CALLS)
-    return mesh.job.whole
+    return mesh.world.full_mesh
 
 
 def describe(named: Named) -> dict[str, Array | Value]:
@@ -67,7 +73,7 @@ def describe(named: Named) -> dict[str, Array | Value]:
         if isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested or x.is_quantized):
             raise FshardError(f"A file cannot hold {leaf(path)}, which is not dense. Convert it.")
         if is_array(x):
-            cuts = _cuts(x.layout, x.ndim) if is_sharded(x) else ()
+            cuts = _placements(x.layout, x.ndim) if is_sharded(x) else ()
             entries[path] = Array(dtype_name(x.dtype), tuple(x.shape), cuts)
         elif isinstance(x, Value):
             entries[path] = x
@@ -79,19 +85,19 @@ def describe(named: Named) -> dict[str, Array | Value]:
     return entries
 
 
-def _cuts(layout: Layout, ndim: int) -> tuple[Cut, ...]:
-    dims, cuts, stride = dict(layout.splits), [], layout.mesh.job.size
-    for axis, size in layout.mesh.job.axes:
+def _placements(layout: Layout, ndim: int) -> tuple[Placement, ...]:
+    dims, cuts, stride = dict(layout.placements), [], layout.mesh.world.size
+    for axis, size in layout.mesh.world.axes:
         stride //= size
         if axis in dims and size > 1:
-            cuts.append(Cut(dims[axis] + ndim, size, stride))
+            cuts.append(Placement(dims[axis] + ndim, size, stride))
     return tuple(cuts)
 
 
-def outline(entries: dict[str, Array | Value]) -> list[Fact]:
+def outline(entries: dict[str, Array | Value]) -> list[Fingerprint]:
     """What must be alike on all ranks for them to work on one tree."""
     return [
-        (leaf(path), f"{x.shape} {x.dtype} {x.cuts or 'whole'}")
+        (leaf(path), f"{x.shape} {x.dtype} {x.cuts or 'full'}")
         if isinstance(x, Array)
         else (leaf(path), "a Python value")
         for path, x in entries.items()
@@ -99,19 +105,19 @@ def outline(entries: dict[str, Array | Value]) -> list[Fact]:
 
 
 def first_holder(x: Any, mesh: Mesh) -> int:
-    """The lowest rank of the job that holds the same part of `x` as this one."""
+    """The lowest rank of the job that holds the same shard of `x` as this one."""
     if not isinstance(x, Sharded):
         return 0
-    job = x.layout.mesh.job
-    return members(job.axes, job.whole.names - x.layout.shards.names, mesh.rank)[0]
+    world = x.layout.mesh.world
+    return members(world.axes, world.full_mesh.names - x.layout.shards.names, mesh.rank)[0]
 
 
 def agreed_contents(named: Named, mesh: Mesh) -> dict[str, Array | Value]:
     """The entries of a tree that is to be written, once it is known to have one value."""
-    with together(mesh, "describing a tree"):
+    with all_or_none(mesh, "describing a tree"):
         entries = describe(named)
         for path, x in named:
-            if is_array(x) and stored(x).is_meta:
+            if is_array(x) and local_tensor(x).is_meta:
                 raise FshardError(
                     f"Cannot write {leaf(path)}: it is on the meta device. Give it values first."
                 )
@@ -123,7 +129,7 @@ def agreed_contents(named: Named, mesh: Mesh) -> dict[str, Array | Value]:
     return entries
 
 
-def contents(path: str, x: Any) -> Fact:
+def contents(path: str, x: Any) -> Fingerprint:
     """What must be alike on all ranks for a plain leaf to have one value."""
     if isinstance(x, Tensor):
         return f"the checksum of the values of {leaf(path)}", f"{zlib.crc32(raw(x)):08x}"
@@ -136,8 +142,8 @@ def _compare_submeshes(named: Named, mesh: Mesh) -> None:
     agree(mesh, [(leaf(path), "on a submesh") for path, _ in loose], "Shard it alike everywhere.")
     if not loose:
         return
-    sums = share(mesh, [zlib.crc32(raw(x.stored)) for _, x in loose])
-    with together(mesh, "comparing submeshes"):
+    sums = all_gather_json(mesh, [zlib.crc32(raw(x.local_tensor)) for _, x in loose])
+    with all_or_none(mesh, "comparing submeshes"):
         for i, (path, x) in enumerate(loose):
             if sums[first := first_holder(x, mesh)][i] != sums[mesh.rank][i]:
                 raise FshardError(

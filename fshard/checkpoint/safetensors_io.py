@@ -1,4 +1,4 @@
-"""The safetensors format, written a tensor at a time and read a box at a time.
+"""The safetensors format, written a tensor at a time and read a slice at a time.
 
 The safetensors library wants every tensor in memory to write a file, and maps a file to read it,
 which leaves its pages resident. Either would cost a rank the whole model.
@@ -89,12 +89,12 @@ class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
 
-    def fill(self, out: Tensor, corner: Sequence[int]) -> None:
-        """Copies into `out` the box of its shape that begins at `corner`."""
+    def fill(self, out: Tensor, offsets: Sequence[int]) -> None:
+        """Copies into `out` the slice of its shape that begins at `offsets`."""
         if out.numel():
             with reading(self.path) as file:
                 if self.shape:
-                    self._fill(file, out, self.offset, self.shape, corner)
+                    self._fill(file, out, self.offset, self.shape, offsets)
                 else:
                     out.copy_(self._read(file, self.offset, ()))
 
@@ -104,17 +104,17 @@ class Stored:
         return out
 
     def _fill(
-        self, file: FileIO, out: Tensor, offset: int, shape: Sequence[int], corner: Sequence[int]
+        self, file: FileIO, out: Tensor, offset: int, shape: Sequence[int], offsets: Sequence[int]
     ) -> None:
         inner = tuple(shape[1:])
         row = math.prod(inner) * self.dtype.itemsize
-        offset += corner[0] * row
+        offset += offsets[0] * row
         # The system reads whole pages, so nothing is saved by reading a part of a shorter row.
         if row > (_CHUNK if out.shape[1:] == inner else _PAGE):
             for i in range(len(out)):
-                self._fill(file, out[i], offset + i * row, inner, corner[1:])
+                self._fill(file, out[i], offset + i * row, inner, offsets[1:])
             return
-        box = [slice(at, at + n) for at, n in zip(corner[1:], out.shape[1:], strict=True)]
+        box = [slice(at, at + n) for at, n in zip(offsets[1:], out.shape[1:], strict=True)]
         step = _CHUNK // row
         for i in range(0, len(out), step):
             part = out[i : i + step]

@@ -1,6 +1,6 @@
 """`save`: each rank writes a file under a fresh name, and one rename of the manifest publishes all.
 
-No file that the published manifest names is ever changed or removed, so a writer may die anywhere.
+No file that the committed manifest names is ever changed or removed, so a writer may die anywhere.
 """
 
 import contextlib
@@ -12,18 +12,31 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fshard.checkpoint import manifest
-from fshard.checkpoint.atomic_io import DRAFT, Draft, StrPath, sync_directory, write_whole, writing
+from fshard.checkpoint.atomic_io import (
+    TEMPORARY,
+    AtomicFile,
+    StrPath,
+    sync_directory,
+    write_atomically,
+    writing,
+)
 from fshard.checkpoint.manifest import File, Manifest
-from fshard.checkpoint.metadata import Named, agreed_contents, assemble, first_holder, named_leaves
+from fshard.checkpoint.metadata import (
+    Named,
+    agreed_contents,
+    first_holder,
+    named_leaves,
+    resolve_mesh,
+)
 from fshard.checkpoint.safetensors_io import make_header, raw, storable
 from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
-from fshard.distributed.consistency import share, together
+from fshard.distributed.consistency import all_gather_json, all_or_none
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import is_array, stored
+from fshard.sharding.sharded import is_array, local_tensor
 from fshard.utils.errors import FshardError
 
-_OURS = re.compile(f"{manifest.DATA_NAME}({DRAFT})?|{re.escape(manifest.NAME)}{DRAFT}")
+_OURS = re.compile(f"{manifest.DATA_NAME}({TEMPORARY})?|{re.escape(manifest.NAME)}{TEMPORARY}")
 
 
 def save(directory: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
@@ -35,48 +48,48 @@ def save(directory: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
     """
     folder = Path(directory)
     named, _ = named_leaves(tree)
-    job = assemble("save", named, mesh)
-    entries = agreed_contents(named, job)
-    stamp = share(job, secrets.token_hex(8))[0]
+    mesh = resolve_mesh("save", named, mesh)
+    entries = agreed_contents(named, mesh)
+    stamp = all_gather_json(mesh, secrets.token_hex(8))[0]
     with contextlib.ExitStack() as held:
-        with together(job, "opening a checkpoint"):
-            if job.rank == 0:
+        with all_or_none(mesh, "opening a checkpoint"):
+            if mesh.rank == 0:
                 held.enter_context(_claimed(folder))
-        with together(job, "writing a checkpoint"):
-            file = _write(folder / f"fshard-{stamp}-{job.rank:05}.safetensors", named, job)
-        files = tuple(File(*other) for other in share(job, file))
-        with together(job, "publishing a checkpoint"), held:
-            if job.rank == 0:
-                _publish(folder, Manifest(files, entries))
+        with all_or_none(mesh, "writing a checkpoint"):
+            file = _write(folder / f"fshard-{stamp}-{mesh.rank:05}.safetensors", named, mesh)
+        files = tuple(File(*other) for other in all_gather_json(mesh, file))
+        with all_or_none(mesh, "publishing a checkpoint"), held:
+            if mesh.rank == 0:
+                _commit(folder, Manifest(files, entries))
 
 
-def _write(path: Path, named: Named, job: Mesh) -> File:
+def _write(path: Path, named: Named, mesh: Mesh) -> File:
     ours = {
-        name: storable(stored(x).detach())
+        name: storable(local_tensor(x).detach())
         for name, x in named
-        if is_array(x) and first_holder(x, job) == job.rank
+        if is_array(x) and first_holder(x, mesh) == mesh.rank
     }
     header, order = make_header(ours)
     digest = hashlib.sha256(header)
-    with Draft(path) as draft:
-        draft.write(header)
+    with AtomicFile(path) as temporary:
+        temporary.write(header)
         for name in order:
             data = raw(ours[name])
             digest.update(data)
-            draft.write(data)
+            temporary.write(data)
             host_memory.release(ours[name])
-        draft.publish()
+        temporary.commit()
     return File(path.name, len(header) + sum(x.nbytes for x in ours.values()), digest.hexdigest())
 
 
-def _publish(folder: Path, contents: Manifest) -> None:
+def _commit(folder: Path, contents: Manifest) -> None:
     for rank, file in enumerate(contents.files):
         if not (folder / file.name).is_file():
             raise FshardError(
                 f"Rank 0 cannot see {folder / file.name}, which rank {rank} wrote. "
                 "Pass the same directory on every rank, on a file system that they share."
             )
-    write_whole(folder / manifest.NAME, manifest.encode(contents))
+    write_atomically(folder / manifest.NAME, manifest.encode(contents))
 
 
 @contextlib.contextmanager

@@ -64,14 +64,14 @@ def fill(path: str, x: Tensor) -> Tensor:
 
 
 def init(config: Config, seed: int) -> Tree:
-    """The whole parameters, on the CPU, of which `fshard.init` with `fill` makes the shards."""
+    """The full parameters, on the CPU, of which `fshard.init` with `fill` makes the shards."""
 
-    def whole(path: str, like: Tensor) -> Tensor:
+    def full(path: str, like: Tensor) -> Tensor:
         with seeded(seed, path):
             return fill(path, torch.empty_like(like, device="cpu"))
 
     leaves, structure = pytree.flatten(shapes(config))
-    return structure.unflatten(map(whole, pytree.paths(structure), leaves))
+    return structure.unflatten(map(full, pytree.paths(structure), leaves))
 
 
 def forward(config: Config, params: Tree, tokens: Tensor, *, remat: bool = False) -> Tensor:

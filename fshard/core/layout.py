@@ -1,4 +1,4 @@
-"""How a whole tensor is cut over a mesh, and where the pieces rest."""
+"""How a tensor is sharded over a mesh, and where its shards are offloaded."""
 
 import dataclasses
 import functools
@@ -11,119 +11,124 @@ from torch import Tensor
 from fshard.core.mesh import Axes, Mesh, coordinates
 from fshard.utils.errors import FshardError, leaf
 
-Splits = tuple[tuple[str, int], ...]
+Placements = tuple[tuple[str, int], ...]
 """Pairs of axis and dim, in the mesh's order. Dims count from the end: `vmap` adds leading ones."""
 
 Block = tuple[tuple[int, int, int], ...]
-"""One rank's part of a whole, as the `(dim, start, length)` of each dim that is cut."""
+"""One rank's shard of a tensor, as the `(dim, start, length)` of each sharded dim."""
 
 
 @dataclass(frozen=True)
-class Rest:
+class OffloadTarget:
     """A place off the device: host memory, or files in `directory`."""
 
     directory: str | None = None
 
     def __str__(self) -> str:
-        return "the host" if self.directory is None else f"disk ({self.directory})"
+        return "host memory" if self.directory is None else f"disk ({self.directory})"
 
 
 @dataclass(frozen=True)
 class Layout:
     """Everything about a sharded tensor but its values.
 
-    `tail` is the whole shape from the first split dim on. It is `None` for the operand of a plain
-    collective, whose parts are all equal. `path` and `origin` (which call of `shard` made it) tell
-    equal-sized leaves apart when ranks compare collectives, and are no part of a tree's structure.
-    In a recording, an argument's `origin` is minus its leaf's number, since plans are reused.
+    `global_tail` is the global shape from the first split dim on. It is `None` for the operand of a
+    plain collective, whose shards are all equal. `path` and `tree_id` (which call of `shard` made
+    it) tell equal-sized leaves apart when ranks compare collectives, and are no part of a tree's
+    structure. In a recording, an argument's `tree_id` is minus its leaf's number, since plans are
+    reused.
     """
 
     mesh: Mesh
-    splits: Splits
-    tail: tuple[int, ...] | None
-    rest: Rest | None = None
+    placements: Placements
+    global_tail: tuple[int, ...] | None
+    offload: OffloadTarget | None = None
     path: str = field(default="", compare=False)
-    origin: int = field(default=0, compare=False)
+    tree_id: int = field(default=0, compare=False)
 
     @functools.cached_property
     def shards(self) -> Mesh:
-        """The ranks that hold the other parts."""
-        return self.mesh[tuple(axis for axis, _ in self.splits)]
+        """The ranks that hold the other shards."""
+        return self.mesh[tuple(axis for axis, _ in self.placements)]
 
     @functools.cached_property
     def replicas(self) -> Mesh:
-        """The ranks that hold the same part."""
+        """The ranks that hold the same shard."""
         return self.mesh[tuple(self.mesh.names - self.shards.names)]
 
     @functools.cached_property
     def local_tail(self) -> tuple[int, ...]:
-        return self.local_shape(self.tail or ())
+        return self.local_shape(self.global_tail or ())
 
     @functools.cached_property
     def is_even(self) -> bool:
-        """Whether the parts are equal slices of one dim."""
-        one_dim = len({dim for _, dim in self.splits}) == 1
-        return one_dim and (self.tail is None or self.tail[0] % self.shards.size == 0)
+        """Whether the shards are equal slices of one dim."""
+        one_dim = len({dim for _, dim in self.placements}) == 1
+        return one_dim and (self.global_tail is None or self.global_tail[0] % self.shards.size == 0)
 
     @functools.cached_property
     def key(self) -> tuple[object, ...]:
         """What a plan depends on, in a form that is quick to hash."""
-        return self.mesh, repr((self.splits, self.tail, self.rest, self.path))
+        return self.mesh, repr((self.placements, self.global_tail, self.offload, self.path))
 
     @property
     def device(self) -> torch.device:
-        return self.mesh.device if self.rest is None else torch.device("cpu")
+        return self.mesh.device if self.offload is None else torch.device("cpu")
 
-    def resting(self, rest: Rest | None) -> "Layout":
-        return self if rest == self.rest else dataclasses.replace(self, rest=rest)
+    def offloaded_to(self, offload: OffloadTarget | None) -> "Layout":
+        return self if offload == self.offload else dataclasses.replace(self, offload=offload)
 
-    def cuts_like(self, other: "Layout") -> bool:
-        return (self.mesh, self.splits, self.tail) == (other.mesh, other.splits, other.tail)
+    def sharded_like(self, other: "Layout") -> bool:
+        return (self.mesh, self.placements, self.global_tail) == (
+            other.mesh,
+            other.placements,
+            other.global_tail,
+        )
 
-    def block(self, whole: Sequence[int], rank: int | None = None) -> Block:
-        """The part of a tensor of shape `whole` that `rank` of `shards` holds; ours by default."""
-        lengths = tuple(whole[dim] for _, dim in self.splits)
+    def block(self, full: Sequence[int], rank: int | None = None) -> Block:
+        """The shard of a tensor of shape `full` that `rank` of `shards` holds; ours by default."""
+        lengths = tuple(full[dim] for _, dim in self.placements)
         at = self.shards.rank if rank is None else rank
-        return _block(self.shards.axes, self.splits, lengths, at)
+        return _block(self.shards.axes, self.placements, lengths, at)
 
-    def part(self, whole: Tensor, rank: int | None = None) -> Tensor:
-        """A view of that part."""
-        for dim, start, length in self.block(whole.shape, rank):
-            whole = whole.narrow(dim, start, length)
-        return whole
+    def local_view(self, full: Tensor, rank: int | None = None) -> Tensor:
+        """A view of that shard."""
+        for dim, start, length in self.block(full.shape, rank):
+            full = full.narrow(dim, start, length)
+        return full
 
-    def local_shape(self, whole: Sequence[int]) -> tuple[int, ...]:
-        shape = list(whole)
-        if self.tail is None:
-            shape[self.splits[0][1]] //= self.shards.size
+    def local_shape(self, full: Sequence[int]) -> tuple[int, ...]:
+        shape = list(full)
+        if self.global_tail is None:
+            shape[self.placements[0][1]] //= self.shards.size
         else:
-            for dim, _, length in self.block(self.tail):
+            for dim, _, length in self.block(self.global_tail):
                 shape[dim] = length
         return tuple(shape)
 
-    def whole_shape(self, local: Sequence[int]) -> tuple[int, ...]:
-        if self.tail is None:
+    def global_shape(self, local: Sequence[int]) -> tuple[int, ...]:
+        if self.global_tail is None:
             shape = list(local)
-            for axis, dim in self.splits:
+            for axis, dim in self.placements:
                 shape[dim] *= self.mesh[axis].size
             return tuple(shape)
-        lead = len(local) - len(self.tail)
+        lead = len(local) - len(self.global_tail)
         if lead < 0 or tuple(local[lead:]) != self.local_tail:
             raise FshardError(
-                f"This rank's part of {leaf(self.path)} has shape {tuple(local)}, but it should "
-                f"end in {self.local_tail}. Change only the values of a part, and vmap only over "
+                f"This rank's shard of {leaf(self.path)} has shape {tuple(local)}, but it should "
+                f"end in {self.local_tail}. Change only the values of a shard, and vmap only over "
                 "dims that come before the split one."
             )
-        return (*local[:lead], *self.tail)
+        return (*local[:lead], *self.global_tail)
 
 
 @functools.lru_cache(maxsize=65536)
-def _block(axes: Axes, splits: Splits, lengths: tuple[int, ...], rank: int) -> Block:
-    # torch.chunk's sizes. A second axis on the same dim cuts the first one's piece, as in DTensor.
+def _block(axes: Axes, placements: Placements, lengths: tuple[int, ...], rank: int) -> Block:
+    # torch.chunk's sizes. A second axis on the same dim splits the first's chunk, as in DTensor.
     here, sizes = coordinates(axes, rank), dict(axes)
     spans: dict[int, tuple[int, int]] = {}
-    for (axis, dim), whole in zip(splits, lengths, strict=True):
-        spans.setdefault(dim, (0, whole))
+    for (axis, dim), full in zip(placements, lengths, strict=True):
+        spans.setdefault(dim, (0, full))
         start, length = spans[dim]
         step = -(-length // sizes[axis])
         skipped = min(step * here[axis], length)
@@ -132,7 +137,7 @@ def _block(axes: Axes, splits: Splits, lengths: tuple[int, ...], rank: int) -> B
 
 
 def make_layout(
-    mesh: Mesh, path: str, shape: Sequence[int], dims: Mapping[str, int], origin: int = 0
+    mesh: Mesh, path: str, shape: Sequence[int], dims: Mapping[str, int], tree_id: int = 0
 ) -> Layout:
     """The layout that a rule's answer, `{axis: dim}`, describes."""
     said = f"The rule gives {dims!r} for {leaf(path)}"
@@ -148,6 +153,6 @@ def make_layout(
                 f"{said}, whose shape {tuple(shape)} has no dim {dim!r}. "
                 "Name a dim that it has, or return {} to replicate it."
             )
-    splits = tuple((a, dims[a] % len(shape) - len(shape)) for a, _ in mesh.axes if a in dims)
-    tail = tuple(shape[min(dim for _, dim in splits) :]) if splits else ()
-    return Layout(mesh, splits, tail, path=path, origin=origin)
+    placements = tuple((a, dims[a] % len(shape) - len(shape)) for a, _ in mesh.axes if a in dims)
+    global_tail = tuple(shape[min(dim for _, dim in placements) :]) if placements else ()
+    return Layout(mesh, placements, global_tail, path=path, tree_id=tree_id)

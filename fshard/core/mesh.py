@@ -11,25 +11,25 @@ import torch
 import torch.distributed as dist
 
 from fshard.distributed.links import SocketLink
-from fshard.distributed.shm.arena import Outbox
-from fshard.distributed.shm.pipes import Tickets
+from fshard.distributed.shm.arena import Arena
+from fshard.distributed.shm.pipes import PipeChannel
 from fshard.utils.errors import FshardError
 
 Axes = tuple[tuple[str, int], ...]
 
 
-class Neighbours(NamedTuple):
+class ShmPeers(NamedTuple):
     """What joins ranks on one host: the memory of each, and pipes for small messages."""
 
-    outboxes: list[Outbox]
-    tickets: Tickets
+    arenas: list[Arena]
+    channel: PipeChannel
 
 
-class Job:
+class World:
     """What the submeshes of one mesh share: the grid of ranks and their connections.
 
     `links` lead to a few other ranks, for agreement. `groups` carry data, and are keyed by their
-    members and type of device. `neighbours` carry it faster, where there are any. An abstract job
+    members and type of device. `shm` carry it faster, where there are any. An abstract job
     has none of these.
     """
 
@@ -43,7 +43,7 @@ class Job:
         self.timeout = timedelta(minutes=10)
         self.links: dict[int, SocketLink] = {}
         self.groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
-        self.neighbours: Neighbours | None = None
+        self.shm: ShmPeers | None = None
         self.begun = 0
         """How many collectives this rank has begun. If one was cut short, no rank has the same."""
         self.unfinished: Callable[[], Any] | None = None
@@ -64,7 +64,7 @@ class Job:
         return self._meshes[names]
 
     @property
-    def whole(self) -> "Mesh":
+    def full_mesh(self) -> "Mesh":
         return self.mesh(frozenset(name for name, _ in self.axes))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,8 +72,8 @@ class Job:
         return _detached_job, (self.axes, self.rank, self.device)
 
 
-def _detached_job(axes: Axes, rank: int, device: torch.device) -> Job:
-    return Job(axes, rank, device, abstract=True)
+def _detached_job(axes: Axes, rank: int, device: torch.device) -> World:
+    return World(axes, rank, device, abstract=True)
 
 
 def coordinates(axes: Axes, rank: int) -> dict[str, int]:
@@ -100,14 +100,14 @@ class Mesh:
     `mesh[name]` is the submesh along one axis (or several, given a tuple).
     """
 
-    def __init__(self, job: Job, axes: Axes) -> None:
-        self.job = job
+    def __init__(self, world: World, axes: Axes) -> None:
+        self.world = world
         self.axes = axes
         self.names = frozenset(name for name, _ in axes)
-        self.members = members(job.axes, self.names, job.rank)
-        self.rank = self.members.index(job.rank)
+        self.members = members(world.axes, self.names, world.rank)
+        self.rank = self.members.index(world.rank)
         self.size = len(self.members)
-        self.device = job.device
+        self.device = world.device
 
     def __getitem__(self, name: str | tuple[str, ...]) -> "Mesh":
         wanted = frozenset((name,) if isinstance(name, str) else name)
@@ -115,7 +115,7 @@ class Mesh:
             raise FshardError(
                 f"{self} has no axis {min(wanted - self.names)!r}. Name one that it has."
             )
-        return self.job.mesh(wanted)
+        return self.world.mesh(wanted)
 
     def __repr__(self) -> str:
         return f"Mesh({dict(self.axes)})"
@@ -149,4 +149,4 @@ def abstract_mesh(axes: Mapping[str, int], *, device: torch.device | str = "cpu"
         )
     if place.type == "cuda" and place.index is None:
         place = torch.device("cuda", 0)
-    return Job(checked_axes(axes), 0, place, abstract=True).whole
+    return World(checked_axes(axes), 0, place, abstract=True).full_mesh

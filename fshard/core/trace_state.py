@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Blank(NamedTuple):
+class TensorMeta(NamedTuple):
     """A contiguous tensor that has not been computed."""
 
     shape: tuple[int, ...]
@@ -22,7 +22,7 @@ class Recorder(Protocol):
         self,
         target: Any,
         tensors: Sequence[Tensor],
-        results: Sequence[Blank] = (),
+        results: Sequence[TensorMeta] = (),
         writes: Sequence[int] = (),
     ) -> list[Tensor]:
         """Records `target(*tensors)` as one step, without looking inside."""

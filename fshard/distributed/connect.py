@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from fshard.core.mesh import Axes, Job, Mesh, checked_axes
+from fshard.core.mesh import Axes, Mesh, World, checked_axes
 from fshard.distributed import control_plane, cpu_tuning
 from fshard.distributed.consistency import agree
 from fshard.distributed.devices import proposed_device, settled_device
 from fshard.distributed.launchers import Task, current_task
 from fshard.distributed.rendezvous import fresh_store, start_default_group
-from fshard.distributed.shm.discovery import find_neighbours
+from fshard.distributed.shm.discovery import find_shm_peers
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
 
@@ -58,28 +58,28 @@ def join(
     """`make_mesh` for ranks that meet at `store`. It starts the default group if there is none."""
     if timeout is not None and not timeout > 0:
         raise FshardError(f"timeout is {timeout!r}. Pass a positive number of seconds.")
-    job = Job(fitted_axes(axes, task.size), task.rank, proposed_device(device), abstract=False)
+    world = World(fitted_axes(axes, task.size), task.rank, proposed_device(device), abstract=False)
     if timeout is not None:
-        job.timeout = timedelta(seconds=timeout)
-    if job.size > 1:
-        _connect(job, store, insist=device is not None)
-    if job.device.type == "cpu":
-        cpu_tuning.keep_heap_pages()
+        world.timeout = timedelta(seconds=timeout)
+    if world.size > 1:
+        _connect(world, store, insist=device is not None)
+    if world.device.type == "cpu":
+        cpu_tuning.tune_malloc()
     else:
-        torch.cuda.set_device(job.device)
+        torch.cuda.set_device(world.device)
         # Each thread numbers its own autograd nodes, so with a device's thread in play, ranks
         # would run the collectives of a higher derivative in different orders.
         torch.autograd.set_multithreading_enabled(False)
     if store is not None and not dist.is_initialized():
-        start_default_group(store, task, job.device)
-    world = dist.group.WORLD
-    _made[:] = [(job.whole, world), *(entry for entry in _made if entry[1] is world)]
-    return job.whole
+        start_default_group(store, task, world.device)
+    default = dist.group.WORLD
+    _made[:] = [(world.full_mesh, default), *(entry for entry in _made if entry[1] is default)]
+    return world.full_mesh
 
 
 def live_meshes() -> list[Mesh]:
     """The meshes made under the present default process group, newest first."""
-    return [mesh for mesh, world in _made if world is dist.group.WORLD]
+    return [mesh for mesh, default in _made if default is dist.group.WORLD]
 
 
 @atexit.register
@@ -88,13 +88,13 @@ def _end_gloo_threads() -> None:
 
     Dropping a group joins its threads. After an error they may be stuck, and are left.
     """
-    for job in (mesh.job for mesh in live_meshes()):
-        if job.size > 1 and job.process == os.getpid() and not hasattr(sys, "last_value"):
-            for group in job.groups.values():
+    for world in (mesh.world for mesh in live_meshes()):
+        if world.size > 1 and world.process == os.getpid() and not hasattr(sys, "last_value"):
+            for group in world.groups.values():
                 if dist.get_backend(group) == "gloo":
                     dist.destroy_process_group(group)
-            job.links.clear()
-            job.groups.clear()
+            world.links.clear()
+            world.groups.clear()
 
 
 def fitted_axes(axes: Mapping[str, int] | None, size: int) -> Axes:
@@ -108,16 +108,16 @@ def fitted_axes(axes: Mapping[str, int] | None, size: int) -> Axes:
     return found
 
 
-def _connect(job: Job, store: Any, *, insist: bool) -> None:
-    serial, timeout = store.add(f"fshard/meshes/{job.rank}", 1), job.timeout
+def _connect(world: World, store: Any, *, insist: bool) -> None:
+    serial, timeout = store.add(f"fshard/meshes/{world.rank}", 1), world.timeout
     if not dist.is_initialized():  # New processes take different times to start.
-        job.timeout = max(timeout, store.timeout)
-    with cpu_tuning.new_threads_wait_their_turn():
-        control_plane.connect(job, PrefixStore(f"fshard/links/{serial}", store))
-    facts = [("the mesh", f"{dict(job.axes)} on {job.device.type}")]
-    agree(job.whole, facts, "Pass the same arguments to make_mesh on every rank.")
-    job.timeout = timeout
-    if job.device.type == "cuda":
-        job.move_to(settled_device(job.whole, insist=insist))
-    if job.device.type == "cpu":
-        job.neighbours = find_neighbours(job.whole)
+        world.timeout = max(timeout, store.timeout)
+    with cpu_tuning.sched_batch():
+        control_plane.connect(world, PrefixStore(f"fshard/links/{serial}", store))
+    fingerprints = [("the mesh", f"{dict(world.axes)} on {world.device.type}")]
+    agree(world.full_mesh, fingerprints, "Pass the same arguments to make_mesh on every rank.")
+    world.timeout = timeout
+    if world.device.type == "cuda":
+        world.move_to(settled_device(world.full_mesh, insist=insist))
+    if world.device.type == "cpu":
+        world.shm = find_shm_peers(world.full_mesh)

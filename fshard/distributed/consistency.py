@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-from fshard.core.mesh import Job, Mesh
+from fshard.core.mesh import Mesh, World
 from fshard.distributed import control_plane
 from fshard.utils.errors import FshardError, PeerError
 
-Fact = tuple[str, str] | tuple[str, str, int]
+Fingerprint = tuple[str, str] | tuple[str, str, int]
 """A subject, and what this rank holds true of it. With a third member, which tells the lines of a
 submesh apart, only ranks on one line need hold the same."""
 
@@ -23,21 +23,25 @@ SAME_CALLS = "Make the same calls on every rank."
 _FAILED, _ENDED = "failed", "ended"
 
 
-def digest(facts: Sequence[Fact]) -> bytes:
-    return hashlib.blake2b(repr([fact[:2] for fact in facts]).encode(), digest_size=16).digest()
+def digest(fingerprints: Sequence[Fingerprint]) -> bytes:
+    return hashlib.blake2b(
+        repr([fingerprint[:2] for fingerprint in fingerprints]).encode(), digest_size=16
+    ).digest()
 
 
-def agree(mesh: Mesh, facts: Iterable[Fact], remedy: str, *, known: bytes | None = None) -> None:
-    """Raises on every rank, naming the first difference, unless all state the same `facts`.
+def agree(
+    mesh: Mesh, fingerprints: Iterable[Fingerprint], remedy: str, *, known: bytes | None = None
+) -> None:
+    """Raises on every rank, naming the first difference, unless all state the same `fingerprints`.
 
-    `known` stands in for their digest: it must be equal on two ranks only if the facts are.
+    `known` stands in for their digest: it must be equal on two ranks only if the fingerprints are.
     """
-    reports = _compare(mesh.job, facts, known)
+    reports = _compare(mesh.world, fingerprints, known)
     if reports is not None:
-        _refuse(reports, remedy)
+        _check_reports(reports, remedy)
 
 
-def _refuse(reports: list[Any], remedy: str = SAME_CALLS) -> None:
+def _check_reports(reports: list[Any], remedy: str = SAME_CALLS) -> None:
     if failure := _failure(reports):
         raise FshardError(failure)
     if difference := _difference(reports):
@@ -47,12 +51,12 @@ def _refuse(reports: list[Any], remedy: str = SAME_CALLS) -> None:
 def report_failure(mesh: Mesh, error: BaseException) -> None:
     """Takes the place of `agree` on a rank that has failed, so that the others raise its error."""
     text = str(error) if isinstance(error, FshardError) else f"{type(error).__name__}: {error}"
-    if not isinstance(error, PeerError) and not mesh.job.abstract:
-        _compare(mesh.job, [(_FAILED, text)], None)
+    if not isinstance(error, PeerError) and not mesh.world.abstract:
+        _compare(mesh.world, [(_FAILED, text)], None)
 
 
 @contextlib.contextmanager
-def together(mesh: Mesh, what: str) -> Iterator[None]:
+def all_or_none(mesh: Mesh, what: str) -> Iterator[None]:
     """A block of local work that raises on every rank if it raises on any."""
     try:
         yield
@@ -65,48 +69,56 @@ def together(mesh: Mesh, what: str) -> Iterator[None]:
 def announce_end(mesh: Mesh) -> None:
     """Waits for all ranks to finish, however long they take, and tells any that is waiting in a
     collective that this one will never come. A mesh that has lost a rank is left as it is."""
-    job = mesh.job
-    patience, job.timeout = job.timeout, timedelta(days=365)
+    world = mesh.world
+    patience, world.timeout = world.timeout, timedelta(days=365)
     try:
         with contextlib.suppress(PeerError):
-            while _compare(job, [(_ENDED, "")], None) is not None:
+            while _compare(world, [(_ENDED, "")], None) is not None:
                 pass
     finally:
-        job.timeout = patience
+        world.timeout = patience
 
 
-def share(mesh: Mesh, value: Any) -> list[Any]:
+def all_gather_json(mesh: Mesh, value: Any) -> list[Any]:
     """Each rank's JSON `value`, for every rank of the job. Call it just after they agree."""
-    return control_plane.share(mesh.job, value)
+    return control_plane.all_gather_json(mesh.world, value)
 
 
 def on_any_rank(mesh: Mesh, what: str, flag: bool) -> bool:
     """Whether `flag` is set on some rank. While all hold the same, this costs one agreement."""
-    reports = _compare(mesh.job, [(what, str(flag))], None)
+    reports = _compare(mesh.world, [(what, str(flag))], None)
     if reports is None:
         return flag
-    _refuse([[(what, "asked") if f[0] == what else f for f in facts] for facts in reports])
+    _check_reports(
+        [[(what, "asked") if f[0] == what else f for f in fingerprints] for fingerprints in reports]
+    )
     return [[what, "True"]] in reports
 
 
-def _compare(job: Job, facts: Iterable[Fact], known: bytes | None) -> list[Any] | None:
-    if job.abstract:
+def _compare(
+    world: World, fingerprints: Iterable[Fingerprint], known: bytes | None
+) -> list[Any] | None:
+    if world.abstract:
         raise FshardError(
-            f"{job.whole} has no processes: it is abstract, or came from another process. "
+            f"{world.full_mesh} has no processes: it is abstract, or came from another process. "
             "Use jit(f).plan(...) to plan on it, and make_mesh or launch to run."
         )
-    if job.size == 1:
+    if world.size == 1:
         return None
-    mine = known or digest(facts := list(facts))
-    return None if control_plane.unanimous(job, mine) else control_plane.share(job, list(facts))
+    mine = known or digest(fingerprints := list(fingerprints))
+    return (
+        None
+        if control_plane.unanimous(world, mine)
+        else control_plane.all_gather_json(world, list(fingerprints))
+    )
 
 
 def _failure(reports: list[Any]) -> str | None:
-    for rank, facts in enumerate(reports):
-        if facts and facts[0][0] == _FAILED:
-            return f"Rank {rank} failed: {facts[0][1]}"
-    for rank, facts in enumerate(reports):
-        if facts and facts[0][0] == _ENDED:
+    for rank, fingerprints in enumerate(reports):
+        if fingerprints and fingerprints[0][0] == _FAILED:
+            return f"Rank {rank} failed: {fingerprints[0][1]}"
+    for rank, fingerprints in enumerate(reports):
+        if fingerprints and fingerprints[0][0] == _ENDED:
             return (
                 f"Rank {rank} has returned from its function, so it will not arrive at this "
                 "collective before any timeout. Make the same calls on every rank."

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def keep_heap_pages() -> None:
+def tune_malloc() -> None:
     """Has glibc keep up to 1 GiB of freed memory, unless the environment configures its malloc.
 
     A step frees all that it has made. glibc would give that back, for the next to fault in again.
@@ -25,7 +25,7 @@ def keep_heap_pages() -> None:
 
 
 @contextlib.contextmanager
-def new_threads_wait_their_turn() -> Iterator[None]:
+def sched_batch() -> Iterator[None]:
     """Threads started within inherit Linux's batch policy, so that waking preempts no one.
 
     Gloo's thread spins on a lock that a sender holds. With every core busy, it would otherwise

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from fshard.core.mesh import Mesh
 from fshard.distributed import launchers
-from fshard.distributed.consistency import share
+from fshard.distributed.consistency import all_gather_json
 from fshard.utils.errors import FshardError
 
 _CPU = torch.device("cpu")
@@ -45,7 +45,9 @@ def settled_device(mesh: Mesh, *, insist: bool) -> torch.device:
     """
     # NCCL takes ranks that differ in this variable for separate hosts, and lets them share a GPU.
     host = f"{socket.gethostname()} {os.environ.get('NCCL_HOSTID', '')}".strip()
-    reports = share(mesh, [host, _identity(mesh.device), torch.cuda.device_count(), insist])
+    reports = all_gather_json(
+        mesh, [host, _identity(mesh.device), torch.cuda.device_count(), insist]
+    )
     crowds, owners = Counter(host for host, *_ in reports), dict[tuple[str, str], int]()
     for rank, (host, gpu, visible, _) in enumerate(reports):
         owner = owners.setdefault((host, gpu), rank)

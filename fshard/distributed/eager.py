@@ -1,11 +1,11 @@
-"""Carries out moves: at once, in buckets and after agreement; or by recording them."""
+"""Carries out collectives: at once, in buckets and after agreement; or by recording them."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import Move, buckets, default_bucket_bytes, merged
+from fshard.core.comm_op import CommOp, buckets, default_bucket_bytes, merged
 from fshard.core.trace_state import recorder
 from fshard.distributed import transfers, transport
 from fshard.distributed.consistency import agree
@@ -14,25 +14,27 @@ from fshard.utils import torch_compat
 REMEDY = "Every rank must run the same collectives, on the same leaves, in the same order."
 
 
-def perform(moves: Sequence[Move | None], xs: Sequence[Tensor]) -> list[Tensor]:
-    """Applies to each tensor its own move, if it has one."""
+def run_or_trace(comms: Sequence[CommOp | None], xs: Sequence[Tensor]) -> list[Tensor]:
+    """Applies to each tensor its own collective, if it has one."""
     results = list(xs)
-    todo = {i: move for i, move in enumerate(moves) if move is not None}
+    todo = {i: comm for i, comm in enumerate(comms) if comm is not None}
     active = recorder.get()
     if active is not None:
-        for i, move in todo.items():
-            (results[i],) = active.call(move, [xs[i]], move.results([xs[i]]))
+        for i, comm in todo.items():
+            (results[i],) = active.call(comm, [xs[i]], comm.results([xs[i]]))
         return results
 
-    collectives = [(i, move) for i, move in todo.items() if not move.is_transfer]
-    for job in dict.fromkeys(move.mesh.job for _, move in collectives):
-        ours = [(i, move) for i, move in collectives if move.mesh.job is job]
-        facts = [fact for i, move in ours for fact in move.facts([xs[i]])]
-        agree(job.whole, [transport.progress(job), *facts], REMEDY)
+    collectives = [(i, comm) for i, comm in todo.items() if not comm.is_transfer]
+    for world in dict.fromkeys(comm.mesh.world for _, comm in collectives):
+        ours = [(i, comm) for i, comm in collectives if comm.mesh.world is world]
+        fingerprints = [
+            fingerprint for i, comm in ours for fingerprint in comm.fingerprints([xs[i]])
+        ]
+        agree(world.full_mesh, [transport.progress(world), *fingerprints], REMEDY)
     # Results made in inference mode could never be trained on, nor checked for writes.
     with torch.inference_mode(False), torch.no_grad(), torch_compat.no_autocast():
-        transport.connect(move.mesh for _, move in collectives)
-        sized = [(i, move, sum(move.sizes([xs[i]]))) for i, move in todo.items()]
+        transport.connect(comm.mesh for _, comm in collectives)
+        sized = [(i, comm, sum(comm.sizes([xs[i]]))) for i, comm in todo.items()]
         for bucket in buckets(sized, default_bucket_bytes(entry[1:] for entry in sized)):
             done = transport.start(
                 merged([todo[i] for i in bucket]), [xs[i] for i in bucket]

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from fshard.core.mesh import Mesh, coordinates
 from fshard.distributed import cpu_tuning
-from fshard.distributed.control_plane import answering
+from fshard.distributed.control_plane import translate_peer_errors
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
@@ -16,20 +16,22 @@ def process_group(mesh: Mesh, device: str | None = None) -> dist.ProcessGroup:
     Making one takes every rank of the job, so the first call must come just after they agree.
     """
     key = mesh.members, device or mesh.device.type
-    if key not in mesh.job.groups:
-        with answering(mesh.job, None), cpu_tuning.new_threads_wait_their_turn():
-            mesh.job.groups[key] = _new_group(mesh, key[1])
-    return mesh.job.groups[key]
+    if key not in mesh.world.groups:
+        with translate_peer_errors(mesh.world, None), cpu_tuning.sched_batch():
+            mesh.world.groups[key] = _new_group(mesh, key[1])
+    return mesh.world.groups[key]
 
 
 def _new_group(mesh: Mesh, device: str) -> dist.ProcessGroup:
-    job, lines = mesh.job, dict[tuple[int, ...], list[int]]()
-    for rank in range(job.size):
-        others = (at for name, at in coordinates(job.axes, rank).items() if name not in mesh.names)
+    world, lines = mesh.world, dict[tuple[int, ...], list[int]]()
+    for rank in range(world.size):
+        others = (
+            at for name, at in coordinates(world.axes, rank).items() if name not in mesh.names
+        )
         lines.setdefault(tuple(others), []).append(rank)
     # torch needs every rank to create every group, in the same order.
     made = {
-        tuple(ranks): dist.new_group(ranks, timeout=job.timeout, backend=BACKENDS[device])
+        tuple(ranks): dist.new_group(ranks, timeout=world.timeout, backend=BACKENDS[device])
         for ranks in lines.values()
     }
     group: dist.ProcessGroup = made[mesh.members]

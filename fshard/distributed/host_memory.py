@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from fshard.core.layout import Layout
-from fshard.core.trace_state import Blank, recorder
+from fshard.core.trace_state import TensorMeta, recorder
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, leaf
 
 
 def allocate(like: Tensor, layout: Layout) -> Tensor:
-    """An empty contiguous tensor of the size and dtype of `like`, where `layout` rests."""
-    if layout.rest is not None and layout.rest.directory is not None and like.numel():
-        return _mapped(like, layout.rest.directory, layout.path)
-    pin = layout.rest is not None and layout.mesh.device.type == "cuda"
+    """An empty contiguous tensor of the size and dtype of `like`, where `layout` places it."""
+    if layout.offload is not None and layout.offload.directory is not None and like.numel():
+        return _mapped(like, layout.offload.directory, layout.path)
+    pin = layout.offload is not None and layout.mesh.device.type == "cuda"
     return torch.empty(like.shape, dtype=like.dtype, device=layout.device, pin_memory=pin)
 
 
@@ -88,7 +88,7 @@ def release(*xs: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Duplicate:
-    """Copies a tensor to fresh memory where `layout` rests."""
+    """Copies a tensor to fresh memory where `layout` places it."""
 
     layout: Layout
 
@@ -100,9 +100,9 @@ class Duplicate:
 
 def duplicate(x: Tensor, layout: Layout | None) -> Tensor:
     """A contiguous copy of `x` to update in place. A plan skips the copy if `x` was donated."""
-    if layout is None or layout.rest is None:
+    if layout is None or layout.offload is None:
         return x.clone(memory_format=torch.contiguous_format)
     active = recorder.get()
     if active is None:
         return Duplicate(layout)(x)[0]
-    return active.call(Duplicate(layout), [x], [Blank(x.shape, x.dtype, layout.device)])[0]
+    return active.call(Duplicate(layout), [x], [TensorMeta(x.shape, x.dtype, layout.device)])[0]

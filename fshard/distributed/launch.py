@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from fshard.core.mesh import Mesh, checked_axes
 from fshard.distributed.connect import fitted_axes, join, make_mesh
-from fshard.distributed.consistency import announce_end, share
+from fshard.distributed.consistency import all_gather_json, announce_end
 from fshard.distributed.launchers import Task, current_task
 from fshard.utils.errors import FshardError, PeerError, RankError
 
@@ -54,7 +54,7 @@ def launch(
         result = _run(fn, mesh, args)
         if mesh.size == 1:
             return [result]
-        texts = share(mesh, base64.b64encode(pickle.dumps(result)).decode())
+        texts = all_gather_json(mesh, base64.b64encode(pickle.dumps(result)).decode())
         return [pickle.loads(base64.b64decode(text)) for text in texts]
     if ranks is None:
         ranks = math.prod(size for _, size in checked_axes(axes)) if axes else 1

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from fshard.distributed.shm.pipes import Tickets, Topic
+from fshard.distributed.shm.pipes import PipeChannel, Topic
 from fshard.utils import torch_compat
 
 Incoming = Callable[[timedelta], int]
@@ -83,21 +83,21 @@ class SocketLink:
 
 
 class PipeLink:
-    """A link between CPU ranks of one host, at a small part of a socket's cost."""
+    """A link between CPU ranks of one host, at a fraction of a socket's cost."""
 
-    def __init__(self, tickets: Tickets, peer: int, timeout: timedelta) -> None:
-        self._tickets, self._peer, self._seconds = tickets, peer, timeout.total_seconds()
+    def __init__(self, channel: PipeChannel, peer: int, timeout: timedelta) -> None:
+        self._channel, self._peer, self._seconds = channel, peer, timeout.total_seconds()
 
     def send(self, number: int) -> None:
         with contextlib.suppress(OSError):
-            self._tickets.trade(self._peer, Topic.DIGEST, number, self._seconds)
+            self._channel.send(self._peer, Topic.DIGEST, number, self._seconds)
 
     def expect(self) -> Incoming:
-        turn, taken = self._tickets.expect(self._peer, Topic.DIGEST), list[int]()
+        turn, taken = self._channel.expect(self._peer, Topic.DIGEST), list[int]()
 
         def wait(timeout: timedelta) -> int:
             if not taken:
-                taken.append(self._tickets.take(self._peer, turn, timeout.total_seconds()))
+                taken.append(self._channel.take(self._peer, turn, timeout.total_seconds()))
             return taken[0]
 
         return wait

@@ -1,4 +1,4 @@
-"""Copies between a mesh's device and where shards rest.
+"""Copies between a mesh's device and where shards are offloaded.
 
 On a GPU they run on side streams, and waiting for one only orders the streams. The host must call
 `settle` before it reads what was stored or overwrites what was fetched. That blocks it, so a step
@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import Move
+from fshard.core.comm_op import CommOp
 from fshard.distributed import host_memory
-from fshard.distributed.transport.p2p import Pending
+from fshard.distributed.transport.p2p import Work
 
 STAGED_BYTES = 256 * 2**20
 """How much may pass through pinned memory, on its way to or from disk, before the host settles."""
@@ -42,12 +42,12 @@ def settle() -> None:
     _unsettled.after, _unsettled.staged_bytes, _unsettled.writes = None, 0, []
 
 
-def start(move: Move, xs: Sequence[Tensor]) -> Pending:
-    """Begins a fetch to the device, or a store to where the layouts rest."""
-    places = [at.resting(None) if move.kind == "fetch" else at for at in move.layouts]
+def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
+    """Begins a fetch to the device, or a store to where the layout is offloaded."""
+    places = [at.offloaded_to(None) if comm.kind == "fetch" else at for at in comm.layouts]
     # Allocated first, so that a full disk shows before anything that follows has run.
     results = [host_memory.allocate(x, place) for x, place in zip(xs, places, strict=True)]
-    if move.kind == "fetch":
+    if comm.kind == "fetch":
         host_memory.read_ahead(*xs)
     pairs = list(zip(results, xs, strict=True))
     crossing = [(result, x) for result, x in pairs if result.is_cpu != x.is_cpu]
@@ -58,7 +58,7 @@ def start(move: Move, xs: Sequence[Tensor]) -> Pending:
                 host_memory.release(result.copy_(x), x)
         return results
 
-    return _cross(move, crossing).then(finish) if crossing else Pending(finish)
+    return _cross(comm, crossing).then(finish) if crossing else Work(finish)
 
 
 @functools.cache
@@ -66,8 +66,8 @@ def _side_stream(device: torch.device, kind: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _cross(move: Move, pairs: Sequence[tuple[Tensor, Tensor]]) -> Pending:
-    device, copies, writes, staged_bytes = move.mesh.device, [], [], 0
+def _cross(comm: CommOp, pairs: Sequence[tuple[Tensor, Tensor]]) -> Work:
+    device, copies, writes, staged_bytes = comm.mesh.device, [], [], 0
     for result, x in pairs:
         outside = x if x.is_cpu else result
         if outside.numel() and not outside.is_pinned():  # Else the copy itself would block.
@@ -83,7 +83,7 @@ def _cross(move: Move, pairs: Sequence[tuple[Tensor, Tensor]]) -> Pending:
 
     # The results belong to the current stream. The side stream starts after it and is awaited by
     # it, and the operands live until then, so no block is reused while a copy is in flight.
-    side = _side_stream(device, move.kind)
+    side = _side_stream(device, comm.kind)
     side.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(side):
         for result, x in copies:
@@ -101,4 +101,4 @@ def _cross(move: Move, pairs: Sequence[tuple[Tensor, Tensor]]) -> Pending:
             settle()
         return []
 
-    return Pending(finish)
+    return Work(finish)

@@ -1,6 +1,6 @@
 """To and from `DTensor`, which FSDP2 and `torch.distributed.checkpoint` use.
 
-Both cut a dim in `torch.chunk` sizes, so no data moves between ranks. `torch.distributed.tensor`
+Both shard a dim in `torch.chunk` sizes, so no data moves between ranks. `torch.distributed.tensor`
 is slow to import, and so is imported on use.
 """
 
@@ -15,10 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fshard.checkpoint.export import meta
 from fshard.checkpoint.materialize import filled
-from fshard.checkpoint.metadata import assemble
+from fshard.checkpoint.metadata import resolve_mesh
 from fshard.core.mesh import Mesh
 from fshard.distributed.connect import live_meshes, make_mesh
-from fshard.distributed.consistency import together
+from fshard.distributed.consistency import all_or_none
 from fshard.distributed.groups import process_group
 from fshard.sharding import pytree
 from fshard.sharding.gather import is_sharded
@@ -43,13 +43,13 @@ def to_dtensor(tree: Tree, *, mesh: Any = None) -> Tree:
         raise FshardError(f"to_dtensor's mesh is {mesh!r}. Pass a DeviceMesh, or leave it out.")
 
     def convert(x: Sharded) -> Tensor:
-        ours, dims = x.layout.mesh, dict(x.layout.splits)
+        ours, dims = x.layout.mesh, dict(x.layout.placements)
         theirs = _device_mesh(ours) if mesh is None else mesh
         placements = [
             Shard(dims[axis] + x.ndim) if axis in dims else Replicate()
             for axis in _axes(ours, theirs, x.layout.path)
         ]
-        local = x.stored.detach().to(ours.device, copy=True)
+        local = x.local_tensor.detach().to(ours.device, copy=True)
         return DTensor.from_local(local, theirs, placements, shape=x.shape, stride=meta(x).stride())
 
     return pytree.replace(tree, is_sharded, lambda leaves: map(convert, leaves))
@@ -63,31 +63,31 @@ def from_dtensor(tree: Tree, *, mesh: Mesh | None = None) -> Tree:
     """
     from torch.distributed.tensor import DTensor
 
-    leaves, structure = pytree.flatten(tree, pytree.teach_torch)
+    leaves, structure = pytree.flatten(tree, pytree.register_dataclass)
     named = zip(pytree.paths(structure), leaves, strict=True)
     found = {i: (path, x) for i, (path, x) in enumerate(named) if isinstance(x, DTensor)}
     if not found:
         return tree
     if mesh is None:
         mesh = _mesh_like(next(iter(found.values()))[1].device_mesh)
-    with together(assemble("from_dtensor", [], mesh), "reading placements"):
+    with all_or_none(resolve_mesh("from_dtensor", [], mesh), "reading placements"):
         dims = {path: _dims(path, x, mesh) for path, x in found.values()}
-    wholes = [(path, meta(x)) for path, x in found.values()]
-    layouts = agreed_layouts(wholes, mesh, lambda path, _: dims[path], values=False)
-    with together(mesh, "copying DTensors"):
+    fulls = [(path, meta(x)) for path, x in found.values()]
+    layouts = agreed_layouts(fulls, mesh, lambda path, _: dims[path], values=False)
+    with all_or_none(mesh, "copying DTensors"):
         for (i, (_, x)), layout in zip(found.items(), layouts, strict=True):
             assert layout is not None
             leaves[i] = filled(x, layout, functools.partial(_copy, layout.path, x))
     return structure.unflatten(leaves)
 
 
-def _copy(path: str, x: Any, out: Tensor, corner: object) -> None:
+def _copy(path: str, x: Any, out: Tensor, offsets: object) -> None:
     local = x.detach().to_local()
     if local.is_meta:
         raise FshardError(f"The DTensor for {leaf(path)} is on the meta device. Give it values.")
     if local.shape != out.shape and (local.numel() or out.numel()):
         raise FshardError(
-            f"This rank's part of {leaf(path)} has shape {tuple(local.shape)}, where torch.chunk "
+            f"This rank's shard of {leaf(path)} has shape {tuple(local.shape)}, where torch.chunk "
             f"gives {tuple(out.shape)}. Build the DTensor with distribute_tensor."
         )
     out.copy_(local.reshape(out.shape))
@@ -140,7 +140,7 @@ def _mesh_like(theirs: Any) -> Mesh:
 
 def _device_mesh(mesh: Mesh) -> Any:
     if mesh not in _device_meshes:
-        assemble("to_dtensor", [], mesh)
+        resolve_mesh("to_dtensor", [], mesh)
         if not dist.is_initialized():  # A world of one needs no process group, but DTensor does.
             store = dist.HashStore()  # type: ignore[attr-defined]
             dist.init_process_group(store=store, rank=0, world_size=1)

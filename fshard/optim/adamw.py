@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fshard.core.trace_state import effect
-from fshard.optim.base import Optimizer, Rate, elementwise, require
+from fshard.optim.base import LearningRate, Optimizer, elementwise, require
 from fshard.utils import torch_compat
 
 
 def adamw(
-    lr: Rate = 1e-3,
+    lr: LearningRate = 1e-3,
     *,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,

@@ -10,16 +10,16 @@ from fshard.distributed import host_memory
 from fshard.optim import placement
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
-from fshard.sharding.gather import from_local, local_parts, refuse_mixture
+from fshard.sharding.gather import check_not_mixed, from_local, local_shards
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, holding, refuse_unlike, stored
+from fshard.sharding.sharded import Sharded, check_alike, local_tensor, with_local
 from fshard.transforms._common import is_differentiating
 from fshard.transforms.grad import differentiable_leaves, zeros_like
 from fshard.utils.errors import FshardError, leaf
 
-Rate = float | Tensor | Callable[[Tensor], float | Tensor]
+LearningRate = float | Tensor | Callable[[Tensor], float | Tensor]
 """A learning rate, or a function from the number of steps taken so far to one."""
-Moments = dict[str, Any]
+OptimizerState = dict[str, Any]
 
 Update = Callable[[Tensor, Tensor, Sequence[Tensor], Any, Tensor], Sequence[Tensor] | None]
 """Takes a parameter, its gradient, its moments, the rate and this step's number, counted from 1."""
@@ -32,20 +32,22 @@ class Optimizer(NamedTuple):
     under `torch.optim`'s names.
     """
 
-    init: Callable[[Tree], Moments]
-    step: Callable[[Tree, Tree, Moments], tuple[Tree, Moments]]
+    init: Callable[[Tree], OptimizerState]
+    step: Callable[[Tree, Tree, OptimizerState], tuple[Tree, OptimizerState]]
 
 
-def elementwise(lr: Rate, names: Sequence[str], formula: Update, kernel: Update) -> Optimizer:
+def elementwise(
+    lr: LearningRate, names: Sequence[str], formula: Update, kernel: Update
+) -> Optimizer:
     """An optimizer with the moments called `names`, that treats each element alone.
 
     `formula` returns the new parameter and moments, and serves when the step is differentiated.
     Otherwise `kernel` updates copies in place, which costs no copy where they were donated.
     """
 
-    def step(params: Tree, grads: Tree, moments: Moments) -> tuple[Tree, Moments]:
+    def step(params: Tree, grads: Tree, moments: OptimizerState) -> tuple[Tree, OptimizerState]:
         rows, structure = aligned(params, grads, moments, names)
-        rate, number = rate_at(lr, moments["step"]), moments["step"] + 1
+        rate, number = lr_at(lr, moments["step"]), moments["step"] + 1
         learned = isinstance(rate, Tensor) and rate.requires_grad and torch.is_grad_enabled()
         if is_transformed() or is_differentiating() or learned:
             updated = _differentiably(formula, rows, rate, number)
@@ -58,17 +60,17 @@ def elementwise(lr: Rate, names: Sequence[str], formula: Update, kernel: Update)
     return Optimizer(lambda params: initial(params, names), step)
 
 
-def initial(params: Tree, names: Sequence[str]) -> Moments:
+def initial(params: Tree, names: Sequence[str]) -> OptimizerState:
     leaves, structure = differentiable_leaves(params)
-    refuse_mixture(list(pytree.items(params)), "An optimizer")
+    check_not_mixed(list(pytree.items(params)), "An optimizer")
     # In float64, so that a schedule computed from it is as precise as one in Python.
-    device = stored(leaves[0]).device if leaves else None
+    device = local_tensor(leaves[0]).device if leaves else None
     zeros = {name: structure.unflatten(map(zeros_like, leaves)) for name in names}
     return {"step": torch.zeros((), dtype=torch.float64, device=device), **zeros}
 
 
 def aligned(
-    params: Tree, grads: Tree, moments: Moments, names: Sequence[str]
+    params: Tree, grads: Tree, moments: OptimizerState, names: Sequence[str]
 ) -> tuple[list[tuple[Any, ...]], pytree.Structure]:
     """Each parameter with its gradient and its moments, once they are known to match."""
     if not isinstance(moments, dict) or set(moments) != {"step", *names}:
@@ -78,13 +80,13 @@ def aligned(
         )
     leaves, structure = differentiable_leaves(params)
     paths = pytree.paths(structure)
-    refuse_mixture(list(zip(paths, leaves, strict=True)), "An optimizer")
+    check_not_mixed(list(zip(paths, leaves, strict=True)), "An optimizer")
     trees = {"grads": grads, **{f'moments["{name}"]': moments[name] for name in names}}
     columns = [pytree.flatten_like(t, structure, name, "params") for name, t in trees.items()]
     rows = list(zip(leaves, *columns, strict=True))
     for path, (param, *others) in zip(paths, rows, strict=True):
         for name, other in zip(trees, others, strict=True):
-            refuse_unlike(path, param, other)
+            check_alike(path, param, other)
             if other.dtype != param.dtype:
                 raise FshardError(
                     f"{name} has {other.dtype} for {leaf(path)}, and params has {param.dtype}. "
@@ -93,7 +95,7 @@ def aligned(
     return rows, structure
 
 
-def rate_at(lr: Rate, step: Tensor) -> float | Tensor:
+def lr_at(lr: LearningRate, step: Tensor) -> float | Tensor:
     return lr(step) if callable(lr) else lr
 
 
@@ -108,7 +110,7 @@ def require(name: str, value: Any, *, below: float = float("inf")) -> None:
 def _differentiably(
     formula: Update, rows: Sequence[Sequence[Any]], rate: Any, number: Tensor
 ) -> list[list[Any]]:
-    parts = zip(*(local_parts(column) for column in zip(*rows, strict=True)), strict=True)
+    parts = zip(*(local_shards(column) for column in zip(*rows, strict=True)), strict=True)
     updated = []
     for (param, _, *moments), (p, g, *ms) in zip(rows, parts, strict=True):
         results = zip(formula(p, g, ms, rate, number) or (), [param, *moments], strict=True)
@@ -131,21 +133,23 @@ def _in_place(
     def update(given: Sequence[Any], row: Sequence[Any]) -> list[Any]:
         def writable(old: Any, x: Any) -> Any:
             layout = x.layout if isinstance(x, Sharded) else None
-            return holding(x, host_memory.duplicate(stored(x), layout)) if x is old else x
+            return with_local(x, host_memory.duplicate(local_tensor(x), layout)) if x is old else x
 
         new = list(map(writable, _updated(given), _updated(row)))
-        (param, *moments), grad = map(stored, new), stored(row[1])
+        (param, *moments), grad = map(local_tensor, new), local_tensor(row[1])
         there = grad.to(param.device).contiguous()
         kernel(param, there, moments, rates(param.device), numbers(param.device))
         host_memory.release(grad, param, *moments)
         return new
 
-    # The work is done where the moments rest. All else goes there, and the parameter comes back.
+    # The work is done where the moments are. All else goes there, and the parameter comes back.
     results: list[list[Any]] = []
     for batch in placement.batches(rows):
         homes = list(map(_updated, batch))
         sites = [[home[-1]] * len(row) for home, row in zip(homes, batch, strict=True)]
-        results += placement.beside(list(map(update, batch, placement.beside(batch, sites))), homes)
+        results += placement.colocated(
+            list(map(update, batch, placement.colocated(batch, sites))), homes
+        )
     return results
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fshard import tree
-from fshard.optim.base import Moments, Optimizer
+from fshard.optim.base import Optimizer, OptimizerState
 from fshard.optim.clip import clip_by_global_norm
 from fshard.optim.placement import on_each_device
 from fshard.sharding.pytree import Tree
@@ -34,7 +34,7 @@ def loss_scaled(
             "growth_interval >= 1."
         )
 
-    def adjusted(state: Moments, finite: Tensor) -> dict[str, Tensor]:
+    def adjusted(state: OptimizerState, finite: Tensor) -> dict[str, Tensor]:
         streak = torch.where(finite, state["streak"] + 1, 0)
         due = streak >= growth_interval
         grown = state["scale"] * growth_factor
@@ -45,7 +45,7 @@ def loss_scaled(
             "skipped": state["skipped"] + ~finite,
         }
 
-    def init(params: Tree) -> Moments:
+    def init(params: Tree) -> OptimizerState:
         inner = optimizer.init(params)
         device = inner["step"].device
         return {
@@ -55,7 +55,7 @@ def loss_scaled(
             "skipped": torch.zeros((), dtype=torch.int64, device=device),
         }
 
-    def step(params: Tree, grads: Tree, moments: Moments) -> tuple[Tree, Moments]:
+    def step(params: Tree, grads: Tree, moments: OptimizerState) -> tuple[Tree, OptimizerState]:
         scale = on_each_device(moments["scale"])
         grads = tree.map(lambda g: (g / scale(g.device)).to(g.dtype), grads)
         grads, norm = clip_by_global_norm(grads, math.inf if max_norm is None else max_norm)

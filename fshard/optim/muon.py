@@ -1,4 +1,4 @@
-"""Muon: momentum, made nearly orthogonal one whole matrix at a time."""
+"""Muon: momentum, made nearly orthogonal one full matrix at a time."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,20 @@ from torch import Tensor
 
 from fshard.distributed import host_memory
 from fshard.optim import round_robin
-from fshard.optim.base import Moments, Optimizer, Rate, aligned, initial, rate_at, require
+from fshard.optim.base import (
+    LearningRate,
+    Optimizer,
+    OptimizerState,
+    aligned,
+    initial,
+    lr_at,
+    require,
+)
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
-from fshard.sharding.gather import from_local, local_parts
+from fshard.sharding.gather import from_local, local_shards
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, is_array, stored
+from fshard.sharding.sharded import Sharded, is_array, local_tensor
 from fshard.transforms._common import is_differentiating
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, dtype_name, leaf
@@ -27,7 +35,7 @@ _ADJUSTMENTS = {
 
 
 def muon(
-    lr: Rate = 1e-3,
+    lr: LearningRate = 1e-3,
     *,
     weight_decay: float = 0.1,
     momentum: float = 0.95,
@@ -57,17 +65,17 @@ def muon(
     def update(rows: Sequence[Sequence[Any]], rate: Any) -> list[tuple[Any, Any]]:
         """The new parameter and buffer of each row of one round."""
         params, _, olds = columns = list(zip(*rows, strict=True))
-        ps, gs, buffers = map(local_parts, columns)
+        ps, gs, buffers = map(local_shards, columns)
         directions = []
         for i, g in enumerate(gs):
             g = g.to(buffers[i].device)
             buffer = buffers[i].lerp(g, 1 - momentum)
             directions.append((g.lerp(buffer, momentum) if nesterov else buffer).bfloat16())
             buffers[i] = _as(olds[i], buffer)
-        for i, direction in enumerate(round_robin.on_wholes(orthogonal, directions, params)):
+        for i, direction in enumerate(round_robin.on_full_matrices(orthogonal, directions, params)):
             ps[i] = _as(params[i], descend(ps[i], direction, rate, adjust(*params[i].shape)))
             host_memory.release(
-                *(x.stored for x in rows[i] if isinstance(x, Sharded) and x.layout.rest)
+                *(x.local_tensor for x in rows[i] if isinstance(x, Sharded) and x.layout.offload)
             )
         return list(zip(ps, buffers, strict=True))
 
@@ -78,14 +86,14 @@ def muon(
         here = rate.to(p.device).reshape(())
         return p * (1 - here * weight_decay) - here * scale * direction
 
-    def init(params: Tree) -> Moments:
-        _refuse_all_but_matrices(params)
+    def init(params: Tree) -> OptimizerState:
+        _check_matrices(params)
         return initial(params, [_BUFFER])
 
-    def step(params: Tree, grads: Tree, moments: Moments) -> tuple[Tree, Moments]:
-        _refuse_all_but_matrices(params)
+    def step(params: Tree, grads: Tree, moments: OptimizerState) -> tuple[Tree, OptimizerState]:
+        _check_matrices(params)
         rows, structure = aligned(params, grads, moments, [_BUFFER])
-        rate, done = rate_at(lr, moments["step"]), dict[int, tuple[Any, Any]]()
+        rate, done = lr_at(lr, moments["step"]), dict[int, tuple[Any, Any]]()
         wanted = is_transformed() or is_differentiating() or getattr(rate, "requires_grad", False)
         with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
             for places in round_robin.rounds([row[0] for row in rows]):
@@ -112,9 +120,9 @@ def _as(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
     return from_local(x, like) if isinstance(like, Sharded) else x
 
 
-def _refuse_all_but_matrices(params: Tree) -> None:
+def _check_matrices(params: Tree) -> None:
     for path, x in pytree.items(params):
-        if is_array(x) and (x.ndim != 2 or stored(x).is_complex()):
+        if is_array(x) and (x.ndim != 2 or local_tensor(x).is_complex()):
             raise FshardError(
                 f"Muon updates real matrices, but {leaf(path)} is {dtype_name(x.dtype)} of shape "
                 f'{tuple(x.shape)}. Give it another optimizer: optim.partition({{"muon": muon, '

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fshard.optim.base import Moments, Optimizer, initial
+from fshard.optim.base import Optimizer, OptimizerState, initial
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
 from fshard.utils.errors import FshardError, leaf, listing
@@ -38,11 +38,11 @@ def partition(optimizers: Mapping[str, Optimizer], label: Callable[[str, Any], s
             found.setdefault(name, {})[path] = x
         return found
 
-    def init(params: Tree) -> Moments:
+    def init(params: Tree) -> OptimizerState:
         inner = {name: optimizers[name].init(group) for name, group in groups(params).items()}
         return {**initial(params, []), "groups": inner}
 
-    def step(params: Tree, grads: Tree, moments: Moments) -> tuple[Tree, Moments]:
+    def step(params: Tree, grads: Tree, moments: OptimizerState) -> tuple[Tree, OptimizerState]:
         structure, grouped = pytree.flatten(params)[1], groups(params)
         if not isinstance(moments, dict) or set(moments.get("groups", [None])) != set(grouped):
             raise FshardError(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fshard.sharding.gather import relocated
-from fshard.sharding.sharded import Sharded, stored
+from fshard.sharding.sharded import Sharded, local_tensor
 
 Rows = Sequence[Sequence[Any]]
 
@@ -24,15 +24,15 @@ def on_each_device(x: Any) -> Callable[[torch.device], Any]:
 
 def batches(rows: Rows) -> Iterator[Rows]:
     """Runs of rows whose first leaves take about `BATCH_BYTES` together."""
-    ends = itertools.accumulate(stored(row[0]).nbytes for row in rows)
+    ends = itertools.accumulate(local_tensor(row[0]).nbytes for row in rows)
     for _, run in itertools.groupby(zip(ends, rows, strict=True), lambda x: x[0] // BATCH_BYTES):
         yield [row for _, row in run]
 
 
-def beside(rows: Rows, likes: Rows) -> list[list[Any]]:
+def colocated(rows: Rows, likes: Rows) -> list[list[Any]]:
     """`rows`, with a copy in place of each leaf that is not on the device of its like."""
     away = {
-        (i, j): like.layout.rest
+        (i, j): like.layout.offload
         for i, pair in enumerate(zip(rows, likes, strict=True))
         for j, (x, like) in enumerate(zip(*pair, strict=True))
         if isinstance(x, Sharded) and x.layout.device != like.layout.device

@@ -1,4 +1,4 @@
-"""Work on whole matrices, dealt out so that no two ranks do the same.
+"""Work on full matrices, dealt out so that no two ranks do the same.
 
 In a round, each rank of a mesh takes at most one matrix. Every rank runs the same collectives on
 rows of one padded width, whichever matrix is its own.
@@ -27,10 +27,10 @@ def rounds(leaves: Sequence[Tensor | Sharded]) -> Iterator[list[int]]:
         yield from (places[i : i + ranks] for i in range(0, len(places), ranks))
 
 
-def on_wholes(
+def on_full_matrices(
     fn: Callable[[Tensor], Tensor], parts: Sequence[Tensor], like: Sequence[Tensor | Sharded]
 ) -> list[Tensor]:
-    """This rank's part of `fn(whole)`, for its `parts` of one round of wholes, cut as `like`."""
+    """The shard of `fn(matrix)`, for each of the shards `parts` of one round, laid out as `like`."""
     leaves = [x for x in like if isinstance(x, Sharded)]
     if not leaves:
         return list(map(fn, parts))
@@ -42,7 +42,7 @@ def on_wholes(
     slots = [slot_shape(x.layout, x.shape) for x in leaves]
     width, first = max(map(math.prod, slots)), replicas.rank * shards.size
     padded = [_padded(x, slot) for x, slot in zip(parts, slots, strict=True)]
-    # A replica with nothing to do sends an empty slice of a part, so that backward reaches it too.
+    # A replica with nothing to do sends an empty slice of a shard, so that backward reaches it too.
     rows = _rows(padded[first : first + shards.size] or [parts[0][:0]], shards.size, width)
     rows = all_to_all(rows, shards) if shards.size > 1 else rows
     for own in leaves[first + shards.rank :][:1]:
@@ -70,15 +70,15 @@ def _through(
     """The rows of `fn` of the matrix that `rows` hold."""
     slot = slot_shape(layout, shape)
 
-    def views(whole: Tensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return matching_views(layout, whole, rows[:, : math.prod(slot)].unflatten(1, slot))
+    def views(full: Tensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return matching_views(layout, full, rows[:, : math.prod(slot)].unflatten(1, slot))
 
-    whole, results = rows.new_empty(shape), torch.zeros_like(rows)
-    count = len(views(whole, rows))
+    full, results = rows.new_empty(shape), torch.zeros_like(rows)
+    count = len(views(full, rows))
     # Autograd refuses a write through a view that was taken before an earlier write to its base.
     for i in range(count):
-        Tensor.copy_(*views(whole, rows)[i])
-    whole = fn(whole)
+        Tensor.copy_(*views(full, rows)[i])
+    full = fn(full)
     for i in range(count):
-        Tensor.copy_(*views(whole, results)[i][::-1])
+        Tensor.copy_(*views(full, results)[i][::-1])
     return results

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.optim.base import Optimizer, Rate, elementwise, require
+from fshard.optim.base import LearningRate, Optimizer, elementwise, require
 from fshard.utils.errors import FshardError
 
 
 def sgd(
-    lr: Rate,
+    lr: LearningRate,
     *,
     momentum: float = 0,
     dampening: float = 0,

@@ -15,20 +15,20 @@ from fshard.core.trace_state import recorder
 from fshard.utils import torch_compat
 
 
-class Map(Protocol):
+class LinearOp(Protocol):
     """A linear map, applied to each of several tensors under its own layout."""
 
     def run(self, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]: ...
 
-    def adjoint(self) -> "Map": ...
+    def adjoint(self) -> "LinearOp": ...
 
 
-def apply(op: Map, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:
+def apply(op: LinearOp, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:
     return apply_with_tokens(op, layouts, xs)[0]
 
 
 def apply_with_tokens(
-    op: Map, layouts: Sequence[Layout], xs: Sequence[Tensor]
+    op: LinearOp, layouts: Sequence[Layout], xs: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`op` of `xs`, and empty tensors that, if backward reaches them, make it run the adjoint."""
     if not is_traced(xs):
@@ -82,7 +82,7 @@ def _trackers(x: Tensor) -> tuple[bool, ...]:
 class _Call:
     """A map with its layouts, as one object that `torch.func` does not look into."""
 
-    def __init__(self, op: Map, layouts: Sequence[Layout]) -> None:
+    def __init__(self, op: LinearOp, layouts: Sequence[Layout]) -> None:
         self.op = op
         self.layouts = layouts
 

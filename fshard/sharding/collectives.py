@@ -8,14 +8,14 @@ from torch import Tensor
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh
 from fshard.sharding.autograd import apply, is_inexact
-from fshard.sharding.primitives import Plain
+from fshard.sharding.primitives import CollectiveOp
 from fshard.utils.errors import FshardError
 
 
 def psum(x: Tensor, mesh: Mesh) -> Tensor:
     """The sum of `x` over the ranks of `mesh`. Booleans are counted."""
     x = _operand("psum", x, mesh)
-    return _run(Plain("all_reduce"), x.long() if x.dtype == torch.bool else x, mesh)
+    return _run(CollectiveOp("all_reduce"), x.long() if x.dtype == torch.bool else x, mesh)
 
 
 def pmean(x: Tensor, mesh: Mesh) -> Tensor:
@@ -23,27 +23,27 @@ def pmean(x: Tensor, mesh: Mesh) -> Tensor:
     x = _operand("pmean", x, mesh)
     if not is_inexact(x):
         return psum(x, mesh) / mesh.size
-    return _run(Plain("all_reduce", mean=True), x, mesh)
+    return _run(CollectiveOp("all_reduce", mean=True), x, mesh)
 
 
 def all_gather(x: Tensor, mesh: Mesh, *, dim: int = 0) -> Tensor:
     """Every rank's `x`, concatenated along `dim` in rank order. Scalars are stacked."""
     x = torch.atleast_1d(_operand("all_gather", x, mesh))
-    return _run(Plain("all_gather"), x, mesh, _dim("all_gather", x, dim))
+    return _run(CollectiveOp("all_gather"), x, mesh, _dim("all_gather", x, dim))
 
 
 def psum_scatter(x: Tensor, mesh: Mesh, *, dim: int = 0) -> Tensor:
     """This rank's equal slice, along `dim`, of the sum of `x` over ranks."""
     x = _operand("psum_scatter", x, mesh)
     cut = _dim("psum_scatter", x, dim, mesh.size)
-    return _run(Plain("reduce_scatter"), x.long() if x.dtype == torch.bool else x, mesh, cut)
+    return _run(CollectiveOp("reduce_scatter"), x.long() if x.dtype == torch.bool else x, mesh, cut)
 
 
 def all_to_all(x: Tensor, mesh: Mesh, *, split_dim: int = 0, concat_dim: int = 0) -> Tensor:
     """Sends slice `i` along `split_dim` to rank `i`; concatenates arrivals along `concat_dim`."""
     x = _operand("all_to_all", x, mesh)
     cut, join = _dim("all_to_all", x, split_dim, mesh.size), _dim("all_to_all", x, concat_dim)
-    arrived = _run(Plain("all_to_all"), x, mesh, cut)
+    arrived = _run(CollectiveOp("all_to_all"), x, mesh, cut)
     return arrived if cut == join else torch.cat(arrived.tensor_split(mesh.size, cut), join)
 
 
@@ -57,12 +57,12 @@ def ppermute(x: Tensor, mesh: Mesh, perm: Iterable[tuple[int, int]]) -> Tensor:
                 f"{list(pairs)} is not a permutation of {mesh.size} ranks. Give pairs of ranks "
                 f"below {mesh.size}, using each at most once as a source and as a destination."
             )
-    return _run(Plain("ppermute", pairs=pairs), x, mesh)
+    return _run(CollectiveOp("ppermute", pairs=pairs), x, mesh)
 
 
-def _run(op: Plain, x: Tensor, mesh: Mesh, dim: int | None = None) -> Tensor:
-    splits = () if dim is None else tuple((axis, dim) for axis, _ in mesh.axes)
-    return apply(op, [Layout(mesh, splits, None)], [x])[0]
+def _run(op: CollectiveOp, x: Tensor, mesh: Mesh, dim: int | None = None) -> Tensor:
+    placements = () if dim is None else tuple((axis, dim) for axis, _ in mesh.axes)
+    return apply(op, [Layout(mesh, placements, None)], [x])[0]
 
 
 def _operand(name: str, x: object, mesh: Mesh) -> Tensor:

@@ -1,7 +1,7 @@
 """The linear primitives, each beside its adjoint.
 
 Adjoints follow from the Mean law. The objective is the mean over ranks of a per-rank scalar. A
-stored part's cotangent is that objective's gradient, while a plain tensor's is its own rank's
+local shard's cotangent is that objective's gradient, while a plain tensor's is its own rank's
 derivative, which is the number of ranks times as large.
 """
 
@@ -11,54 +11,58 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import Kind, Move
+from fshard.core.comm_op import CommOp, Kind
 from fshard.core.layout import Layout
-from fshard.distributed.eager import perform
-from fshard.sharding.autograd import Map
+from fshard.distributed.eager import run_or_trace
+from fshard.sharding.autograd import LinearOp
 
 Layouts = Sequence[Layout]
 Tensors = Sequence[Tensor]
 
 
 def _over_shards(kind: Kind, layouts: Layouts, xs: Tensors) -> list[Tensor]:
-    moves = [
-        Move(kind, at.shards, (at,), x.dtype, mean=kind == "reduce_scatter") if at.splits else None
+    comms = [
+        CommOp(kind, at.shards, (at,), x.dtype, mean=kind == "reduce_scatter")
+        if at.placements
+        else None
         for at, x in zip(layouts, xs, strict=True)
     ]
-    return perform(moves, xs)
+    return run_or_trace(comms, xs)
 
 
 def _mean_over_replicas(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-    moves = [
-        Move("all_reduce", at.replicas, (at,), x.dtype, mean=True) if at.replicas.size > 1 else None
+    comms = [
+        CommOp("all_reduce", at.replicas, (at,), x.dtype, mean=True)
+        if at.replicas.size > 1
+        else None
         for at, x in zip(layouts, xs, strict=True)
     ]
-    there = [x.to(move.mesh.device) if move else x for move, x in zip(moves, xs, strict=True)]
-    return [y.to(x.device) for x, y in zip(xs, perform(moves, there), strict=True)]
+    there = [x.to(comm.mesh.device) if comm else x for comm, x in zip(comms, xs, strict=True)]
+    return [y.to(x.device) for x, y in zip(xs, run_or_trace(comms, there), strict=True)]
 
 
 class Gather:
-    """Stored parts to whole tensors."""
+    """Local shards to full tensors."""
 
     @staticmethod
     def run(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-        wholes = _over_shards("all_gather", layouts, xs)
-        return _fresh(xs, wholes)
+        fulls = _over_shards("all_gather", layouts, xs)
+        return _fresh(xs, fulls)
 
     @staticmethod
-    def adjoint() -> Map:
+    def adjoint() -> LinearOp:
         return Scatter
 
 
 class Scatter:
-    """Whole tensors to the stored parts of their mean over ranks."""
+    """Full tensors to the local shards of their mean over ranks."""
 
     @staticmethod
     def run(layouts: Layouts, xs: Tensors) -> list[Tensor]:
         return _fresh(xs, _mean_over_replicas(layouts, _over_shards("reduce_scatter", layouts, xs)))
 
     @staticmethod
-    def adjoint() -> Map:
+    def adjoint() -> LinearOp:
         return Gather
 
 
@@ -68,14 +72,14 @@ def _fresh(xs: Tensors, ys: Tensors) -> list[Tensor]:
 
 
 class Local:
-    """A stored part as a plain tensor."""
+    """A local shard as a plain tensor."""
 
     @staticmethod
     def run(layouts: Layouts, xs: Tensors) -> list[Tensor]:
         return list(xs)
 
     @staticmethod
-    def adjoint() -> Map:
+    def adjoint() -> LinearOp:
         return _LocalAdjoint
 
 
@@ -86,19 +90,19 @@ class _LocalAdjoint:
         return [x / at.shards.size for at, x in zip(layouts, means, strict=True)]
 
     @staticmethod
-    def adjoint() -> Map:
+    def adjoint() -> LinearOp:
         return Local
 
 
 class FromLocal:
-    """A plain tensor, the same on all replicas, as a stored part."""
+    """A plain tensor, the same on all replicas, as a local shard."""
 
     @staticmethod
     def run(layouts: Layouts, xs: Tensors) -> list[Tensor]:
         return list(xs)
 
     @staticmethod
-    def adjoint() -> Map:
+    def adjoint() -> LinearOp:
         return _FromLocalAdjoint
 
 
@@ -108,7 +112,7 @@ class _FromLocalAdjoint:
         return [x * at.shards.size for at, x in zip(layouts, xs, strict=True)]
 
     @staticmethod
-    def adjoint() -> Map:
+    def adjoint() -> LinearOp:
         return _MeanFromLocal
 
 
@@ -118,28 +122,28 @@ class _MeanFromLocal:
     run = staticmethod(_mean_over_replicas)
 
     @staticmethod
-    def adjoint() -> Map:
+    def adjoint() -> LinearOp:
         return _FromLocalAdjoint
 
 
 @dataclass(frozen=True)
-class Plain:
-    """A collective on plain tensors, or a transfer: one move, whose adjoint is one move."""
+class CollectiveOp:
+    """A collective on plain tensors, or a transfer. Its adjoint is another such."""
 
     kind: Kind
     mean: bool = False
     pairs: tuple[tuple[int, int], ...] = ()
 
     def run(self, layouts: Layouts, xs: Tensors) -> list[Tensor]:
-        moves = [
-            Move(self.kind, at.mesh, (at,), x.dtype, self.mean, self.pairs)
+        comms = [
+            CommOp(self.kind, at.mesh, (at,), x.dtype, self.mean, self.pairs)
             for at, x in zip(layouts, xs, strict=True)
         ]
-        return perform(moves, xs)
+        return run_or_trace(comms, xs)
 
-    def adjoint(self) -> Map:
+    def adjoint(self) -> LinearOp:
         backwards = tuple((to, source) for source, to in self.pairs)
-        return Plain(_ADJOINTS.get(self.kind, self.kind), self.mean, backwards)
+        return CollectiveOp(_ADJOINTS.get(self.kind, self.kind), self.mean, backwards)
 
 
 _ADJOINTS: dict[Kind, Kind] = {

@@ -33,7 +33,7 @@ def flatten(tree: Tree, visit: Callable[[Any], None] | None = None) -> tuple[lis
             visit(x)
         if type(x) not in _seen:
             _seen.add(type(x))
-            _adopt(type(x))
+            _register_node(type(x))
         return False
 
     return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
@@ -89,7 +89,7 @@ def flatten_like(tree: Tree, structure: Structure, name: str, like: str) -> list
     )
 
 
-def teach_torch(node: object) -> None:
+def register_dataclass(node: object) -> None:
     """Registers a dataclass with torch's pytree, so that `torch.func` sees the leaves inside."""
     cls = type(node)
     if _is_record(cls) and cls not in torch_compat.pytree_nodes:
@@ -122,7 +122,7 @@ def _mapping(cls: type, names: Iterable[str], children: Iterable[Any]) -> Any:
     return cls(**entries) if dataclasses.is_dataclass(cls) else cls(entries)
 
 
-def _adopt(cls: Any) -> None:
+def _register_node(cls: Any) -> None:
     def by_name(entries: Callable[[Any], Any], build: Callable[..., Any]) -> None:
         def split(x: Any) -> Any:
             table = entries(x)

@@ -1,4 +1,4 @@
-"""Cutting a tree of whole tensors into shards."""
+"""Sharding a tree of full tensors."""
 
 import dataclasses
 import zlib
@@ -10,7 +10,7 @@ from torch import Tensor
 from fshard.core.layout import Layout, make_layout
 from fshard.core.mesh import Mesh
 from fshard.core.trace_state import recorder
-from fshard.distributed.consistency import Fact, agree, report_failure
+from fshard.distributed.consistency import Fingerprint, agree, report_failure
 from fshard.distributed.transport.p2p import as_bytes
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
@@ -23,7 +23,7 @@ Rule = Callable[[str, Tensor], Mapping[str, int]]
 
 
 def shard(tree: Tree, mesh: Mesh, *, rule: Rule | None = None) -> Tree:
-    """Copies this rank's part of each tensor in `tree` into fresh memory on the mesh's device.
+    """Copies this rank's shard of each tensor in `tree` into fresh memory on the mesh's device.
 
     `rule(path, tensor)` returns `{axis: dim}`, and axes that it leaves out replicate. The default
     is `{"shard": 0}`, and `{}` for scalars. Every rank must pass the same values.
@@ -33,11 +33,11 @@ def shard(tree: Tree, mesh: Mesh, *, rule: Rule | None = None) -> Tree:
             "shard copies data out of any transform, so it cannot run under jit, grad or vmap. "
             "Call it outside, or use fshard.scatter(tree, like), which is differentiable."
         )
-    leaves, structure = pytree.flatten(tree, pytree.teach_torch)
+    leaves, structure = pytree.flatten(tree, pytree.register_dataclass)
     named = list(zip(pytree.paths(structure), leaves, strict=True))
     layouts = agreed_layouts(named, mesh, rule, values=True)
     return structure.unflatten(
-        [x if at is None else _cut(x, at) for x, at in zip(leaves, layouts, strict=True)]
+        [x if at is None else _local_shard(x, at) for x, at in zip(leaves, layouts, strict=True)]
     )
 
 
@@ -51,19 +51,19 @@ def agreed_layouts(
     if not isinstance(mesh, Mesh):
         raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
     try:
-        _refuse_ties(named)
+        _check_no_ties(named)
         layouts = [_layout(path, x, mesh, rule or _first_dim) for path, x in named]
         tensors = [(x, at) for (_, x), at in zip(named, layouts, strict=True) if at is not None]
-        facts = [_outline(x, at) for x, at in tensors]  # type: ignore[arg-type]
-        if values and not mesh.job.abstract:
-            facts += [_contents(x, at) for x, at in tensors]  # type: ignore[arg-type]
+        fingerprints = [_outline(x, at) for x, at in tensors]  # type: ignore[arg-type]
+        if values and not mesh.world.abstract:
+            fingerprints += [_contents(x, at) for x, at in tensors]  # type: ignore[arg-type]
     except Exception as error:
         report_failure(mesh, error)
         raise
-    if not mesh.job.abstract:
-        agree(mesh, facts, "Build the same model, from the same seed, on every rank.")
-    origin = next(mesh.job.serials)
-    return [at and dataclasses.replace(at, origin=origin) for at in layouts]
+    if not mesh.world.abstract:
+        agree(mesh, fingerprints, "Build the same model, from the same seed, on every rank.")
+    tree_id = next(mesh.world.serials)
+    return [at and dataclasses.replace(at, tree_id=tree_id) for at in layouts]
 
 
 def _first_dim(path: str, x: Tensor) -> dict[str, int]:
@@ -72,7 +72,7 @@ def _first_dim(path: str, x: Tensor) -> dict[str, int]:
 
 def _layout(path: str, x: object, mesh: Mesh, rule: Rule) -> Layout | None:
     if isinstance(x, Sharded):
-        raise FshardError(f"Cannot shard {leaf(path)} twice. To cut it anew, gather it first.")
+        raise FshardError(f"Cannot shard {leaf(path)} twice. To reshard it, gather it first.")
     if isinstance(x, torch.nn.Module):
         raise FshardError("shard takes a tree of tensors. Get a module's with fshard.from_module.")
     if not isinstance(x, Tensor):
@@ -82,7 +82,7 @@ def _layout(path: str, x: object, mesh: Mesh, rule: Rule) -> Layout | None:
     return make_layout(mesh, path, x.shape, rule(path, x))
 
 
-def _refuse_ties(named: Sequence[tuple[str, object]]) -> None:
+def _check_no_ties(named: Sequence[tuple[str, object]]) -> None:
     first: dict[object, str] = {}
     for path, x in named:
         if not isinstance(x, Tensor) or x.layout != torch.strided:
@@ -97,27 +97,27 @@ def _refuse_ties(named: Sequence[tuple[str, object]]) -> None:
         first[key] = path
 
 
-def _outline(x: Tensor, layout: Layout) -> Fact:
-    dims = {axis: dim + x.ndim for axis, dim in layout.splits}
-    return leaf(layout.path), f"{tuple(x.shape)} {dtype_name(x.dtype)} cut as {dims}"
+def _outline(x: Tensor, layout: Layout) -> Fingerprint:
+    dims = {axis: dim + x.ndim for axis, dim in layout.placements}
+    return leaf(layout.path), f"{tuple(x.shape)} {dtype_name(x.dtype)} sharded as {dims}"
 
 
-def _contents(x: Tensor, layout: Layout) -> Fact:
+def _contents(x: Tensor, layout: Layout) -> Fingerprint:
     if x.is_meta:
         raise FshardError(
             f"Cannot shard {leaf(layout.path)}: it is on the meta device and has no values. Give "
             "it values, or plan with fshard.abstract_mesh."
         )
     subject = f"the checksum of the values of {leaf(layout.path)}"
-    if layout.mesh.job.size == 1:
+    if layout.mesh.world.size == 1:
         return subject, "unneeded"
     data = as_bytes(x.detach().cpu().resolve_conj().resolve_neg().contiguous())
     return subject, f"{zlib.crc32(data.numpy().data):08x}"
 
 
-def _cut(x: Tensor, layout: Layout) -> Sharded:
+def _local_shard(x: Tensor, layout: Layout) -> Sharded:
     # An abstract mesh's device need not exist here.
-    device = x.device if layout.mesh.job.abstract else layout.mesh.device
+    device = x.device if layout.mesh.world.abstract else layout.mesh.device
     with torch.inference_mode(False):
-        part = layout.part(x.detach())
+        part = layout.local_view(x.detach())
         return Sharded(torch.empty(part.shape, dtype=x.dtype, device=device).copy_(part), layout)

@@ -18,59 +18,59 @@ _DONATED = "_fshard_donated"
 
 
 class Sharded:
-    """A tensor spread over a mesh, of which this rank holds one part. Made by `shard`.
+    """A tensor spread over a mesh, of which this rank holds one shard. Made by `shard`.
 
-    `shape`, `ndim` and `dtype` describe the whole. `local` is this rank's part.
+    `shape`, `ndim` and `dtype` describe the full tensor. `local` is this rank's shard.
 
-    As a pytree node its one child is the stored part, whose cotangent is by definition a part of
+    As a pytree node its one child is the local shard, whose cotangent is by definition a shard of
     the gradient of the mean over ranks. `local` converts to the convention of plain tensors.
     """
 
-    __slots__ = ("_stored", "layout", "tap")
-    _stored: Tensor
+    __slots__ = ("_local_tensor", "layout", "tap")
+    _local_tensor: Tensor
     layout: Layout
     tap: Tensor | None
-    """If set, takes the unreduced gradient of the gathered tensor, in place of the stored part."""
+    """If set, takes the unreduced gradient of the gathered tensor, in place of the local shard."""
 
-    def __init__(self, stored: Tensor, layout: Layout, tap: Tensor | None = None) -> None:
-        _set_stored(self, stored)
+    def __init__(self, local_tensor: Tensor, layout: Layout, tap: Tensor | None = None) -> None:
+        _set_local_tensor(self, local_tensor)
         _set_layout(self, layout)
         _set_tap(self, tap)
 
     @property
-    def stored(self) -> Tensor:
-        refuse_donated(self._stored, self.layout.path)
-        return self._stored
+    def local_tensor(self) -> Tensor:
+        check_not_donated(self._local_tensor, self.layout.path)
+        return self._local_tensor
 
     @property
     def local(self) -> Tensor:
-        """This rank's part, in `torch.chunk` sizes and possibly empty. Differentiable."""
-        return apply(Local, [self.layout], [self.stored])[0]
+        """This rank's shard, in `torch.chunk` sizes and possibly empty. Differentiable."""
+        return apply(Local, [self.layout], [self.local_tensor])[0]
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self.layout.whole_shape(self._stored.shape))
+        return torch.Size(self.layout.global_shape(self._local_tensor.shape))
 
     @property
     def ndim(self) -> int:
-        return self._stored.ndim
+        return self._local_tensor.ndim
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._stored.dtype
+        return self._local_tensor.dtype
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("A Sharded is immutable. Make a new one with fshard.from_local.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sharded, (self.stored, self.layout)
+        return Sharded, (self.local_tensor, self.layout)
 
     def __repr__(self) -> str:
-        if not isinstance(self._stored, Tensor):
-            return f"Sharded({self._stored!r})"
-        dims = {axis: dim + self.ndim for axis, dim in self.layout.splits}
-        rest = f", on {self.layout.rest}" if self.layout.rest else ""
-        return f"Sharded({tuple(self.shape)}, {dtype_name(self.dtype)}, {dims}{rest})"
+        if not isinstance(self._local_tensor, Tensor):
+            return f"Sharded({self._local_tensor!r})"
+        dims = {axis: dim + self.ndim for axis, dim in self.layout.placements}
+        offload = f", on {self.layout.offload}" if self.layout.offload else ""
+        return f"Sharded({tuple(self.shape)}, {dtype_name(self.dtype)}, {dims}{offload})"
 
     @classmethod
     def __torch_function__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:
@@ -81,31 +81,33 @@ class Sharded:
 
 
 # Quicker than `object.__setattr__`, and a jit call makes a Sharded for every result.
-_set_stored, _set_layout, _set_tap = (vars(Sharded)[name].__set__ for name in Sharded.__slots__)
+_set_local_tensor, _set_layout, _set_tap = (
+    vars(Sharded)[name].__set__ for name in Sharded.__slots__
+)
 
 
 def is_array(x: object) -> bool:
     return isinstance(x, Tensor | Sharded)
 
 
-def stored(x: Tensor | Sharded) -> Tensor:
+def local_tensor(x: Tensor | Sharded) -> Tensor:
     """The tensor that this rank holds for a leaf."""
-    return x.stored if isinstance(x, Sharded) else x
+    return x.local_tensor if isinstance(x, Sharded) else x
 
 
-def holding(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
-    """The inverse of `stored`: a leaf laid out as `like`, for which this rank holds `x`."""
+def with_local(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
+    """The inverse of `local_tensor`: a leaf laid out as `like`, for which this rank holds `x`."""
     return Sharded(x, like.layout) if isinstance(like, Sharded) else x
 
 
-def refuse_unlike(path: str, a: Any, b: Any, *, broadcast: bool = False) -> None:
-    """Raises unless two leaves have one shape and are cut the same way."""
+def check_alike(path: str, a: Any, b: Any, *, broadcast: bool = False) -> None:
+    """Raises unless two leaves have one shape and are sharded the same way."""
     if isinstance(a, Sharded) and isinstance(b, Sharded):
         if a.layout.mesh is not b.layout.mesh:
             raise FshardError(
                 f"The trees hold {leaf(path)} on different meshes. Shard both with the same one."
             )
-        alike = a.layout.cuts_like(b.layout) and (broadcast or a.shape == b.shape)
+        alike = a.layout.sharded_like(b.layout) and (broadcast or a.shape == b.shape)
     else:
         alike = isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape
     if not alike:
@@ -128,7 +130,7 @@ def any_donated(xs: Iterable[Tensor]) -> bool:
     return any(map(hasattr, xs, itertools.repeat(_DONATED)))
 
 
-def refuse_donated(x: Tensor, path: str) -> None:
+def check_not_donated(x: Tensor, path: str) -> None:
     if hasattr(x, _DONATED):
         raise FshardError(
             f"The memory of {leaf(path)} was donated to a jit call, which has overwritten it. "
@@ -139,7 +141,7 @@ def refuse_donated(x: Tensor, path: str) -> None:
 def _for_torch(children: Iterable[Any], layout: Layout) -> Sharded:
     if torch_compat.building_jacobian_basis():
         raise FshardError(
-            f"A Jacobian's basis would cover only this rank's part of {leaf(layout.path)}, so "
+            f"A Jacobian's basis would cover only this rank's shard of {leaf(layout.path)}, so "
             "jacfwd over a Sharded, jacrev of one and hessian cannot be right. Use jvp or vjp, "
             "or take the Jacobian with respect to fshard.gather(params)."
         )
@@ -148,14 +150,14 @@ def _for_torch(children: Iterable[Any], layout: Layout) -> Sharded:
 
 torch_compat.register_pytree_node(
     Sharded,
-    lambda x: ([x.stored], x.layout),
+    lambda x: ([x.local_tensor], x.layout),
     _for_torch,
     serialized_type_name="fshard.Sharded",
-    flatten_with_keys_fn=lambda x: ([(torch_compat.GetAttrKey("local"), x.stored)], x.layout),
+    flatten_with_keys_fn=lambda x: ([(torch_compat.GetAttrKey("local"), x.local_tensor)], x.layout),
 )
 optree.register_pytree_node(
     Sharded,  # type: ignore[arg-type]
-    lambda x: ([x.stored], x.layout, ["local"]),  # type: ignore[attr-defined]
+    lambda x: ([x.local_tensor], x.layout, ["local"]),  # type: ignore[attr-defined]
     lambda layout, children: Sharded(*children, layout),  # type: ignore
     path_entry_type=optree.GetAttrEntry,
     namespace=optree.registry.__dict__["__GLOBAL_NAMESPACE"],

@@ -18,11 +18,11 @@ from fshard.transforms._microbatches import has_rows, split
 from fshard.utils.errors import FshardError
 
 Observation = dict[str, dict[str, Tensor | None]]
-"""What a side saw in one step: whole tensors, by quantity and leaf."""
+"""What a side saw in one step: full tensors, by quantity and leaf."""
 
 
 @dataclass(frozen=True)
-class Feed:
+class StepData:
     """The batches of all ranks at one step."""
 
     step: int

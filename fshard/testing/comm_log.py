@@ -29,7 +29,7 @@ _KINDS = {
 }
 
 
-class Wiretap:
+class CommLog:
     """Holds one step's `events`: each collective, and the start of each unit's forward.
 
     The ranks agree on a collective before it starts. So a peer that fails on one rank, or whose
@@ -85,8 +85,8 @@ class Wiretap:
 
     def _collective(self, kind: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         nbytes = max(sum(x.nbytes for x in tensors_in(one)) for one in (*args, *kwargs.values()))
-        fact = "the peer's next collective", f"{kind} of {nbytes} bytes"
-        agree(self._mesh, [fact], "Left alone, the peer would hang or abort here.")
+        fingerprint = "the peer's next collective", f"{kind} of {nbytes} bytes"
+        agree(self._mesh, [fingerprint], "Left alone, the peer would hang or abort here.")
         self.events.append(
             Event(kind, nbytes, self._names.get(torch_compat.running_fsdp_unit(), ""))
         )

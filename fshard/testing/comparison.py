@@ -12,18 +12,18 @@ import torch
 from torch import nn
 
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import agree, together
+from fshard.distributed.consistency import agree, all_or_none
 from fshard.sharding.pytree import Tree
-from fshard.testing.batches import Feed, Observation, moved, rows
+from fshard.testing.batches import Observation, StepData, moved, rows
 from fshard.testing.models import Builder, Loss
 from fshard.testing.options import Options, checked_options
 from fshard.testing.report import Divergence, Event, Redundancy, Report
-from fshard.testing.runners.fshard_runner import Ours
-from fshard.testing.runners.reference import Single
-from fshard.testing.runners.torch_base import Hooked, default_group
-from fshard.testing.runners.torch_wrappers import HOOKED, PEERS
-from fshard.testing.sync import SideError, attempt, from_each_rank
-from fshard.testing.tolerance import Judge
+from fshard.testing.runners.fshard_runner import FshardRunner
+from fshard.testing.runners.reference import ReferenceRunner
+from fshard.testing.runners.torch_base import TorchRunner, default_group
+from fshard.testing.runners.torch_wrappers import PEERS, WRAPPERS
+from fshard.testing.sync import RunnerError, attempt, from_each_rank
+from fshard.testing.tolerance import ToleranceCheck
 from fshard.utils.errors import FshardError, listing
 
 R = TypeVar("R")
@@ -52,7 +52,7 @@ def compare(
     `tolerance` and `seed`.
     """
     _check_mesh(mesh)
-    with together(mesh, "checking the arguments of compare"):
+    with all_or_none(mesh, "checking the arguments of compare"):
         if peer not in PEERS:
             raise FshardError(f"There is no peer {peer!r}. Pass one of {listing(PEERS)}.")
         chosen = checked_options(options)
@@ -60,14 +60,14 @@ def compare(
         if not data:
             raise FshardError("batches is empty, so nothing would be compared. Pass one or more.")
     shown = {name: _shown(value) for name, value in chosen.changed().items()}
-    facts = [("the peer", peer), ("the number of batches", str(len(data))), *shown.items()]
-    agree(mesh, facts, "Pass compare the same options, and as many batches, on every rank.")
+    fingerprints = [("the peer", peer), ("the number of batches", str(len(data))), *shown.items()]
+    agree(mesh, fingerprints, "Pass compare the same options, and as many batches, on every rank.")
 
     report = Report(peer=peer, options=shown)
-    if peer in HOOKED and (reason := HOOKED[peer].obstacle(mesh, chosen)):
+    if peer in WRAPPERS and (reason := WRAPPERS[peer].obstacle(mesh, chosen)):
         return dataclasses.replace(report, not_run=reason)
     feeds = (
-        Feed(step, from_each_rank(mesh, "a batch", batch), mesh, chosen)
+        StepData(step, from_each_rank(mesh, "a batch", batch), mesh, chosen)
         for step, batch in enumerate(data)
     )
     with default_group(mesh), tempfile.TemporaryDirectory() as folder, torch.enable_grad():
@@ -102,7 +102,7 @@ def assert_matches(
 
 
 def _check_mesh(mesh: Mesh) -> None:
-    if not isinstance(mesh, Mesh) or mesh is not mesh.job.whole:
+    if not isinstance(mesh, Mesh) or mesh is not mesh.world.full_mesh:
         raise FshardError(f"compare needs the job's whole mesh, not {mesh!r}. Use make_mesh.")
     if [name for name, _ in mesh.axes] not in (["shard"], ["replicate", "shard"]):
         raise FshardError(
@@ -132,23 +132,23 @@ class _Trial:
     def __init__(self, build: Builder, loss: Loss, mesh: Mesh, peer: str, options: Options) -> None:
         self._build, self._loss, self._mesh = build, loss, mesh
         self._peer, self._options = peer, options
-        self._judge = Judge(peer, build.state, options)
+        self._tolerance = ToleranceCheck(peer, build.state, options)
         self.steps = 0
         self.collectives: dict[str, tuple[Event, ...]] = {}
         self.redundant: dict[str, Redundancy] = {}
         self.notes: list[str] = []
 
-    def run(self, feeds: Iterable[Feed], folder: str) -> Sequence[Divergence]:
+    def run(self, feeds: Iterable[StepData], folder: str) -> Sequence[Divergence]:
         try:
-            self._single = Single(self._build(), self._loss, self._mesh, self._options)
-            self._ours = self._made("fshard", functools.partial(Ours, folder=folder))
-            kind = HOOKED.get(self._peer)
+            self._single = ReferenceRunner(self._build(), self._loss, self._mesh, self._options)
+            self._ours = self._made("fshard", functools.partial(FshardRunner, folder=folder))
+            kind = WRAPPERS.get(self._peer)
             self._theirs = self._made(self._peer, kind) if kind else None
-            self._fresh: Hooked | None = None
+            self._fresh: TorchRunner | None = None
             if kind and self._options.evaluate_first:
                 self._fresh = self._made(self._peer, kind)
             for feed in feeds:
-                with together(self._mesh, "splitting the batches"):
+                with all_or_none(self._mesh, "splitting the batches"):
                     feed.weights()
                 for _ in range(0 if feed.step else self._options.evaluate_first):
                     self._check(feed, *self._observe("evaluate", feed))
@@ -157,7 +157,7 @@ class _Trial:
             return outcome.found
         return []
 
-    def _step(self, feed: Feed) -> None:
+    def _step(self, feed: StepData) -> None:
         ours, theirs, single = self._observe("step", feed)
         self.collectives = {}
         if self._ours.collectives is not None:
@@ -171,18 +171,18 @@ class _Trial:
         self._check(feed, ours, theirs, single)
         self._check_schedule(feed)
         weights: Any = theirs["parameter"]
-        self._judge.start = weights
+        self._tolerance.start = weights
         self._single.adopt(weights)
         self._ours.adopt(weights)
         self.steps += 1
 
-    def _observe(self, method: str, feed: Feed) -> tuple[Observation, Observation, Observation]:
+    def _observe(self, method: str, feed: StepData) -> tuple[Observation, Observation, Observation]:
         def by(side: object) -> Callable[[], Observation]:
             return functools.partial(getattr(side, method), feed)
 
         try:
             single = attempt(self._mesh, by(self._single))
-        except SideError as error:
+        except RunnerError as error:
             raise FshardError(
                 f"At step {feed.step} the loss fails in plain PyTorch, {str(error).rstrip('.')}. "
                 "Make loss(model, batch) train in one process; if it cannot be differentiated "
@@ -195,13 +195,13 @@ class _Trial:
             self.notes += self._ours.notes
 
     def _check(
-        self, feed: Feed, ours: Observation, theirs: Observation, single: Observation
+        self, feed: StepData, ours: Observation, theirs: Observation, single: Observation
     ) -> None:
         counts = [rows(batch) for batch in feed.batches]
         unequal = len(set(counts)) > 1 and self._options.weight is None
-        found = self._merged(self._judge.between(feed.step, ours, theirs, single), theirs)
+        found = self._merged(self._tolerance.between(feed.step, ours, theirs, single), theirs)
         if not found and theirs is not single:
-            found = self._merged(self._judge.shared(feed.step, ours, single), theirs)
+            found = self._merged(self._tolerance.shared(feed.step, ours, single), theirs)
             if found and not unequal:  # The loss is then the cause, and may be meant that way.
                 self.notes.append(
                     f"Both sides differ alike from one process, in the {found[0].quantity}: the "
@@ -219,7 +219,7 @@ class _Trial:
             merged.setdefault((one.quantity, one.leaf), one)
         return sorted(merged.values(), key=lambda one: list(seen).index(one.quantity))
 
-    def _check_schedule(self, feed: Feed) -> None:
+    def _check_schedule(self, feed: StepData) -> None:
         """Evaluation must not change how the peer trains, once its first step has set the order."""
         if self._fresh is None or self._theirs is None:
             return
@@ -241,6 +241,6 @@ class _Trial:
     def _attempt(self, side: str, work: Callable[[], R]) -> R:
         try:
             return attempt(self._mesh, work)
-        except SideError as error:
+        except RunnerError as error:
             found = Divergence(self.steps, "exception", "", math.inf, side, str(error))
             raise _Diverged([found]) from error

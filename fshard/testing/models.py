@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import Fact, agree, together
+from fshard.distributed.consistency import Fingerprint, agree, all_or_none
 from fshard.distributed.groups import process_group
 from fshard.sharding.pytree import Tree
 from fshard.testing.batches import moved
@@ -31,7 +31,7 @@ class Builder:
 
     def __init__(self, make_model: Callable[[], nn.Module], mesh: Mesh, options: Options) -> None:
         self._make, self._mesh, self._seed = make_model, mesh, options.seed
-        with together(mesh, "building the model"):
+        with all_or_none(mesh, "building the model"):
             self._first = self._build()
             if not any(x.requires_grad for x in self._first.parameters()):
                 raise FshardError("The model has no parameter to train. Unfreeze one.")
@@ -40,11 +40,11 @@ class Builder:
             box = [moved(_state(self._first), "cpu")]
         agree(mesh, _outline(self._first), _SAME_MODEL)
         if mesh.size > 1:
-            dist.broadcast_object_list(box, 0, group=process_group(mesh.job.whole, "cpu"))
+            dist.broadcast_object_list(box, 0, group=process_group(mesh.world.full_mesh, "cpu"))
         self.state: dict[str, Tensor] = box[0]
 
     def __call__(self) -> nn.Module:
-        with together(self._mesh, "building the model again"):
+        with all_or_none(self._mesh, "building the model again"):
             model = self._build()
             if set(map(id, model.parameters())) & set(map(id, self._first.parameters())):
                 model = copy.deepcopy(model)  # It is the caller's own.
@@ -68,9 +68,9 @@ def _state(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def _outline(model: nn.Module) -> list[Fact]:
-    """What copying weights cannot make equal: their forms, and the numbers kept beside them."""
-    facts: list[Fact] = [
+def _outline(model: nn.Module) -> list[Fingerprint]:
+    """What copying weights cannot make equal: their shapes, and the numbers kept beside them."""
+    fingerprints: list[Fingerprint] = [
         (leaf(name), f"{tuple(x.shape)} {dtype_name(x.dtype)}{' trained' * x.requires_grad}")
         for name, x in _state(model).items()
     ]
@@ -78,8 +78,8 @@ def _outline(model: nn.Module) -> list[Fact]:
         for name, x in vars(module).items():
             if isinstance(x, float | Tensor):
                 text = repr(x) if isinstance(x, float) else f"a tensor with sum {x.sum().item()}"
-                facts.append((f'the attribute "{f"{prefix}.{name}".lstrip(".")}"', text))
-    return facts
+                fingerprints.append((f'the attribute "{f"{prefix}.{name}".lstrip(".")}"', text))
+    return fingerprints
 
 
 def blocks_of(model: nn.Module, options: Options) -> dict[str, nn.Module]:

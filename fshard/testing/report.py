@@ -34,7 +34,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Event:
-    """A collective of either side, or a forward call. `nbytes` counts the whole tensors."""
+    """A collective of either side, or a forward call. `nbytes` counts the full tensors."""
 
     kind: str
     nbytes: int

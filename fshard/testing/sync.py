@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import SAME_CALLS, agree, share, together
+from fshard.distributed.consistency import SAME_CALLS, agree, all_gather_json, all_or_none
 from fshard.distributed.groups import process_group
 from fshard.utils.errors import FshardError, PeerError
 
@@ -20,7 +20,7 @@ R = TypeVar("R")
 _OVER = "the end of its work"
 
 
-class SideError(FshardError):
+class RunnerError(FshardError):
     """Some rank raised in `attempt`. Every rank gets this, with the same text."""
 
 
@@ -36,11 +36,11 @@ def attempt(mesh: Mesh, work: Callable[[], R]) -> R:
     # Each round stops the ranks that are still at a collective, until all have come here.
     while not _all_over(mesh):
         pass
-    texts = share(mesh, failure and f"{type(failure).__name__}: {failure}".strip())
+    texts = all_gather_json(mesh, failure and f"{type(failure).__name__}: {failure}".strip())
     failed = [(_OVER in text, rank, text) for rank, text in enumerate(texts) if text]
     if failed:
         _, rank, text = min(failed)  # A cause, ahead of the ranks that it stopped.
-        raise SideError(f"on rank {rank}, {text}") from failure
+        raise RunnerError(f"on rank {rank}, {text}") from failure
     return result
 
 
@@ -56,11 +56,11 @@ def _all_over(mesh: Mesh) -> bool:
 
 def from_each_rank(mesh: Mesh, what: str, value: R) -> list[R]:
     """Every rank's `value`, which is pickled."""
-    with together(mesh, f"sharing {what}"):
+    with all_or_none(mesh, f"sharing {what}"):
         data = pickle.dumps(value)
     found: list[Any] = [data] * mesh.size
     if mesh.size > 1:
-        dist.all_gather_object(found, data, group=process_group(mesh.job.whole, "cpu"))
+        dist.all_gather_object(found, data, group=process_group(mesh.world.full_mesh, "cpu"))
     return list(map(pickle.loads, found))
 
 

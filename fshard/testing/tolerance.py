@@ -17,7 +17,7 @@ TOLERANCES = {
     torch.float16: (4e-3, 3e-4),
     torch.bfloat16: (3e-2, 2e-3),
 }
-"""The error allowed in a leaf: a part of its own size, plus a part of its largest sibling's.
+"""The error allowed in a leaf: a fraction of its size, plus one of its largest sibling's.
 
 The second covers a gradient that is zero but for rounding, such as a bias's before a norm.
 """
@@ -33,7 +33,7 @@ class Gap(NamedTuple):
         return self.error > self.allowed
 
 
-class Judge:
+class ToleranceCheck:
     """Sizes are root mean squares. A parameter's error is measured against its update."""
 
     def __init__(self, peer: str, state: Mapping[str, Tensor], options: Options) -> None:

@@ -17,12 +17,12 @@ _LIBRARIES = (
 )
 
 
-def is_users(filename: str) -> bool:
+def is_user_file(filename: str) -> bool:
     """Whether a file lies outside torch and fshard's engine. Our commands use it as users do."""
     return filename.startswith(_CALLERS) or not filename.startswith(_LIBRARIES)
 
 
-def users_line() -> str:
+def user_frame() -> str:
     """`file:line` of the innermost running frame that is the user's."""
     places = ((at.f_code.co_filename, line) for at, line in traceback.walk_stack(sys._getframe()))
-    return next((f"{name}:{line}" for name, line in places if is_users(name)), "")
+    return next((f"{name}:{line}" for name, line in places if is_user_file(name)), "")

@@ -128,9 +128,11 @@ def test_leaves_come_back_to_where_like_rests(mesh, tmp_path):
         loaded = fshard.load(tmp_path / "saved", like)
     for tree, model in zip(loaded, like, strict=True):
         assert_identical(fshard.gather(tree), whole)
-        assert tree["w"].layout.rest == model["w"].layout.rest
-        assert not tree["w"].stored.is_inference()
-    assert Path(loaded[1]["w"].stored.untyped_storage().filename).parent == tmp_path / "scratch"
+        assert tree["w"].layout.offload == model["w"].layout.offload
+        assert not tree["w"].local_tensor.is_inference()
+    assert (
+        Path(loaded[1]["w"].local_tensor.untyped_storage().filename).parent == tmp_path / "scratch"
+    )
 
 
 @on_both(1, 3)

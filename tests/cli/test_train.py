@@ -15,7 +15,7 @@ from fshard.cli.main import main
 from fshard.cli.train import dataloader
 from fshard.cli.train.dataset import read_documents
 from fshard.cli.train.model import built_in
-from fshard.cli.train.step import Learner
+from fshard.cli.train.step import Trainer
 from fshard.core.trace_state import effect
 from fshard.sharding import pytree
 
@@ -98,9 +98,9 @@ def test_losses_follow_plain_pytorch(world, flags, tolerance, tmp_path):
 def plan_of(mesh, *words):
     settings = parse(*TINY, "--layers", 4, "--length", 64, *words)
     model, params, frozen = built_in(settings, mesh)
-    learner = Learner(model, settings, mesh)
-    state = learner.start(params, frozen)
-    return learner.gradient.plan(
+    trainer = Trainer(model, settings, mesh)
+    state = trainer.start(params, frozen)
+    return trainer.gradient.plan(
         state.params, torch.zeros(3, 65, dtype=torch.long), {}, torch.ones(())
     )
 

@@ -13,11 +13,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fshard
-from fshard.core.comm_op import Move
+from fshard.core.comm_op import CommOp
 from fshard.core.layout import make_layout
 from fshard.distributed import consistency, links, transport
 from fshard.distributed.transport import c10d, packing
-from fshard.distributed.transport.p2p import Pending
+from fshard.distributed.transport.p2p import Work
 
 from support.oracle import planned, refused
 from support.pool import on, run
@@ -66,8 +66,8 @@ def operators(kind, ranks):
     xs = [torch.empty(shape, device="meta") for shape in shapes]
     if kind == "all_gather":
         xs = [at.part(x).contiguous() for at, x in zip(layouts, xs, strict=True)]
-    with mock.patch.object(c10d, "_launch", lambda *_: Pending.ready([])), Counted() as seen:
-        transport.start(Move(kind, mesh, layouts, torch.float32), xs).wait()
+    with mock.patch.object(c10d, "_launch", lambda *_: Work.ready([])), Counted() as seen:
+        transport.start(CommOp(kind, mesh, layouts, torch.float32), xs).wait()
     return seen.count
 
 
@@ -119,7 +119,9 @@ def agreeing(mesh, pipes):
     opened, odd = len(connections() - before), mesh.rank == mesh.size - 1
     with refused(f"this on rank 0 but that on rank {mesh.size - 1}"):
         consistency.agree(fresh, [("the test", "that" if odd else "this")], "")
-    assert consistency.share(fresh, [mesh.rank % 3]) == [[rank % 3] for rank in range(mesh.size)]
+    assert consistency.all_gather_json(fresh, [mesh.rank % 3]) == [
+        [rank % 3] for rank in range(mesh.size)
+    ]
     assert [consistency.on_any_rank(fresh, "it", x) for x in (False, odd, True)] == [
         False,
         True,

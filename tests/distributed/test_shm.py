@@ -16,7 +16,7 @@ import fshard
 from fshard.core.trace_state import effect
 from fshard.distributed import launch
 from fshard.distributed.shm import arena, discovery
-from fshard.distributed.shm.pipes import Tickets, Topic
+from fshard.distributed.shm.pipes import PipeChannel, Topic
 from fshard.distributed.transport import p2p, shared_memory
 from fshard.plan.runtime import executor
 
@@ -44,7 +44,7 @@ def test_the_bits_are_those_of_sockets(mesh, dtype):
 OBSTACLES = {
     "the switch": lambda: mock.patch.dict(os.environ, FSHARD_SHARED_MEMORY="0"),
     "no memory": lambda: mock.patch.object(os, "memfd_create", side_effect=OSError),
-    "no mapping": lambda: mock.patch.object(discovery, "Outbox", side_effect=OSError),
+    "no mapping": lambda: mock.patch.object(discovery, "Arena", side_effect=OSError),
     "another host": lambda: mock.patch.object(os, "readlink", return_value="/dev/null"),
 }
 
@@ -52,13 +52,13 @@ OBSTACLES = {
 @pytest.mark.parametrize("obstacle", OBSTACLES)
 @on(4)
 def test_if_one_rank_cannot_share_memory_all_use_sockets(mesh, obstacle):
-    assert mesh.job.neighbours is not None
+    assert mesh.world.shm is not None
     if mesh.rank == 1:
         with OBSTACLES[obstacle]():
             apart = fshard.make_mesh()
     else:
         apart = fshard.make_mesh()
-    assert apart.job.neighbours is None
+    assert apart.world.shm is None
     close(fshard.shard(mlp(), apart), mlp(), 0)
 
 
@@ -66,7 +66,7 @@ def test_if_one_rank_cannot_share_memory_all_use_sockets(mesh, obstacle):
 def test_no_descriptor_outlives_its_owner(mesh):
     gc.collect()
     before = psutil.Process().num_fds()
-    found = discovery.find_neighbours(mesh)
+    found = discovery.find_shm_peers(mesh)
     assert psutil.Process().num_fds() > before
     del found
     assert psutil.Process().num_fds() == before
@@ -86,11 +86,11 @@ def test_a_slow_reader_is_not_overwritten(mesh, mode):
         time.sleep(0.01 * (mesh.rank == 1))
         return take(*args)
 
-    take, params, xs = Tickets.take, {"layers": mlp(depth=5)["layers"]}, batches(mesh)
+    take, params, xs = PipeChannel.take, {"layers": mlp(depth=5)["layers"]}, batches(mesh)
     gradient = fshard.grad(lambda p, x: loss(p, x, fshard.remat(fshard.fsdp(layer))))
     if mode == "jit":
         gradient = fshard.jit(gradient, schedule=fshard.Schedule(prefetch=2, bucket_bytes=0))
-    with mock.patch.object(Tickets, "take", slowly):
+    with mock.patch.object(PipeChannel, "take", slowly):
         grads = gradient(fshard.shard(params, mesh), xs[mesh.rank])
     close(grads, autograd(over(loss, xs), params)[1])
 
@@ -99,11 +99,11 @@ def test_a_slow_reader_is_not_overwritten(mesh, mode):
 def test_an_outbox_keeps_unread_blocks_and_reuses_the_rest(most):
     descriptor = os.memfd_create("test")
     os.ftruncate(descriptor, 1200 * (most + 70))  # A tenth or less of all that passes through.
-    box, pick, unread = arena.Outbox(descriptor, 3), random.Random(0), []
+    box, pick, unread = arena.Arena(descriptor, 3), random.Random(0), []
     os.close(descriptor)
     for _ in range(10_000):
         data = pick.randbytes(pick.randrange(1000))
-        offset = box.claim(len(data), [1, 2])
+        offset = box.allocate(len(data), [1, 2])
         box.memory[offset : offset + len(data)] = data
         unread += [(offset, data, 1), (offset, data, 2)]
         while len(unread) > most:
@@ -111,7 +111,7 @@ def test_an_outbox_keeps_unread_blocks_and_reuses_the_rest(most):
             assert offset % 64 == 0 and box.memory[offset : offset + len(data)] == data
             box.release(offset, reader)
     with refused("in flight", "prefetch"):
-        box.claim(len(box.memory), [1])
+        box.allocate(len(box.memory), [1])
 
 
 def test_three_ranks_that_overfill_their_pipes_do_not_deadlock():
@@ -121,11 +121,11 @@ def test_three_ranks_that_overfill_their_pipes_do_not_deadlock():
     def rank(me, tickets):
         peers = [(me + 1) % 3, (me + 2) % 3]
         sends = [(peer, Topic.OFFSET, me + i, 60) for peer in peers for i in range(count)]
-        turns = [(send[0], tickets.trade(*send)) for send in sends]
+        turns = [(send[0], tickets.send(*send)) for send in sends]
         heard[me] = [tickets.take(*turn, 60) for turn in reversed(turns)][::-1]
 
     ends = [
-        Tickets(
+        PipeChannel(
             {b: ends[1] for (a, b), ends in pipes.items() if a == me},
             {a: ends[0] for (a, b), ends in pipes.items() if b == me},
         )
@@ -173,17 +173,17 @@ def test_ranks_that_were_interrupted_never_pair_off_the_wrong_messages(mesh, whe
         raise KeyboardInterrupt
 
     def after_sending(tickets, peer, topic, *others):
-        turn = trade(tickets, peer, topic, *others)
+        turn = send(tickets, peer, topic, *others)
         return turn if topic is Topic.DIGEST else interrupt()
 
-    weights, trade = fshard.shard([torch.ones(2), torch.zeros(2)], mesh), Tickets.trade
+    weights, send = fshard.shard([torch.ones(2), torch.zeros(2)], mesh), PipeChannel.send
     step = fshard.jit(fshard.gather, schedule=fshard.Schedule(prefetch=0, bucket_bytes=0))
     if where == "between two starts":
         early = mock.patch.object(executor, "run", interrupt)
-        late = mock.patch.object(p2p.Pending, "wait", interrupt)
+        late = mock.patch.object(p2p.Work, "wait", interrupt)
     else:
         early = mock.patch.object(shared_memory, "_write", interrupt)
-        late = mock.patch.object(Tickets, "trade", after_sending)
+        late = mock.patch.object(PipeChannel, "trade", after_sending)
     with early if mesh.rank else late, pytest.raises(KeyboardInterrupt):
         step(weights)
     for again in (fshard.gather, step):

@@ -85,7 +85,7 @@ def configure(folder, **changes):
 
 
 def loaded(mesh, folder, inputs=IDS, **options):
-    """The logits, and the whole parameters, frozen weights and buffers."""
+    """The logits, and the full parameters, frozen weights and buffers."""
     apply, params, frozen, buffers = fshard.from_pretrained(folder, mesh, **options)
     assert all(isinstance(x, fshard.Sharded) for x in (params | frozen).values())
     params, frozen = fshard.gather((params, frozen))

@@ -213,5 +213,7 @@ def test_offloaded_shards_cross_to_a_distinct_device_and_back(rest, reduce, cast
         for reduction in (c for c in plan.collectives if c.kind == "reduce_scatter"):
             stores = [t for t in plan.transfers if t.kind == "store" and t.paths == reduction.paths]
             assert any(t.start > reduction.wait for t in stores)
-        resting = [v for v in plan._program.outputs if v.rest is not None or v.device.type == "cpu"]
-        assert len(resting) == 7 and {v.device.type for v in resting} == {"cpu"}
+        offloaded = [
+            v for v in plan._program.outputs if v.offload is not None or v.device.type == "cpu"
+        ]
+        assert len(offloaded) == 7 and {v.device.type for v in offloaded} == {"cpu"}

@@ -58,7 +58,7 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
                 entry["whole"] = sum(x.nbytes for x in results)
             return results
 
-        return p2p.Pending(finish)
+        return p2p.Work(finish)
 
     def posting(mesh, incoming, outgoing):
         seen[-1]["sent"] += sum(x.nbytes for _, x in outgoing)

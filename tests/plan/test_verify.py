@@ -84,10 +84,12 @@ BROKEN = {
         ops, find(ops, Wait) + 1, Op(FREE, ops[find(ops, Wait)].outs)
     ),
     "has not been made": lambda ops: dropped(ops, find(ops, aten.mm.default)),
-    "writes to a tensor that is on the wire": lambda ops: after_first_start(
+    "writes to the input of a collective in flight": lambda ops: after_first_start(
         ops, lambda start: Op(aten.zero_.default, start.reads, writes=(0,))
     ),
-    "frees what is on the wire": lambda ops: after_first_start(ops, lambda op: Op(FREE, op.reads)),
+    "frees the input of a collective in flight": lambda ops: after_first_start(
+        ops, lambda op: Op(FREE, op.reads)
+    ),
     "a second time": lambda ops: after_first_start(ops, lambda start: start),
     "never freed": lambda ops: dropped(ops, find(ops, FREE)),
     "never split": lambda ops: changed(

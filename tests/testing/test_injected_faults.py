@@ -125,7 +125,7 @@ def test_offload_that_overwrites_accumulated_gradients_is_caught(mesh):
 
 @on(2)
 def test_offload_that_cannot_hold_an_unreduced_gradient_is_caught(mesh):
-    # The same, without sync: the whole gradient was offloaded into a buffer of the shard's size.
+    # The same, without sync: the full gradient was offloaded into a buffer of the shard's size.
     def keep(original, param):
         if param.offload_to_cpu:
             torch.empty(param.sharded_size).copy_(param.unsharded_param.grad)

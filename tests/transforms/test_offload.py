@@ -31,7 +31,7 @@ def train(mesh, mode, place_params, place_moments):
 
 def places(tree):
     leaves = [tree["gain"], *(w for p in tree["layers"] for w in p.values())]
-    return [(w.layout.rest, w.local.untyped_storage().filename is not None) for w in leaves]
+    return [(w.layout.offload, w.local.untyped_storage().filename is not None) for w in leaves]
 
 
 @on_both(1, 2, "2x2")

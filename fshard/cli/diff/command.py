@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--remat", action=switch, help="recompute each block in backward")
     add("--microbatches", type=int, help="accumulate over this many")
     add("--reduce", choices=("each", "once"), help="when microbatches are reduced")
-    add("--offload", choices=("host", "disk"), help="where shards rest")
+    add("--offload", choices=("host", "disk"), help="where shards are offloaded")
     add("--clip", type=float, help="the largest global norm of the gradient")
     add("--optimizer", choices=tuple(OPTIMIZERS), help="default: sgd")
     add("--lr", type=float, help="default: 0.01")

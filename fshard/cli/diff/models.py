@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import together
+from fshard.distributed.consistency import all_or_none
 from fshard.testing.models import Loss
 from fshard.utils.errors import FshardError, listing
 
@@ -99,7 +99,7 @@ def stack(kinds: Iterable[str], width: int, data: Data, mesh: Mesh) -> Subject:
 
 def subject(name: str, width: int, data: Data, mesh: Mesh) -> Subject:
     """The model that `--model` names, with its loss and this rank's batches."""
-    with together(mesh, "finding the model"):
+    with all_or_none(mesh, "finding the model"):
         if ":" in name:
             return _from_factory(name, mesh)
         kinds = BUILT_IN.get(name) or name.split(",")

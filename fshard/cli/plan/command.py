@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", str, None, "a Hugging Face name, folder or config file (default: built-in)")
     add("--hardware", str.lower, None, "plan for hosts of eight such GPUs", choices=list(GPUS))
     add("--ranks", _count, 8, "ranks in all")
-    add("--replicas", _count, 1, "groups of ranks that each hold a whole copy: hybrid sharding")
+    add("--replicas", _count, 1, "groups of ranks that each hold a full copy: hybrid sharding")
     add("--batch", _count, 1, "sequences per rank")
     add("--length", _count, 2048, "tokens per sequence")
     add("--precision", str, "bf16", "of computation; shards are fp32", choices=PRECISIONS)
@@ -146,7 +146,7 @@ def _finite(numbers: dict[str, float]) -> dict[str, Any]:
     return {name: "inf" if x == math.inf else x if x % 1 else int(x) for name, x in numbers.items()}
 
 
-_NAMES = {"weights": "gathered weights", "buffers": "wire buffers", "moments": "AdamW moments"}
+_NAMES = {"weights": "gathered weights", "buffers": "transport buffers", "moments": "AdamW moments"}
 
 
 def _lines(report: dict[str, Any], choice: Choice) -> list[str]:
@@ -175,7 +175,7 @@ def _lines(report: dict[str, Any], choice: Choice) -> list[str]:
         *text.traffic(choice.plan),
         "",
         f"Estimated step time: {duration(estimate['seconds'])}, of which "
-        f"{duration(estimate['waiting'])} waits for the wire",
+        f"{duration(estimate['waiting'])} waits for communication",
         f"  {speed:,.0f} tokens per second and rank",
         f"  not measured: it assumes {float(estimate['flops']):.3g} FLOP/s, "
         f"{float(estimate['bandwidth']):.3g} B/s and {duration(estimate['latency'])} a collective",

@@ -22,7 +22,7 @@ class Model(NamedTuple):
     params: Tree
     buffers: Tree
     loss: Callable[[Tree, Tree, Tensor, bool], Tensor]
-    """Takes whole parameters, buffers, tokens and whether to recompute blocks."""
+    """Takes full parameters, buffers, tokens and whether to recompute blocks."""
 
 
 def load(name: str | None) -> Model:

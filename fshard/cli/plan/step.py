@@ -9,14 +9,14 @@ import fshard
 from fshard.cli.plan.models import Model
 from fshard.core.mesh import Mesh
 from fshard.plan.ir.graph import Program, Value
-from fshard.plan.passes.pipeline import arrange
+from fshard.plan.passes.pipeline import run_passes
 from fshard.plan.report.plan import Plan, summarize
 from fshard.plan.schedule import Schedule
 from fshard.plan.trace.capture import record
 from fshard.plan.trace.inputs import Arguments
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import stored
+from fshard.sharding.sharded import local_tensor
 
 PRECISIONS = ("fp32", "bf16", "bf16-reduce")
 """`bf16` gathers and computes in bfloat16. `bf16-reduce` also reduces gradients in it."""
@@ -35,13 +35,13 @@ class Workload:
 
     def resident_bytes(self) -> dict[str, int]:
         trees = {"parameters": self._params, "moments": self._moments}
-        return {k: sum(stored(x).nbytes for x in pytree.leaves(v)) for k, v in trees.items()}
+        return {k: sum(local_tensor(x).nbytes for x in pytree.leaves(v)) for k, v in trees.items()}
 
     def plan(self, schedule: Schedule, remat: bool) -> Plan:
         if remat not in self._recorded:
             self._recorded = {remat: self._record(remat)}
         program, donated = self._recorded[remat]
-        return summarize(arrange(program, schedule, donated))
+        return summarize(run_passes(program, schedule, donated))
 
     def _record(self, remat: bool) -> tuple[Program, set[Value]]:
         loss = self.model.loss
@@ -58,6 +58,6 @@ class Workload:
 
         tokens = torch.empty(self.batch, dtype=torch.int64, device="meta")
         arguments = Arguments((self._params, self._moments, self.model.buffers, tokens), {})
-        program = record(step, arguments, arguments.jobs()).program
+        program = record(step, arguments, arguments.worlds()).program
         places = zip(program.inputs, arguments.positions, strict=False)
         return program, {value for value, position in places if position in (0, 1)}

@@ -79,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", "of the computation", default="fp32", choices=("fp32", "bf16", "fp16"))
     add("--remat", "recompute each block in backward", action="store_true")
     add("--microbatches", "pieces of each rank's batch", default=1, **count)
-    add("--offload", "where shards rest", default="none", choices=("none", "host", "disk"))
+    add("--offload", "where shards are offloaded", default="none", choices=("none", "host", "disk"))
     add("--offload-dir", "for --offload disk (default: the temporary directory)", **folder)
     add("--compile", "hand the computation to Inductor", action="store_true")
 
@@ -106,14 +106,14 @@ def run(options: argparse.Namespace) -> int:
 def settings_from(options: argparse.Namespace) -> Settings:
     """The parsed flags, with the defaults that depend on model and host, unless they conflict."""
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
-    _refuse_conflicts(Settings(**given))
+    _check_conflicts(Settings(**given))
     kind = "lora" if options.lora else "pretrained" if options.model else "decoder"
     gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
     defaults: dict[str, Any] = _DEFAULTS[kind] | {"ranks": gpus or 2}
     return Settings(**given | {k: x for k, x in defaults.items() if given[k] is None})
 
 
-def _refuse_conflicts(s: Settings) -> None:
+def _check_conflicts(s: Settings) -> None:
     def same(a: Path | str | None, b: Path | None) -> bool:
         return bool(a and b and os.path.exists(a) and os.path.exists(b) and b.samefile(a))
 

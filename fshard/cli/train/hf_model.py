@@ -12,7 +12,7 @@ import fshard
 from fshard import Mesh
 from fshard.cli.train.config import Settings
 from fshard.cli.train.model import LanguageModel, Logits
-from fshard.distributed.consistency import together
+from fshard.distributed.consistency import all_or_none
 from fshard.interop.hf import hub
 from fshard.sharding.pytree import Tree
 from fshard.utils.errors import FshardError
@@ -21,9 +21,9 @@ from fshard.utils.errors import FshardError
 def pretrained(settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tree]:
     """The model that `settings` name, with its sharded params and frozen weights."""
     name = str(settings.model)
-    with together(mesh, "reading the model's config"):
+    with all_or_none(mesh, "reading the model's config"):
         config = hub.read_config(name, None, None)
-        _refuse_unfit(name, config, settings.length)
+        _check_causal_lm(name, config, settings.length)
         _set_dropout(name, config, settings)
         tokenizer = _tokenizer(name)
         causal = hub.library("transformers").AutoModelForCausalLM
@@ -58,7 +58,7 @@ def _logits(apply: Any, buffers: Tree) -> Logits:
     return logits
 
 
-def _refuse_unfit(name: str, config: Any, length: int) -> None:
+def _check_causal_lm(name: str, config: Any, length: int) -> None:
     transformers = hub.library("transformers")
     # An encoder has a causal class too, but would see the tokens that it is asked to predict.
     encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

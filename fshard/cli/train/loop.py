@@ -24,8 +24,8 @@ from fshard.cli.train.dataset import read_documents
 from fshard.cli.train.hf_model import pretrained
 from fshard.cli.train.model import LanguageModel, built_in
 from fshard.cli.train.progress import Display
-from fshard.cli.train.step import Learner, Outcome, State
-from fshard.distributed.consistency import agree, on_any_rank, share, together
+from fshard.cli.train.step import Outcome, State, Trainer
+from fshard.distributed.consistency import agree, all_gather_json, all_or_none, on_any_rank
 from fshard.plan.report.text import size
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
@@ -45,7 +45,7 @@ class _Run:
     display: Display
     model: LanguageModel
     corpus: dataloader.Corpus
-    learner: Learner
+    trainer: Trainer
 
 
 def train(mesh: Mesh, settings: Settings) -> int:
@@ -80,8 +80,8 @@ def _noting_sigterm() -> Iterator[threading.Event]:
 def _prepare(mesh: Mesh, settings: Settings) -> tuple[_Run, State, int]:
     """The run, its state, and how many steps it has taken already."""
     display = Display(speaks=mesh.rank == 0)
-    with together(mesh, "reading the data"):
-        _refuse_small_batch(settings, mesh)
+    with all_or_none(mesh, "reading the data"):
+        _check_batch(settings, mesh)
         documents = read_documents(settings.data, settings.field)
     record = {**settings.decisive(), "the data's checksum": _checksum(documents)}
     _agree_on(mesh, settings, record)
@@ -90,10 +90,10 @@ def _prepare(mesh: Mesh, settings: Settings) -> tuple[_Run, State, int]:
     found = settings.out is not None and run_dir.claim(settings.out, record, mesh, resume=resume)
 
     model, params, frozen = (pretrained if settings.model else built_in)(settings, mesh)
-    with together(mesh, "tokenizing"):
+    with all_or_none(mesh, "tokenizing"):
         corpus = dataloader.cut(model.encode(documents), settings.length)
-    learner = Learner(model, settings, mesh)
-    state, done = learner.start(params, frozen), 0
+    trainer = Trainer(model, settings, mesh)
+    state, done = trainer.start(params, frozen), 0
     del params, frozen
     if settings.out and found:
         state, done = run_dir.load(settings.out, state)
@@ -102,11 +102,11 @@ def _prepare(mesh: Mesh, settings: Settings) -> tuple[_Run, State, int]:
             f"The checkpoint in {settings.out} is at step {done}, past --steps {settings.steps}. "
             f"Pass --steps {done} or more."
         )
-    with together(mesh, "opening the metrics"):
+    with all_or_none(mesh, "opening the metrics"):
         if settings.metrics and mesh.rank == 0:
             metrics.rewind(settings.metrics, done)
 
-    run = _Run(mesh, settings, display, model, corpus, learner)
+    run = _Run(mesh, settings, display, model, corpus, trainer)
     _introduce(run, state)
     if settings.out and resume:
         where = f"after step {done}" if found else "there is no checkpoint yet, so from the start"
@@ -114,7 +114,7 @@ def _prepare(mesh: Mesh, settings: Settings) -> tuple[_Run, State, int]:
     return run, state, done
 
 
-def _refuse_small_batch(settings: Settings, mesh: Mesh) -> None:
+def _check_batch(settings: Settings, mesh: Mesh) -> None:
     if settings.batch < (least := mesh.size * settings.microbatches):
         raise FshardError(
             f"--batch {settings.batch} is for all ranks together, and {mesh.size} ranks with "
@@ -134,8 +134,8 @@ def _agree_on(mesh: Mesh, settings: Settings, record: dict[str, Any]) -> None:
     """Under torchrun, each host has a command line and a copy of the data of its own."""
     local = ("data", "ranks", "device", "timeout", "offload_dir", "metrics")
     flags = {flag(k): x for k, x in dataclasses.asdict(settings).items() if k not in local}
-    facts = [(name, str(value)) for name, value in (flags | record).items()]
-    agree(mesh, facts, "Give every host the same flags and the same data.")
+    fingerprints = [(name, str(value)) for name, value in (flags | record).items()]
+    agree(mesh, fingerprints, "Give every host the same flags and the same data.")
 
 
 def _introduce(run: _Run, state: State) -> None:
@@ -164,10 +164,10 @@ def _take_step(run: _Run, state: State, step: int) -> tuple[State, Outcome, floa
     """The new state, what the step found, and its tokens per second."""
     s, began = run.settings, time.perf_counter()
     torch.manual_seed(dataloader.derive_seed("dropout", s.seed, step, run.mesh.rank))
-    state, outcome = run.learner.step(state, dataloader.batch_at(run.corpus, s.batch, s.seed, step))
+    state, outcome = run.trainer.step(state, dataloader.batch_at(run.corpus, s.batch, s.seed, step))
     speed = s.batch * s.length / (time.perf_counter() - began)
     row = {"step": step, "loss": outcome.loss, "tokens_per_second": speed}
-    with together(run.mesh, f"the end of step {step}"):
+    with all_or_none(run.mesh, f"the end of step {step}"):
         if s.metrics and run.mesh.rank == 0:
             more = {"grad_norm": outcome.norm, "skipped": not outcome.finite}
             metrics.append(s.metrics, row | more)
@@ -190,7 +190,7 @@ def _count_skips(run: _Run, step: int, outcome: Outcome, skips: int) -> int:
 
 def _held_out_loss(run: _Run, state: State, step: int, count: int) -> float:
     """The loss of `count` batches. Weights that have gone bad never get past this."""
-    loss = run.learner.evaluate(
+    loss = run.trainer.evaluate(
         state, dataloader.spread(run.corpus.held_out, count * run.settings.batch)
     )
     if not math.isfinite(loss):
@@ -232,12 +232,14 @@ def _finish(run: _Run, state: State) -> None:
         model.export(s.out, state.params, state.frozen)
         display.say("exported", str(s.out), style="green")
     shards = sum(x.local.nbytes for x in pytree.leaves(state) if isinstance(x, fshard.Sharded))
-    held, peak = map(max, zip(*share(run.mesh, [shards, _peak_bytes(run.mesh)]), strict=True))
+    held, peak = map(
+        max, zip(*all_gather_json(run.mesh, [shards, _peak_bytes(run.mesh)]), strict=True)
+    )
     display.say("memory", f"per rank: {size(held)} of weights and moments, {size(peak)} at peak")
     if s.sample:
         starts = dataloader.spread(run.corpus.held_out, 16)[:, : min(s.sample, s.length) // 4 + 1]
         prompt = max(starts.tolist(), key=lambda row: len(set(row)))  # Not a run of spaces.
-        drawn = run.learner.sample(
+        drawn = run.trainer.sample(
             state, prompt, s.sample, dataloader.derive_seed("sample", s.seed)
         )
         display.quote("sample", model.decode(prompt + drawn))

@@ -15,7 +15,7 @@ from fshard.cli.train.config import Settings
 from fshard.sharding.pytree import Tree
 
 Logits = Callable[[Tree, Tree, Tensor], Tensor]
-"""From whole parameters, whole frozen weights and tokens."""
+"""From full parameters, full frozen weights and tokens."""
 
 
 @dataclass(frozen=True)

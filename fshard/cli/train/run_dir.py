@@ -8,9 +8,9 @@ from typing import Any
 import fshard
 from fshard import Mesh
 from fshard.checkpoint import manifest
-from fshard.checkpoint.atomic_io import write_whole
+from fshard.checkpoint.atomic_io import write_atomically
 from fshard.cli.train.step import State
-from fshard.distributed.consistency import agree, together
+from fshard.distributed.consistency import agree, all_or_none
 from fshard.utils.errors import FshardError
 
 _RECORD, _CHECKPOINT = "run.json", "checkpoint"
@@ -18,7 +18,7 @@ _RECORD, _CHECKPOINT = "run.json", "checkpoint"
 
 def claim(folder: Path, record: dict[str, Any], mesh: Mesh, *, resume: bool) -> bool:
     """Makes `folder` the home of the run that `record` describes. True if it has a checkpoint."""
-    with together(mesh, "looking for a checkpoint"):
+    with all_or_none(mesh, "looking for a checkpoint"):
         found = os.path.lexists(folder / _CHECKPOINT / manifest.NAME)
         if found and not resume:
             raise FshardError(
@@ -26,12 +26,12 @@ def claim(folder: Path, record: dict[str, Any], mesh: Mesh, *, resume: bool) -> 
                 "another --out."
             )
         if found:
-            _refuse_contradiction(folder, record)
+            _check_same_run(folder, record)
     remedy = "Put --out where every host can see it."
     agree(mesh, [(f"the checkpoint in {folder}", "there" if found else "missing")], remedy)
-    with together(mesh, "recording the settings"):
+    with all_or_none(mesh, "recording the settings"):
         if mesh.rank == 0 and not found:
-            write_whole(folder / _RECORD, json.dumps(record, indent=2).encode())
+            write_atomically(folder / _RECORD, json.dumps(record, indent=2).encode())
     return found
 
 
@@ -49,7 +49,7 @@ def _contents(state: State, step: int) -> dict[str, Any]:
     return {"params": state.params, "moments": state.moments, "step": step}
 
 
-def _refuse_contradiction(folder: Path, record: dict[str, Any]) -> None:
+def _check_same_run(folder: Path, record: dict[str, Any]) -> None:
     try:
         saved = dict(json.loads((folder / _RECORD).read_bytes()))
     except (OSError, ValueError, TypeError) as error:

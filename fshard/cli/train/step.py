@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
         return math.isfinite(self.loss) and not math.isfinite(self.norm) and self.scale > 1
 
 
-class Learner:
+class Trainer:
     """Trains, evaluates and samples a model. Its methods take the rows of all ranks together.
 
     A step is two plans, the gradient and the update, so that leaving out a bad update needs no

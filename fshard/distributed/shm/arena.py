@@ -14,20 +14,20 @@ _CROWD = 64
 """With more blocks than this in flight, only one claim in so many looks for released ones."""
 
 
-class Outbox:
-    """One rank's memory. Its owner calls `claim`, and each reader `release`."""
+class Arena:
+    """One rank's memory. Its owner calls `allocate`, and each reader `release`."""
 
     def __init__(self, descriptor: int, ranks: int) -> None:
         self.memory = mmap.mmap(descriptor, 0)
         self.memory.madvise(mmap.MADV_DONTDUMP)
         self._header = _aligned(ranks)
         self._blocks: list[tuple[int, int]] = []
-        self._claims = self._cursor = 0
+        self._allocations = self._cursor = 0
 
-    def claim(self, nbytes: int, readers: Iterable[int]) -> int:
+    def allocate(self, nbytes: int, readers: Iterable[int]) -> int:
         """The offset of `nbytes` that stay as written until each of `readers` has released them."""
-        self._claims += 1
-        if len(self._blocks) <= _CROWD or not self._claims % _CROWD:
+        self._allocations += 1
+        if len(self._blocks) <= _CROWD or not self._allocations % _CROWD:
             self._blocks, self._cursor = list(filter(self._is_unread, self._blocks)), 0
         size, blocks, at = self._header + _aligned(nbytes), self._blocks, self._cursor
         start = blocks[at - 1][1] if at else 0

@@ -11,10 +11,10 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fshard.core.mesh import Mesh, Neighbours
-from fshard.distributed.consistency import share
-from fshard.distributed.shm.arena import Outbox
-from fshard.distributed.shm.pipes import Tickets
+from fshard.core.mesh import Mesh, ShmPeers
+from fshard.distributed.consistency import all_gather_json
+from fshard.distributed.shm.arena import Arena
+from fshard.distributed.shm.pipes import PipeChannel
 
 
 class _Offer(NamedTuple):
@@ -25,18 +25,18 @@ class _Offer(NamedTuple):
     """For each rank, the reading and the writing end of the pipe to it."""
 
 
-def find_neighbours(mesh: Mesh) -> Neighbours | None:
+def find_shm_peers(mesh: Mesh) -> ShmPeers | None:
     """`None` on every rank, unless every rank can reach all the others."""
     offer = found = None
     with contextlib.ExitStack() as descriptors:
         if os.environ.get("FSHARD_SHARED_MEMORY") != "0":
             with contextlib.suppress(AttributeError, OSError):
                 offer = _offer(mesh.size, descriptors)
-        offers = share(mesh, offer)
+        offers = all_gather_json(mesh, offer)
         if all(offers):
             with contextlib.suppress(OSError):
                 found = _accept([_Offer(*x) for x in offers], mesh.rank, descriptors)
-        return found if all(share(mesh, found is not None)) else None
+        return found if all(all_gather_json(mesh, found is not None)) else None
 
 
 def _offer(ranks: int, descriptors: contextlib.ExitStack) -> _Offer:
@@ -49,18 +49,18 @@ def _offer(ranks: int, descriptors: contextlib.ExitStack) -> _Offer:
 
 def _accept(
     offers: Sequence[_Offer], rank: int, descriptors: contextlib.ExitStack
-) -> Neighbours | None:
+) -> ShmPeers | None:
     def opened(offer: _Offer, descriptor: int, flags: int) -> int:
         return _kept(os.open(f"/proc/{offer.process}/fd/{descriptor}", flags), descriptors)
 
     if not all(map(_is_here, offers)):
         return None
-    outboxes = [Outbox(opened(x, x.memory, os.O_RDWR), len(offers)) for x in offers]
+    arenas = [Arena(opened(x, x.memory, os.O_RDWR), len(offers)) for x in offers]
     peers = {peer: offer for peer, offer in enumerate(offers) if peer != rank}
     outgoing = {peer: offers[rank].pipes[peer][1] for peer in peers}
     flags = os.O_RDONLY | os.O_NONBLOCK
     incoming = {peer: opened(x, x.pipes[rank][0], flags) for peer, x in peers.items()}
-    return Neighbours(outboxes, Tickets(outgoing, incoming))
+    return ShmPeers(arenas, PipeChannel(outgoing, incoming))
 
 
 def _is_here(offer: _Offer) -> bool:

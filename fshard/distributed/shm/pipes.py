@@ -1,6 +1,6 @@
 """Numbers sent through pipes between the processes of one host.
 
-A message costs a small part of one on gloo, and a pipe still shows that its far end has died.
+A message costs a fraction of one on gloo, and a pipe still shows that its far end has died.
 """
 
 import enum
@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Mapping
 
-_TICKET = struct.Struct("qq")
+_MESSAGE = struct.Struct("qq")
 
 
 class Topic(enum.IntEnum):
@@ -22,8 +22,8 @@ class Topic(enum.IntEnum):
     DIGEST = 1
 
 
-class Tickets:
-    """A pipe to and from each peer. On each topic, two ranks `trade` in the same order.
+class PipeChannel:
+    """A pipe to and from each peer. On each topic, two ranks `send` in the same order.
 
     A dead or late peer causes an `OSError`. After a timeout, the pipes of that peer are closed.
     """
@@ -41,13 +41,13 @@ class Tickets:
         )
         self._arrived: dict[tuple[int, int], int] = {}
 
-    def trade(self, peer: int, topic: Topic, number: int, seconds: float) -> int:
+    def send(self, peer: int, topic: Topic, number: int, seconds: float) -> int:
         """Sends `number`, and returns the turn under which to `take` the peer's."""
-        turn, deadline = next(self._sent[peer, topic]), time.monotonic() + seconds
+        seq, deadline = next(self._sent[peer, topic]), time.monotonic() + seconds
         while peer in self._outgoing:
             try:
-                os.write(self._outgoing[peer], _TICKET.pack(turn, number))
-                return turn
+                os.write(self._outgoing[peer], _MESSAGE.pack(seq, number))
+                return seq
             except BlockingIOError:
                 self._listen(peer, deadline, full=True)
         raise ConnectionError
@@ -56,16 +56,16 @@ class Tickets:
         """The turn of the peer's next number, for a topic on which that may come before ours."""
         return next(self._expected[peer, topic])
 
-    def take(self, peer: int, turn: int, seconds: float) -> int:
+    def take(self, peer: int, seq: int, seconds: float) -> int:
         deadline = time.monotonic() + seconds
-        while (peer, turn) not in self._arrived:
+        while (peer, seq) not in self._arrived:
             if peer not in self._outgoing or peer not in self._senders.values():
                 raise ConnectionError
             self._listen(peer, deadline)
-        return self._arrived.pop((peer, turn))
+        return self._arrived.pop((peer, seq))
 
     def _listen(self, awaited: int, deadline: float, *, full: bool = False) -> None:
-        """Waits for any ticket, or for room in a `full` pipe. Emptying all avoids a deadlock."""
+        """Waits for any message, or for room in a `full` pipe. Emptying all avoids a deadlock."""
         poller = select.poll()
         for pipe in self._senders:
             poller.register(pipe, select.POLLIN)
@@ -76,9 +76,9 @@ class Tickets:
             self._hang_up(awaited)  # So the late rank learns of it.
             raise TimeoutError("timed out")
         for pipe in self._senders.keys() & dict(ready):
-            peer, data = self._senders[pipe], os.read(pipe, 512 * _TICKET.size)
-            for turn, number in _TICKET.iter_unpack(data):
-                self._arrived[peer, turn] = number
+            peer, data = self._senders[pipe], os.read(pipe, 512 * _MESSAGE.size)
+            for seq, number in _MESSAGE.iter_unpack(data):
+                self._arrived[peer, seq] = number
             if not data:
                 del self._senders[pipe]
 

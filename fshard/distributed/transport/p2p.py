@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fshard.core.mesh import Mesh
-from fshard.distributed.control_plane import answering
+from fshard.distributed.control_plane import translate_peer_errors
 from fshard.distributed.groups import process_group
 from fshard.utils import torch_compat
 
@@ -19,15 +19,15 @@ DIRECT_BYTES = 256 * 2**10
 ByPeer = Mapping[int, Sequence[Tensor]]
 
 
-class Pending:
+class Work:
     """Work in flight. It keeps the work's buffers alive; `wait` ends it and gives the results."""
 
     def __init__(self, finish: Callable[[], list[Tensor]]) -> None:
         self._finish = [finish]
 
     @staticmethod
-    def ready(results: list[Tensor]) -> "Pending":
-        return Pending(lambda: results)
+    def ready(results: list[Tensor]) -> "Work":
+        return Work(lambda: results)
 
     def wait(self) -> list[Tensor]:
         return self._finish.pop()()
@@ -37,38 +37,38 @@ class Pending:
         if self._finish:
             self.wait()
 
-    def then(self, finish: Callable[[], list[Tensor]]) -> "Pending":
+    def then(self, finish: Callable[[], list[Tensor]]) -> "Work":
         def both() -> list[Tensor]:
             self.wait()
             return finish()
 
-        return Pending(both)
+        return Work(both)
 
 
 def waiting(
-    mesh: Mesh, works: Sequence[tuple[int | None, Any]], holding: Sequence[Tensor] = ()
-) -> Pending:
+    mesh: Mesh, works: Sequence[tuple[int | None, Any]], buffers: Sequence[Tensor] = ()
+) -> Work:
     """The backend's `works`, each with the rank of `mesh` that it depends on, if just one.
 
-    `holding` are their buffers, which NCCL's stream uses without the allocator's knowledge.
+    `buffers` are their buffers, which NCCL's stream uses without the allocator's knowledge.
     """
 
-    def finish(alive: Sequence[Tensor] = holding) -> list[Tensor]:
+    def finish(alive: Sequence[Tensor] = buffers) -> list[Tensor]:
         await_works(mesh, works)
         return []
 
-    return Pending(finish)
+    return Work(finish)
 
 
 def await_works(mesh: Mesh, works: Sequence[tuple[int | None, Any]]) -> None:
     # Given a timeout, NCCL would block the host. Without, it only orders the streams.
-    timeout = [mesh.job.timeout] if mesh.device.type == "cpu" else []
+    timeout = [mesh.world.timeout] if mesh.device.type == "cpu" else []
     for peer, work in works:
-        with answering(mesh.job, None if peer is None else mesh.members[peer]):
+        with translate_peer_errors(mesh.world, None if peer is None else mesh.members[peer]):
             work.wait(*timeout)
 
 
-def exchange(mesh: Mesh, sends: ByPeer, boxes: ByPeer) -> Pending:
+def exchange(mesh: Mesh, sends: ByPeer, boxes: ByPeer) -> Work:
     """Sends `sends[peer]` to each peer, and fills `boxes[peer]` with what it sends back.
 
     All tensors have one dtype, and may be strided. Each box has the size of what is sent into it.
@@ -127,6 +127,6 @@ def _post(
     works: list[tuple[int | None, Any]] = []
     for act, messages in (("recv", incoming), ("send", outgoing)):
         for peer, x in messages:
-            with answering(mesh.job, mesh.members[peer]):
+            with translate_peer_errors(mesh.world, mesh.members[peer]):
                 works.append((peer, getattr(process_group(mesh), act)([as_bytes(x)], peer, 0)))
     return works

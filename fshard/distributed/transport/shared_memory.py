@@ -9,66 +9,68 @@ import torch
 from torch import Tensor
 
 from fshard.core.mesh import Mesh
-from fshard.distributed.control_plane import answering
-from fshard.distributed.shm.arena import Outbox
+from fshard.distributed.control_plane import translate_peer_errors
+from fshard.distributed.shm.arena import Arena
 from fshard.distributed.shm.pipes import Topic
-from fshard.distributed.transport.p2p import ByPeer, Pending
+from fshard.distributed.transport.p2p import ByPeer, Work
 from fshard.utils import torch_compat
 
 MOST_BYTES = 64 * 2**20
-"""A larger collective goes over sockets, since an outbox keeps the most memory that it has used."""
+"""A larger collective goes over sockets, since an arena keeps the most memory that it has used."""
 
 
-def carries(mesh: Mesh, wholes: Sequence[Tensor]) -> bool:
-    return mesh.job.neighbours is not None and sum([x.nbytes for x in wholes]) <= MOST_BYTES
+def carries(mesh: Mesh, fulls: Sequence[Tensor]) -> bool:
+    return mesh.world.shm is not None and sum([x.nbytes for x in fulls]) <= MOST_BYTES
 
 
-def trade(mesh: Mesh, sends: ByPeer, like: ByPeer, read: Callable[[ByPeer], object]) -> Pending:
+def send(mesh: Mesh, sends: ByPeer, like: ByPeer, read: Callable[[ByPeer], object]) -> Work:
     """Sends `sends[peer]` to each peer. Waiting shows `read` what each has sent back.
 
     That has the shapes of `like[peer]`, and is valid only during the call.
     """
-    job, ranks = mesh.job, mesh.members
-    assert job.neighbours is not None
-    (boxes, tickets), seconds = job.neighbours, job.timeout.total_seconds()
+    world, ranks = mesh.world, mesh.members
+    assert world.shm is not None
+    (arenas, channel), seconds = world.shm, world.timeout.total_seconds()
     readers: dict[int, list[int]] = {}
     for peer, tensors in sends.items():
         readers.setdefault(id(tensors), []).append(peer)
     turns = {}
     for peers in readers.values():
-        offset = _write(boxes[job.rank], sends[peers[0]], [ranks[peer] for peer in peers])
+        offset = _write(arenas[world.rank], sends[peers[0]], [ranks[peer] for peer in peers])
         for peer in peers:
-            with answering(job, ranks[peer]):
-                turns[peer] = tickets.trade(ranks[peer], Topic.OFFSET, offset, seconds)
+            with translate_peer_errors(world, ranks[peer]):
+                turns[peer] = channel.send(ranks[peer], Topic.OFFSET, offset, seconds)
 
     def finish() -> list[Tensor]:
         offsets = {}
         for peer, turn in turns.items():
-            with answering(job, ranks[peer]):
-                offsets[peer] = tickets.take(ranks[peer], turn, seconds)
+            with translate_peer_errors(world, ranks[peer]):
+                offsets[peer] = channel.take(ranks[peer], turn, seconds)
         try:
-            read({peer: _views(boxes[ranks[peer]], at, like[peer]) for peer, at in offsets.items()})
+            read(
+                {peer: _views(arenas[ranks[peer]], at, like[peer]) for peer, at in offsets.items()}
+            )
         finally:
             for peer, at in offsets.items():
-                boxes[ranks[peer]].release(at, job.rank)
+                arenas[ranks[peer]].release(at, world.rank)
         return []
 
-    return Pending(finish)
+    return Work(finish)
 
 
-def _write(box: Outbox, tensors: Sequence[Tensor], readers: Sequence[int]) -> int:
-    offset = box.claim(sum([x.nbytes for x in tensors]), readers)
+def _write(arena: Arena, tensors: Sequence[Tensor], readers: Sequence[int]) -> int:
+    offset = arena.allocate(sum([x.nbytes for x in tensors]), readers)
     # remat undoes each write that it sees to older memory, and must not undo this one.
     with torch_compat.no_dispatch_modes():
-        torch_compat.foreach_copy_(_views(box, offset, tensors), tensors)
+        torch_compat.foreach_copy_(_views(arena, offset, tensors), tensors)
     return offset
 
 
-def _views(box: Outbox, offset: int, like: Sequence[Tensor]) -> Sequence[Tensor]:
+def _views(arena: Arena, offset: int, like: Sequence[Tensor]) -> Sequence[Tensor]:
     counts = [x.numel() for x in like]
     if not any(counts):
         return [torch.empty_like(x) for x in like]
-    flat = torch.frombuffer(box.memory, dtype=like[0].dtype, count=sum(counts), offset=offset)
+    flat = torch.frombuffer(arena.memory, dtype=like[0].dtype, count=sum(counts), offset=offset)
     views: Sequence[Tensor] = torch_compat.unflatten_tensors(flat, like)
     # torch gives every empty tensor the shape (0,).
     return views if all(counts) else [v.view(x.shape) for v, x in zip(views, like, strict=True)]

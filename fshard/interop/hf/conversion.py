@@ -48,15 +48,15 @@ class _Group:
 
 @dataclass(frozen=True)
 class Converted:
-    """A tensor of the model that is computed from some in the file, which are read whole."""
+    """A tensor of the model that is computed from some in the file, which are read in full."""
 
     group: _Group
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
 
-    def fill(self, out: Tensor, corner: Sequence[int]) -> None:
-        copier(lambda: self.group.convert(values=True)[self.name])(out, corner)
+    def fill(self, out: Tensor, offsets: Sequence[int]) -> None:
+        copier(lambda: self.group.convert(values=True)[self.name])(out, offsets)
 
 
 Source = Stored | Converted

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from fshard.checkpoint.atomic_io import StrPath, reading, write_whole
+from fshard.checkpoint.atomic_io import StrPath, reading, write_atomically
 from fshard.checkpoint.export import write_groups
-from fshard.checkpoint.metadata import agreed_contents, assemble, named_leaves
+from fshard.checkpoint.metadata import agreed_contents, named_leaves, resolve_mesh
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import together
+from fshard.distributed.consistency import all_or_none
 from fshard.interop.hf import hub
 from fshard.interop.hf.conversion import file_groups, to_file
 from fshard.interop.hf.lora import adapter_keys, with_adapters
@@ -57,17 +57,17 @@ def export_pretrained(
     `model_class`, `config` and `revision` that `from_pretrained` got. Every rank must call this.
     """
     folder = Path(directory)
-    job = assemble("export_pretrained", named_leaves(tree)[0], mesh)
-    with together(job, "building a model"):
+    mesh = resolve_mesh("export_pretrained", named_leaves(tree)[0], mesh)
+    with all_or_none(mesh, "building a model"):
         if not isinstance(tree, Mapping) or not all(map(is_array, tree.values())):
             raise FshardError(
                 "export_pretrained takes one dict of tensors. Pass params | frozen | buffers."
             )
         model = hub.build(hub.read_config(like, revision, config), model_class, _main_dtype(tree))
         if lora is None:
-            chosen, settings = _whole_model(model, tree), model.config
+            chosen, settings = _full_model(model, tree), model.config
             settings.architectures = [type(model).__name__]
-            if job.rank == 0 and (folder / hub.ADAPTER_CONFIG).exists():
+            if mesh.rank == 0 and (folder / hub.ADAPTER_CONFIG).exists():
                 raise FshardError(
                     f"{folder} holds peft adapters, which transformers would add to this model. "
                     "Export to another directory."
@@ -76,15 +76,15 @@ def export_pretrained(
         else:
             chosen, settings = _adapters(with_adapters(model, lora, 0)[0], tree)
             names, convert = [[key] for key in chosen], functools.partial(dict)
-        extras = _companions(like, revision) | _saved(settings) if job.rank == 0 else {}
-    agreed_contents(list(chosen.items()), job)
+        extras = _companions(like, revision) | _saved(settings) if mesh.rank == 0 else {}
+    agreed_contents(list(chosen.items()), mesh)
     groups = [{name: chosen[name] for name in group} for group in names]
     write_groups(
-        folder / (hub.WEIGHTS if lora is None else hub.ADAPTER_WEIGHTS), groups, convert, job
+        folder / (hub.WEIGHTS if lora is None else hub.ADAPTER_WEIGHTS), groups, convert, mesh
     )
-    with together(job, "writing a model's config"):
+    with all_or_none(mesh, "writing a model's config"):
         for name, data in extras.items():  # The config comes last: it makes the folder a model.
-            write_whole(folder / name, data)
+            write_atomically(folder / name, data)
 
 
 def _main_dtype(tree: Mapping[str, Any]) -> torch.dtype:
@@ -99,7 +99,7 @@ def _untie_as(model: Any, tree: Mapping[str, Any]) -> None:
     hub.untie(model, [n for names in hub.aliases(model).values() for n in names[1:] if n in tree])
 
 
-def _whole_model(model: Any, tree: Mapping[str, Any]) -> dict[str, Any]:
+def _full_model(model: Any, tree: Mapping[str, Any]) -> dict[str, Any]:
     _untie_as(model, tree)
     # A tied weight goes by the name that the others are tied to, where the model says which.
     copies = model.all_tied_weights_keys

@@ -10,10 +10,10 @@ from torch import nn
 
 from fshard.checkpoint.atomic_io import StrPath, reading
 from fshard.checkpoint.materialize import copier, filled
-from fshard.checkpoint.metadata import assemble
+from fshard.checkpoint.metadata import resolve_mesh
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import Fact, agree, together
+from fshard.distributed.consistency import Fingerprint, agree, all_or_none
 from fshard.interop.hf import hub
 from fshard.interop.hf.key_matching import inside, match_tensors
 from fshard.interop.hf.lora import COPIED, with_adapters
@@ -48,8 +48,8 @@ def from_pretrained(
     `fresh` names submodules, such as a new head, that are initialised instead of read. They and
     the adapters are drawn from `seed`.
     """
-    job = assemble("from_pretrained", [], mesh)
-    with together(job, "building a model"):
+    mesh = resolve_mesh("from_pretrained", [], mesh)
+    with all_or_none(mesh, "building a model"):
         config = hub.read_config(name_or_path, revision, config)
         tensors = hub.read_tensors(name_or_path, revision)
         model = hub.build(config, model_class, dtype or config.dtype or _first_dtype(tensors))
@@ -59,13 +59,13 @@ def from_pretrained(
         if lora is not None:
             model, origins = with_adapters(model, lora, seed)
             fills = {name: fills[old] for name, old in origins.items() if old in fills}
-            _refuse_lost(new - {old for name, old in origins.items() if COPIED in name})
+            _check_saved(new - {old for name, old in origins.items() if COPIED in name})
         apply, params, frozen, buffers = from_module(model.train(train), remat=blocks)
-        facts = [("the seed", repr(seed)), ("train", repr(train)), _fingerprint(tensors)]
+        fingerprints = [("the seed", repr(seed)), ("train", repr(train)), _fingerprint(tensors)]
     weights = params | frozen
     layouts = agreed_layouts(list(weights.items()), mesh, rule, values=False)
-    agree(job, facts, "Give from_pretrained the same model and options on every rank.")
-    with together(job, "reading a model"):
+    agree(mesh, fingerprints, "Give from_pretrained the same model and options on every rank.")
+    with all_or_none(mesh, "reading a model"):
         shards = {
             name: filled(x, at, fills.get(name) or copier(x.detach))
             for (name, x), at in zip(weights.items(), layouts, strict=True)
@@ -78,7 +78,7 @@ def from_pretrained(
     return apply, {n: shards[n] for n in params}, {n: shards[n] for n in frozen}, buffers
 
 
-def _refuse_lost(names: set[str]) -> None:
+def _check_saved(names: set[str]) -> None:
     if names:
         raise FshardError(
             f"{listing(sorted(names))} would be fresh, yet neither trained nor saved with the "
@@ -105,7 +105,7 @@ def _layers(model: Any) -> list[type[nn.Module]]:
     return found
 
 
-def _fingerprint(tensors: Mapping[str, Stored]) -> Fact:
+def _fingerprint(tensors: Mapping[str, Stored]) -> Fingerprint:
     """Tells apart, from a little of each file, two models that have the same shapes."""
     total = 0
     for path in sorted({x.path for x in tensors.values()}):

@@ -12,7 +12,7 @@ from fshard.interop.nn.meta_init import is_unset, seeded
 from fshard.utils.errors import FshardError, listing
 
 COPIED = ".modules_to_save."
-"""Marks the tensors of a module of which peft trains a whole copy."""
+"""Marks the tensors of a module of which peft trains a full copy."""
 
 
 def with_adapters(model: Any, lora: Any, seed: int) -> tuple[Any, dict[str, str]]:
@@ -60,7 +60,7 @@ def _stand_in(model: nn.Module) -> None:
 
 def _needs_weights(option: str) -> FshardError:
     return FshardError(
-        f"With {option}, peft computes adapters from whole weights, which from_pretrained never "
+        f"With {option}, peft computes adapters from full weights, which from_pretrained never "
         "holds. Leave it out, or build the peft model yourself and use fshard.from_module."
     )
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fshard.core.trace_state import recorder
-from fshard.interop.nn.template import Skeleton
+from fshard.interop.nn.template import ModuleTemplate
 from fshard.sharding.sharded import Sharded
 from fshard.transforms.remat import remat as rematerialize
 from fshard.utils import torch_compat
@@ -23,7 +23,7 @@ Tensors = dict[str, Tensor]
 class Apply:
     """A module as a pure function of its weights, its buffers and its own arguments."""
 
-    _skeleton: Skeleton
+    _template: ModuleTemplate
     _shapes: Mapping[str, torch.Size]
     _buffers: Mapping[str, None]
     _blocks: tuple[str, ...]
@@ -34,14 +34,14 @@ class Apply:
     ) -> tuple[Any, Tensors]:
         _check("weights", weights, self._shapes, "Pass params | frozen as the first argument.")
         _check("buffers", buffers, self._buffers, "Pass buffers | changed as the second argument.")
-        _refuse_meta({**weights, **buffers})
+        _check_no_meta({**weights, **buffers})
 
         def call(module: nn.Module) -> Any:
             for block in map(module.get_submodule, self._blocks):
                 vars(block)["forward"] = _RecomputedForward(block)
             return getattr(module, self._method)(*args, **kwargs)
 
-        return _run(self._skeleton, weights, buffers, call)
+        return _run(self._template, weights, buffers, call)
 
     def method(self, name: str) -> "Apply":
         """The same for another of the module's methods, such as `generate`."""
@@ -65,20 +65,20 @@ def from_module(
         raise FshardError(f"{listing(lazy)} have no shape yet. Call the module once first.")
     blocks = _outermost(module, (remat,) if isinstance(remat, type) else tuple(remat))
     shapes = {name: x.shape for name, x in weights.items()}
-    apply = Apply(Skeleton(module, weights | buffers), shapes, dict.fromkeys(buffers), blocks)
+    apply = Apply(ModuleTemplate(module, weights | buffers), shapes, dict.fromkeys(buffers), blocks)
     params = {name: x.detach() for name, x in weights.items() if x.requires_grad}
     frozen = {name: x.detach() for name, x in weights.items() if not x.requires_grad}
     return apply, params, frozen, {name: x.detach() for name, x in buffers.items()}
 
 
 def _run(
-    skeleton: Skeleton, weights: Tensors, buffers: Tensors, call: Callable[[nn.Module], Any]
+    template: ModuleTemplate, weights: Tensors, buffers: Tensors, call: Callable[[nn.Module], Any]
 ) -> tuple[Any, Tensors]:
     """`call` on a module built from copies of the buffers, and those that it changed."""
     with torch.inference_mode(False), torch.set_grad_enabled(torch.is_grad_enabled()):
         copies = {name: x.clone() for name, x in buffers.items()}
     versions = {name: torch_compat.version(x) for name, x in copies.items()}
-    module = skeleton.build(weights | copies)
+    module = template.build(weights | copies)
     _widen_norms(module)
     output = call(module)
     changed = {}
@@ -136,7 +136,7 @@ class _RecomputedForward:
         if recorder.get() is not None or not torch.is_grad_enabled():
             return rematerialize(block.forward)(*args, **kwargs)
         weights, buffers = dict(block.named_parameters()), dict(block.named_buffers())
-        skeleton, first = Skeleton(block, weights | buffers), [block]
+        template, first = ModuleTemplate(block, weights | buffers), [block]
 
         def forward(weights: Tensors, buffers: Tensors, *args: Any, **kwargs: Any) -> Any:
             def call(twin: nn.Module) -> Any:
@@ -145,7 +145,7 @@ class _RecomputedForward:
                     _adopt_attributes(first.pop(), twin)
                 return output
 
-            return _run(skeleton, weights, buffers, call)
+            return _run(template, weights, buffers, call)
 
         forward.__name__ = type(block).__name__
         output, changed = rematerialize(forward)(weights, buffers, *args, **kwargs)
@@ -182,7 +182,7 @@ def _outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> tuple
     return tuple(names)
 
 
-def _refuse_meta(tensors: Tensors) -> None:
+def _check_no_meta(tensors: Tensors) -> None:
     """Some kernels take a meta tensor beside real ones, and return uninitialised memory."""
     blank = [name for name, x in tensors.items() if x.is_meta]
     if 0 < len(blank) < len(tensors):
@@ -205,5 +205,5 @@ def _check(what: str, given: Any, expected: Mapping[str, Any], remedy: str) -> N
         if expected[name] is not None and x.shape != expected[name]:
             raise FshardError(
                 f'apply got "{name}" with shape {tuple(x.shape)}. '
-                f"Pass the whole tensor, of shape {tuple(expected[name])}."
+                f"Pass the full tensor, of shape {tuple(expected[name])}."
             )

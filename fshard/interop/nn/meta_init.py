@@ -1,4 +1,4 @@
-"""Models that no rank ever holds whole: built without weights, then filled a tensor at a time."""
+"""Models that no rank ever holds in full: built without weights, then filled a tensor at a time."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fshard.checkpoint.materialize import copier, filled
 from fshard.checkpoint.metadata import contents
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import Fact, agree, digest, together
+from fshard.distributed.consistency import Fingerprint, agree, all_or_none, digest
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
 from fshard.sharding.shard import Rule, agreed_layouts
@@ -68,26 +68,26 @@ def init(
 ) -> Tree:
     """A sharded tree with the shapes and dtypes of `tree`, whose tensors may be on the meta device.
 
-    `fn(path, tensor)` fills a whole tensor on the CPU, or returns another in its place. Torch's
+    `fn(path, tensor)` fills a full tensor on the CPU, or returns another in its place. Torch's
     generator is seeded from `seed` and the path, so the values depend on neither the mesh nor the
-    other leaves. Only one whole tensor exists at a time.
+    other leaves. Only one full tensor exists at a time.
     """
-    leaves, structure = pytree.flatten(tree, pytree.teach_torch)
+    leaves, structure = pytree.flatten(tree, pytree.register_dataclass)
     named = list(zip(pytree.paths(structure), leaves, strict=True))
     layouts = agreed_layouts(named, mesh, rule, values=False)
     agree(mesh, [("the seed", repr(seed))], "Pass init the same seed on every rank.")
-    sums: list[Fact] = []
+    sums: list[Fingerprint] = []
 
-    def whole(path: str, like: Tensor) -> Tensor:
+    def full(path: str, like: Tensor) -> Tensor:
         with seeded(seed, path), torch.no_grad():
             x = _initial(fn, path, like)
-        if mesh.job.size > 1:
+        if mesh.world.size > 1:
             sums.append(contents(path, x))
         return x
 
-    with together(mesh, "init"):
+    with all_or_none(mesh, "init"):
         made = [
-            x if at is None else filled(x, at, copier(functools.partial(whole, path, x)))
+            x if at is None else filled(x, at, copier(functools.partial(full, path, x)))
             for (path, x), at in zip(named, layouts, strict=True)
         ]
     agree(mesh, sums, "Make init's function draw only from torch's generator, whatever the rank.")

@@ -21,7 +21,7 @@ Recipe = Callable[[Memo], Any]
 _CONTAINERS = (list, tuple, set, dict, OrderedDict)
 
 
-class Skeleton:
+class ModuleTemplate:
     """The structure and Python state of `module` as they are now, less the `slots`.
 
     `slots` are the module's tensors, by name. Wherever the module refers to one of them or to a

@@ -1,4 +1,4 @@
-"""The arithmetic and memory traffic of an operation, and the bytes that a move sends."""
+"""The arithmetic and memory traffic of an operation, and the bytes that a collective sends."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from fshard.core.comm_op import Move
+from fshard.core.comm_op import CommOp
 from fshard.core.summation import summable
 from fshard.distributed import transport
 from fshard.distributed.transport import c10d
@@ -22,7 +22,7 @@ _LOOKUPS = ("embedding.", "index.", "index_select.", "gather.", "nll_loss", "new
 """Parts of the names of operators that read no more of an operand than they give."""
 
 
-class Work(NamedTuple):
+class KernelCost(NamedTuple):
     """What one operation asks of a GPU."""
 
     flops: int = 0
@@ -36,11 +36,13 @@ class Work(NamedTuple):
     """Whether it is elementwise on tensors that differ in layout, and so is not vectorized."""
 
 
-def work(op: Op) -> Work:
+def work(op: Op) -> KernelCost:
     if isinstance(op.target, Start):  # Packing a bucket, or unpacking it.
-        return Work(nbytes=2 * transport.scratch_bytes(op.target.move, op.reads), strided=True)
+        return KernelCost(
+            nbytes=2 * transport.scratch_bytes(op.target.comm, op.reads), strided=True
+        )
     if isinstance(op.target, Wait) or op.base is not None or not (op.outs or op.writes):
-        return Work()
+        return KernelCost()
     name = getattr(op.target, "__name__", "")
     given, read = sum(v.nbytes for v in (*op.outs, *op.written)), sum(v.nbytes for v in op.reads)
     read = min(read, given) if any(part in name for part in _LOOKUPS) else read
@@ -48,12 +50,12 @@ def work(op: Op) -> Work:
     dtype = op.reads[0].dtype if count else None
     half = dtype is not None and dtype.itemsize == 2
     count //= 2 if attention and _is_causal(op) else 1
-    return Work(count, read + given, half, attention, _is_strided(op))
+    return KernelCost(count, read + given, half, attention, _is_strided(op))
 
 
 def _is_strided(op: Op) -> bool:
     elementwise = is_rearrangement(op) or torch.Tag.pointwise in getattr(op.target, "tags", ())
-    return elementwise and len({v.form[:2] for v in (*op.reads, *op.outs) if v.shape}) > 1
+    return elementwise and len({v.metadata[:2] for v in (*op.reads, *op.outs) if v.shape}) > 1
 
 
 def _is_causal(op: Op) -> bool:
@@ -90,17 +92,17 @@ def flops(op: Op) -> int:
     return 0
 
 
-def sent_bytes(move: Move, operands: Sequence[Value]) -> int:
+def sent_bytes(comm: CommOp, operands: Sequence[Value]) -> int:
     """What this rank sends, without padding. An all-reduce is taken to be a ring."""
-    ranks, count = move.mesh.size, sum(math.prod(x.shape) for x in operands)
-    if move.kind == "all_reduce":
-        return 2 * (ranks - 1) * count * summable(move.dtype).itemsize // ranks
-    if move.kind == "all_gather":
+    ranks, count = comm.mesh.size, sum(math.prod(x.shape) for x in operands)
+    if comm.kind == "all_reduce":
+        return 2 * (ranks - 1) * count * summable(comm.dtype).itemsize // ranks
+    if comm.kind == "all_gather":
         count *= ranks - 1
-    elif move.kind == "reduce_scatter":
-        count -= sum(math.prod(x.shape) for x in move.results(operands))
-    elif move.kind == "all_to_all":
+    elif comm.kind == "reduce_scatter":
+        count -= sum(math.prod(x.shape) for x in comm.results(operands))
+    elif comm.kind == "all_to_all":
         count -= count // ranks
-    elif move.kind == "ppermute":
-        count *= any(source == move.mesh.rank != to for source, to in move.pairs)
-    return count * (c10d.wire_dtype(move) if c10d.carries(move) else move.dtype).itemsize
+    elif comm.kind == "ppermute":
+        count *= any(source == comm.mesh.rank != to for source, to in comm.pairs)
+    return count * (c10d.wire_dtype(comm) if c10d.carries(comm) else comm.dtype).itemsize

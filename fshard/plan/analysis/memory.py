@@ -22,14 +22,14 @@ class Usage(NamedTuple):
     gradients: int
     """What goes into, and comes out of, reductions of sharded leaves."""
     buffers: int
-    """The wire's own, while a move is in flight."""
+    """The transport's own, while a collective is in flight."""
 
 
 _ARGUMENTS, _ACTIVATIONS, _WEIGHTS, _GRADIENTS, _BUFFERS = range(len(Usage._fields))
 
 
 def usage(program: Program) -> Iterator[Usage]:
-    """The bytes in use during each operation but frees, with subroutines expanded."""
+    """The bytes in use during each operation but frees, with subgraphs expanded."""
     roots, kinds = _classified(program)
     accelerated = any(v.device is not None and v.device.type != "cpu" for v in roots)
     results = {op.reads[0]: op.outs for op in program.ops if isinstance(op.target, Wait)}
@@ -40,7 +40,7 @@ def usage(program: Program) -> Iterator[Usage]:
 
     def hold(value: Value, sign: int = 1) -> None:
         on_host = accelerated and value.device is not None and value.device.type == "cpu"
-        if value.rest is None and not on_host and not cases.get(value):
+        if value.offload is None and not on_host and not cases.get(value):
             held[kinds.get(value, _ACTIVATIONS)] += sign * value.nbytes
 
     for value in program.inputs:
@@ -60,7 +60,7 @@ def usage(program: Program) -> Iterator[Usage]:
         made = op.outs if op.base is None and not isinstance(op.target, Wait) else ()
         if isinstance(op.target, Start):
             made = results[op.outs[0]]
-            scratch[op.outs[0]] = transport.scratch_bytes(op.target.move, op.reads)
+            scratch[op.outs[0]] = transport.scratch_bytes(op.target.comm, op.reads)
             held[_BUFFERS] += scratch[op.outs[0]]
         for value in made:
             hold(value)
@@ -78,8 +78,8 @@ def _classified(program: Program) -> tuple[dict[Value, Value], dict[Value, int]]
     for op in program.ops:
         for value in op.outs:
             roots[value] = value if op.base is None else roots[op.reads[op.base]]
-        if isinstance(op.target, Wait) and not op.target.move.is_plain:
-            inward = op.target.move.kind in ("all_gather", "fetch")
+        if isinstance(op.target, Wait) and not op.target.comm.is_plain:
+            inward = op.target.comm.kind in ("all_gather", "fetch")
             for value in op.outs if inward else (*op.reads[1:], *op.outs):
                 kinds.setdefault(roots[value], _WEIGHTS if inward else _GRADIENTS)
         elif _copies(op) and kinds.get(roots[op.reads[0]]) in (_WEIGHTS, _GRADIENTS):

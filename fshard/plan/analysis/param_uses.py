@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import is_rearrangement
-from fshard.plan.ir.graph import Op, Program, Value, is_move
+from fshard.plan.ir.graph import Op, Program, Value, is_comm
 
 
 class Use(NamedTuple):
@@ -27,7 +27,7 @@ class Weights(NamedTuple):
 def find_weights(program: Program, flow: Flow) -> Weights:
     found = Weights({}, {}, [])
     for i, op in enumerate(program.ops):
-        if is_move(op, "all_gather") and not flow.is_written(op.reads[0], i):
+        if is_comm(op, "all_gather") and not flow.is_written(op.reads[0], i):
             weight: Value | None = op.outs[0]
         else:
             weight = found.sources.get(op.reads[0]) if op.reads else None

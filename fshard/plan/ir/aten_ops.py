@@ -10,7 +10,7 @@ from torch import Tensor
 from fshard.plan.ir.graph import Op
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
-from fshard.utils.source_info import users_line
+from fshard.utils.source_info import user_frame
 
 aten = torch.ops.aten
 
@@ -19,7 +19,7 @@ _UNDECLARED_VIEWS = ("_unsafe_view.", "unsafe_split")
 
 @functools.cache
 def is_silent(op: Any) -> bool:
-    """Whether `op` only asks about a tensor's form, or only labels a profile."""
+    """Whether `op` only asks about a tensor's metadata, or only labels a profile."""
     return op.namespace in ("prim", "profiler") or op.__name__.startswith(
         ("sym_size", "sym_stride")
     )
@@ -37,7 +37,7 @@ def is_below_zero(op: Any, args: Sequence[Any]) -> bool:
 
 @functools.cache
 def view_for(op: Any) -> Any:
-    """The view that does what `op` does to a tensor's form in place, if `op` is of that kind."""
+    """The view that does what `op` does to metadata in place, if `op` is of that kind."""
     if torch.Tag.inplace_view not in op.tags:
         return None
     name, overload = op.__name__.split(".")
@@ -62,7 +62,7 @@ def is_rearrangement(op: Op) -> bool:
     """Whether `op` only views, casts or copies its first read, so that it can be done again."""
     copies = op.target is aten._to_copy.default or op.target is aten.clone.default
     others = all(value.dtype is None for value in op.reads[1:])
-    return (copies or op.base == 0) and others and not op.writes and not op.essential
+    return (copies or op.base == 0) and others and not op.writes and not op.impure
 
 
 def is_cast(op: Op) -> bool:
@@ -73,7 +73,7 @@ def is_cast(op: Op) -> bool:
     return (before.stride, before.device) == (after.stride, after.device)
 
 
-def refuse_unrecordable(op: Any, kwargs: Mapping[str, Any]) -> None:
+def check_traceable(op: Any, kwargs: Mapping[str, Any]) -> None:
     if op.namespace in ("c10d", "_c10d_functional"):
         why = (
             "torch.distributed's collectives cannot be planned. Use fshard's own, such as "
@@ -88,10 +88,10 @@ def refuse_unrecordable(op: Any, kwargs: Mapping[str, Any]) -> None:
         why = "a plan cannot follow `set_`. Use the other tensor, or copy from it."
     else:
         return
-    raise FshardError(f"{users_line()}: {why}")
+    raise FshardError(f"{user_frame()}: {why}")
 
 
-def refuse_exotic(x: Tensor, subject: str) -> None:
+def check_plain_dense(x: Tensor, subject: str) -> None:
     plain = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
     if not plain or x.layout != torch.strided or x.is_nested or x.is_quantized:
         raise FshardError(

@@ -68,10 +68,10 @@ class _Numbering:
         for step, op in enumerate(self._program.ops):
             if isinstance(op.target, Start):
                 # Leaf by leaf, so that how they are bucketed makes no difference.
-                move = op.target.move
+                comm = op.target.comm
                 leaves = [
-                    self._do(step, op, (move.family, layout), self._read(value), move.is_plain)
-                    for layout, value in zip(move.layouts, op.reads, strict=True)
+                    self._do(step, op, (comm.bucket_key, layout), self._read(value), comm.is_plain)
+                    for layout, value in zip(comm.layouts, op.reads, strict=True)
                 ]
                 flying[op.outs[0]] = [leaf.number for leaf in leaves]
                 yield from leaves
@@ -114,4 +114,4 @@ class _Numbering:
 def _has_effect(op: Op) -> bool:
     # A function of no tensors, such as one that saves the generator's state, depends on its turn.
     opaque = op.call is None and not op.reads
-    return op.essential or opaque or (hasattr(op.target, "tags") and dispatch.is_random(op.target))
+    return op.impure or opaque or (hasattr(op.target, "tags") and dispatch.is_random(op.target))

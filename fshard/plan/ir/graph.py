@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fshard.core.comm_op import Move
-from fshard.core.layout import Rest
+from fshard.core.comm_op import CommOp
+from fshard.core.layout import OffloadTarget
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -24,7 +24,7 @@ class Value:
     stride: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
     device: torch.device | None = None
-    rest: Rest | None = None
+    offload: OffloadTarget | None = None
     symbolic: bool = False
 
     @staticmethod
@@ -40,15 +40,15 @@ class Value:
         return math.prod(sizes) * self.dtype.itemsize
 
     @property
-    def form(self) -> tuple[object, ...]:
+    def metadata(self) -> tuple[object, ...]:
         """Equal for tensors of fixed size that can stand in for each other."""
         if self.symbolic or self.dtype is None:
             return (self,)
         steps = tuple(s for n, s in zip(self.shape, self.stride, strict=True) if n > 1)
-        return self.shape, steps, self.dtype, self.device, self.rest
+        return self.shape, steps, self.dtype, self.device, self.offload
 
     def twin(self) -> "Value":
-        return Value(self.shape, self.stride, self.dtype, self.device, self.rest, self.symbolic)
+        return Value(self.shape, self.stride, self.dtype, self.device, self.offload, self.symbolic)
 
 
 class Ref(NamedTuple):
@@ -76,17 +76,17 @@ class Op(NamedTuple):
     """Which of the reads it changes in place."""
     base: int | None = None
     """Which of the reads its results are views of."""
-    essential: bool = False
+    impure: bool = False
     """Whether it must run, in its turn, even if nothing reads its results."""
-    span: int = 0
+    phase: int = 0
     """Which pass it belongs to: even numbers run forward, odd ones backward."""
-    region: int = 0
+    remat_scope: int = 0
     """Which call of `remat` it belongs to, if any."""
     line: str = ""
 
     @property
     def backward(self) -> bool:
-        return self.span % 2 == 1
+        return self.phase % 2 == 1
 
     @property
     def written(self) -> Iterator[Value]:
@@ -96,23 +96,27 @@ class Op(NamedTuple):
         reads = tuple([swaps.get(v, v) for v in self.reads])
         return self if reads == self.reads else self._replace(reads=reads)
 
-    def beside(self, target: Any, reads: Iterable[Value], outs: Iterable[Value] = ()) -> "Op":
+    def sibling(self, target: Any, reads: Iterable[Value], outs: Iterable[Value] = ()) -> "Op":
         """Another operation, attributed to the same pass and line."""
-        return Op(target, tuple(reads), tuple(outs), span=self.span, line=self.line)
+        return Op(target, tuple(reads), tuple(outs), phase=self.phase, line=self.line)
 
 
 @dataclass(frozen=True, eq=False)
-class Start:
-    """Begins a move on its reads, and gives a handle."""
+class _Half:
+    comm: CommOp
 
-    move: Move
+    @property
+    def move(self) -> CommOp:
+        """The name of `comm` in `fshard.plan.experimental`."""
+        return self.comm
 
 
-@dataclass(frozen=True, eq=False)
-class Wait:
+class Start(_Half):
+    """Begins a collective on its reads, and gives a handle."""
+
+
+class Wait(_Half):
     """Reads the handle, and the operands to keep them alive and unchanged. Gives the results."""
-
-    move: Move
 
 
 FREE = "free"
@@ -123,7 +127,7 @@ RETURN = "return"
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Operations on inputs. As the target of an operation, a program is a subroutine."""
+    """Operations on inputs. As the target of an operation, a program is a subgraph."""
 
     inputs: tuple[Value, ...]
     ops: tuple[Op, ...]
@@ -136,26 +140,26 @@ class Program:
         return dataclasses.replace(self, ops=tuple(ops))
 
     def unrolled(self) -> Iterator[Op]:
-        """Every operation in the order that it runs, with subroutines expanded."""
+        """Every operation in the order that it runs, with subgraphs expanded."""
         for op in self.ops:
             yield from op.target.unrolled() if isinstance(op.target, Program) else (op,)
 
 
-def is_move(op: Op, *kinds: str) -> bool:
-    """Whether `op` is a move of sharded leaves, of one of `kinds`, that has not been split yet."""
-    return isinstance(op.target, Move) and op.target.kind in kinds and not op.target.is_plain
+def is_comm(op: Op, *kinds: str) -> bool:
+    """Whether `op` communicates sharded leaves, by one of `kinds`, and has not been split yet."""
+    return isinstance(op.target, CommOp) and op.target.kind in kinds and not op.target.is_plain
 
 
 def split(op: Op) -> tuple[Op, Op]:
-    """The start and the wait that together do the move `op`."""
+    """The start and the wait that together do the collective `op`."""
     handle = Value()
-    start = op.beside(Start(op.target), op.reads, [handle])
-    return start, op.beside(Wait(op.target), [handle, *op.reads], op.outs)
+    start = op.sibling(Start(op.target), op.reads, [handle])
+    return start, op.sibling(Wait(op.target), [handle, *op.reads], op.outs)
 
 
 def clone(op: Op, source: Value, copy: Value) -> Op:
     """An operation beside `op` that copies `source`."""
-    made = op.beside(torch.ops.aten.clone.default, [source], [copy])
+    made = op.sibling(torch.ops.aten.clone.default, [source], [copy])
     return made._replace(call=Call((Ref(0),), {}, "{}"))
 
 

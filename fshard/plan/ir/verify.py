@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NoReturn
 
-from fshard.core.comm_op import Move
+from fshard.core.comm_op import CommOp
 from fshard.plan.ir.graph import FREE, RETURN, Op, Program, Start, Value, Wait
 from fshard.utils.errors import FshardError, listing
 
@@ -24,7 +24,7 @@ class Invalid(FshardError):
 
 def verify(program: Program, *, frees: bool = True) -> None:
     """Raises unless each start has one wait, nothing is read before it is made or after it is
-    freed, nothing is written or freed while on the wire, and all that is made is freed.
+    freed, nothing is written or freed while in flight, and all that is made is freed.
 
     Without `frees`, the program is one that has none yet.
     """
@@ -37,7 +37,7 @@ def verify(program: Program, *, frees: bool = True) -> None:
     carried: Counter[Value] = Counter()
     busy: Counter[Value] = Counter()
     for i, op in enumerate(program.ops):
-        if isinstance(op.target, Move):
+        if isinstance(op.target, CommOp):
             fail(i, op, "was never split into a start and a wait")
         if op.target is RETURN and i < len(program.ops) - 1:
             fail(i, op, "comes before the end")
@@ -45,9 +45,9 @@ def verify(program: Program, *, frees: bool = True) -> None:
             start = flying.pop(op.reads[0], None)
             if start is None:
                 fail(i, op, "waits for what has not started, or was waited for already")
-            move = op.target.move
-            alike = start.target.move is move and start.reads == op.reads[1:]
-            if not alike or not len(start.reads) == len(op.outs) == len(move.layouts):
+            comm = op.target.comm
+            alike = start.target.comm is comm and start.reads == op.reads[1:]
+            if not alike or not len(start.reads) == len(op.outs) == len(comm.layouts):
                 fail(i, op, "does not match its start")
             carried.subtract(start.reads)
             busy.subtract(roots.get(v, v) for v in start.reads)
@@ -59,12 +59,12 @@ def verify(program: Program, *, frees: bool = True) -> None:
             if value not in live:
                 fail(i, op, "reads a value that has not been made")
         if op.writes and any(busy[roots.get(v, v)] for v in op.written):
-            fail(i, op, "writes to a tensor that is on the wire")
+            fail(i, op, "writes to the input of a collective in flight")
         if op.target is FREE:
             if not frees:
                 fail(i, op, "frees, which is left to the planner")
             if any(v in flying or carried[v] for v in op.reads):
-                fail(i, op, "frees what is on the wire")
+                fail(i, op, "frees the input of a collective in flight")
             live.difference_update(op.reads)
             freed.update(op.reads)
         for value in op.outs:
@@ -84,12 +84,12 @@ def verify(program: Program, *, frees: bool = True) -> None:
 
 
 def name(op: Op) -> str:
-    move = getattr(op.target, "move", op.target)
-    if isinstance(move, Move):
-        leaves = "a plain tensor" if move.is_plain else listing(repr(x.path) for x in move.layouts)
-        return f"the {move.kind} of {leaves}"
+    comm = getattr(op.target, "move", op.target)
+    if isinstance(comm, CommOp):
+        leaves = "a plain tensor" if comm.is_plain else listing(repr(x.path) for x in comm.layouts)
+        return f"the {comm.kind} of {leaves}"
     function = getattr(op.target, "func", op.target)
-    return "a microbatch" if isinstance(move, Program) else str(getattr(function, "__name__", move))
+    return "a microbatch" if isinstance(comm, Program) else str(getattr(function, "__name__", comm))
 
 
 def fail(at: int | None, op: Op | None, fault: str) -> NoReturn:

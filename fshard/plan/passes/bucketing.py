@@ -1,10 +1,10 @@
-"""Merges neighbouring moves of small tensors. Only the order and sizes of weights decide."""
+"""Merges neighbouring collectives of small tensors. Only the order and sizes of weights decide."""
 
 from collections.abc import Callable, Sequence
 
 from fshard.core.comm_op import buckets, merged
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.graph import Op, Program, is_move, rearranged
+from fshard.plan.ir.graph import Op, Program, is_comm, rearranged
 
 
 def bucket_gathers(program: Program, most: float) -> Program:
@@ -13,7 +13,7 @@ def bucket_gathers(program: Program, most: float) -> Program:
 
     def fits(bucket: Sequence[int], i: int) -> bool:
         return (
-            ops[i].span == ops[bucket[0]].span
+            ops[i].phase == ops[bucket[0]].phase
             and flow.ready(ops[i], i) <= bucket[0]
             and (not flow.is_written(ops[i].outs[0]))
         )
@@ -21,7 +21,7 @@ def bucket_gathers(program: Program, most: float) -> Program:
     return _merge(program, _buckets(ops, "all_gather", most, fits), min)
 
 
-def bucket_outward(program: Program, kind: str, most: float) -> Program:
+def bucket_reductions(program: Program, kind: str, most: float) -> Program:
     """A bucket of reductions or stores stands where its last gradient exists."""
     ops, flow = program.ops, Flow(program)
     deadlines: dict[int, int] = {}
@@ -37,8 +37,8 @@ def bucket_outward(program: Program, kind: str, most: float) -> Program:
 def _buckets(
     ops: Sequence[Op], kind: str, most: float, fits: Callable[[Sequence[int], int], bool]
 ) -> list[list[int]]:
-    moves = ((i, op) for i, op in enumerate(ops) if is_move(op, kind))
-    sized = ((i, op.target, sum(op.target.sizes(op.reads))) for i, op in moves)
+    comms = ((i, op) for i, op in enumerate(ops) if is_comm(op, kind))
+    sized = ((i, op.target, sum(op.target.sizes(op.reads))) for i, op in comms)
     return buckets((entry for entry in sized if entry[2] < most), most, fits)
 
 
@@ -48,6 +48,6 @@ def _merge(program: Program, groups: list[list[int]], pick: Callable[[list[int]]
         members = [program.ops[i] for i in bucket]
         reads = (v for op in members for v in op.reads)
         outs = (v for op in members for v in op.outs)
-        move = merged([op.target for op in members])
-        before[pick(bucket)] = [program.ops[pick(bucket)].beside(move, reads, outs)]
+        comm = merged([op.target for op in members])
+        before[pick(bucket)] = [program.ops[pick(bucket)].sibling(comm, reads, outs)]
     return program.running(rearranged(program.ops, before, (i for b in groups for i in b)))

@@ -40,10 +40,10 @@ def defer_host_work(program: Program) -> Program:
             backlog.written |= written
             continue
         if too_early or follows or op.target is RETURN:
-            ops += [op.beside(transfers.settle, ())._replace(essential=True), *backlog.ops]
+            ops += [op.sibling(transfers.settle, ())._replace(impure=True), *backlog.ops]
             backlog = _Backlog()
         ops.append(op)
-        if _crosses(op) and op.target.move.kind == "store":
+        if _crosses(op) and op.target.comm.kind == "store":
             backlog.stored.update(op.outs)
         elif _crosses(op):
             backlog.fetched |= read
@@ -52,13 +52,13 @@ def defer_host_work(program: Program) -> Program:
 
 def _crosses(op: Op) -> bool:
     """Whether `op` waits for a transfer between the host and another device."""
-    return isinstance(op.target, Wait) and op.target.move.is_transfer and not _is_host_work(op)
+    return isinstance(op.target, Wait) and op.target.comm.is_transfer and not _is_host_work(op)
 
 
 def _is_host_work(op: Op) -> bool:
     if isinstance(op.target, Start | Wait):
-        move = op.target.move
-        if move.kind != "store" and move.mesh.device.type != "cpu":
+        comm = op.target.comm
+        if comm.kind != "store" and comm.mesh.device.type != "cpu":
             return False
     devices = (value.device for value in (*op.reads, *op.outs))
-    return not op.essential and all(at is None or at.type == "cpu" for at in devices)
+    return not op.impure and all(at is None or at.type == "cpu" for at in devices)

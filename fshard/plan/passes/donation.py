@@ -9,7 +9,7 @@ from torch import Tensor
 from fshard.distributed.host_memory import Duplicate
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import Op, Program, Value, rearranged
-from fshard.plan.passes.optimizer_in_backward import update_early
+from fshard.plan.passes.optimizer_in_backward import optimizer_in_backward
 
 
 def donate(program: Program, donated: Collection[Value]) -> Program:
@@ -17,7 +17,7 @@ def donate(program: Program, donated: Collection[Value]) -> Program:
         return program
     # An expanded tensor has no room for a result.
     roomy = [v for v in program.inputs if v in donated and 0 not in v.stride]
-    return _copy_into(update_early(_skip_copies(program, set(roomy))), roomy)
+    return _copy_into(optimizer_in_backward(_skip_copies(program, set(roomy))), roomy)
 
 
 def _skip_copies(program: Program, donated: set[Value]) -> Program:
@@ -26,7 +26,11 @@ def _skip_copies(program: Program, donated: set[Value]) -> Program:
     for i, op in enumerate(program.ops):
         copies = op.target is torch.ops.aten.clone.default or isinstance(op.target, Duplicate)
         source = op.reads[0] if copies else None
-        if source in donated and flow.last_use(source) == i and source.form == op.outs[0].form:
+        if (
+            source in donated
+            and flow.last_use(source) == i
+            and source.metadata == op.outs[0].metadata
+        ):
             same[op.outs[0]] = source
         else:
             ops.append(op.reading(same))
@@ -34,22 +38,22 @@ def _skip_copies(program: Program, donated: set[Value]) -> Program:
 
 
 def _copy_into(program: Program, donated: list[Value]) -> Program:
-    """Copies each other result into a spent input of its form, as soon as both are done with."""
+    """Copies each other result into a dead input of its metadata, once both are done with."""
     flow, ops, end = Flow(program), program.ops, len(program.ops) - 1
     spent: dict[object, deque[Value]] = defaultdict(deque)
     for value in donated:
         if flow.last_use(value) < end:
-            spent[value.form].append(value)
+            spent[value.metadata].append(value)
     last = {flow.root(v): i for i, op in enumerate(ops[:-1]) for v in (*op.reads, *op.outs)}
     returned = Counter(map(flow.root, program.outputs))
     before: dict[int, list[Op]] = defaultdict(list)
     homes = {}
     for value in program.outputs:
         root = flow.root(value)
-        if root in flow.made and returned[root] == 1 and spent[value.form]:
-            home = homes[value] = spent[value.form].popleft()
+        if root in flow.made and returned[root] == 1 and spent[value.metadata]:
+            home = homes[value] = spent[value.metadata].popleft()
             at = max(last[root], last.get(home, -1)) + 1
-            before[at].append(ops[at].beside(_overwrite, [home, value])._replace(writes=(0,)))
+            before[at].append(ops[at].sibling(_overwrite, [home, value])._replace(writes=(0,)))
     return program.running(rearranged([*ops[:-1], ops[-1].reading(homes)], before))
 
 

@@ -8,25 +8,25 @@ import dataclasses
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import is_cast
-from fshard.plan.ir.graph import Op, Program, Value, is_move
+from fshard.plan.ir.graph import Op, Program, Value, is_comm
 
 
-def narrow(program: Program) -> Program:
+def fold_casts(program: Program) -> Program:
     ops, flow = list(program.ops), Flow(program)
     same: dict[Value, Value] = {}
     for i, op in enumerate(program.ops):
-        if not is_move(op, "all_gather"):
+        if not is_comm(op, "all_gather"):
             continue
-        (source,), (whole,), move = op.reads, op.outs, op.target
+        (source,), (full,), comm = op.reads, op.outs, op.target
         if (cast := _sole_step(source, program, flow)) and is_cast(cast):
             source = cast.reads[0]
-        elif casts := _narrowing_readers(whole, program, flow):
-            whole = casts[0].outs[0].twin()
-            move = dataclasses.replace(move, dtype=whole.dtype)
-            same.update((cast.outs[0], whole) for cast in casts)
-        if (fetch := _sole_step(source, program, flow)) and is_move(fetch, "fetch"):
-            source, move = fetch.reads[0], dataclasses.replace(move, layouts=fetch.target.layouts)
-        ops[i] = op._replace(target=move, reads=(source,), outs=(whole,))
+        elif casts := _narrowing_readers(full, program, flow):
+            full = casts[0].outs[0].twin()
+            comm = dataclasses.replace(comm, dtype=full.dtype)
+            same.update((cast.outs[0], full) for cast in casts)
+        if (fetch := _sole_step(source, program, flow)) and is_comm(fetch, "fetch"):
+            source, comm = fetch.reads[0], dataclasses.replace(comm, layouts=fetch.target.layouts)
+        ops[i] = op._replace(target=comm, reads=(source,), outs=(full,))
     return program.running(op.reading(same) for op in ops)
 
 
@@ -38,11 +38,11 @@ def _sole_step(value: Value, program: Program, flow: Flow) -> Op | None:
     return op if len(op.reads) == 1 and not flow.is_written(op.reads[0], flow.made[value]) else None
 
 
-def _narrowing_readers(whole: Value, program: Program, flow: Flow) -> list[Op]:
-    readers = [program.ops[i] for i in flow.readers[whole]]
+def _narrowing_readers(full: Value, program: Program, flow: Flow) -> list[Op]:
+    readers = [program.ops[i] for i in flow.readers[full]]
     if not readers or not all(map(is_cast, readers)):
         return []
     outs = [op.outs[0] for op in readers]
-    alike = len({out.dtype for out in outs}) == 1 and outs[0].nbytes < whole.nbytes
+    alike = len({out.dtype for out in outs}) == 1 and outs[0].nbytes < full.nbytes
     shared = len(outs) > 1 and any(flow.last_use(out) == len(program.ops) - 1 for out in outs)
     return readers if alike and not shared and not any(map(flow.is_written, outs)) else []

@@ -9,12 +9,12 @@ import torch
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import is_rearrangement
-from fshard.plan.ir.graph import Op, Program, Value, Wait, is_move, rearranged
+from fshard.plan.ir.graph import Op, Program, Value, Wait, is_comm, rearranged
 
 aten = torch.ops.aten
 
-OUTWARD = ("reduce_scatter", "all_reduce", "store")
-"""The moves that take a gradient to where it rests, in the order that it meets them."""
+GRAD_COMMS = ("reduce_scatter", "all_reduce", "store")
+"""The collectives that take a gradient to where it came from, in the order that it meets them."""
 
 _ELEMENTWISE = {aten.add.Tensor, aten.where.self, aten.nan_to_num.default, aten.div.Tensor}
 
@@ -30,12 +30,12 @@ def _is_accumulation(op: Op, inputs: set[Value], flow: Flow, at: int) -> bool:
     return flow.readers[op.reads[0]] == [at]
 
 
-def hoist_feeders(program: Program) -> Program:
+def hoist_producers(program: Program) -> Program:
     """Hoists the cheap operations whose results only go out, or into an accumulator."""
     flow, inputs = Flow(program), set(program.inputs)
     chosen, outward = set[int](), set[int]()
     for i, op in reversed(list(enumerate(program.ops))):
-        if is_move(op, *OUTWARD):
+        if is_comm(op, *GRAD_COMMS):
             outward.add(i)
         elif _is_accumulation(op, inputs, flow, i) or (
             _is_cheap(op) and all(j in outward for v in op.outs for j in flow.readers[v])
@@ -45,15 +45,15 @@ def hoist_feeders(program: Program) -> Program:
     return _hoist(program, flow, chosen)
 
 
-def hoist_followers(program: Program, kinds: tuple[str, ...]) -> Program:
-    """Hoists the moves of `kinds`, and cheap operations, that follow a finished reduction."""
+def hoist_consumers(program: Program, kinds: tuple[str, ...]) -> Program:
+    """Hoists the collectives of `kinds`, and cheap operations, that follow a finished reduction."""
     flow, inputs = Flow(program), set(program.inputs)
     chosen, reduced = set[int](), set[Value]()
     for i, op in enumerate(program.ops):
-        if isinstance(op.target, Wait) and op.target.move.kind in OUTWARD:
+        if isinstance(op.target, Wait) and op.target.comm.kind in GRAD_COMMS:
             reduced.update(op.outs)
         elif not reduced.isdisjoint(op.reads) and (
-            is_move(op, *kinds) or _is_cheap(op) or _is_accumulation(op, inputs, flow, i)
+            is_comm(op, *kinds) or _is_cheap(op) or _is_accumulation(op, inputs, flow, i)
         ):
             chosen.add(i)
             reduced.update(op.outs if op.call is not None else ())

@@ -16,9 +16,9 @@ def free(program: Program) -> Program:
     for i, op in enumerate(program.ops[:end]):
         ops.append(op)
         if op.base is None and not isinstance(op.target, Start | Wait):
-            mapped = [v for v in op.reads if (at := flow.root(v).rest) and at.directory]
+            mapped = [v for v in op.reads if (at := flow.root(v).offload) and at.directory]
             if mapped:
-                ops.append(op.beside(host_memory.release, mapped))
+                ops.append(op.sibling(host_memory.release, mapped))
         if i in dying:
-            ops.append(op.beside(FREE, dying[i]))
+            ops.append(op.sibling(FREE, dying[i]))
     return program.running([*ops, program.ops[end]])

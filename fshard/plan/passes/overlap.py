@@ -4,18 +4,18 @@ import bisect
 from collections import defaultdict
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.graph import Op, Program, is_move, rearranged, split
+from fshard.plan.ir.graph import Op, Program, is_comm, rearranged, split
 from fshard.plan.schedule import Schedule
 
 
 def prefetch(program: Program, kind: str, schedule: Schedule) -> Program:
-    """Starts each move of `kind` when the one `schedule.prefetch` before it has arrived.
+    """Starts each collective of `kind` when the one `schedule.prefetch` before it has arrived.
 
     A bucket under an eighth of the limit is not counted: a norm's weight between two large
     matrices would otherwise be all that is fetched ahead.
     """
     ops, flow = list(program.ops), Flow(program)
-    places = [i for i, op in enumerate(ops) if is_move(op, kind)]
+    places = [i for i, op in enumerate(ops) if is_comm(op, kind)]
     before: dict[int, list[Op]] = defaultdict(list)
     counted: list[int] = []
     earliest = 0

@@ -29,7 +29,7 @@ def place_gathers(program: Program, schedule: Schedule) -> Program:
             if value is not sources[value]:
                 reads = (rebuild(reads[0], user), *reads[1:])
             outs = tuple(out.twin() for out in recipe.outs)
-            ops.append(recipe._replace(reads=reads, outs=outs, span=user.span, line=user.line))
+            ops.append(recipe._replace(reads=reads, outs=outs, phase=user.phase, line=user.line))
             copies.update(zip(recipe.outs, outs, strict=True))
         return copies[value]
 
@@ -58,7 +58,7 @@ def _kept(ops: Sequence[Op], uses: Sequence[Use], schedule: Schedule) -> set[int
         last, previous[weight] = previous.get(weight), number
         if last is None:
             continue
-        same_pass = ops[uses[last].at].span == ops[at].span
+        same_pass = ops[uses[last].at].phase == ops[at].phase
         after_bias = number == last + 2 and is_vector(uses[last + 1].weight) > is_vector(weight)
         if (same_pass and ops[at].backward) or number == last + 1 or after_bias:
             kept.add(number)

@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.param_uses import find_weights, is_vector
-from fshard.plan.ir.graph import Op, Program, is_move, rearranged, split
+from fshard.plan.ir.graph import Op, Program, is_comm, rearranged, split
 
 
 def place_reductions(program: Program) -> Program:
@@ -23,14 +23,14 @@ def place_reductions(program: Program) -> Program:
         name = _leaf(recipes[weight])
         matrix = matrix if is_vector(weight) else name
         layer.setdefault(name, matrix)
-        last_use[name, ops[at].span] = at
+        last_use[name, ops[at].phase] = at
 
-    reductions = [i for i, op in enumerate(ops) if is_move(op, "reduce_scatter", "all_reduce")]
+    reductions = [i for i, op in enumerate(ops) if is_comm(op, "reduce_scatter", "all_reduce")]
     stops = sorted({*reductions, *(use.at for use in uses)})
     before: dict[int, list[Op]] = defaultdict(list)
     for i in reductions:
         op, name = ops[i], _leaf(ops[i])
-        done = max(last_use.get((key, op.span), -1) for key in (name, layer.get(name)))
+        done = max(last_use.get((key, op.phase), -1) for key in (name, layer.get(name)))
         ready = min(max(flow.ready(op, i), done + 1), i)
         before[stops[bisect.bisect_left(stops, ready)]].append(op)
     return program.running(rearranged(ops, before, reductions))
@@ -38,21 +38,21 @@ def place_reductions(program: Program) -> Program:
 
 def _leaf(op: Op) -> object:
     layout = op.target.layouts[0]
-    return layout.path, layout.origin
+    return layout.path, layout.tree_id
 
 
 def overlap(program: Program, kind: str) -> Program:
-    """Lets each move of `kind` run until the next one starts, or until its result is needed.
+    """Lets each collective of `kind` run until the next one starts, or until its result is needed.
 
     If nothing is computed before the next, it runs until the one after. So at most two are in
-    flight, which bounds the whole gradients that are held. Where gradients go on to be stored,
+    flight, which bounds the full gradients that are held. Where gradients go on to be stored,
     none is left in flight past its pass: a full disk must show before any parameter is updated.
     """
     ops, flow, end = list(program.ops), Flow(program), len(program.ops) - 1
-    places = [i for i, op in enumerate(ops) if is_move(op, kind)]
+    places = [i for i, op in enumerate(ops) if is_comm(op, kind)]
     later = [*places, end, end]
-    stores = kind != "store" and any(is_move(op, "store") for op in ops)
-    turns = [i for i in range(1, end) if stores and ops[i].span != ops[i - 1].span] + [end]
+    stores = kind != "store" and any(is_comm(op, "store") for op in ops)
+    turns = [i for i in range(1, end) if stores and ops[i].phase != ops[i - 1].phase] + [end]
     before: dict[int, list[Op]] = defaultdict(list)
     for number, i in enumerate(places):
         idle = not any(op.call is not None and op.base is None for op in ops[i : later[number + 1]])

@@ -18,27 +18,27 @@ def recompute(program: Program) -> Program:
     ops, flow = list(program.ops), Flow(program)
     members: dict[int, list[int]] = defaultdict(list)
     for i, op in enumerate(ops):
-        if op.region and not op.backward:
-            members[op.region].append(i)
+        if op.remat_scope and not op.backward:
+            members[op.remat_scope].append(i)
     if not members:
         return program
     owner = _owners(ops, flow)
     readers: dict[tuple[int, int], list[int]] = defaultdict(list)
     for i, op in enumerate(ops):
         if op.backward:
-            for region in {owner.get(v) for v in op.reads} - {None}:
-                readers[region or 0, op.span].append(i)
+            for remat_scope in {owner.get(v) for v in op.reads} - {None}:
+                readers[remat_scope or 0, op.phase].append(i)
 
     before: dict[int, list[Op]] = defaultdict(list)
-    for (region, span), places in sorted(readers.items()):
-        wanted = {v for i in places for v in ops[i].reads if owner.get(v) == region}
+    for (remat_scope, phase), places in sorted(readers.items()):
+        wanted = {v for i in places for v in ops[i].reads if owner.get(v) == remat_scope}
         copies: dict[Value, Value] = {}
-        for i in _needed(program.ops, members[region], wanted, owner, flow):
+        for i in _needed(program.ops, members[remat_scope], wanted, owner, flow):
             saves, again = _replay(program.ops[i], i, copies, flow)
             for kept in (v for v in program.ops[i].outs if v not in owner):
                 del copies[kept]  # It is read as it is, since writes to it are not repeated.
             before[i] += saves
-            before[places[0]] += [op._replace(span=span, region=0) for op in again]
+            before[places[0]] += [op._replace(phase=phase, remat_scope=0) for op in again]
         swaps = {v: copies[v] for v in wanted}
         for i in places:
             ops[i] = ops[i].reading(swaps)
@@ -48,24 +48,24 @@ def recompute(program: Program) -> Program:
 def _owners(ops: Sequence[Op], flow: Flow) -> dict[Value, int]:
     """The region of each value that can be dropped after forward.
 
-    What the rest of forward reads stays, and so does what came over the wire: a gathered weight
+    What the rest of forward reads stays, and so does the result of a collective: a gathered weight
     is the business of a later pass, which then serves recomputation and backward with one gather.
     """
     roots = {
-        value: op.region
+        value: op.remat_scope
         for op in ops
-        if op.region and not op.backward and op.call is not None and op.base is None
+        if op.remat_scope and not op.backward and op.call is not None and op.base is None
         for value in op.outs
         if value.dtype is not None
     }
     for i, op in enumerate(ops):
         for place, value in enumerate(op.reads):
             root = flow.root(value)
-            inside = op.region == roots.get(root) and (op.call is not None or not op.writes)
+            inside = op.remat_scope == roots.get(root) and (op.call is not None or not op.writes)
             if i == len(ops) - 1 or (place in op.writes if op.backward else not inside):
                 roots.pop(root, None)
     return {
-        value: op.region
+        value: op.remat_scope
         for op in ops
         if not op.backward
         for value in op.outs
@@ -98,15 +98,13 @@ def _replay(op: Op, at: int, copies: dict[Value, Value], flow: Flow) -> tuple[li
             saves.append(clone(op, value, swaps[value]))
     outs = tuple(value.twin() for value in op.outs)
     copies.update(zip(op.outs, outs, strict=True))
-    again.append(op.reading(swaps)._replace(outs=outs, essential=False))
+    again.append(op.reading(swaps)._replace(outs=outs, impure=False))
     if hasattr(op.target, "tags") and dispatch.is_random(op.target):
         device = (*op.outs, *op.reads)[0].device
         assert device is not None
         get, put = (functools.partial(fn, device) for fn in (rng.get_state, rng.set_state))
         then, now = Value(), Value()
-        saves.append(op.beside(get, [], [then]))
-        rewind, restore = (
-            op.beside(put, [state])._replace(essential=True) for state in (then, now)
-        )
-        again = [op.beside(get, [], [now]), rewind, *again, restore]
+        saves.append(op.sibling(get, [], [then]))
+        rewind, restore = (op.sibling(put, [state])._replace(impure=True) for state in (then, now))
+        again = [op.sibling(get, [], [now]), rewind, *again, restore]
     return saves, again

@@ -27,13 +27,15 @@ def simplify(program: Program) -> Program:
         if maker and {op.target, maker.target} <= _RESHAPES and _is_dense(maker.reads[0]):
             source = maker.reads[0]
             op = op._replace(reads=(source, *op.reads[1:]))
-        if op.target in _ALIASES or (op.target in _IDLE_IF_SAME and source.form == out.form):
+        if op.target in _ALIASES or (
+            op.target in _IDLE_IF_SAME and source.metadata == out.metadata
+        ):
             same[out] = source
         elif op.target is aten.t.default and maker is not None and maker.target is op.target:
             same[out] = maker.reads[0]
         elif (
             op.target is aten.clone.default
-            and source.form == out.form
+            and source.metadata == out.metadata
             and not (flow.is_written(out) or flow.is_written(source, i))
             and flow.last_use(out) < returned
         ):
@@ -46,18 +48,18 @@ def simplify(program: Program) -> Program:
 
 def _is_dense(value: Value) -> bool:
     return value.dtype is not None and (
-        value.form == Value.dense(value.shape, value.dtype, value.device).form
+        value.metadata == Value.dense(value.shape, value.dtype, value.device).metadata
     )
 
 
-def prune(program: Program) -> Program:
+def eliminate_dead_code(program: Program) -> Program:
     flow = Flow(program)
     needed: set[Value] = set()
     storages = set(program.inputs)
     ops = []
     for op in reversed(program.ops):
         writes_needed = op.writes and any(flow.root(v) in storages for v in op.written)
-        if op.essential or writes_needed or not needed.isdisjoint(op.outs):
+        if op.impure or writes_needed or not needed.isdisjoint(op.outs):
             needed.update(op.reads)
             storages.update(map(flow.root, op.reads))
             ops.append(op)

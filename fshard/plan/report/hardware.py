@@ -86,13 +86,13 @@ class Cluster:
     def crowding(self) -> float:
         return _NCCL_SHARE
 
-    def link(self, move: "Collective") -> object:
-        return move.axes
+    def link(self, comm: "Collective") -> object:
+        return comm.axes
 
-    def sending(self, move: "Collective") -> float:
-        rounds = 2 if move.kind == "all_reduce" else 1
+    def sending(self, comm: "Collective") -> float:
+        rounds = 2 if comm.kind == "all_reduce" else 1
         return min(
-            latency + move.sent_bytes / rate for latency, rate in self.rings(move.axes, rounds)
+            latency + comm.sent_bytes / rate for latency, rate in self.rings(comm.axes, rounds)
         )
 
     def rings(self, names: tuple[str, ...], rounds: int = 1) -> list[tuple[float, float]]:

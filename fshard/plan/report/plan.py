@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import Fact
+from fshard.distributed.consistency import Fingerprint
 from fshard.plan.analysis import cost_model
 from fshard.plan.analysis.memory import Usage, usage
 from fshard.plan.ir import branches
@@ -17,7 +17,7 @@ from fshard.plan.report import svg, text, timeline
 
 @dataclass(frozen=True)
 class Collective:
-    """One collective or transfer. `nbytes` counts the whole tensors, in `dtype`.
+    """One collective or transfer. `nbytes` counts the full tensors, in `dtype`.
 
     `sent_bytes` is what this rank sends, `start` and `wait` are step numbers, and `line` is the
     user's line that it serves. They may differ between ranks, and take no part in comparisons.
@@ -41,7 +41,7 @@ class Step(NamedTuple):
     phase: str
     flops: int
     memory: Usage
-    work: cost_model.Work = cost_model.Work()
+    work: cost_model.KernelCost = cost_model.KernelCost()
 
 
 @dataclass(frozen=True)
@@ -91,19 +91,19 @@ def summarize(program: Program) -> Plan:
     flying: dict[Value, int] = {}
     for step, op in enumerate(ops):
         if isinstance(op.target, Start):
-            move, flying[op.outs[0]] = op.target.move, len(found)
-            paths = tuple(at.path for at in move.layouts if not move.is_plain)
-            axes = tuple(name for name, _ in move.mesh.axes)
-            what = move.kind, paths, move.dtype, sum(move.sizes(op.reads)), axes, op.backward
-            found.append(Collective(*what, cost_model.sent_bytes(move, op.reads), step, 0, op.line))
+            comm, flying[op.outs[0]] = op.target.comm, len(found)
+            paths = tuple(at.path for at in comm.layouts if not comm.is_plain)
+            axes = tuple(name for name, _ in comm.mesh.axes)
+            what = comm.kind, paths, comm.dtype, sum(comm.sizes(op.reads)), axes, op.backward
+            found.append(Collective(*what, cost_model.sent_bytes(comm, op.reads), step, 0, op.line))
         elif isinstance(op.target, Wait):
             place = flying.pop(op.reads[0])
             found[place] = dataclasses.replace(found[place], wait=step)
     transfers = tuple(c for c in found if c.kind in ("fetch", "store"))
     collectives = tuple(c for c in found if c.kind not in ("fetch", "store"))
-    last = max((op.span for op in ops if op.backward), default=ops[-1].span)
+    last = max((op.phase for op in ops if op.backward), default=ops[-1].phase)
     phases = (
-        "backward" if op.backward else "update" if op.span > last else "forward" for op in ops
+        "backward" if op.backward else "update" if op.phase > last else "forward" for op in ops
     )
     cases = branches.cases(ops)
     steps = tuple(
@@ -115,20 +115,22 @@ def summarize(program: Program) -> Plan:
     return Plan(collectives, transfers, max(sum(step.memory) for step in steps), steps, program)
 
 
-def facts(program: Program) -> list[Fact]:
+def fingerprints(program: Program) -> list[Fingerprint]:
     """What ranks must agree on before they run `program`. Symbolic sizes are compared later."""
-    found: list[Fact] = []
+    found: list[Fingerprint] = []
     for op in _starts(program):
-        found += op.target.move.facts(None if any(v.symbolic for v in op.reads) else op.reads)
+        found += op.target.comm.fingerprints(
+            None if any(v.symbolic for v in op.reads) else op.reads
+        )
         found.append(("the end of a bucket", f"{len(op.reads)} leaves"))
     return found
 
 
 def meshes(program: Program) -> tuple[Mesh, ...]:
     """The meshes that `program` communicates over, in the order of their first use."""
-    return tuple(dict.fromkeys(op.target.move.mesh for op in _starts(program)))
+    return tuple(dict.fromkeys(op.target.comm.mesh for op in _starts(program)))
 
 
 def _starts(program: Program) -> list[Op]:
     starts = (op for op in program.unrolled() if isinstance(op.target, Start))
-    return [op for op in starts if not op.target.move.is_transfer]
+    return [op for op in starts if not op.target.comm.is_transfer]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from fshard.plan.analysis.memory import Usage
-from fshard.plan.report.text import moves, size, totals
+from fshard.plan.report.text import comms, size, totals
 from fshard.plan.report.timeline import Timeline, duration
 from fshard.utils.errors import dtype_name
 
@@ -48,12 +48,12 @@ def svg(plan: "Plan", line: Timeline) -> str:
     parts = [_text(10, 22, title, 'font-size="15" font-weight="bold"'), *_legend(phases, 42)]
     y = 50
     parts += [_label(y, "computation"), *_computation(plan, line, x, y)]
-    for kind in dict.fromkeys(move.kind for move in moves(plan)):
+    for kind in dict.fromkeys(comm.kind for comm in comms(plan)):
         y += 8
         parts.append(_label(y + _ROW, kind))
-        for row in _rows([move for move in moves(plan) if move.kind == kind], line):
+        for row in _rows([comm for comm in comms(plan) if comm.kind == kind], line):
             y += _ROW
-            parts += [_flight(move, line, x, y) for move in row]
+            parts += [_flight(comm, line, x, y) for comm in row]
     y += _ROW + 36
     parts += [*_legend(Usage._fields, y - 10), *_memory(plan, line, x, y)]
     y += _CHART
@@ -92,22 +92,22 @@ def _computation(plan: "Plan", line: Timeline, x: Scale, y: int) -> Iterator[str
 
 
 def _rows(some: Sequence["Collective"], line: Timeline) -> list[list["Collective"]]:
-    """As many rows as there are moves in flight at once."""
+    """As many rows as there are collectives in flight at once."""
     rows: list[list[Collective]] = []
-    for move in some:
-        begin = line.flights[move.start][0]
+    for comm in some:
+        begin = line.flights[comm.start][0]
         row = next((row for row in rows if line.flights[row[-1].start][1] <= begin), None)
         if row is None:
             rows.append(row := [])
-        row.append(move)
+        row.append(comm)
     return rows
 
 
-def _flight(move: "Collective", line: Timeline, x: Scale, y: int) -> str:
-    left, right = map(x, line.flights[move.start])
-    heading = f"{move.kind} of {size(move.nbytes)} in {dtype_name(move.dtype)}"
-    details = [f"{heading}, steps {move.start} to {move.wait}", *move.paths]
-    return _bar(left, right, y, move.kind, _fitting(move.paths, right - left), *details)
+def _flight(comm: "Collective", line: Timeline, x: Scale, y: int) -> str:
+    left, right = map(x, line.flights[comm.start])
+    heading = f"{comm.kind} of {size(comm.nbytes)} in {dtype_name(comm.dtype)}"
+    details = [f"{heading}, steps {comm.start} to {comm.wait}", *comm.paths]
+    return _bar(left, right, y, comm.kind, _fitting(comm.paths, right - left), *details)
 
 
 def _fitting(paths: Sequence[str], room: float) -> str:

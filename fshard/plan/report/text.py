@@ -22,13 +22,13 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.1f} TiB"
 
 
-def moves(plan: "Plan") -> list["Collective"]:
+def comms(plan: "Plan") -> list["Collective"]:
     """Collectives and transfers, in the order that they start."""
-    return sorted(plan.collectives + plan.transfers, key=lambda move: move.start)
+    return sorted(plan.collectives + plan.transfers, key=lambda comm: comm.start)
 
 
-def leaves(move: "Collective") -> str:
-    return listing((path or "(unnamed)" for path in move.paths), 3) or "(a plain tensor)"
+def leaves(comm: "Collective") -> str:
+    return listing((path or "(unnamed)" for path in comm.paths), 3) or "(a plain tensor)"
 
 
 def totals(plan: "Plan") -> dict[str, Any]:
@@ -37,7 +37,7 @@ def totals(plan: "Plan") -> dict[str, Any]:
     return {
         "steps": len(plan._steps),
         "flops": sum(step.flops for step in plan._steps),
-        "sent_bytes": sum(move.sent_bytes for move in plan.collectives),
+        "sent_bytes": sum(comm.sent_bytes for comm in plan.collectives),
         "peak_bytes": plan.peak_bytes,
         "peak_phase": peak.phase,
         "peak_by_kind": peak.memory._asdict(),
@@ -57,11 +57,11 @@ def summary(plan: "Plan") -> list[str]:
 
 def traffic(plan: "Plan") -> list[str]:
     kinds: dict[str, list[Collective]] = {}
-    for move in moves(plan):
-        kinds.setdefault(move.kind, []).append(move)
+    for comm in comms(plan):
+        kinds.setdefault(comm.kind, []).append(comm)
     return [
-        f"  {len(some)} {kind} of {size(sum(move.nbytes for move in some))}, "
-        f"{size(sum(move.sent_bytes for move in some))} sent"
+        f"  {len(some)} {kind} of {size(sum(comm.nbytes for comm in some))}, "
+        f"{size(sum(comm.sent_bytes for comm in some))} sent"
         for kind, some in kinds.items()
     ]
 
@@ -70,21 +70,21 @@ def text(plan: "Plan") -> str:
     header = ["start", "wait", "phase", "kind", "over", "size", "dtype", "line", "leaves"]
     rows = [
         [
-            str(move.start),
-            str(move.wait),
-            *_cells(plan, move),
-            os.path.basename(move.line),
-            leaves(move),
+            str(comm.start),
+            str(comm.wait),
+            *_cells(plan, comm),
+            os.path.basename(comm.line),
+            leaves(comm),
         ]
-        for move in moves(plan)
+        for comm in comms(plan)
     ]
     schedule = ["", *_table([header, *rows], right=(0, 1, 5))] if rows else ["  no collectives"]
     return "\n".join(summary(plan) + schedule)
 
 
-def _cells(plan: "Plan", move: "Collective") -> list[str]:
-    phase = plan._steps[move.start].phase
-    return [phase, move.kind, "+".join(move.axes), size(move.nbytes), dtype_name(move.dtype)]
+def _cells(plan: "Plan", comm: "Collective") -> list[str]:
+    phase = plan._steps[comm.start].phase
+    return [phase, comm.kind, "+".join(comm.axes), size(comm.nbytes), dtype_name(comm.dtype)]
 
 
 def _table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:
@@ -100,7 +100,7 @@ def _table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:
 
 def as_json(plan: "Plan") -> str:
     def entries(some: Sequence["Collective"]) -> list[dict[str, Any]]:
-        return [dataclasses.asdict(move) | {"dtype": dtype_name(move.dtype)} for move in some]
+        return [dataclasses.asdict(comm) | {"dtype": dtype_name(comm.dtype)} for comm in some]
 
     listed = {"collectives": entries(plan.collectives), "transfers": entries(plan.transfers)}
     return json.dumps(totals(plan) | listed)
@@ -115,27 +115,27 @@ def diff(old: "Plan", new: "Plan") -> str:
     lines += [f"+ {line.strip()}" for line in after if line not in before]
     if not lines and old.peak_bytes != new.peak_bytes:  # By less than the summary shows.
         lines = [f"- peak {old.peak_bytes} B", f"+ peak {new.peak_bytes} B"]
-    ours, theirs, spans = moves(old), moves(new), (_spans(old), _spans(new))
+    ours, theirs, spans = comms(old), comms(new), (_spans(old), _spans(new))
     rows = []
     matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=False)
     for tag, i, i_end, j, j_end in matcher.get_opcodes():
         if tag != "equal":
-            rows += [["-", *_cells(old, move), leaves(move)] for move in ours[i:i_end]]
-            rows += [["+", *_cells(new, move), leaves(move)] for move in theirs[j:j_end]]
+            rows += [["-", *_cells(old, comm), leaves(comm)] for comm in ours[i:i_end]]
+            rows += [["+", *_cells(new, comm), leaves(comm)] for comm in theirs[j:j_end]]
             continue
-        for move, was, now in zip(ours[i:i_end], spans[0][i:], spans[1][j:], strict=False):
+        for comm, was, now in zip(ours[i:i_end], spans[0][i:], spans[1][j:], strict=False):
             if was != now:
-                change = f"{leaves(move)}: overlaps {was} -> {now} steps"
-                rows.append(["~", *_cells(old, move), change])
+                change = f"{leaves(comm)}: overlaps {was} -> {now} steps"
+                rows.append(["~", *_cells(old, comm), change])
     return "\n".join(lines + _table(rows, right=(4,)))
 
 
 def _spans(plan: "Plan") -> list[int]:
-    """How many steps of computation each move is in flight for."""
-    found = moves(plan)
-    others = sorted(step for move in found for step in (move.start, move.wait))
+    """How many steps of computation each collective is in flight for."""
+    found = comms(plan)
+    others = sorted(step for comm in found for step in (comm.start, comm.wait))
 
     def computed(step: int) -> int:
         return step - bisect.bisect_left(others, step)
 
-    return [computed(move.wait) - computed(move.start) for move in found]
+    return [computed(comm.wait) - computed(comm.start) for comm in found]

@@ -1,9 +1,9 @@
-"""When a plan's steps and moves happen: in steps, or in estimated seconds."""
+"""When a plan's steps and collectives happen: in steps, or in estimated seconds."""
 
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from fshard.plan.report.text import moves
+from fshard.plan.report.text import comms
 from fshard.utils.errors import FshardError
 
 if TYPE_CHECKING:
@@ -14,14 +14,14 @@ class Timeline(NamedTuple):
     times: list[float]
     """When each step begins, and when the last one ends."""
     flights: dict[int, tuple[float, float]]
-    """When each move is on the wire, by the step that starts it."""
+    """When each collective is in flight, by the step that starts it."""
     stalls: dict[int, float]
     """How long each wait blocks, by its step, if at all."""
     in_seconds: bool
 
 
 def in_steps(plan: "Plan") -> Timeline:
-    flights = {move.start: (float(move.start), move.wait + 1.0) for move in moves(plan)}
+    flights = {comm.start: (float(comm.start), comm.wait + 1.0) for comm in comms(plan)}
     return Timeline(list(map(float, range(len(plan._steps) + 1))), flights, {}, False)
 
 
@@ -29,14 +29,14 @@ class Machine(Protocol):
     def computing(self, step: "Step") -> float:
         """The seconds that a step takes."""
 
-    def sending(self, move: "Collective") -> float:
-        """The seconds that a move takes, once its link is free."""
+    def sending(self, comm: "Collective") -> float:
+        """The seconds that a collective takes, once its link is free."""
 
     def crowding(self) -> float:
-        """The share of a move's time that it takes from computation."""
+        """The share of a collective's time that it takes from computation."""
 
-    def link(self, move: "Collective") -> object:
-        """Moves with the same link queue, in the order that they start."""
+    def link(self, comm: "Collective") -> object:
+        """Collectives with the same link queue, in the order that they start."""
 
 
 class Rates(NamedTuple):
@@ -50,14 +50,14 @@ class Rates(NamedTuple):
     def computing(self, step: "Step") -> float:
         return step.flops / self.flops
 
-    def sending(self, move: "Collective") -> float:
-        return self.latency + move.sent_bytes / self.bandwidth
+    def sending(self, comm: "Collective") -> float:
+        return self.latency + comm.sent_bytes / self.bandwidth
 
     def crowding(self) -> float:
         return 0
 
-    def link(self, move: "Collective") -> object:
-        return move.kind in ("fetch", "store")
+    def link(self, comm: "Collective") -> object:
+        return comm.kind in ("fetch", "store")
 
 
 def estimate(plan: "Plan", flops: Any, bandwidth: Any, latency: Any) -> Timeline:
@@ -66,16 +66,16 @@ def estimate(plan: "Plan", flops: Any, bandwidth: Any, latency: Any) -> Timeline
 
 
 def simulate(plan: "Plan", machine: Machine) -> Timeline:
-    """Computation stops at each wait until its move has ended."""
-    starts = {move.start: move for move in moves(plan)}
-    waits = {move.wait: move.start for move in starts.values()}
+    """Computation stops at each wait until its collective has ended."""
+    starts = {comm.start: comm for comm in comms(plan)}
+    waits = {comm.wait: comm.start for comm in starts.values()}
     line, now, free = Timeline([0.0], {}, {}, True), 0.0, dict[object, float]()
     for i, step in enumerate(plan._steps):
         now += machine.computing(step)
-        if move := starts.get(i):
-            link = machine.link(move)
+        if comm := starts.get(i):
+            link = machine.link(comm)
             begin = max(now, free.get(link, 0))
-            free[link] = begin + (machine.sending(move) if move.sent_bytes else 0)
+            free[link] = begin + (machine.sending(comm) if comm.sent_bytes else 0)
             line.flights[i] = begin, free[link]
             now += machine.crowding() * (free[link] - begin)
         elif i in waits and (end := line.flights[waits[i]][1]) > now:

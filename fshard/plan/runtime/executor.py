@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import Move
+from fshard.core.comm_op import CommOp
 from fshard.distributed import transfers, transport
 from fshard.distributed.consistency import agree
 from fshard.distributed.eager import REMEDY
-from fshard.distributed.transport.p2p import Pending
+from fshard.distributed.transport.p2p import Work
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Start, Wait
 from fshard.plan.runtime.codegen import Source
-from fshard.plan.runtime.inductor import fuse
+from fshard.plan.runtime.inductor import compile_regions
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, PeerError
 
@@ -28,9 +28,9 @@ class Executable:
 
     def __init__(self, program: Program, *, compiled: bool) -> None:
         flow, source, self.compiled = Flow(program), Source(), compiled
-        routines = {op.target for op in program.ops if isinstance(op.target, Program)}
-        self._routines = {p: Executable(p, compiled=compiled) for p in routines}
-        self._ops = fuse(program) if compiled else program.ops
+        subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
+        self._subgraphs = {p: Executable(p, compiled=compiled) for p in subgraphs}
+        self._ops = compile_regions(program) if compiled else program.ops
         inputs = set(program.inputs)
         self._first_write = next(
             (
@@ -47,15 +47,15 @@ class Executable:
         ]
         self._run = source.define(source.function(program.inputs, lines))
 
-    def __call__(self, *inputs: Any, spoiled: Callable[[], None] | None = None) -> list[Any]:
-        """The outputs. If it fails after writing to an input, `spoiled` is called."""
+    def __call__(self, *inputs: Any, on_clobbered: Callable[[], None] | None = None) -> list[Any]:
+        """The outputs. If it fails after writing to an input, `on_clobbered` is called."""
         try:
             outputs: list[Any] = self._run(*inputs)
         except BaseException as error:
             walk = traceback.walk_tb(error.__traceback__)
             frame, line = next(at for at in walk if at[0].f_code is self._run.__code__)
-            if spoiled is not None and line - 2 >= self._first_write:
-                spoiled()
+            if on_clobbered is not None and line - 2 >= self._first_write:
+                on_clobbered()
             if isinstance(error, Exception) and not isinstance(error, PeerError):
                 _drain(list(frame.f_locals.values()))
                 if not isinstance(error, FshardError):
@@ -66,33 +66,35 @@ class Executable:
     def _lowered(self, op: Op) -> Op:
         if isinstance(op.target, Start):
             unsure = any(value.symbolic for value in op.reads)
-            return op._replace(target=functools.partial(_start, op.target.move, unsure))
+            return op._replace(target=functools.partial(_start, op.target.comm, unsure))
         if isinstance(op.target, Wait):
-            return op._replace(target=Pending.wait, reads=op.reads[:1])
+            return op._replace(target=Work.wait, reads=op.reads[:1])
         if isinstance(op.target, Program):
-            return op._replace(target=self._routines[op.target])
+            return op._replace(target=self._subgraphs[op.target])
         return op
 
 
-def _start(move: Move, unsure: bool, *xs: Tensor) -> list[Pending]:
+def _start(comm: CommOp, unsure: bool, *xs: Tensor) -> list[Work]:
     if unsure:
-        agree(move.mesh, list(move.facts(xs)), REMEDY)
-    return [transport.start(move, xs)]
+        agree(comm.mesh, list(comm.fingerprints(xs)), REMEDY)
+    return [transport.start(comm, xs)]
 
 
 def _drain(values: Sequence[object]) -> None:
     """Ends what is in flight, so that the mesh stays usable if every rank failed alike."""
     for value in values:
-        if isinstance(value, Pending):
+        if isinstance(value, Work):
             with contextlib.suppress(FshardError):
                 value.drain()
     transfers.settle()
 
 
-def run(executable: Executable, inputs: Sequence[Tensor], spoiled: Callable[[], None]) -> list[Any]:
+def run(
+    executable: Executable, inputs: Sequence[Tensor], on_clobbered: Callable[[], None]
+) -> list[Any]:
     # Casts are in the program already. Grad mode is on, though autograd is skipped, since some
     # kernels (the CPU's LSTM) otherwise leave out what their backward needs.
     plain = [x.detach() if x.requires_grad else x for x in inputs]
     skip = contextlib.nullcontext if executable.compiled else torch_compat.below_autograd
     with torch.inference_mode(False), torch.enable_grad(), torch_compat.no_autocast(), skip():
-        return executable(*plain, spoiled=spoiled)
+        return executable(*plain, on_clobbered=on_clobbered)

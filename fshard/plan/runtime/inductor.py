@@ -1,4 +1,4 @@
-"""Hands each stretch of computation between collectives to Inductor.
+"""Hands each region of computation between collectives to Inductor.
 
 Left out are draws (Inductor would draw other numbers), branches, and operators whose results'
 sizes depend on data, or that write more than their schema says.
@@ -17,10 +17,10 @@ from fshard.plan.runtime.codegen import Source
 from fshard.utils import dispatch
 
 _FEWEST = 4
-"""A stretch with fewer operations than this, views aside, gains less than a compiled call costs."""
+"""A region with fewer operations than this, views aside, gains less than a compiled call costs."""
 
 
-def fuse(program: Program) -> list[Op]:
+def compile_regions(program: Program) -> list[Op]:
     flow, ops, cache = Flow(program), list[Op](), dict[object, Any]()
     at, is_gated = 0, branches.cases(program.ops).__contains__
 
@@ -28,19 +28,19 @@ def fuse(program: Program) -> list[Op]:
         return _is_fusible(op) and branches.condition(op, is_gated) is None
 
     for fusible, group in itertools.groupby(program.ops, is_fusible):
-        stretch = list(group)
-        at += len(stretch)
-        if fusible and sum(op.target is not FREE and op.base is None for op in stretch) >= _FEWEST:
-            ops += _fused(stretch, flow, at, cache)
+        region = list(group)
+        at += len(region)
+        if fusible and sum(op.target is not FREE and op.base is None for op in region) >= _FEWEST:
+            ops += _fused(region, flow, at, cache)
         else:
-            ops += stretch
+            ops += region
     return ops
 
 
 def _is_fusible(op: Op) -> bool:
     if op.target is FREE:
         return True
-    if getattr(op.target, "namespace", None) != "aten" or op.essential:
+    if getattr(op.target, "namespace", None) != "aten" or op.impure:
         return False
     unknown = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.target.tags}
     if op.target is torch.ops.aten.index.Tensor and all(v.dtype != torch.bool for v in op.reads):
@@ -49,8 +49,8 @@ def _is_fusible(op: Op) -> bool:
     return not (unknown or hidden or dispatch.is_random(op.target))
 
 
-def _fused(stretch: Sequence[Op], flow: Flow, end: int, cache: dict[object, Any]) -> list[Op]:
-    work = [op for op in stretch if op.target is not FREE]
+def _fused(region: Sequence[Op], flow: Flow, end: int, cache: dict[object, Any]) -> list[Op]:
+    work = [op for op in region if op.target is not FREE]
     made = dict.fromkeys(v for op in work for v in op.outs)
     inputs = list(dict.fromkeys(v for op in work for v in op.reads if v not in made))
     outputs = [v for v in made if flow.readers[v][-1] >= end]
@@ -61,13 +61,13 @@ def _fused(stretch: Sequence[Op], flow: Flow, end: int, cache: dict[object, Any]
     lines = [source.line(op, bare=False) for op in work]
     text = source.function(inputs, [*lines, f"return [{', '.join(source.names(outputs))}]"])
     # Layers that look alike share one compilation.
-    key = text, str(source.scope), tuple(v.form for v in inputs)
+    key = text, str(source.scope), tuple(v.metadata for v in inputs)
     if key not in cache:
         cache[key] = _compiled(source.define(text), inputs)
     writes = tuple(i for i, v in enumerate(inputs) if flow.root(v) in written)
-    call = work[0].beside(cache[key], inputs, outputs)._replace(writes=writes)
-    freed = [v for op in stretch if op.target is FREE for v in op.reads if v not in made]
-    return [call, call.beside(FREE, freed)] if freed else [call]
+    call = work[0].sibling(cache[key], inputs, outputs)._replace(writes=writes)
+    freed = [v for op in region if op.target is FREE for v in op.reads if v not in made]
+    return [call, call.sibling(FREE, freed)] if freed else [call]
 
 
 def _compiled(fn: Callable[..., Any], inputs: Sequence[Value]) -> Callable[..., Any]:

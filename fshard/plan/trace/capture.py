@@ -12,23 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fshard.core.mesh import Job
-from fshard.core.trace_state import Blank, recorder
+from fshard.core.mesh import World
+from fshard.core.trace_state import TensorMeta, recorder
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import RETURN, Op, Program
 from fshard.plan.trace import gpu_kernels, symbolic_shapes
 from fshard.plan.trace.attention import Attention
-from fshard.plan.trace.graph_builder import Tape
+from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.inputs import Arguments
 from fshard.plan.trace.outputs import Results, outline
 from fshard.plan.trace.patches import patched
 from fshard.plan.trace.rng import recorded_generators
-from fshard.plan.trace.tracer import Scribe
+from fshard.plan.trace.tracer import Tracer
 from fshard.sharding.sharded import Sharded
 from fshard.utils import dispatch, torch_compat
 from fshard.utils.errors import FshardError
 from fshard.utils.object_graph import reachable
-from fshard.utils.source_info import is_users
+from fshard.utils.source_info import is_user_file
 
 
 @dataclass(frozen=True)
@@ -44,22 +44,22 @@ class Recording:
     """Whether a result needs a gradient, through a tensor that the function closes over."""
 
 
-def record(f: Callable[..., Any], arguments: Arguments, jobs: dict[Job, None]) -> Recording:
-    """Records `f`. Each job that it communicates on is added to `jobs`, even if it then fails."""
-    tape, grad_mode = Tape(), torch.is_grad_enabled()
+def record(f: Callable[..., Any], arguments: Arguments, worlds: dict[World, None]) -> Recording:
+    """Records `f`. Each job that it communicates on is added to `worlds`, even if it then fails."""
+    builder, grad_mode = GraphBuilder(), torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), recorded_generators(f):
-        leaves, fakes, sizes = _fake_arguments(tape, arguments)
-        inputs = [tape.value(x) for x in fakes]
+        leaves, fakes, sizes = _fake_arguments(builder, arguments)
+        inputs = [builder.value(x) for x in fakes]
         args, kwargs = arguments.structure.unflatten(leaves)
-        with _explaining(f), _recording(tape, jobs, symbolic=bool(sizes)):
+        with _explaining(f), _recording(builder, worlds, symbolic=bool(sizes)):
             results, outputs = outline(f(*args, **kwargs))
-            end = Op(RETURN, tuple(map(tape.value, outputs)), essential=True)
-    _refuse_stored_gradients(tape)
-    end = end._replace(span=tape.ops[-1].span if tape.ops else 0)
-    fits, same_modes = symbolic_shapes.guard(tape.env, sizes), _mode_guard(f)
+            end = Op(RETURN, tuple(map(builder.value, outputs)), impure=True)
+    _check_no_stored_grads(builder)
+    end = end._replace(phase=builder.ops[-1].phase if builder.ops else 0)
+    fits, same_modes = symbolic_shapes.guard(builder.env, sizes), _mode_guard(f)
     return Recording(
-        Program((*inputs, *tape.captured), (*tape.ops, end)),
-        tuple(tape.captured.values()),
+        Program((*inputs, *builder.captured), (*builder.ops, end)),
+        tuple(builder.captured.values()),
         results,
         lambda values: fits(values) and same_modes(),
         grad_mode and any(isinstance(x, Tensor) and x.requires_grad for x in outputs),
@@ -73,35 +73,43 @@ def _mode_guard(f: Callable[..., Any]) -> Callable[[], bool]:
     return lambda: all(getattr(ref(), "training", mode) == mode for ref, mode in modes)
 
 
-def _fake_arguments(tape: Tape, arguments: Arguments) -> tuple[list[Any], list[Tensor], list[Any]]:
+def _fake_arguments(
+    builder: GraphBuilder, arguments: Arguments
+) -> tuple[list[Any], list[Tensor], list[Any]]:
     leaves, fakes, sizes = list(arguments.leaves), [], list[Any]()
     # Meta tensors, and shards on an abstract mesh, stand for tensors on the mesh's device.
-    home = next((job.device for job in arguments.jobs()), None)
-    abstract = any(job.abstract for job in arguments.jobs())
+    home = next((world.device for world in arguments.worlds()), None)
+    abstract = any(world.abstract for world in arguments.worlds())
     for i, (place, x) in enumerate(zip(arguments.places, arguments.tensors, strict=True)):
-        aten_ops.refuse_exotic(x, arguments.name(i))
+        aten_ops.check_plain_dense(x, arguments.name(i))
         given, shape = leaves[place], list(x.shape)
         for dim in arguments.dynamic.get(i, ()):
-            shape[dim] = symbolic_shapes.new_size(tape.env, shape[dim], f"size{len(sizes)}")
+            shape[dim] = symbolic_shapes.new_size(builder.env, shape[dim], f"size{len(sizes)}")
             sizes.append(shape[dim])
         if isinstance(given, Sharded):
-            layout = dataclasses.replace(given.layout, origin=-1 - place)
-            fake = tape.blank(Blank(x.shape, x.dtype, layout.device), x.stride(), layout.rest)
+            layout = dataclasses.replace(given.layout, tree_id=-1 - place)
+            fake = builder.new_fake(
+                TensorMeta(x.shape, x.dtype, layout.device), x.stride(), layout.offload
+            )
             leaves[place] = Sharded(fake, layout)
         else:
             device = home if home and (x.is_meta or abstract) else x.device
             stride = None if i in arguments.dynamic else x.stride()
-            leaves[place] = fake = tape.blank(Blank(tuple(shape), x.dtype, device), stride)
-            tape.bind_sizes(fake)
+            leaves[place] = fake = builder.new_fake(
+                TensorMeta(tuple(shape), x.dtype, device), stride
+            )
+            builder.bind_sizes(fake)
         fakes.append(fake)
     return leaves, fakes, sizes
 
 
 @contextlib.contextmanager
-def _recording(tape: Tape, jobs: dict[Job, None], *, symbolic: bool) -> Iterator[None]:
-    scribe = Scribe(tape, jobs)
+def _recording(
+    builder: GraphBuilder, worlds: dict[World, None], *, symbolic: bool
+) -> Iterator[None]:
+    tracer = Tracer(builder, worlds)
     with contextlib.ExitStack() as stack:
-        stack.callback(recorder.reset, recorder.set(scribe))
+        stack.callback(recorder.reset, recorder.set(tracer))
         # Autocast's cache would carry real tensors into the recording, and fakes out of it.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
@@ -110,16 +118,16 @@ def _recording(tape: Tape, jobs: dict[Job, None], *, symbolic: bool) -> Iterator
             stack.callback(setattr, logger, "disabled", logger.disabled)
             logger.disabled = True
         stack.enter_context(torch_compat.compiling())
-        # A device's own thread would not see `recorder`, and would race the CPU's for the tape.
+        # A device's own thread would not see `recorder`, and would race the CPU's for the graph.
         stack.enter_context(patched([torch_compat.backward_on_this_thread()]))
         stack.enter_context(patched([(Tensor, "tolist", _tolist)]))
-        if any(job.device.type == "meta" for job in jobs):
+        if any(world.device.type == "meta" for world in worlds):
             stack.enter_context(patched(gpu_kernels.PATCHES))
-        stack.enter_context(patched(Attention(tape, scribe.wrote).patches()))
+        stack.enter_context(patched(Attention(builder, tracer.wrote).patches()))
         if symbolic:
             stack.enter_context(torch_compat.python_dispatcher())
-        stack.enter_context(tape.fake_mode)
-        stack.enter_context(dispatch.intercept(scribe.handle))
+        stack.enter_context(builder.fake_mode)
+        stack.enter_context(dispatch.intercept(tracer.handle))
         yield
 
 
@@ -165,13 +173,13 @@ _NEEDS_DATA = (".numpy() is not supported", "data pointer of", "unhashable type:
 def _blame(error: BaseException, f: Callable[..., Any]) -> str:
     places = [(at.f_code.co_filename, line) for at, line in traceback.walk_tb(error.__traceback__)]
     for filename, line in reversed(places):
-        if is_users(filename):
+        if is_user_file(filename):
             return f"{filename}:{line}: `{linecache.getline(filename, line).strip()}`"
     return getattr(f, "__name__", "The function")
 
 
-def _refuse_stored_gradients(tape: Tape) -> None:
-    leaves = [x for x in tape.captured.values() if x.is_leaf and x.requires_grad]
+def _check_no_stored_grads(builder: GraphBuilder) -> None:
+    leaves = [x for x in builder.captured.values() if x.is_leaf and x.requires_grad]
     touched = [x for x in leaves if isinstance(x.grad, torch_compat.FakeTensor)]
     for x in touched:
         x.grad = None

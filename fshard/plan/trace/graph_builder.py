@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.layout import Rest
+from fshard.core.layout import OffloadTarget
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Op, Ref, Value
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
-from fshard.utils.source_info import users_line
+from fshard.utils.source_info import user_frame
 
 
-class Tape:
+class GraphBuilder:
     def __init__(self) -> None:
         self.env = torch_compat.ShapeEnv()
         self.fake_mode = torch_compat.FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
@@ -33,11 +33,11 @@ class Tape:
         self.masks: dict[object, Any] = {}
         """What is known of each attention mask."""
         self._assumed: set[Any] = set()
-        self.region = self.span = 0
+        self.remat_scope = self.phase = 0
         self.paused = False
 
-    def blank(
-        self, like: Any, stride: Sequence[int] | None = None, rest: Rest | None = None
+    def new_fake(
+        self, like: Any, stride: Sequence[int] | None = None, offload: OffloadTarget | None = None
     ) -> Tensor:
         """A new fake tensor with the shape, dtype and device of `like`, that no operation made."""
         with self.pause(), torch_compat.no_transforms(), self.fake_mode:
@@ -46,7 +46,7 @@ class Tape:
                 fake = torch.empty(like.shape, **options)
             else:
                 fake = torch.empty_strided(like.shape, stride, **options)
-            self.define(fake, rest)
+            self.define(fake, offload)
         return fake
 
     @contextlib.contextmanager
@@ -66,12 +66,12 @@ class Tape:
         found = self._values.get(id(x))
         if found is None:
             raise FshardError(
-                f"{users_line()}: this uses a fake tensor that this recording did not make, such "
+                f"{user_frame()}: this uses a fake tensor that this recording did not make, such "
                 "as one that an earlier call stored. Return tensors instead of storing them."
             )
         if self._storages[id(x)] != torch_compat.storage_id(x):
             raise FshardError(
-                f"{users_line()}: this uses a tensor whose `.data` was assigned, which a plan "
+                f"{user_frame()}: this uses a tensor whose `.data` was assigned, which a plan "
                 "cannot follow. Use the other tensor, or copy from it."
             )
         return found
@@ -84,24 +84,24 @@ class Tape:
                 self.emit(Tensor.size, [self.value(x)], [out], Call((Ref(0), dim), {}, "{}"))
 
     def emit(self, target: Any, reads: Any, outs: Any, call: Call | None, **traits: Any) -> None:
-        self.span += torch_compat.in_backward() != self.span % 2
-        traits.update(span=self.span, region=self.region, line=users_line())
+        self.phase += torch_compat.in_backward() != self.phase % 2
+        traits.update(phase=self.phase, remat_scope=self.remat_scope, line=user_frame())
         self.ops.append(Op(target, tuple(reads), tuple(outs), call, **traits))
 
     def fake(self, x: Tensor) -> Tensor:
         if type(x) is torch_compat.FakeTensor:
             return x
         if id(x) not in self._fakes:
-            aten_ops.refuse_exotic(x, f"{users_line()}: a tensor that the function closes over")
-            fake = self._fakes[id(x)] = self.blank(x, x.stride())
+            aten_ops.check_plain_dense(x, f"{user_frame()}: a tensor that the function closes over")
+            fake = self._fakes[id(x)] = self.new_fake(x, x.stride())
             self.captured[self._values[id(fake)]] = x
         return self._fakes[id(x)]
 
-    def define(self, x: Any, rest: Rest | None = None) -> Value:
+    def define(self, x: Any, offload: OffloadTarget | None = None) -> Value:
         if isinstance(x, SYMBOLIC):
             return self.numbers.setdefault(torch_compat.raw_expression(x), Value())
         if x.layout != torch.strided:
-            aten_ops.refuse_exotic(x, f"{users_line()}: the result")
+            aten_ops.check_plain_dense(x, f"{user_frame()}: the result")
         shape, stride = tuple(x.shape), x.stride()
         symbolic = not all(type(n) is int for n in (*shape, *stride))
         if symbolic:
@@ -111,7 +111,7 @@ class Tape:
             )
         self._alive.append(x)
         self._storages[id(x)] = torch_compat.storage_id(x)
-        made = self._values[id(x)] = Value(shape, stride, x.dtype, x.device, rest, symbolic)
+        made = self._values[id(x)] = Value(shape, stride, x.dtype, x.device, offload, symbolic)
         return made
 
     def is_new_symbol(self, x: Any) -> bool:
@@ -126,7 +126,7 @@ class Tape:
         if expression not in self.numbers:
             if expression.is_Symbol:
                 raise FshardError(
-                    f"{users_line()}: this uses a size or truth value that depends on data in a "
+                    f"{user_frame()}: this uses a size or truth value that depends on data in a "
                     "way that jit cannot follow. Keep it in a tensor, or run without jit."
                 )
             evaluate, free = symbolic_shapes.formula(expression)
@@ -144,5 +144,5 @@ class Tape:
                 self._assumed.add(id(claim))
                 call = Call((Ref(0), str(claim.expr)), {}, "_")
                 self.emit(
-                    symbolic_shapes.require, [self._number(claim.expr)], [], call, essential=True
+                    symbolic_shapes.require, [self._number(claim.expr)], [], call, impure=True
                 )

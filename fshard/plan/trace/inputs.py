@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fshard.core.mesh import Job, Mesh
+from fshard.core.mesh import Mesh, World
 from fshard.sharding import pytree
-from fshard.sharding.sharded import Sharded, any_donated, is_array, refuse_donated
+from fshard.sharding.sharded import Sharded, any_donated, check_not_donated, is_array
 from fshard.utils.errors import FshardError, leaf
 
 Dynamic = Callable[[str, Tensor], Iterable[int] | int | None]
@@ -34,7 +34,9 @@ class Arguments:
         self.leaves, self.structure = pytree.flatten((args, kwargs), self._note_order)
         self.places = [i for i, x in enumerate(self.leaves) if type(x) is Sharded or is_array(x)]
         self._arrays = [self.leaves[i] for i in self.places]
-        self.tensors: list[Tensor] = [x._stored if type(x) is Sharded else x for x in self._arrays]
+        self.tensors: list[Tensor] = [
+            x._local_tensor if type(x) is Sharded else x for x in self._arrays
+        ]
         self.layouts = [x.layout for x in self._arrays if type(x) is Sharded]
         self.dynamic: dict[int, tuple[int, ...]] = {}
         """The symbolic dims of some of `tensors`."""
@@ -58,9 +60,9 @@ class Arguments:
         """How a message refers to one of `tensors`."""
         return f"{leaf(self.paths[self.places[index]])} of the arguments"
 
-    def jobs(self) -> dict[Job, None]:
+    def worlds(self) -> dict[World, None]:
         meshes = [at.mesh for at in self.layouts] + [x for x in self.leaves if type(x) is Mesh]
-        return {mesh.job: None for mesh in dict.fromkeys(meshes)}
+        return {mesh.world: None for mesh in dict.fromkeys(meshes)}
 
     def sizes(self) -> list[int]:
         return [self.tensors[i].shape[dim] for i, dims in self.dynamic.items() for dim in dims]
@@ -84,7 +86,7 @@ class Arguments:
         """For each leaf, all that a recording may depend on."""
         if any_donated(self.tensors):
             for place, x in zip(self.places, self.tensors, strict=True):
-                refuse_donated(x, self.paths[place])
+                check_not_donated(x, self.paths[place])
         kinds = [x.layout.key if type(x) is Sharded else type(x) for x in self._arrays]
         forms, strides = map(_FORM, self.tensors), map(Tensor.stride, self.tensors)
         found: list[object] = list(zip(forms, strides, kinds, strict=True))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import Op, Program, Ref, Value
-from fshard.plan.trace.graph_builder import Tape
+from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.utils import torch_compat
 
 aten = torch.ops.aten
@@ -25,21 +25,21 @@ class Pattern(enum.IntEnum):
     CAUSAL = 2
 
 
-def pattern(tape: Tape, mask: Tensor, square: bool) -> Pattern | Value:
+def pattern(builder: GraphBuilder, mask: Tensor, square: bool) -> Pattern | Value:
     """The pattern of a recorded `mask`; or, if that depends on the call, the value that holds it.
 
     It is causal only if attention is `square`, with as many queries as keys.
     """
-    value, flow = tape.value(mask), Flow(Program((), tuple(tape.ops)))
-    if _is_constant(value, tape.ops, flow):
+    value, flow = builder.value(mask), Flow(Program((), tuple(builder.ops)))
+    if _is_constant(value, builder.ops, flow):
         with (
             torch_compat.no_dispatch_modes(),
             torch_compat.no_transforms(),
             torch_compat.no_autocast(),
         ):
-            return _classify(_rows_of(value, tape.ops, flow), value.shape, square)
+            return _classify(_rows_of(value, builder.ops, flow), value.shape, square)
     found = Value()
-    tape.emit(functools.partial(_classify_now, square), [value], [found], None)
+    builder.emit(functools.partial(_classify_now, square), [value], [found], None)
     return found
 
 
@@ -71,7 +71,7 @@ def _is_constant(value: Value, ops: Sequence[Op], flow: Flow) -> bool:
         if value not in flow.made or value.symbolic or flow.is_written(value):
             return False
         op = ops[flow.made[value]]
-        if getattr(op.target, "namespace", None) != "aten" or op.essential or len(op.outs) > 1:
+        if getattr(op.target, "namespace", None) != "aten" or op.impure or len(op.outs) > 1:
             return False
         stack += set(op.reads) - seen
         seen.update(op.reads)
@@ -82,19 +82,19 @@ def _rows_of(mask: Value, ops: Sequence[Op], flow: Flow) -> Callable[[slice], Te
     """Computes some rows of a constant mask, up to broadcasting, without computing the others."""
 
     @functools.cache
-    def whole(value: Value) -> Any:
+    def full(value: Value) -> Any:
         op = ops[flow.made[value]]
-        return _run(op, list(map(whole, op.reads)))
+        return _run(op, list(map(full, op.reads)))
 
     def part(value: Value, rows: slice) -> Any:
         if len(value.shape) < 2 or value.shape[-2] == 1:
-            return whole(value)
+            return full(value)
         op = ops[flow.made[value]]
         if op.target in (aten.expand.default, aten.alias.default, aten.detach.default):
             return part(op.reads[0], rows)
         if torch.Tag.pointwise in op.target.tags or op.target is aten._to_copy.default:
             return _run(op, [part(operand, rows) for operand in op.reads])
-        return whole(value)[..., rows, :]
+        return full(value)[..., rows, :]
 
     return functools.partial(part, mask)
 

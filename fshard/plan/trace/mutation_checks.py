@@ -10,7 +10,7 @@ from fshard.plan.trace.inputs import Arguments
 from fshard.utils.errors import FshardError
 
 
-def refuse_writes(program: Program, arguments: Arguments, donated: Collection[int]) -> None:
+def check_writes(program: Program, arguments: Arguments, donated: Collection[int]) -> None:
     """Raises if the recorded function changes an argument that was not donated."""
     flow = Flow(program)
     for i, value in enumerate(program.inputs[: len(arguments.tensors)]):
@@ -22,7 +22,7 @@ def refuse_writes(program: Program, arguments: Arguments, donated: Collection[in
             )
 
 
-def refuse_sharing(
+def check_no_aliasing(
     arguments: Arguments, captured: Sequence[Tensor], changed: Collection[int]
 ) -> None:
     """Raises if an input at a `changed` position shares memory with any other."""

@@ -36,7 +36,7 @@ def outline(result: Tree) -> tuple[Results, list[Any]]:
     for x in leaves:
         if isinstance(x, Sharded):
             builders.append(_sharded(x.layout))
-            outputs.append(x.stored)
+            outputs.append(x.local_tensor)
         elif isinstance(x, (Tensor, *SYMBOLIC)):
             builders.append(_next)
             outputs.append(x)
@@ -52,10 +52,12 @@ def _next(outputs: Iterator[Any], arguments: Sequence[Any]) -> Any:
 
 
 def _sharded(layout: Layout) -> Builder:
-    if layout.origin >= 0:
+    if layout.tree_id >= 0:
         return lambda outputs, _: Sharded(next(outputs), layout)
-    place, rest = -1 - layout.origin, layout.rest
-    return lambda outputs, arguments: Sharded(next(outputs), arguments[place].layout.resting(rest))
+    place, offload = -1 - layout.tree_id, layout.offload
+    return lambda outputs, arguments: Sharded(
+        next(outputs), arguments[place].layout.offloaded_to(offload)
+    )
 
 
 def _object(template: object, inside: Sequence[Any]) -> Builder:

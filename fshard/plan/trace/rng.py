@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fshard.core.trace_state import Blank, recorder
+from fshard.core.trace_state import TensorMeta, recorder
 from fshard.plan.trace.patches import Patch, patched
 from fshard.utils.errors import FshardError
 from fshard.utils.object_graph import reachable
@@ -45,7 +45,7 @@ def set_state(device: torch.device, state: Tensor) -> None:
 def _saving(device: torch.device) -> Tensor:
     active = recorder.get()
     assert active is not None
-    blank = Blank((_STATE_BYTES[device.type],), torch.uint8, _CPU)
+    blank = TensorMeta((_STATE_BYTES[device.type],), torch.uint8, _CPU)
     return active.call(functools.partial(get_state, device), [], [blank])[0]
 
 

@@ -9,21 +9,24 @@ from torch import Tensor
 from fshard.plan.ir.branches import Gate, merge
 from fshard.plan.ir.graph import Call, Ref, Value
 from fshard.plan.trace import symbolic_shapes
-from fshard.plan.trace.graph_builder import Tape
+from fshard.plan.trace.graph_builder import GraphBuilder
 
 
 def switch(
-    tape: Tape, chosen: Value, branches: Sequence[Callable[..., Tensor]], *operands: Tensor
+    builder: GraphBuilder,
+    chosen: Value,
+    branches: Sequence[Callable[..., Tensor]],
+    *operands: Tensor,
 ) -> Tensor:
     """`branches[chosen](*operands)`, where `chosen` will be a Python int."""
-    choice = _Choice(tape, chosen, len(branches))
+    choice = _Choice(builder, chosen, len(branches))
     gated = zip(*(_Fork.apply(choice, x) for x in operands), strict=True)
     return choice.joined([branch(*xs) for branch, xs in zip(branches, gated, strict=True)])
 
 
 class _Choice:
-    def __init__(self, tape: Tape, chosen: Value, count: int) -> None:
-        self._tape, self._chosen, self.count = tape, chosen, count
+    def __init__(self, builder: GraphBuilder, chosen: Value, count: int) -> None:
+        self._builder, self._chosen, self.count = builder, chosen, count
 
     def joined(self, xs: Sequence[Tensor]) -> Tensor:
         """The chosen one of `xs`. What follows is recorded once, so all get the last's strides."""
@@ -34,12 +37,12 @@ class _Choice:
 
     def view(self, target: Callable[..., Any], x: Tensor, *others: Tensor) -> Tensor:
         """Records `target(x, chosen, *others)` as a view of `x`."""
-        tape = self._tape
-        reads = [tape.value(x), self._chosen, *map(tape.value, others)]
-        with tape.pause():
-            result = tape.fake(x).detach()
+        builder = self._builder
+        reads = [builder.value(x), self._chosen, *map(builder.value, others)]
+        with builder.pause():
+            result = builder.fake(x).detach()
         call = Call(list(map(Ref, range(len(reads)))), {}, "{}")
-        tape.emit(target, reads, [tape.define(result)], call, base=0)
+        builder.emit(target, reads, [builder.define(result)], call, base=0)
         return result
 
 

@@ -1,4 +1,4 @@
-"""Writes down, on a tape, the operators that run on fake tensors."""
+"""Writes down, in a graph, the operators that run on fake tensors."""
 
 import contextlib
 import itertools
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import Move
-from fshard.core.mesh import Job
-from fshard.core.trace_state import Blank
+from fshard.core.comm_op import CommOp
+from fshard.core.mesh import World
+from fshard.core.trace_state import TensorMeta
 from fshard.distributed.host_memory import Duplicate
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Ref, Value
 from fshard.plan.trace import subgraphs
-from fshard.plan.trace.graph_builder import Tape
+from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
 from fshard.utils import dispatch, torch_compat
 
@@ -23,23 +23,23 @@ aten = torch.ops.aten
 _UNARY = Call((Ref(0),), {}, "{}")
 
 
-class Scribe:
+class Tracer:
     """The recorder. `handle` sees each operator; the other public methods are `Recorder`'s."""
 
-    def __init__(self, tape: Tape, jobs: dict[Job, None]) -> None:
-        self._tape, self._jobs = tape, jobs
+    def __init__(self, builder: GraphBuilder, worlds: dict[World, None]) -> None:
+        self._builder, self._worlds = builder, worlds
         self._written: set[int] = set()
         self._uniform: set[Value] = set()
         self._regions = itertools.count(1)
 
     def handle(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._tape.paused or aten_ops.is_silent(op):
+        if self._builder.paused or aten_ops.is_silent(op):
             return op(*args, **kwargs)
-        aten_ops.refuse_unrecordable(op, kwargs)
+        aten_ops.check_traceable(op, kwargs)
         if op is aten.lift_fresh.default:
             result = op(*args)
-            source = self._tape.value(args[0])
-            self._tape.emit(aten.clone.default, [source], [self._tape.define(result)], _UNARY)
+            source = self._builder.value(args[0])
+            self._builder.emit(aten.clone.default, [source], [self._builder.define(result)], _UNARY)
             return result
         if torch.is_inference_mode_enabled() and aten_ops.is_composite(op):
             with dispatch.intercept(self.handle):
@@ -49,7 +49,7 @@ class Scribe:
         args, template = self._refer(args, found)
         values, keywords = self._refer(list(kwargs.values()), found)
         kwargs = dict(zip(kwargs, values, strict=True))
-        reads = [self._tape.value(x) for x in found]
+        reads = [self._builder.value(x) for x in found]
         call = Call(template, dict(zip(kwargs, keywords, strict=True)), "{}")
         if reads and reads[0] in self._uniform and aten_ops.is_below_zero(op, args):
             # Layerdrop at a rate of zero asks this. No draw can change the answer.
@@ -65,7 +65,7 @@ class Scribe:
         changed = dispatch.written(op, args, kwargs)
         view = aten_ops.view_for(op)
         if view is not None:  # `x.t_()` and its kin change no data: from now on `x` is `x.t()`.
-            self._tape.emit(view, reads, [self._tape.define(args[0])], call, base=0)
+            self._builder.emit(view, reads, [self._builder.define(args[0])], call, base=0)
             return
         self._written.update(map(torch_compat.storage_id, changed))
         results: list[Any] = []
@@ -80,38 +80,38 @@ class Scribe:
             # The offset counts from the storage's start, which need not be where it was.
             target, shift = aten_ops.restride, args[3] - args[0].storage_offset()
             call = call._replace(args=[*call.args[:3], self._refer([shift], found)[1][0]])
-            reads = [self._tape.value(x) for x in found]
-        outs = [self._tape.define(x) for x in results]
+            reads = [self._builder.value(x) for x in found]
+        outs = [self._builder.define(x) for x in results]
         writes = tuple(i for i, x in enumerate(found) if any(x is y for y in changed))
-        essential = dispatch.is_random(op) or not (results or changed)
-        self._tape.emit(target, reads, outs, call, writes=writes, base=base, essential=essential)
+        impure = dispatch.is_random(op) or not (results or changed)
+        self._builder.emit(target, reads, outs, call, writes=writes, base=base, impure=impure)
         if op is aten.rand.default and not args[0]:
             self._uniform.add(outs[0])
         elif changed:
             self._uniform.clear()
         for x, out in zip(results, outs, strict=True):
             if out.symbolic:
-                self._tape.bind_sizes(x)
-        self._tape.check_assumptions()
+                self._builder.bind_sizes(x)
+        self._builder.check_assumptions()
 
     def call(
         self,
         target: Any,
         tensors: Sequence[Tensor],
-        results: Sequence[Blank] = (),
+        results: Sequence[TensorMeta] = (),
         writes: Sequence[int] = (),
     ) -> list[Tensor]:
-        rest, essential = None, not results and not writes
-        if isinstance(target, Move):
-            self._jobs[target.mesh.job] = None
-            rest = target.layouts[0].rest if target.kind == "store" else None
-            essential = target.is_plain  # Another rank may use its result.
+        offload, impure = None, not results and not writes
+        if isinstance(target, CommOp):
+            self._worlds[target.mesh.world] = None
+            offload = target.layouts[0].offload if target.kind == "store" else None
+            impure = target.is_plain  # Another rank may use its result.
         elif isinstance(target, Duplicate):
-            rest = target.layout.rest
-        reads = [self._tape.value(x) for x in tensors]
-        fakes = [self._tape.blank(result, rest=rest) for result in results]
-        outs = [self._tape.value(x) for x in fakes]
-        self._tape.emit(target, reads, outs, None, writes=tuple(writes), essential=essential)
+            offload = target.layout.offload
+        reads = [self._builder.value(x) for x in tensors]
+        fakes = [self._builder.new_fake(result, offload=offload) for result in results]
+        outs = [self._builder.value(x) for x in fakes]
+        self._builder.emit(target, reads, outs, None, writes=tuple(writes), impure=impure)
         return fakes
 
     def wrote(self, x: Tensor) -> bool:
@@ -119,15 +119,15 @@ class Scribe:
 
     @contextlib.contextmanager
     def recomputed(self) -> Iterator[None]:
-        outer = self._tape.region
-        self._tape.region = outer or next(self._regions)
+        outer = self._builder.remat_scope
+        self._builder.remat_scope = outer or next(self._regions)
         try:
             yield
         finally:
-            self._tape.region = outer
+            self._builder.remat_scope = outer
 
     def repeat(self, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
-        return subgraphs.repeat(self._tape, body, rows)
+        return subgraphs.repeat(self._builder, body, rows)
 
     def _refer(self, members: Sequence[Any], found: list[Any]) -> tuple[list[Any], list[Any]]:
         """Arguments with fakes for real tensors; and with a `Ref` for each thing put in `found`."""
@@ -136,7 +136,7 @@ class Scribe:
             if isinstance(x, list | tuple):
                 faked[i], template[i] = self._refer(x, found)
             elif isinstance(x, (Tensor, *SYMBOLIC)):
-                faked[i] = self._tape.fake(x) if isinstance(x, Tensor) else x
+                faked[i] = self._builder.fake(x) if isinstance(x, Tensor) else x
                 template[i] = Ref(len(found))
                 found.append(faked[i])
         return faked, template
@@ -145,7 +145,7 @@ class Scribe:
         if isinstance(result, list | tuple):
             return f"[{', '.join(self._pattern(x, changed, results) for x in result)}]"
         is_new = isinstance(result, Tensor) and not any(result is x for x in changed)
-        if is_new or self._tape.is_new_symbol(result):
+        if is_new or self._builder.is_new_symbol(result):
             results.append(result)
             return "{}"
         return "_"

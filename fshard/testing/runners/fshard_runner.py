@@ -14,11 +14,11 @@ from fshard.plan.schedule import Schedule
 from fshard.sharding.gather import from_local, gather
 from fshard.sharding.pytree import Tree
 from fshard.sharding.shard import shard
-from fshard.testing.batches import Feed, Observation, rows, scalar, substituted
+from fshard.testing.batches import Observation, StepData, rows, scalar, substituted
 from fshard.testing.models import Loss, Objective, blocks_of, evaluating
 from fshard.testing.options import Options
 from fshard.testing.report import Event
-from fshard.testing.sync import SideError, attempt, from_each_rank
+from fshard.testing.sync import RunnerError, attempt, from_each_rank
 from fshard.transforms.accumulate import accumulate
 from fshard.transforms.cast import cast
 from fshard.transforms.fsdp import fsdp
@@ -30,7 +30,7 @@ from fshard.utils.errors import listing
 _PREFIX = "model."
 
 
-class Ours:
+class FshardRunner:
     """Trains as a user of fshard would. `folder` is for offload to disk."""
 
     def __init__(
@@ -61,14 +61,14 @@ class Ours:
             self._evaluation = _sharded(from_module(objective)[0], options)
         self._planned_evaluation = jit(self._evaluation, schedule=schedule)
 
-    def evaluate(self, feed: Feed) -> Observation:
+    def evaluate(self, feed: StepData) -> Observation:
         args = self._params | self._frozen, self._buffers, feed.batch(self._mesh.rank)
         with torch.no_grad():
             value, _ = self._run(self._evaluation, self._planned_evaluation, feed, args)
         values = from_each_rank(self._mesh, "the loss", float(value))
         return {"evaluation loss": scalar(sum(values) / len(values))}
 
-    def step(self, feed: Feed) -> Observation:
+    def step(self, feed: StepData) -> Observation:
         batch = feed.batch(self._mesh.rank)
         inputs = {path: x.clone() for path, x in feed.inputs(batch).items()}
         args = self._params, self._moments, self._frozen, self._buffers, inputs, batch
@@ -86,11 +86,13 @@ class Ours:
 
     def adopt(self, weights: Tensors) -> None:
         self._params = {
-            name: from_local(x.layout.part(weights[name]).clone(), x)
+            name: from_local(x.layout.local_view(weights[name]).clone(), x)
             for name, x in self._params.items()
         }
 
-    def _run(self, f: Callable[..., Any], planned: Jitted[..., Any], feed: Feed, args: Any) -> Any:
+    def _run(
+        self, f: Callable[..., Any], planned: Jitted[..., Any], feed: StepData, args: Any
+    ) -> Any:
         if self._jit:
             with feed.seeded(self._mesh.rank):  # A recording that is refused may have drawn.
                 self._plan(planned, args)
@@ -112,7 +114,7 @@ class Ours:
             if len(set(from_each_rank(self._mesh, "the plan", self.collectives))) == 1:
                 return
             reason = "the ranks use different weights."
-        except SideError as error:
+        except RunnerError as error:
             reason = str(error)
         self._jit, self.collectives = False, None
         self.notes.append(f"fshard ran without jit, so its collectives are not listed: {reason}")

@@ -1,4 +1,4 @@
-"""Plain PyTorch in one process, on the data of all ranks: a peer, and the judge of the others."""
+"""Plain PyTorch in one process, on the data of all ranks: a peer, and the others' reference."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from fshard.core.mesh import Mesh
 from fshard.interop.nn.functional import Tensors
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
-from fshard.testing.batches import Feed, Observation, moved, rows, scalar
+from fshard.testing.batches import Observation, StepData, moved, rows, scalar
 from fshard.testing.models import Loss, Objective, evaluating
 from fshard.testing.options import Options
 from fshard.transforms._microbatches import has_rows
 from fshard.utils.errors import FshardError
 
 
-class Single:
+class ReferenceRunner:
     """Each rank runs one of these alone, and reads off its own input gradients and buffers.
 
     It calls the loss once, on the batches joined along dim 0. Where that would be another
@@ -35,7 +35,7 @@ class Single:
         self.in_turn: str | None = None
         """Why the batches are not joined."""
 
-    def evaluate(self, feed: Feed) -> Observation:
+    def evaluate(self, feed: StepData) -> Observation:
         self._load_weights()
         total = 0.0
         for rank in range(self._mesh.size):
@@ -44,7 +44,7 @@ class Single:
                 total += float(self._value(feed.batch(rank)))
         return {"evaluation loss": scalar(total / self._mesh.size)}
 
-    def step(self, feed: Feed) -> Observation:
+    def step(self, feed: StepData) -> Observation:
         self._load_weights()
         value, inputs = (None if self.in_turn else self._at_once(feed)) or self._in_turn(feed)
         # A rank's input gradient is that of its own loss, which counts once in `size`.
@@ -67,14 +67,14 @@ class Single:
         for name, x in self._weights.items():
             x.copy_(weights[name])
 
-    def _at_once(self, feed: Feed) -> tuple[float, dict[str, Any]] | None:
-        whole = _joined([feed.batch(rank) for rank in range(self._mesh.size)])
-        if whole is None:
+    def _at_once(self, feed: StepData) -> tuple[float, dict[str, Any]] | None:
+        full = _joined([feed.batch(rank) for rank in range(self._mesh.size)])
+        if full is None:
             self.in_turn = "the batches cannot be joined along dim 0"
             return None
         self._optimizer.zero_grad()
         self._load_buffers(0)
-        batch, inputs = feed.tracked(whole)
+        batch, inputs = feed.tracked(full)
         self.in_turn = "the loss raises on the joined batch"
         with contextlib.suppress(Exception), feed.seeded(0) as has_drawn:
             value = self._backward(batch, 1)
@@ -92,7 +92,7 @@ class Single:
             for path, x in inputs.items()
         }
 
-    def _in_turn(self, feed: Feed) -> tuple[float, dict[str, Any]]:
+    def _in_turn(self, feed: StepData) -> tuple[float, dict[str, Any]]:
         self._optimizer.zero_grad()
         weights, value, grads = feed.weights(), 0.0, []
         total = sum(map(sum, weights))
@@ -106,9 +106,9 @@ class Single:
             grads.append({path: x.grad for path, x in inputs.items()})
         return value, grads[self._mesh.rank]
 
-    def _backward(self, batch: Tree, share: float) -> float:
+    def _backward(self, batch: Tree, all_gather_json: float) -> float:
         self._model.zero_grad()
-        value = self._value(batch).double() * share
+        value = self._value(batch).double() * all_gather_json
         value.backward()
         for name, x in self._trained.items():
             if x.grad is not None:
@@ -129,11 +129,11 @@ class Single:
     def _load_weights(self) -> None:
         """Gives the model the stored weights, rounded. Batch norm takes them in its own dtype."""
         for name, x in self._model.named_parameters():
-            stored = self._weights[name]
-            narrow = self._options.dtype if stored.is_floating_point() else None
+            local_tensor = self._weights[name]
+            narrow = self._options.dtype if local_tensor.is_floating_point() else None
             owner = self._model.get_submodule(name.rpartition(".")[0])
             like = getattr(owner, "running_mean", None)
-            rounded = stored.to(narrow or stored.dtype, copy=True)
+            rounded = local_tensor.to(narrow or local_tensor.dtype, copy=True)
             x.data = rounded if like is None else rounded.to(like.dtype)
 
     def _read_buffers(self) -> Tensors:

@@ -12,21 +12,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fshard.core.mesh import Job, Mesh
+from fshard.core.mesh import Mesh, World
 from fshard.sharding.pytree import Tree
-from fshard.testing.batches import Feed, Observation, moved, scalar
-from fshard.testing.comm_log import ROOT, Wiretap
+from fshard.testing.batches import Observation, StepData, moved, scalar
+from fshard.testing.comm_log import ROOT, CommLog
 from fshard.testing.models import Loss, blocks_of, evaluating
 from fshard.testing.options import Options
 from fshard.testing.sync import from_each_rank
 
 Named = dict[str, Any]
 
-_grids: weakref.WeakKeyDictionary[Job, Any] = weakref.WeakKeyDictionary()
+_grids: weakref.WeakKeyDictionary[World, Any] = weakref.WeakKeyDictionary()
 
 
-class Hooked(abc.ABC):
-    """A peer that wraps a module. A subclass says how, and how to read its whole tensors."""
+class TorchRunner(abc.ABC):
+    """A peer that wraps a module. A subclass says how, and how to read its full tensors."""
 
     def __init__(self, model: nn.Module, loss: Loss, mesh: Mesh, options: Options) -> None:
         self.loss, self.mesh, self.options = loss, mesh, options
@@ -40,7 +40,7 @@ class Hooked(abc.ABC):
             if options.compile:
                 forward = torch.compile(forward, fullgraph=True, options={"fallback_random": True})
             vars(block)["forward"] = forward
-        self.tap = Wiretap(mesh, {ROOT: model} | blocks)
+        self.tap = CommLog(mesh, {ROOT: model} | blocks)
         self.model = self.wrap(model, list(blocks.values()))
         self._optimizer = options.torch_optimizer(self.model.parameters())
 
@@ -57,11 +57,11 @@ class Hooked(abc.ABC):
 
     @abc.abstractmethod
     def gradients(self) -> Named:
-        """A copy of each trained parameter's whole gradient, or `None`."""
+        """A copy of each trained parameter's full gradient, or `None`."""
 
     @abc.abstractmethod
     def state(self) -> tuple[Named, Named]:
-        """Copies of the whole parameters, and of the buffers."""
+        """Copies of the full parameters, and of the buffers."""
 
     def value(self, batch: Tree) -> Tensor:
         return self.loss(self.model, batch)
@@ -78,12 +78,12 @@ class Hooked(abc.ABC):
         found: Named = moved(dict(named), self.mesh.device)
         return found
 
-    def evaluate(self, feed: Feed) -> Observation:
+    def evaluate(self, feed: StepData) -> Observation:
         with self.tap.listening(), feed.seeded(self.mesh.rank), evaluating(self.model):
             value = float(self.value(feed.batch(self.mesh.rank)))
         return {"evaluation loss": self._mean(value)}
 
-    def step(self, feed: Feed) -> Observation:
+    def step(self, feed: StepData) -> Observation:
         batch, inputs = feed.tracked(feed.batch(self.mesh.rank))
         with self.tap.listening():
             with feed.seeded(self.mesh.rank):
@@ -104,7 +104,7 @@ class Hooked(abc.ABC):
             "buffer": buffers,
         }
 
-    def _shares(self, feed: Feed) -> list[float]:
+    def _shares(self, feed: StepData) -> list[float]:
         """What each microbatch's loss is multiplied by. Only `weight` looks across ranks."""
         weights = feed.weights()
         total = sum(weights[self.mesh.rank])
@@ -114,10 +114,10 @@ class Hooked(abc.ABC):
 
     def _backward(self, pieces: list[Tree], shares: list[float]) -> float:
         total = 0.0
-        for number, (piece, share) in enumerate(zip(pieces, shares, strict=True), 1):
+        for number, (piece, all_gather_json) in enumerate(zip(pieces, shares, strict=True), 1):
             syncs = self.options.reduce == "each" or number == len(pieces)
             with contextlib.nullcontext() if syncs else self.without_sync():
-                value = self.value(piece).double() * share
+                value = self.value(piece).double() * all_gather_json
                 value.backward()
             total += value.item()
         return total
@@ -130,10 +130,10 @@ def device_mesh(mesh: Mesh) -> Any:
     """torch's form of `mesh`. It is kept, since each new one opens connections."""
     from torch.distributed.device_mesh import init_device_mesh
 
-    if mesh.size == 1 or mesh.job not in _grids:
+    if mesh.size == 1 or mesh.world not in _grids:
         names, sizes = zip(*(a for a in mesh.axes if a[0] == "shard" or a[1] > 1), strict=True)
-        _grids[mesh.job] = init_device_mesh(mesh.device.type, sizes, mesh_dim_names=names)
-    return _grids[mesh.job]
+        _grids[mesh.world] = init_device_mesh(mesh.device.type, sizes, mesh_dim_names=names)
+    return _grids[mesh.world]
 
 
 @contextlib.contextmanager

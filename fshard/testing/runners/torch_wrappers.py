@@ -14,12 +14,12 @@ from fshard.distributed.consistency import agree
 from fshard.sharding.pytree import Tree
 from fshard.testing.models import Objective
 from fshard.testing.options import Options
-from fshard.testing.runners.torch_base import Hooked, Named, device_mesh
+from fshard.testing.runners.torch_base import Named, TorchRunner, device_mesh
 from fshard.utils import torch_compat
 from fshard.utils.errors import leaf
 
 
-class Fsdp2(Hooked):
+class Fsdp2(TorchRunner):
     @staticmethod
     def obstacle(mesh: Mesh, options: Options) -> str | None:
         return "FSDP2 has no offload to disk." if options.offload == "disk" else None
@@ -56,24 +56,24 @@ class Fsdp2(Hooked):
         self.model.set_requires_gradient_sync(True)
 
     def gradients(self) -> Named:
-        return self._whole(_gradients(self.model))
+        return self._full(_gradients(self.model))
 
     def state(self) -> tuple[Named, Named]:
-        params = self._whole(dict(self.model.named_parameters()))
+        params = self._full(dict(self.model.named_parameters()))
         return params, self.copies(self.model.named_buffers())
 
     def clip(self, max_norm: float) -> Tensor:
         norm: Tensor = _full(super().clip(max_norm))
         return norm
 
-    def _whole(self, named: Named) -> Named:
-        facts = [(leaf(name), f"held as {type(x).__name__}") for name, x in named.items()]
-        agree(self.mesh, facts, "The peer's ranks have parted ways.")
+    def _full(self, named: Named) -> Named:
+        fingerprints = [(leaf(name), f"held as {type(x).__name__}") for name, x in named.items()]
+        agree(self.mesh, fingerprints, "The peer's ranks have parted ways.")
         with torch.no_grad():
             return self.copies((name, _full(x)) for name, x in named.items())
 
 
-class Fsdp1(Hooked):
+class Fsdp1(TorchRunner):
     @staticmethod
     def obstacle(mesh: Mesh, options: Options) -> str | None:
         if options.offload == "disk":
@@ -124,7 +124,7 @@ class Fsdp1(Hooked):
         return norm
 
 
-class Ddp(Hooked):
+class Ddp(TorchRunner):
     @staticmethod
     def obstacle(mesh: Mesh, options: Options) -> str | None:
         if options.dtype is not None:
@@ -170,5 +170,5 @@ def _full(x: Any) -> Any:
     return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
-HOOKED: dict[str, type[Hooked]] = {"fsdp2": Fsdp2, "fsdp1": Fsdp1, "ddp": Ddp}
-PEERS = (*HOOKED, "single")
+WRAPPERS: dict[str, type[TorchRunner]] = {"fsdp2": Fsdp2, "fsdp1": Fsdp1, "ddp": Ddp}
+PEERS = (*WRAPPERS, "single")
