@@ -76,34 +76,3 @@ def _check_weights(invalid: Tensor) -> None:
                 "On some rank, a microbatch's weight is negative or not finite. "
                 "Make `weight` return a count, 0 or more."
             )
-
-
-def mask_nonfinite(x: Tensor, alive: Tensor | None) -> Tensor:
-    """Unless `alive`, zero in place of what is not finite: a mean over no tokens is 0 / 0."""
-    return x if alive is None else torch.where(alive, x, x.nan_to_num(0, 0, 0))
-
-
-def mask_grad(alive: Tensor) -> Callable[[Tensor], Tensor]:
-    """An identity that mutes its gradient, before a reduction can spread it to other ranks."""
-    return lambda x: _MaskGrad.apply(x, alive) if x.is_floating_point() else x
-
-
-class _MaskGrad(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, alive: Tensor) -> Tensor:
-        return x.detach()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[1])
-        ctx.save_for_forward(inputs[1])
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        return mask_nonfinite(cotangent, ctx.saved_tensors[0]), None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:
-        return tangent

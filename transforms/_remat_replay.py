@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fshard.sharding import pytree
-from fshard.sharding.gather import before_use
+from fshard.sharding.gather import gather_mode
 from fshard.sharding.sharded import is_array, local_tensor
 from fshard.transforms._common import set_context_var
 from fshard.utils import dispatch, torch_compat
@@ -30,7 +30,7 @@ class Replay:
             for kind in _DEVICES
             if kind == "cpu" or torch.cuda.is_initialized()
         ]
-        self._before_use = before_use.get()
+        self._gather_mode = gather_mode.get()
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._traces: list[Tensor] | None = None
 
@@ -71,7 +71,7 @@ class Replay:
             _restore(self._overwritten)
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            stack.enter_context(set_context_var(before_use, self._before_use))
+            stack.enter_context(set_context_var(gather_mode, self._gather_mode))
             stack.enter_context(_logging_writes(undo))
             yield
 

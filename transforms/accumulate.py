@@ -10,12 +10,13 @@ from fshard.core.trace_state import recorder
 from fshard.distributed import host_memory
 from fshard.sharding.autograd import apply, is_traced
 from fshard.sharding.collectives import pmean
-from fshard.sharding.gather import before_use, offload_shards
+from fshard.sharding.gather import gather_mode, offload_shards
 from fshard.sharding.primitives import Scatter
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, local_tensor, with_local
 from fshard.transforms._common import is_differentiating, named_after, set_context_var
-from fshard.transforms._microbatches import Weight, mask_grad, mask_nonfinite, scales, split
+from fshard.transforms._microbatches import Weight, scales, split
+from fshard.transforms._unreduced import MicrobatchMode, mask_nonfinite
 from fshard.transforms.grad import differentiable_leaves, gradients, mesh_of, zeros_like
 from fshard.utils.errors import FshardError
 
@@ -53,10 +54,11 @@ def accumulate(
             alive = None if weight is None else factor > 0
 
             def loss(*xs: Tensor) -> Any:
-                with set_context_var(before_use, None if alive is None else mask_grad(alive)):
-                    return f(structure.unflatten(sums.parameters(xs)), piece, *args, **kwargs)
+                mode.divert(zip((xs[i] for i in sums.deferred), xs[len(leaves) :], strict=True))
+                return f(structure.unflatten(map(with_local, leaves, xs)), piece, *args, **kwargs)
 
-            value, aux, grads = gradients(loss, sums.inputs(), has_aux, factor)
+            with set_context_var(gather_mode, mode := MicrobatchMode(alive)):
+                value, aux, grads = gradients(loss, sums.inputs(), has_aux, factor)
             sums.add(grads, alive)
             value = value.to(torch.promote_types(value.dtype, torch.float32))
             return mask_nonfinite(value, alive) * factor.to(value.dtype), aux
@@ -77,33 +79,27 @@ def accumulate(
 class _Sums:
     """The running sums of one call's gradients, in the stored dtype.
 
-    To reduce once, each sharded leaf is given a tap: an input of the global shape that takes the
+    To reduce once, each sharded leaf is given a sink: an input of the global shape that takes the
     gradient of its gathered tensor. What does not come through a gather is reduced as it comes.
     """
 
     def __init__(self, leaves: Sequence[Any], *, once: bool, count: int) -> None:
         self._leaves, self._count = leaves, count
         self.in_place = not is_differentiating() and not is_traced(list(map(local_tensor, leaves)))
-        # A tap would hide the parameters from an outer derivative.
-        tapped = once and self.in_place
-        self._tapped = [i for i, x in enumerate(leaves) if tapped and isinstance(x, Sharded)]
+        # A sink would hide the parameters from an outer derivative.
+        defers = once and self.in_place
+        self.deferred = [i for i, x in enumerate(leaves) if defers and isinstance(x, Sharded)]
         self._used: set[int] = set()
         self._totals: dict[int, Tensor] = {}
         if recorder.get() is not None and self.in_place:
             # A recorded microbatch is repeated, so its sums must exist before the first.
-            self._totals = {i: self._zeros(i) for i in range(len(leaves) + len(self._tapped))}
+            self._totals = {i: self._zeros(i) for i in range(len(leaves) + len(self.deferred))}
 
     def inputs(self) -> list[Tensor]:
         return [
             *map(local_tensor, self._leaves),
-            *(self._full(i, ()).expand(self._leaves[i].shape) for i in self._tapped),
+            *(self._full(i, ()).expand(self._leaves[i].shape) for i in self.deferred),
         ]
-
-    def parameters(self, xs: Sequence[Tensor]) -> list[Any]:
-        found = list(map(with_local, self._leaves, xs))
-        for i, tap in zip(self._tapped, xs[len(found) :], strict=True):
-            found[i] = Sharded(xs[i], self._leaves[i].layout, tap)
-        return found
 
     def add(self, grads: Sequence[Tensor | None], alive: Tensor | None) -> None:
         for i, grad in enumerate(grads):
@@ -123,14 +119,14 @@ class _Sums:
     def means(self) -> list[Any]:
         totals = {i: self._totals[i] for i in self._used}
         # Eagerly, ranks may have used different leaves. A recording is the same on all.
-        taps = {
+        sinks = {
             i: self._totals[j] if j in self._used else self._zeros(j)
-            for j, i in enumerate(self._tapped, len(self._leaves))
+            for j, i in enumerate(self.deferred, len(self._leaves))
             if j in self._used or recorder.get() is None
         }
-        layouts = [self._leaves[i].layout for i in taps]
-        parts = offload_shards(layouts, apply(Scatter, layouts, list(taps.values())))
-        for i, part in zip(taps, parts, strict=True):
+        layouts = [self._leaves[i].layout for i in sinks]
+        parts = offload_shards(layouts, apply(Scatter, layouts, list(sinks.values())))
+        for i, part in zip(sinks, parts, strict=True):
             totals[i] = totals[i].add_(part.local_tensor) if i in totals else part.local_tensor
         return [
             with_local(x, self._divided(totals[i])) if i in totals else zeros_like(x)
@@ -146,7 +142,7 @@ class _Sums:
     def _zeros(self, i: int) -> Tensor:
         if i < len(self._leaves):
             return local_tensor(zeros_like(self._leaves[i]))
-        i = self._tapped[i - len(self._leaves)]
+        i = self.deferred[i - len(self._leaves)]
         return self._full(i, self._leaves[i].shape)
 
     def _full(self, i: int, shape: Sequence[int]) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fshard.sharding import pytree
+from fshard.sharding.gather import gather_mode
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, is_array
+from fshard.sharding.sharded import is_array
 from fshard.transforms._common import named_after, positions
 from fshard.utils.errors import FshardError
 
@@ -36,11 +37,9 @@ def cast(
     def convert(path: str, x: Any) -> Any:
         if not is_array(x) or not x.dtype.is_floating_point or (keep is not None and keep(path)):
             return x
-        return (
-            x.to(dtype)
-            if isinstance(x, Tensor)
-            else Sharded(x.local_tensor.to(dtype), x.layout, x.tap)
-        )
+        if isinstance(x, Tensor):
+            return x.to(dtype)
+        return gather_mode.get().converted(x, x.local_tensor.to(dtype), x.layout)
 
     def convert_all(tree: Tree) -> Tree:
         leaves, structure = pytree.flatten(tree)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fshard.core.trace_state import recorder
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_inexact, link
-from fshard.sharding.gather import gather_leaves, is_sharded
+from fshard.sharding.gather import gather_mode, is_sharded
 from fshard.sharding.sharded import Sharded, is_array, local_tensor, with_local
 from fshard.transforms._common import map_arguments, named_after
 from fshard.utils import torch_compat
@@ -31,7 +31,7 @@ def fsdp(f: Callable[..., R]) -> Callable[..., R]:
 
         def gather(leaves: Sequence[Sharded]) -> list[Tensor]:
             _check_on_device(leaves)
-            fulls, links = gather_leaves(leaves)
+            fulls, links = gather_mode.get().gather(leaves)
             tokens.extend(links)
             gathered.extend(zip(leaves, fulls, map(torch_compat.version, fulls), strict=True))
             return fulls

@@ -13,10 +13,11 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
+from fshard.core.comm_op import Fingerprint
 from fshard.core.mesh import Mesh, World
 from fshard.core.trace_state import recorder
 from fshard.distributed import transport
-from fshard.distributed.consistency import Fingerprint, agree, digest, report_failure
+from fshard.distributed.consistency import agree, digest, report_failure
 from fshard.distributed.eager import REMEDY
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.passes.pipeline import run_passes
@@ -111,7 +112,7 @@ class Jitted(Generic[P, R]):
         origins = hash(tuple([layout.tree_id for layout in arguments.layouts]))
         trees = ("the identity of the sharded arguments", f"{origins:x}")
         for world in planned.worlds:
-            begun = transport.progress(world)
+            begun = transport.progress(world.full_mesh)
             known = digest([begun, trees, ("the plan", planned.digest.hex())])
             agree(
                 world.full_mesh,

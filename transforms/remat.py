@@ -18,6 +18,7 @@ from fshard.core.mesh import Mesh
 from fshard.core.trace_state import recorder
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_inexact, is_tracked, is_transformed
+from fshard.sharding.gather import gather_mode
 from fshard.sharding.sharded import Sharded, is_array, local_tensor, with_local
 from fshard.transforms._common import graph_nodes, map_arguments, named_after
 from fshard.transforms._remat_replay import Replay
@@ -70,7 +71,7 @@ def _of_tensors(f: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., 
 
     def at(*xs: Tensor) -> Any:
         a, k = unused.pop() if unused else _copy_around_tensors(snapshot)
-        a, k = map_arguments(a, k, is_array, lambda old: map(_keeping_tap, old, xs))
+        a, k = map_arguments(a, k, is_array, lambda old: map(_replaced, old, xs))
         return f(*a, **k)
 
     return at
@@ -84,8 +85,8 @@ def _copy_around_tensors(value: Any) -> Any:
         return value
 
 
-def _keeping_tap(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
-    return Sharded(x, like.layout, like.tap) if isinstance(like, Sharded) else x
+def _replaced(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
+    return gather_mode.get().converted(like, x, like.layout) if isinstance(like, Sharded) else x
 
 
 def _is_output(x: object) -> bool:

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint.manifest import Array, Placement, Value
-from fshard.checkpoint.safetensors_io import raw
+from fshard.core.comm_op import Fingerprint
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh, members
 from fshard.core.trace_state import recorder
 from fshard.distributed.connect import live_meshes, make_mesh
 from fshard.distributed.consistency import (
     SAME_CALLS,
-    Fingerprint,
     agree,
     all_gather_json,
     all_or_none,
@@ -27,6 +26,7 @@ from fshard.sharding.gather import is_sharded
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, is_array, local_tensor
 from fshard.utils.errors import FshardError, dtype_name, leaf
+from fshard.utils.tensors import raw
 
 Named = Sequence[tuple[str, Any]]
 

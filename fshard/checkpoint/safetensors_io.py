@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint.atomic_io import damaged, parse_json, reading
-from fshard.distributed.transport.p2p import as_bytes
 from fshard.utils.errors import FshardError, dtype_name, leaf
+from fshard.utils.tensors import raw
 
 CODES = {
     torch.bool: "BOOL",
@@ -45,11 +45,6 @@ MAX_DIMS = 64
 MAX_ELEMENTS = 2**48
 _METADATA = "__metadata__"
 _PAGE, _CHUNK = 4096, 2**20
-
-
-def raw(x: Tensor) -> memoryview:
-    """The bytes of `x` in row-major order, on the host."""
-    return as_bytes(x.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy().data
 
 
 def storable(x: Tensor) -> Tensor:

@@ -28,13 +28,14 @@ from fshard.checkpoint.metadata import (
     named_leaves,
     resolve_mesh,
 )
-from fshard.checkpoint.safetensors_io import make_header, raw, storable
+from fshard.checkpoint.safetensors_io import make_header, storable
 from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
 from fshard.distributed.consistency import all_gather_json, all_or_none
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import is_array, local_tensor
 from fshard.utils.errors import FshardError
+from fshard.utils.tensors import raw
 
 _OURS = re.compile(f"{manifest.DATA_NAME}({TEMPORARY})?|{re.escape(manifest.NAME)}{TEMPORARY}")
 

@@ -10,12 +10,15 @@ import torch
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh
 from fshard.core.trace_state import TensorMeta
-from fshard.distributed.consistency import Fingerprint
 from fshard.utils.errors import dtype_name, leaf
 
 Kind = Literal[
     "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "ppermute", "fetch", "store"
 ]
+
+Fingerprint = tuple[str, str] | tuple[str, str, int]
+"""A subject, and what this rank holds true of it. With a third member, which tells the lines of a
+submesh apart, only ranks on one line need hold the same."""
 
 _MIB = 2**20
 CPU_BUCKET_BYTES = 4 * _MIB

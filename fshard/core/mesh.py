@@ -1,62 +1,23 @@
 """Named axes over the ranks of a job."""
 
-import itertools
 import math
-import os
-from collections.abc import Callable, Mapping
-from datetime import timedelta
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from fshard.distributed.links import SocketLink
-from fshard.distributed.shm.arena import Arena
-from fshard.distributed.shm.pipes import PipeChannel
 from fshard.utils.errors import FshardError
 
 Axes = tuple[tuple[str, int], ...]
 
 
-class ShmPeers(NamedTuple):
-    """What joins ranks on one host: the memory of each, and pipes for small messages."""
-
-    arenas: list[Arena]
-    channel: PipeChannel
-
-
 class World:
-    """What the submeshes of one mesh share: the grid of ranks and their connections.
-
-    `links` lead to a few other ranks, for agreement. `groups` carry data, and are keyed by their
-    members and type of device. `shm` carry it faster, where there are any. An abstract job
-    has none of these.
-    """
+    """The grid that a mesh shares with its submeshes. An abstract one has no processes."""
 
     def __init__(self, axes: Axes, rank: int, device: torch.device, *, abstract: bool) -> None:
-        self.axes = axes
-        self.rank = rank
+        self.axes, self.rank, self.device, self.abstract = axes, rank, device, abstract
         self.size = math.prod(size for _, size in axes)
-        self.process = os.getpid()
-        self.device = device
-        self.abstract = abstract
-        self.timeout = timedelta(minutes=10)
-        self.links: dict[int, SocketLink] = {}
-        self.groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
-        self.shm: ShmPeers | None = None
-        self.begun = 0
-        """How many collectives this rank has begun. If one was cut short, no rank has the same."""
-        self.unfinished: Callable[[], Any] | None = None
-        """Gives the outcome of the round of agreement that this rank has begun and not ended."""
-        self.lost: tuple[int, bool] | None = None
-        """The rank that a round of agreement missed, and whether it was only late."""
-        self.serials = itertools.count(1)
         self._meshes: dict[frozenset[str], Mesh] = {}
-
-    def move_to(self, device: torch.device) -> None:
-        """Changes the device, before any mesh has been handed out."""
-        self.device = device
-        self._meshes.clear()
 
     def mesh(self, names: frozenset[str]) -> "Mesh":
         if names not in self._meshes:
@@ -68,7 +29,7 @@ class World:
         return self.mesh(frozenset(name for name, _ in self.axes))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Connections cannot leave their process, but a pickled shard still knows its place.
+        # In another process it has no connections, but a pickled shard still knows its place.
         return _detached_job, (self.axes, self.rank, self.device)
 
 

@@ -14,6 +14,7 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from fshard.core.mesh import Axes, Mesh, World, checked_axes
 from fshard.distributed import control_plane, cpu_tuning
+from fshard.distributed.connections import by_world, connections
 from fshard.distributed.consistency import agree
 from fshard.distributed.devices import proposed_device, settled_device
 from fshard.distributed.launchers import Task, current_task
@@ -60,9 +61,9 @@ def join(
         raise FshardError(f"timeout is {timeout!r}. Pass a positive number of seconds.")
     world = World(fitted_axes(axes, task.size), task.rank, proposed_device(device), abstract=False)
     if timeout is not None:
-        world.timeout = timedelta(seconds=timeout)
+        connections(world.full_mesh).timeout = timedelta(seconds=timeout)
     if world.size > 1:
-        _connect(world, store, insist=device is not None)
+        world = _connected(world.full_mesh, store, insist=device is not None)
     if world.device.type == "cpu":
         cpu_tuning.tune_malloc()
     else:
@@ -88,13 +89,13 @@ def _end_gloo_threads() -> None:
 
     Dropping a group joins its threads. After an error they may be stuck, and are left.
     """
-    for world in (mesh.world for mesh in live_meshes()):
-        if world.size > 1 and world.process == os.getpid() and not hasattr(sys, "last_value"):
-            for group in world.groups.values():
+    for net in map(connections, live_meshes()):
+        if net.process == os.getpid() and not hasattr(sys, "last_value"):
+            for group in net.groups.values():
                 if dist.get_backend(group) == "gloo":
                     dist.destroy_process_group(group)
-            world.links.clear()
-            world.groups.clear()
+            net.links.clear()
+            net.groups.clear()
 
 
 def fitted_axes(axes: Mapping[str, int] | None, size: int) -> Axes:
@@ -108,16 +109,17 @@ def fitted_axes(axes: Mapping[str, int] | None, size: int) -> Axes:
     return found
 
 
-def _connect(world: World, store: Any, *, insist: bool) -> None:
-    serial, timeout = store.add(f"fshard/meshes/{world.rank}", 1), world.timeout
+def _connected(mesh: Mesh, store: Any, *, insist: bool) -> World:
+    """The world of `mesh`, linked up, on the device that its ranks settle on."""
+    net = connections(mesh)
+    serial, timeout = store.add(f"fshard/meshes/{net.rank}", 1), net.timeout
     if not dist.is_initialized():  # New processes take different times to start.
-        world.timeout = max(timeout, store.timeout)
+        net.timeout = max(timeout, store.timeout)
     with cpu_tuning.sched_batch():
-        control_plane.connect(world, PrefixStore(f"fshard/links/{serial}", store))
-    fingerprints = [("the mesh", f"{dict(world.axes)} on {world.device.type}")]
-    agree(world.full_mesh, fingerprints, "Pass the same arguments to make_mesh on every rank.")
-    world.timeout = timeout
-    if world.device.type == "cuda":
-        world.move_to(settled_device(world.full_mesh, insist=insist))
-    if world.device.type == "cpu":
-        world.shm = find_shm_peers(world.full_mesh)
+        control_plane.connect(net, PrefixStore(f"fshard/links/{serial}", store))
+    claim = "the mesh", f"{dict(mesh.axes)} on {mesh.device.type}"
+    agree(mesh, [claim], "Pass the same arguments to make_mesh on every rank.")
+    device = settled_device(mesh, insist=insist) if mesh.device.type == "cuda" else mesh.device
+    net.timeout, net.shm = timeout, find_shm_peers(mesh) if device.type == "cpu" else None
+    by_world[world := World(mesh.axes, mesh.rank, device, abstract=False)] = net
+    return world

@@ -11,13 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-from fshard.core.mesh import Mesh, World
+from fshard.core.comm_op import Fingerprint
+from fshard.core.mesh import Mesh
 from fshard.distributed import control_plane
+from fshard.distributed.connections import connections
 from fshard.utils.errors import FshardError, PeerError
-
-Fingerprint = tuple[str, str] | tuple[str, str, int]
-"""A subject, and what this rank holds true of it. With a third member, which tells the lines of a
-submesh apart, only ranks on one line need hold the same."""
 
 SAME_CALLS = "Make the same calls on every rank."
 _FAILED, _ENDED = "failed", "ended"
@@ -36,7 +34,7 @@ def agree(
 
     `known` stands in for their digest: it must be equal on two ranks only if the fingerprints are.
     """
-    reports = _compare(mesh.world, fingerprints, known)
+    reports = _compare(mesh, fingerprints, known)
     if reports is not None:
         _check_reports(reports, remedy)
 
@@ -52,7 +50,7 @@ def report_failure(mesh: Mesh, error: BaseException) -> None:
     """Takes the place of `agree` on a rank that has failed, so that the others raise its error."""
     text = str(error) if isinstance(error, FshardError) else f"{type(error).__name__}: {error}"
     if not isinstance(error, PeerError) and not mesh.world.abstract:
-        _compare(mesh.world, [(_FAILED, text)], None)
+        _compare(mesh, [(_FAILED, text)], None)
 
 
 @contextlib.contextmanager
@@ -69,24 +67,24 @@ def all_or_none(mesh: Mesh, what: str) -> Iterator[None]:
 def announce_end(mesh: Mesh) -> None:
     """Waits for all ranks to finish, however long they take, and tells any that is waiting in a
     collective that this one will never come. A mesh that has lost a rank is left as it is."""
-    world = mesh.world
-    patience, world.timeout = world.timeout, timedelta(days=365)
+    net = connections(mesh)
+    patience, net.timeout = net.timeout, timedelta(days=365)
     try:
         with contextlib.suppress(PeerError):
-            while _compare(world, [(_ENDED, "")], None) is not None:
+            while _compare(mesh, [(_ENDED, "")], None) is not None:
                 pass
     finally:
-        world.timeout = patience
+        net.timeout = patience
 
 
 def all_gather_json(mesh: Mesh, value: Any) -> list[Any]:
     """Each rank's JSON `value`, for every rank of the job. Call it just after they agree."""
-    return control_plane.all_gather_json(mesh.world, value)
+    return control_plane.all_gather_json(connections(mesh), value)
 
 
 def on_any_rank(mesh: Mesh, what: str, flag: bool) -> bool:
     """Whether `flag` is set on some rank. While all hold the same, this costs one agreement."""
-    reports = _compare(mesh.world, [(what, str(flag))], None)
+    reports = _compare(mesh, [(what, str(flag))], None)
     if reports is None:
         return flag
     _check_reports(
@@ -95,22 +93,16 @@ def on_any_rank(mesh: Mesh, what: str, flag: bool) -> bool:
     return [[what, "True"]] in reports
 
 
-def _compare(
-    world: World, fingerprints: Iterable[Fingerprint], known: bytes | None
-) -> list[Any] | None:
-    if world.abstract:
+def _compare(mesh: Mesh, claims: Iterable[Fingerprint], known: bytes | None) -> list[Any] | None:
+    if mesh.world.abstract:
         raise FshardError(
-            f"{world.full_mesh} has no processes: it is abstract, or came from another process. "
-            "Use jit(f).plan(...) to plan on it, and make_mesh or launch to run."
+            f"{mesh.world.full_mesh} has no processes: it is abstract, or came from another "
+            "process. Use jit(f).plan(...) to plan on it, and make_mesh or launch to run."
         )
-    if world.size == 1:
+    if mesh.world.size == 1:
         return None
-    mine = known or digest(fingerprints := list(fingerprints))
-    return (
-        None
-        if control_plane.unanimous(world, mine)
-        else control_plane.all_gather_json(world, list(fingerprints))
-    )
+    alike = control_plane.unanimous(connections(mesh), known or digest(claims := list(claims)))
+    return None if alike else all_gather_json(mesh, list(claims))
 
 
 def _failure(reports: list[Any]) -> str | None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Generic, NoReturn, TypeVar
 
-from fshard.core.mesh import World
+from fshard.distributed.connections import Connections
 from fshard.distributed.links import Incoming, Link, PipeLink, SocketLink, parent_and_children
 from fshard.utils.errors import PeerError
 
@@ -23,93 +23,93 @@ _MIXED = 0
 """The outcome of a vote in which ranks differ. A rank's own vote is odd."""
 
 
-def connect(world: World, store: Any) -> None:
+def connect(net: Connections, store: Any) -> None:
     """Links this rank to its neighbours. No other mesh may use the keys of `store`."""
-    parent, children = parent_and_children(world.rank, world.size)
+    parent, children = parent_and_children(net.rank, net.size)
     for peer in (*children, parent):
-        with translate_peer_errors(world, peer):
-            world.links[peer] = SocketLink(store, world.rank, peer, world.timeout)
+        with translate_peer_errors(net, peer):
+            net.links[peer] = SocketLink(store, net.rank, peer, net.timeout)
 
 
-def unanimous(world: World, digest: bytes) -> bool:
+def unanimous(net: Connections, digest: bytes) -> bool:
     """Whether all ranks hold the same `digest`, going by 62 of its bits.
 
     The others count a vote even if an interrupt kept us from it, so that one is counted first. If
     it failed, they are waiting to `all_gather_json`.
     """
     mine = int.from_bytes(digest[:8]) >> 1 | 1
-    outcome = _finish(world)
+    outcome = _finish(net)
     if outcome not in (mine, _MIXED):
-        world.unfinished = _Vote(world, _quickest_links(world), mine).finish
-        outcome = _finish(world)
+        net.unfinished = _Vote(net, _quickest_links(net), mine).finish
+        outcome = _finish(net)
     return bool(outcome == mine)
 
 
-def all_gather_json(world: World, value: Any) -> list[Any]:
+def all_gather_json(net: Connections, value: Any) -> list[Any]:
     """Each rank's JSON `value`. Ranks that hold equal values get the same object."""
-    if world.size == 1:
+    if net.size == 1:
         return [json.loads(json.dumps(value))]
-    _finish(world)
-    world.unfinished = _Gathering(world, world.links, {json.dumps(value): {world.rank}}).finish
+    _finish(net)
+    net.unfinished = _Gathering(net, net.links, {json.dumps(value): {net.rank}}).finish
     values = {}
-    for text, ranks in _finish(world).items():
+    for text, ranks in _finish(net).items():
         values.update(dict.fromkeys(ranks, json.loads(text)))
-    return [values[rank] for rank in range(world.size)]
+    return [values[rank] for rank in range(net.size)]
 
 
 @contextlib.contextmanager
-def translate_peer_errors(world: World, peer: int | None) -> Iterator[None]:
+def translate_peer_errors(net: Connections, peer: int | None) -> Iterator[None]:
     """Turns a backend's failure to reach `peer` into an error that names it."""
     try:
         yield
     except (RuntimeError, OSError) as error:
-        raise _peer_error(world, peer, _is_timeout(error)) from error
+        raise _peer_error(net, peer, _is_timeout(error)) from error
 
 
 def _is_timeout(error: Exception) -> bool:
     return "timed out" in str(error).lower() or "timeout" in str(error).lower()
 
 
-def _peer_error(world: World, peer: int | None, late: bool) -> PeerError:
+def _peer_error(net: Connections, peer: int | None, late: bool) -> PeerError:
     who = "Another rank" if peer is None else f"Rank {peer}"
     if late:
         return PeerError(
-            f"{who} did not arrive within the timeout of {world.timeout.total_seconds():g} "
-            f"seconds (rank {world.rank} was waiting). Make the same calls on every rank, or "
+            f"{who} did not arrive within the timeout of {net.timeout.total_seconds():g} "
+            f"seconds (rank {net.rank} was waiting). Make the same calls on every rank, or "
             "pass make_mesh a longer timeout. This mesh can no longer be used."
         )
     return PeerError(
-        f"{who} has ended or lost its connection (rank {world.rank} was waiting). "
+        f"{who} has ended or lost its connection (rank {net.rank} was waiting). "
         "Look at its output for the cause, then restart the job."
     )
 
 
-def _quickest_links(world: World) -> Mapping[int, Link]:
-    if world.shm is None:
-        return world.links
-    return {peer: PipeLink(world.shm.channel, peer, world.timeout) for peer in world.links}
+def _quickest_links(net: Connections) -> Mapping[int, Link]:
+    if net.shm is None:
+        return net.links
+    return {peer: PipeLink(net.shm[1], peer, net.timeout) for peer in net.links}
 
 
-def _finish(world: World) -> Any:
+def _finish(net: Connections) -> Any:
     """The outcome of the round that this rank is in, if it is in one."""
-    if world.lost is not None:
-        raise _peer_error(world, *world.lost)
-    outcome = None if world.unfinished is None else world.unfinished()
-    world.unfinished = None
+    if net.lost is not None:
+        raise _peer_error(net, *net.lost)
+    outcome = None if net.unfinished is None else net.unfinished()
+    net.unfinished = None
     return outcome
 
 
 class _Round(Generic[T]):
     """Merges one value from each rank. A negative number on a link names a lost rank."""
 
-    def __init__(self, world: World, links: Mapping[int, Link], mine: T) -> None:
-        self._world, self._links, self._mine = world, links, mine
+    def __init__(self, net: Connections, links: Mapping[int, Link], mine: T) -> None:
+        self._net, self._links, self._mine = net, links, mine
         self._greetings: dict[int, Incoming] = {}
         self._answers: dict[int, Incoming] = {}
         self._told: set[int] = set()
         for peer, link in links.items():
             try:
-                if world.size > 2:
+                if net.size > 2:
                     self._greetings[peer] = link.expect()
                 self._answers[peer] = link.expect()
             except RuntimeError as error:
@@ -130,12 +130,12 @@ class _Round(Generic[T]):
 
     def finish(self) -> T:
         """The merged value. After an interrupt, call it again."""
-        world, value = self._world, self._mine
-        parent, children = parent_and_children(world.rank, world.size)
+        net, value = self._net, self._mine
+        parent, children = parent_and_children(net.rank, net.size)
         for peer, greeting in self._greetings.items():
-            self._hear(peer, greeting, world.timeout)
+            self._hear(peer, greeting, net.timeout)
         # A neighbour that has greeted us reports a late rank within one timeout of its own.
-        patience = world.timeout * (2 if self._greetings else 1)
+        patience = net.timeout * (2 if self._greetings else 1)
         for sources, targets in ((children, [parent]), ([parent], children)):
             for peer in sources:
                 number = self._hear(peer, self._answers[peer], patience)
@@ -158,10 +158,10 @@ class _Round(Generic[T]):
         return number
 
     def _give_up(self, culprit: int, late: bool, cause: Exception | None) -> NoReturn:
-        self._world.lost = culprit, late
+        self._net.lost = culprit, late
         for link in self._links.values():
             link.send(~(2 * culprit + late))
-        raise _peer_error(self._world, culprit, late) from cause
+        raise _peer_error(self._net, culprit, late) from cause
 
 
 class _Vote(_Round[int]):
@@ -178,8 +178,8 @@ class _Vote(_Round[int]):
 class _Gathering(_Round[_Holders]):
     """Equal values travel once, so naming one odd rank among a thousand takes two texts."""
 
-    def __init__(self, world: World, links: Mapping[int, Link], mine: _Holders) -> None:
-        super().__init__(world, links, mine)
+    def __init__(self, net: Connections, links: Mapping[int, Link], mine: _Holders) -> None:
+        super().__init__(net, links, mine)
         self._bodies: dict[int, Any] = {}
 
     def merge(self, ours: _Holders, theirs: _Holders) -> _Holders:
@@ -187,14 +187,14 @@ class _Gathering(_Round[_Holders]):
 
     def send(self, peer: int, value: _Holders) -> None:
         body = json.dumps(value, default=list).encode()
-        self._world.links[peer].send(len(body))
-        self._world.links[peer].send_bytes(body)
+        self._net.links[peer].send(len(body))
+        self._net.links[peer].send_bytes(body)
 
     def receive(self, peer: int, number: int) -> _Holders:
         try:
             if peer not in self._bodies:
-                self._bodies[peer] = self._world.links[peer].expect_bytes(number)
-            body = self._bodies[peer](self._world.timeout)
+                self._bodies[peer] = self._net.links[peer].expect_bytes(number)
+            body = self._bodies[peer](self._net.timeout)
         except RuntimeError as error:
             self._give_up(peer, _is_timeout(error), error)
         return {text: set(ranks) for text, ranks in json.loads(body).items()}

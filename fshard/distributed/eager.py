@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fshard.core.comm_op import CommOp, buckets, default_bucket_bytes, merged
 from fshard.core.trace_state import recorder
-from fshard.distributed import transfers, transport
+from fshard.distributed import transport
 from fshard.distributed.consistency import agree
+from fshard.distributed.transport import transfers
 from fshard.utils import torch_compat
 
 REMEDY = "Every rank must run the same collectives, on the same leaves, in the same order."
@@ -30,7 +31,7 @@ def run_or_trace(comms: Sequence[CommOp | None], xs: Sequence[Tensor]) -> list[T
         fingerprints = [
             fingerprint for i, comm in ours for fingerprint in comm.fingerprints([xs[i]])
         ]
-        agree(world.full_mesh, [transport.progress(world), *fingerprints], REMEDY)
+        agree(world.full_mesh, [transport.progress(world.full_mesh), *fingerprints], REMEDY)
     # Results made in inference mode could never be trained on, nor checked for writes.
     with torch.inference_mode(False), torch.no_grad(), torch_compat.no_autocast():
         transport.connect(comm.mesh for _, comm in collectives)

@@ -1,28 +1,31 @@
 """The process groups that carry a mesh's data, each made when it is first needed."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
 from fshard.core.mesh import Mesh, coordinates
 from fshard.distributed import cpu_tuning
+from fshard.distributed.connections import connections
 from fshard.distributed.control_plane import translate_peer_errors
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 
-def process_group(mesh: Mesh, device: str | None = None) -> dist.ProcessGroup:
+def process_group(mesh: Mesh, device: str | None = None) -> Any:
     """The group of `mesh` for tensors on a type of `device`, which is by default its own.
 
     Making one takes every rank of the job, so the first call must come just after they agree.
     """
-    key = mesh.members, device or mesh.device.type
-    if key not in mesh.world.groups:
-        with translate_peer_errors(mesh.world, None), cpu_tuning.sched_batch():
-            mesh.world.groups[key] = _new_group(mesh, key[1])
-    return mesh.world.groups[key]
+    net, key = connections(mesh), (mesh.members, device or mesh.device.type)
+    if key not in net.groups:
+        with translate_peer_errors(net, None), cpu_tuning.sched_batch():
+            net.groups[key] = _new_group(mesh, key[1])
+    return net.groups[key]
 
 
-def _new_group(mesh: Mesh, device: str) -> dist.ProcessGroup:
+def _new_group(mesh: Mesh, device: str) -> Any:
     world, lines = mesh.world, dict[tuple[int, ...], list[int]]()
     for rank in range(world.size):
         others = (
@@ -31,10 +34,12 @@ def _new_group(mesh: Mesh, device: str) -> dist.ProcessGroup:
         lines.setdefault(tuple(others), []).append(rank)
     # torch needs every rank to create every group, in the same order.
     made = {
-        tuple(ranks): dist.new_group(ranks, timeout=world.timeout, backend=BACKENDS[device])
+        tuple(ranks): dist.new_group(
+            ranks, timeout=connections(mesh).timeout, backend=BACKENDS[device]
+        )
         for ranks in lines.values()
     }
-    group: dist.ProcessGroup = made[mesh.members]
+    group = made[mesh.members]
     if device == "cuda":  # NCCL needs all ranks in a group's first call. A ppermute may lack some.
         dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)
     return group

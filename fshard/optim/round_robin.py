@@ -30,7 +30,7 @@ def rounds(leaves: Sequence[Tensor | Sharded]) -> Iterator[list[int]]:
 def on_full_matrices(
     fn: Callable[[Tensor], Tensor], parts: Sequence[Tensor], like: Sequence[Tensor | Sharded]
 ) -> list[Tensor]:
-    """The shard of `fn(matrix)`, for each of the shards `parts` of one round, laid out as `like`."""
+    """The shard of `fn(matrix)` for each shard in `parts`, one round laid out as `like`."""
     leaves = [x for x in like if isinstance(x, Sharded)]
     if not leaves:
         return list(map(fn, parts))

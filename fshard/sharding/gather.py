@@ -1,10 +1,9 @@
 """Differentiable passages between `Sharded` values and plain tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fshard.core.layout import Layout, OffloadTarget
@@ -15,10 +14,24 @@ from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, is_array, local_tensor
 from fshard.utils.errors import FshardError, leaf
 
-before_use: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar(
-    "fshard.before_use", default=None
-)
-"""Applied to each gathered tensor, so that its adjoint sees gradients before they are reduced."""
+
+class GatherMode:
+    """How leaves are gathered. A transform that must see unreduced gradients sets a subclass."""
+
+    def gather(self, leaves: Sequence[Sharded]) -> tuple[list[Tensor], list[Tensor]]:
+        """The full tensors, and tokens through which backward reaches their reduction."""
+        if is_transformed():
+            for x in leaves:
+                x.layout.global_shape(x.local_tensor.shape)  # Raises if vmap took the split dim.
+        shards = [x.local_tensor for x in leaves]
+        return apply_with_tokens(Gather, [x.layout for x in leaves], shards)
+
+    def converted(self, x: Sharded, local: Tensor, layout: Layout) -> Sharded:
+        """The leaf that `x` becomes when its shard is cast or fetched."""
+        return Sharded(local, layout)
+
+
+gather_mode = ContextVar("fshard.gather_mode", default=GatherMode())  # noqa: B039 (it is stateless)
 
 
 def is_sharded(x: object) -> bool:
@@ -27,36 +40,7 @@ def is_sharded(x: object) -> bool:
 
 def gather(tree: Tree) -> Tree:
     """`tree` with each `Sharded` leaf as a full tensor on the device. Its adjoint is `scatter`."""
-    return pytree.replace(tree, is_sharded, lambda leaves: gather_leaves(fetch(leaves))[0])
-
-
-def gather_leaves(leaves: Sequence[Sharded]) -> tuple[list[Tensor], list[Tensor]]:
-    """The full tensors, and tokens through which backward reaches their reduction."""
-    taps = [x.tap for x in leaves]
-    if is_transformed():
-        taps = [None] * len(leaves)
-        for x in leaves:
-            x.layout.global_shape(x.local_tensor.shape)  # Raises if vmap has taken the split dim.
-    parts = [
-        x.local_tensor if t is None else x.local_tensor.detach()
-        for x, t in zip(leaves, taps, strict=True)
-    ]
-    fulls, tokens = apply_with_tokens(Gather, [x.layout for x in leaves], parts)
-    fulls = [x if t is None else _Tap.apply(x, t) for x, t in zip(fulls, taps, strict=True)]
-    adapt = before_use.get()
-    return fulls if adapt is None else list(map(adapt, fulls)), tokens
-
-
-class _Tap(torch.autograd.Function):
-    """`full`, with its gradient sent to `tap`."""
-
-    @staticmethod
-    def forward(ctx: Any, full: Tensor, tap: Tensor) -> Tensor:
-        return full.detach()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor]:
-        return None, cotangent
+    return pytree.replace(tree, is_sharded, lambda xs: gather_mode.get().gather(fetch(xs))[0])
 
 
 def scatter(tree: Tree, like: Tree) -> Tree:
@@ -121,11 +105,10 @@ def from_local(x: Tensor, like: Sharded) -> Sharded:
 
 
 def fetch(leaves: Sequence[Sharded]) -> list[Sharded]:
-    """Each leaf on its mesh's device. The adjoint sends gradients back to where it came from."""
+    """Each leaf on its mesh's device. The adjoint sends gradients back."""
     parts = _transfer("fetch", [x.layout for x in leaves], [x.local_tensor for x in leaves])
-    return [
-        Sharded(p, x.layout.offloaded_to(None), x.tap) for x, p in zip(leaves, parts, strict=True)
-    ]
+    layouts = [x.layout.offloaded_to(None) for x in leaves]
+    return list(map(gather_mode.get().converted, leaves, parts, layouts))
 
 
 def offload_shards(layouts: Sequence[Layout], parts: Sequence[Tensor]) -> list[Sharded]:

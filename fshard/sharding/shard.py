@@ -7,17 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fshard.core.comm_op import Fingerprint
 from fshard.core.layout import Layout, make_layout
 from fshard.core.mesh import Mesh
 from fshard.core.trace_state import recorder
-from fshard.distributed.consistency import Fingerprint, agree, report_failure
-from fshard.distributed.transport.p2p import as_bytes
+from fshard.distributed.connections import connections
+from fshard.distributed.consistency import agree, report_failure
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, dtype_name, leaf
+from fshard.utils.tensors import raw
 
 Rule = Callable[[str, Tensor], Mapping[str, int]]
 
@@ -62,7 +64,7 @@ def agreed_layouts(
         raise
     if not mesh.world.abstract:
         agree(mesh, fingerprints, "Build the same model, from the same seed, on every rank.")
-    tree_id = next(mesh.world.serials)
+    tree_id = next(connections(mesh).tree_ids)
     return [at and dataclasses.replace(at, tree_id=tree_id) for at in layouts]
 
 
@@ -111,8 +113,7 @@ def _contents(x: Tensor, layout: Layout) -> Fingerprint:
     subject = f"the checksum of the values of {leaf(layout.path)}"
     if layout.mesh.world.size == 1:
         return subject, "unneeded"
-    data = as_bytes(x.detach().cpu().resolve_conj().resolve_neg().contiguous())
-    return subject, f"{zlib.crc32(data.numpy().data):08x}"
+    return subject, f"{zlib.crc32(raw(x)):08x}"
 
 
 def _local_shard(x: Tensor, layout: Layout) -> Sharded:

@@ -26,16 +26,13 @@ class Sharded:
     the gradient of the mean over ranks. `local` converts to the convention of plain tensors.
     """
 
-    __slots__ = ("_local_tensor", "layout", "tap")
+    __slots__ = ("_local_tensor", "layout")
     _local_tensor: Tensor
     layout: Layout
-    tap: Tensor | None
-    """If set, takes the unreduced gradient of the gathered tensor, in place of the local shard."""
 
-    def __init__(self, local_tensor: Tensor, layout: Layout, tap: Tensor | None = None) -> None:
+    def __init__(self, local_tensor: Tensor, layout: Layout) -> None:
         _set_local_tensor(self, local_tensor)
         _set_layout(self, layout)
-        _set_tap(self, tap)
 
     @property
     def local_tensor(self) -> Tensor:
@@ -81,9 +78,7 @@ class Sharded:
 
 
 # Quicker than `object.__setattr__`, and a jit call makes a Sharded for every result.
-_set_local_tensor, _set_layout, _set_tap = (
-    vars(Sharded)[name].__set__ for name in Sharded.__slots__
-)
+_set_local_tensor, _set_layout = (vars(Sharded)[name].__set__ for name in Sharded.__slots__)
 
 
 def is_array(x: object) -> bool:

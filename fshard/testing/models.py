@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fshard.core.comm_op import Fingerprint
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import Fingerprint, agree, all_or_none
+from fshard.distributed.consistency import agree, all_or_none
 from fshard.distributed.groups import process_group
 from fshard.sharding.pytree import Tree
 from fshard.testing.batches import moved

@@ -17,7 +17,7 @@ from fshard.core.comm_op import CommOp
 from fshard.core.layout import make_layout
 from fshard.distributed import consistency, links, transport
 from fshard.distributed.transport import c10d, packing
-from fshard.distributed.transport.p2p import Work
+from fshard.distributed.transport.base import Work
 
 from support.oracle import planned, refused
 from support.pool import on, run

@@ -15,9 +15,10 @@ import torch
 import fshard
 from fshard.core.trace_state import effect
 from fshard.distributed import launch
+from fshard.distributed.connections import connections
 from fshard.distributed.shm import arena, discovery
 from fshard.distributed.shm.pipes import PipeChannel, Topic
-from fshard.distributed.transport import p2p, shared_memory
+from fshard.distributed.transport import base, exchange, shared_memory
 from fshard.plan.runtime import executor
 
 from support.oracle import autograd, batches, close, layer, mlp, over, randn, refused
@@ -34,7 +35,7 @@ def test_the_bits_are_those_of_sockets(mesh, dtype):
         return fshard.gather([sharded, fshard.scatter(tree(1 + mesh.rank), sharded)])
 
     sharded = fshard.shard(tree(0), mesh)
-    with mock.patch.object(p2p, "_post", side_effect=AssertionError("it used a socket")):
+    with mock.patch.object(exchange, "_post", side_effect=AssertionError("it used a socket")):
         shared = both_ways()
     with mock.patch.object(shared_memory, "MOST_BYTES", -1):
         close(shared, both_ways(), 0)
@@ -52,13 +53,13 @@ OBSTACLES = {
 @pytest.mark.parametrize("obstacle", OBSTACLES)
 @on(4)
 def test_if_one_rank_cannot_share_memory_all_use_sockets(mesh, obstacle):
-    assert mesh.world.shm is not None
+    assert connections(mesh).shm is not None
     if mesh.rank == 1:
         with OBSTACLES[obstacle]():
             apart = fshard.make_mesh()
     else:
         apart = fshard.make_mesh()
-    assert apart.world.shm is None
+    assert connections(apart).shm is None
     close(fshard.shard(mlp(), apart), mlp(), 0)
 
 
@@ -180,7 +181,7 @@ def test_ranks_that_were_interrupted_never_pair_off_the_wrong_messages(mesh, whe
     step = fshard.jit(fshard.gather, schedule=fshard.Schedule(prefetch=0, bucket_bytes=0))
     if where == "between two starts":
         early = mock.patch.object(executor, "run", interrupt)
-        late = mock.patch.object(p2p.Work, "wait", interrupt)
+        late = mock.patch.object(base.Work, "wait", interrupt)
     else:
         early = mock.patch.object(shared_memory, "_write", interrupt)
         late = mock.patch.object(PipeChannel, "trade", after_sending)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import fshard
 from fshard.distributed import eager, groups
-from fshard.distributed.transport import p2p
+from fshard.distributed.transport import base
 from fshard.plan.passes import pipeline
 from fshard.utils import torch_compat
 
@@ -25,7 +25,7 @@ def without_stream_waits():
     return mock.patch.object(streams.default, "wait_event", lambda event: None)
 
 
-def unawaited(mesh, works):
+def unawaited(mesh, works, buffers):
     """Lets the messages pass, so that the other rank goes on, but shows no result."""
     for _, work in works:
         work.work.wait()
@@ -33,7 +33,7 @@ def unawaited(mesh, works):
 
 REMOVALS = {
     "nothing": contextlib.nullcontext,
-    "the wait for a collective": lambda: mock.patch.object(p2p, "await_works", unawaited),
+    "the wait for a collective": lambda: mock.patch.object(base, "await_works", unawaited),
     "the wait for a side stream": without_stream_waits,
     "the host's wait": lambda: mock.patch.object(pipeline, "defer_host_work", lambda p: p),
 }

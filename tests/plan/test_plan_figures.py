@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fshard
 from fshard.cli import llama
 from fshard.distributed import transport
-from fshard.distributed.transport import p2p, shared_memory
+from fshard.distributed.transport import exchange
 from fshard.plan.report import timeline
 from fshard.sharding import pytree
 from fshard.sharding.sharded import stored
@@ -45,7 +45,7 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
     step = fshard.jit(work, schedule=fshard.Schedule(bucket_bytes=1024))
     arguments = fshard.shard(llama.init(CONFIG, 0), mesh), torch.randint(37, (2, 5))
     plan, seen = step.plan(*arguments), []
-    start, post, all_reduce = transport.start, p2p._post, dist.all_reduce
+    start, post, all_reduce = transport.start, exchange._post, dist.all_reduce
 
     def starting(move, xs):
         entry = {"kind": move.kind, "sent": 0, "whole": sum(x.nbytes for x in xs)}
@@ -58,7 +58,7 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
                 entry["whole"] = sum(x.nbytes for x in results)
             return results
 
-        return p2p.Work(finish)
+        return base.Work(finish)
 
     def posting(mesh, incoming, outgoing):
         seen[-1]["sent"] += sum(x.nbytes for _, x in outgoing)
@@ -72,7 +72,7 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
     with (
         over_sockets(),
         mock.patch.object(transport, "start", starting),
-        mock.patch.object(p2p, "_post", posting),
+        mock.patch.object(exchange, "_post", posting),
         mock.patch.object(dist, "all_reduce", reducing),
     ):
         step(*arguments)

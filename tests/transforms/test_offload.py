@@ -9,7 +9,7 @@ import torch
 
 import fshard
 from fshard import optim
-from fshard.distributed import transfers
+from fshard.distributed.transport import transfers
 
 from support.oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, refused
 from support.pool import on, on_both

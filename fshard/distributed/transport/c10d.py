@@ -1,4 +1,4 @@
-"""Collectives by the backend's own kernels, which is best on NCCL.
+"""The transport by the backend's own collectives: best on NCCL, and for any all-reduce.
 
 They need equal shards, so a bucket is packed into one row for each rank, in padded slots. The
 host's work is a few strided copies for each tensor, whatever the number of ranks.
@@ -15,8 +15,9 @@ from torch import Tensor
 from fshard.core.comm_op import CommOp
 from fshard.core.summation import summable
 from fshard.distributed.groups import process_group
-from fshard.distributed.transport.p2p import Work, as_bytes, waiting
+from fshard.distributed.transport.base import Work, waiting
 from fshard.distributed.transport.packing import filled, matching_views, slot_shape
+from fshard.utils.tensors import as_bytes
 
 # torch 2.13 renamed both.
 _ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -30,18 +31,25 @@ FEW_RANKS = 8
 Shapes = Sequence[Sequence[int]]
 
 
-def carries(comm: CommOp) -> bool:
+def carries(comm: CommOp, operands: Sequence[Any]) -> bool:
     least = FEW_RANKS if comm.kind == "all_to_all" else 1
-    return comm.mesh.device.type != "cpu" and comm.mesh.size > least and comm.kind in KINDS
+    on_gpus = comm.mesh.device.type != "cpu" and comm.mesh.size > least
+    return comm.kind == "all_reduce" or (on_gpus and comm.kind in _KINDS)
 
 
-def wire_dtype(comm: CommOp) -> torch.dtype:
+def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
+    return _KINDS[comm.kind](comm, xs)
+
+
+def sent_dtype(comm: CommOp) -> torch.dtype:
     """NCCL adds in the dtype that it sends, so a reduction is widened first."""
-    return summable(comm.dtype) if comm.kind == "reduce_scatter" else comm.dtype
+    return summable(comm.dtype) if comm.kind in ("reduce_scatter", "all_reduce") else comm.dtype
 
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
-    fulls, dtype = comm.global_shapes(operands), wire_dtype(comm)
+    fulls, dtype = comm.global_shapes(operands), sent_dtype(comm)
+    if comm.kind == "all_reduce":
+        return sum(math.prod(x.shape) for x in operands) * dtype.itemsize
     if _is_in_order(comm, fulls) and dtype == comm.dtype:
         return 0
     rows = comm.mesh.size * _width(_slot_shapes(comm, fulls), dtype) * dtype.itemsize
@@ -78,7 +86,7 @@ def _views(comm: CommOp, fulls: Sequence[Tensor], rows: Tensor) -> list[tuple[Te
 
 def _packed(comm: CommOp, xs: Sequence[Tensor]) -> Tensor:
     """The rows of the full tensors `xs`."""
-    ranks, dtype, shapes = comm.mesh.size, wire_dtype(comm), [x.shape for x in xs]
+    ranks, dtype, shapes = comm.mesh.size, sent_dtype(comm), [x.shape for x in xs]
     if _is_in_order(comm, shapes) and xs[0].is_contiguous():
         return xs[0].to(dtype).resolve_conj().resolve_neg().view(ranks, xs[0].numel() // ranks)
     rows = xs[0].new_empty((ranks, _width(_slot_shapes(comm, shapes), dtype)), dtype=dtype)
@@ -144,4 +152,18 @@ def _all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     return arrived.then(lambda: results if in_order else _unpack(comm, boxes, results))
 
 
-KINDS = {"all_gather": _all_gather, "reduce_scatter": _reduce_scatter, "all_to_all": _all_to_all}
+def _all_reduce(comm: CommOp, xs: Sequence[Tensor]) -> Work:
+    mesh = comm.mesh
+    flat = torch.cat([x.reshape(-1) for x in xs]).to(summable(comm.dtype))
+    works = []
+    if mesh.size > 1 and flat.numel():
+        works = [(None, dist.all_reduce(flat, group=process_group(mesh), async_op=True))]
+
+    def total() -> list[Tensor]:
+        pieces = (flat.div_(mesh.size) if comm.mean else flat).split([x.numel() for x in xs])
+        return [p.view(x.shape).to(comm.dtype, copy=True) for p, x in zip(pieces, xs, strict=True)]
+
+    return waiting(mesh, works).then(total)
+
+
+_KINDS = {f.__name__[1:]: f for f in (_all_gather, _reduce_scatter, _all_reduce, _all_to_all)}

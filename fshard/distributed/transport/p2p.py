@@ -1,132 +1,129 @@
-"""Asynchronous point-to-point exchange of lists of tensors."""
+"""The transport that sends each rank's shard straight to each other rank.
 
-from collections.abc import Callable, Mapping, Sequence
+Gloo's own all-gather and reduce-scatter go through full-size temporaries, and the latter sends
+twice the bytes that it needs to.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from fshard.core.comm_op import CommOp
 from fshard.core.mesh import Mesh
-from fshard.distributed.control_plane import translate_peer_errors
-from fshard.distributed.groups import process_group
+from fshard.core.summation import summable
+from fshard.distributed.transport import exchange
+from fshard.distributed.transport.base import Work
+from fshard.distributed.transport.exchange import ByPeer
 from fshard.utils import torch_compat
 
-DIRECT_BYTES = 256 * 2**10
-"""A tensor this large travels alone, uncopied. Smaller ones cost less to pack than to send."""
+Lend = Callable[[Mesh, ByPeer, ByPeer, Callable[[ByPeer], object]], Work]
+"""An exchange that needs no buffers to receive into, as `shared_memory.send` is."""
 
 
-ByPeer = Mapping[int, Sequence[Tensor]]
+def carries(comm: CommOp, operands: Sequence[Any]) -> bool:
+    return comm.kind != "all_reduce"
 
 
-class Work:
-    """Work in flight. It keeps the work's buffers alive; `wait` ends it and gives the results."""
-
-    def __init__(self, finish: Callable[[], list[Tensor]]) -> None:
-        self._finish = [finish]
-
-    @staticmethod
-    def ready(results: list[Tensor]) -> "Work":
-        return Work(lambda: results)
-
-    def wait(self) -> list[Tensor]:
-        return self._finish.pop()()
-
-    def drain(self) -> None:
-        """Ends the work, unless that has been done."""
-        if self._finish:
-            self.wait()
-
-    def then(self, finish: Callable[[], list[Tensor]]) -> "Work":
-        def both() -> list[Tensor]:
-            self.wait()
-            return finish()
-
-        return Work(both)
+def start(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None = None) -> Work:
+    xs = [x if x.dtype == comm.dtype else x.to(comm.dtype) for x in xs]
+    if comm.kind in ("all_gather", "reduce_scatter"):
+        return (_all_gather if comm.kind == "all_gather" else _reduce_scatter)(comm, xs, lend)
+    return (_all_to_all if comm.kind == "all_to_all" else _ppermute)(comm, xs)
 
 
-def waiting(
-    mesh: Mesh, works: Sequence[tuple[int | None, Any]], buffers: Sequence[Tensor] = ()
-) -> Work:
-    """The backend's `works`, each with the rank of `mesh` that it depends on, if just one.
-
-    `buffers` are their buffers, which NCCL's stream uses without the allocator's knowledge.
-    """
-
-    def finish(alive: Sequence[Tensor] = buffers) -> list[Tensor]:
-        await_works(mesh, works)
-        return []
-
-    return Work(finish)
-
-
-def await_works(mesh: Mesh, works: Sequence[tuple[int | None, Any]]) -> None:
-    # Given a timeout, NCCL would block the host. Without, it only orders the streams.
-    timeout = [mesh.world.timeout] if mesh.device.type == "cpu" else []
-    for peer, work in works:
-        with translate_peer_errors(mesh.world, None if peer is None else mesh.members[peer]):
-            work.wait(*timeout)
+def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
+    ranks, sizes = comm.mesh.size, comm.sizes(operands)
+    if ranks == 1:
+        return 0
+    casts = sum(n // ranks for n, x in zip(sizes, operands, strict=True) if x.dtype != comm.dtype)
+    small = [n for n in sizes if n // ranks < exchange.DIRECT_BYTES]
+    copies = sum(small) if len(small) > 1 else 0
+    if comm.kind == "all_gather":
+        return casts + copies
+    if comm.kind != "reduce_scatter":
+        return 2 * copies * (ranks - 1) // ranks
+    # The other peers' terms, and the wide sum of narrow ones with one widened term.
+    wide = summable(comm.dtype)
+    parts = ranks - 2 + (0 if wide == comm.dtype else 2 * wide.itemsize // comm.dtype.itemsize)
+    return (sum(sizes) * parts + 2 * copies * (ranks - 1)) // ranks
 
 
-def exchange(mesh: Mesh, sends: ByPeer, boxes: ByPeer) -> Work:
-    """Sends `sends[peer]` to each peer, and fills `boxes[peer]` with what it sends back.
-
-    All tensors have one dtype, and may be strided. Each box has the size of what is sent into it.
-    """
-    unpack: list[tuple[Tensor, Sequence[Tensor]]] = []
-    incoming, outgoing, packed = [], [], {}
-    for peer, tensors in boxes.items():
-        for members in _messages(tensors):
-            buffer = members[0]
-            if len(members) > 1 or not buffer.is_contiguous():
-                buffer = buffer.new_empty(sum(x.numel() for x in members))
-                unpack.append((buffer, members))
-            incoming.append((peer, buffer))
-    for peer, tensors in sends.items():
-        if id(tensors) not in packed:
-            packed[id(tensors)] = [_pack(members) for members in _messages(tensors)]
-        outgoing += [(peer, buffer) for buffer in packed[id(tensors)]]
-
-    def finish() -> list[Tensor]:
-        outgoing.clear()
-        for buffer, members in unpack:
-            pieces = buffer.split_with_sizes([x.numel() for x in members])
-            shaped = [piece.view(x.shape) for piece, x in zip(pieces, members, strict=True)]
-            torch_compat.foreach_copy_(members, shaped)
-        return []
-
-    return waiting(mesh, _post(mesh, incoming, outgoing)).then(finish)
+def _parts(comm: CommOp, fulls: Sequence[Tensor]) -> dict[int, Sequence[Tensor]]:
+    """For each rank, views of what it holds of each full tensor."""
+    ranks = comm.mesh.size
+    columns = [
+        x.chunk(ranks, at.placements[0][1])
+        if at.is_even
+        else [at.local_view(x, i) for i in range(ranks)]
+        for at, x in zip(comm.layouts, fulls, strict=True)
+    ]
+    return dict(enumerate(zip(*columns, strict=True)))
 
 
-def _messages(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    small = [x for x in tensors if 0 < x.nbytes < DIRECT_BYTES]
-    return [[x] for x in tensors if x.nbytes >= DIRECT_BYTES] + ([small] if small else [])
+def _all_gather(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Work:
+    mesh = comm.mesh
+    fulls = [x.new_empty(shape) for x, shape in zip(xs, comm.global_shapes(xs), strict=True)]
+    parts = _parts(comm, fulls)
+    own = parts.pop(mesh.rank)
+
+    def place(arrivals: ByPeer) -> None:
+        for peer, tensors in arrivals.items():
+            torch_compat.foreach_copy_(parts[peer], tensors)
+
+    sends = dict.fromkeys(parts, xs)
+    arrived = lend(mesh, sends, parts, place) if lend else exchange.exchange(mesh, sends, parts)
+    torch_compat.foreach_copy_(own, xs)
+    return arrived.then(lambda: fulls)
 
 
-def _pack(members: Sequence[Tensor]) -> Tensor:
-    if len(members) == 1:
-        return members[0].resolve_conj().resolve_neg().contiguous()
-    return torch.cat([x.reshape(-1) for x in members])
+def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Work:
+    mesh, parts = comm.mesh, _parts(comm, xs)
+    own = parts.pop(mesh.rank)
+    if not parts:
+        return Work.ready([x.clone(memory_format=torch.contiguous_format) for x in own])
+    results = [x.new_empty(x.shape) for x in own]
+
+    def total(arrivals: ByPeer) -> list[Tensor]:
+        first, *others = arrivals.values()
+        wide = summable(comm.dtype)
+        if narrow := wide != comm.dtype:
+            sums = [x.to(wide) for x in first]
+            for terms in (own, *others):
+                for out, x in zip(sums, terms, strict=True):
+                    out.add_(x.to(wide))
+        else:
+            sums = results
+            for theirs, ours, out in zip(first, own, sums, strict=True):
+                torch.add(theirs, ours, out=out)
+            for terms in others:
+                torch_compat.foreach_add_(sums, terms)
+        if comm.mean:
+            torch_compat.foreach_div_(sums, mesh.size)
+        if narrow:
+            torch_compat.foreach_copy_(results, sums)
+        return results
+
+    if lend:
+        return lend(mesh, parts, dict.fromkeys(parts, own), total).then(lambda: results)
+    receives = {
+        peer: [x.new_empty(x.shape) for x in own] if i else results for i, peer in enumerate(parts)
+    }
+    return exchange.exchange(mesh, parts, receives).then(lambda: total(receives))
 
 
-def as_bytes(x: Tensor) -> Tensor:
-    """The bytes of a contiguous tensor. Backends refuse some dtypes, but all carry these."""
-    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+def _all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
+    mesh, results = comm.mesh, [x.new_empty(x.shape) for x in xs]
+    sends, receives = _parts(comm, xs), _parts(comm, results)
+    torch_compat.foreach_copy_(receives.pop(mesh.rank), sends.pop(mesh.rank))
+    return exchange.exchange(mesh, sends, receives).then(lambda: results)
 
 
-def _post(
-    mesh: Mesh, incoming: Sequence[tuple[int, Tensor]], outgoing: Sequence[tuple[int, Tensor]]
-) -> list[tuple[int | None, Any]]:
-    if mesh.device.type == "cuda":  # NCCL deadlocks unless sends and receives form one batch.
-        batch = [
-            dist.P2POp(act, as_bytes(x), mesh.members[peer], process_group(mesh))
-            for act, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
-            for peer, x in messages
-        ]
-        return [(None, work) for work in dist.batch_isend_irecv(batch)] if batch else []
-    works: list[tuple[int | None, Any]] = []
-    for act, messages in (("recv", incoming), ("send", outgoing)):
-        for peer, x in messages:
-            with translate_peer_errors(mesh.world, mesh.members[peer]):
-                works.append((peer, getattr(process_group(mesh), act)([as_bytes(x)], peer, 0)))
-    return works
+def _ppermute(comm: CommOp, xs: Sequence[Tensor]) -> Work:
+    mesh, results = comm.mesh, [x.new_zeros(x.shape) for x in xs]
+    sends = {to: xs for source, to in comm.pairs if source == mesh.rank}
+    receives = {source: results for source, to in comm.pairs if to == mesh.rank}
+    if mesh.rank in sends:
+        torch_compat.foreach_copy_(receives.pop(mesh.rank), sends.pop(mesh.rank))
+    return exchange.exchange(mesh, sends, receives).then(lambda: results)

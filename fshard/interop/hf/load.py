@@ -12,8 +12,9 @@ from fshard.checkpoint.atomic_io import StrPath, reading
 from fshard.checkpoint.materialize import copier, filled
 from fshard.checkpoint.metadata import resolve_mesh
 from fshard.checkpoint.safetensors_io import Stored
+from fshard.core.comm_op import Fingerprint
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import Fingerprint, agree, all_or_none
+from fshard.distributed.consistency import agree, all_or_none
 from fshard.interop.hf import hub
 from fshard.interop.hf.key_matching import inside, match_tensors
 from fshard.interop.hf.lora import COPIED, with_adapters

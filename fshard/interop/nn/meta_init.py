@@ -12,8 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fshard.checkpoint.materialize import copier, filled
 from fshard.checkpoint.metadata import contents
+from fshard.core.comm_op import Fingerprint
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import Fingerprint, agree, all_or_none, digest
+from fshard.distributed.consistency import agree, all_or_none, digest
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
 from fshard.sharding.shard import Rule, agreed_layouts

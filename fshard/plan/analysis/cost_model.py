@@ -105,4 +105,4 @@ def sent_bytes(comm: CommOp, operands: Sequence[Value]) -> int:
         count -= count // ranks
     elif comm.kind == "ppermute":
         count *= any(source == comm.mesh.rank != to for source, to in comm.pairs)
-    return count * (c10d.wire_dtype(comm) if c10d.carries(comm) else comm.dtype).itemsize
+    return count * (c10d.sent_dtype(comm) if c10d.carries(comm, operands) else comm.dtype).itemsize

@@ -7,7 +7,7 @@ the device needs a result or the program ends.
 
 from dataclasses import dataclass, field
 
-from fshard.distributed import transfers
+from fshard.distributed.transport import transfers
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fshard.core.comm_op import Fingerprint
 from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import Fingerprint
 from fshard.plan.analysis import cost_model
 from fshard.plan.analysis.memory import Usage, usage
 from fshard.plan.ir import branches

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fshard.core.comm_op import CommOp
-from fshard.distributed import transfers, transport
+from fshard.distributed import transport
 from fshard.distributed.consistency import agree
 from fshard.distributed.eager import REMEDY
-from fshard.distributed.transport.p2p import Work
+from fshard.distributed.transport import transfers
+from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Start, Wait

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fshard.core.comm_op import CommOp
 from fshard.distributed import host_memory
-from fshard.distributed.transport.p2p import Work
+from fshard.distributed.transport.base import Work
 
 STAGED_BYTES = 256 * 2**20
 """How much may pass through pinned memory, on its way to or from disk, before the host settles."""

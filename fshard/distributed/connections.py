@@ -1,0 +1,39 @@
+"""The state that a process keeps for each world: its connections, and how far it has come."""
+
+import itertools
+import os
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from fshard.core.mesh import Mesh, World
+from fshard.distributed.links import SocketLink
+from fshard.distributed.shm.arena import Arena
+from fshard.distributed.shm.pipes import PipeChannel
+
+
+class Connections:
+    def __init__(self, world: World) -> None:
+        self.rank, self.size, self.process = world.rank, world.size, os.getpid()
+        self.timeout = timedelta(minutes=10)
+        self.links: dict[int, SocketLink] = {}
+        """To a few other ranks, for agreement."""
+        self.groups: dict[tuple[tuple[int, ...], str], Any] = {}
+        """The process groups that carry data, by their members and type of device."""
+        self.shm: tuple[list[Arena], PipeChannel] | None = None
+        """Each rank's shared memory and the pipes to it, if all are CPU ranks of one host."""
+        self.begun = 0
+        """How many collectives this rank has begun. If one was cut short, no rank has the same."""
+        self.unfinished: Callable[[], Any] | None = None
+        """Gives the outcome of the round of agreement that this rank has begun and not ended."""
+        self.lost: tuple[int, bool] | None = None
+        """The rank that a round of agreement missed, and whether it was only late."""
+        self.tree_ids = itertools.count(1)
+
+
+by_world: "weakref.WeakKeyDictionary[World, Connections]" = weakref.WeakKeyDictionary()
+
+
+def connections(mesh: Mesh) -> Connections:
+    return by_world.get(mesh.world) or by_world.setdefault(mesh.world, Connections(mesh.world))
