@@ -27,6 +27,8 @@ from fshard.transforms.offload import offload, to_disk, to_host
 from fshard.transforms.remat import remat
 from fshard.utils.errors import FshardError
 
+__version__ = "0.1.0"
+
 __all__ = [
     "FshardError",
     "Mesh",

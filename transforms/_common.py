@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
+from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -120,5 +121,4 @@ def graph_nodes(start: Iterable[Any], stop: Iterable[Any] = ()) -> Iterator[Any]
 
 def _has_reentrant_checkpoint(loss: Tensor) -> bool:
     """Such a checkpoint refuses `autograd.grad`, and works only with `backward`."""
-    names = (type(node).__name__ for node in graph_nodes([loss.grad_fn]))
-    return "CheckpointFunctionBackward" in names
+    return any(isinstance(x, torch_compat.CheckpointNode) for x in graph_nodes([loss.grad_fn]))

@@ -118,7 +118,8 @@ def _rerun_in_backward(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
 def _check_closure(outputs: Sequence[Tensor], boundary: Sequence[Any]) -> None:
     layers = [layer for y in outputs for layer in torch_compat.layers(y) if layer.requires_grad]
     nodes = graph_nodes([layer.grad_fn for layer in layers], boundary)
-    if any(layer.is_leaf for layer in layers) or any(hasattr(n, "variable") for n in nodes):
+    reaches_leaf = any(isinstance(node, torch_compat.AccumulateGrad) for node in nodes)
+    if reaches_leaf or any(layer.is_leaf for layer in layers):
         raise FshardError(
             "The function given to remat closes over a tensor that is being differentiated, and "
             "under torch.func it would get no gradient. Pass it in as an argument."

@@ -102,7 +102,7 @@ def default_bucket_bytes(sized: Iterable[tuple[CommOp, int]]) -> int:
     leaves: dict[object, int] = {}
     ranks = 0
     for comm, size in sized:
-        if comm.mesh.device.type != "cpu" and not comm.is_plain:
+        if comm.mesh.device.type != "cpu" and not (comm.is_plain or comm.is_transfer):
             name = comm.layouts[0].path, comm.layouts[0].tree_id
             leaves[name], ranks = min(size, leaves.get(name, size)), max(ranks, comm.mesh.size)
     if not ranks:

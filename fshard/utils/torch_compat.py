@@ -8,7 +8,7 @@ import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -16,21 +16,29 @@ from torch import Tensor
 
 from fshard.utils.errors import FshardError
 
+OpOverload = torch._ops.OpOverload
+
 NAMES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "CheckpointNode": "torch.utils.checkpoint:CheckpointFunction._backward_cls",
+    "AccumulateGrad": "torch._C._functions:AccumulateGrad",
     "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "DataDependentGuard": "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode",
     "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
     "DynamicOutputShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "FlatParamHandle": "torch.distributed.fsdp._flat_param:FlatParamHandle",
+    "FSDPParamGroup": "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
     "SYMPY_INTERP": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TransformType": "torch._C._functorch:TransformType",
+    "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "compiling_flag": "torch.compiler:_is_compiling_flag",
+    "compiled_call": "torch.nn:Module._compiled_call_impl",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "dual_level": "torch.autograd.forward_ad:_current_level",
     "engine_run_backward": "torch.autograd:_engine_run_backward",
@@ -45,6 +53,8 @@ NAMES = {
     "hybrid_without_reshard": "torch.distributed.fsdp:ShardingStrategy._HYBRID_SHARD_ZERO2",
     "interpreter_stack": "torch._C._functorch:get_interpreter_stack",
     "is_wrapped": "torch._C._functorch:is_functorch_wrapped_tensor",
+    "jacfwd": "torch._functorch.eager_transforms:jacfwd",
+    "jacrev": "torch._functorch.eager_transforms:jacrev",
     "no_autocast": "torch._C:_DisableAutocast",
     "no_dispatch_modes": "torch._C:_DisableTorchDispatch",
     "no_transforms": "torch._C:_DisableFuncTorch",
@@ -65,10 +75,14 @@ def lookup(name: str) -> Any:
     try:
         return pkgutil.resolve_name(NAMES[name])
     except (ImportError, AttributeError) as error:
-        raise FshardError(
-            f"This feature needs {NAMES[name].replace(':', '.')}, which torch {torch.__version__} "
-            "does not have. Install a torch version that fshard's README lists as tested."
-        ) from error
+        raise _gone(NAMES[name].replace(":", ".")) from error
+
+
+def _gone(what: str) -> FshardError:
+    return FshardError(
+        f"This feature needs {what}, which torch {torch.__version__} does not have. Install a "
+        "torch version that fshard's README lists as tested."
+    )
 
 
 def __getattr__(name: str) -> Any:
@@ -130,8 +144,21 @@ def building_jacobian_basis() -> bool:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code.co_filename.endswith("_pytree.py"):
         frame = frame.f_back
-    caller = frame.f_code.co_qualname if frame else ""
-    return caller == "jacfwd.<locals>.wrapper_fn" or ".compute_jacobian_" in caller
+    return frame is not None and frame.f_code in _basis_builders()
+
+
+@functools.cache
+def _basis_builders() -> set[CodeType]:
+    def within(code: CodeType) -> Iterator[CodeType]:
+        for inner in (x for x in code.co_consts if isinstance(x, CodeType)):
+            yield from (inner, *within(inner))
+
+    found: set[CodeType] = set()
+    for owner, prefix in ((_self.jacfwd, "wrapper_fn"), (_self.jacrev, "compute_jacobian_")):
+        if not (some := [x for x in within(owner.__code__) if x.co_name.startswith(prefix)]):
+            raise _gone(f"{prefix} in torch.func.{owner.__name__}")
+        found.update(some)
+    return found
 
 
 @contextlib.contextmanager
@@ -183,15 +210,21 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers, module._modules
 
 
+def compiled_call_name() -> str:
+    """The attribute in which `Module.compile` keeps a bound method."""
+    _self.compiled_call  # noqa: B018 (raises our error if the name has gone)
+    return "_compiled_call_impl"
+
+
 def running_fsdp_unit() -> Any:
     """The module for which one of torch's FSDPs is communicating, if any. Neither has an API."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
             for owner in map(frame.f_locals.get, ("self", "handle")):
-                if type(owner).__name__ == "FSDPParamGroup":
+                if isinstance(owner, _self.FSDPParamGroup):
                     return vars(owner)["modules"][0]
-                if type(owner).__name__ == "FlatParamHandle":
+                if isinstance(owner, _self.FlatParamHandle):
                     return vars(owner)["_fully_sharded_module"]
         frame = frame.f_back
     return None

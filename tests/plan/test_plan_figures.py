@@ -16,10 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import fshard
 from fshard.cli import llama
 from fshard.distributed import transport
-from fshard.distributed.transport import exchange
+from fshard.distributed.transport import base, exchange, shared_memory
 from fshard.plan.report import timeline
 from fshard.sharding import pytree
-from fshard.sharding.sharded import stored
+from fshard.sharding.sharded import local_tensor as stored
 
 from support.pool import on
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
+from fshard.cli.arguments import positive
 from fshard.cli.diff.models import BUILT_IN, Data, subject
 from fshard.cli.diff.search import AXES, USUAL_AXES, Settings, draw, matrix, shrink
 from fshard.core.mesh import Mesh
@@ -31,12 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(make_model, loss, batches)",
     )
     add("--peer", nargs="+", choices=PEERS, default=["fsdp2"], help="default: fsdp2")
-    add("--ranks", type=_positive, default=2, help="processes (default: 2)")
-    add("--replicas", type=_positive, default=1, help="copies of the shards, for a hybrid mesh")
+    add("--ranks", type=positive, default=2, help="processes (default: 2)")
+    add("--replicas", type=positive, default=1, help="copies of the shards, for a hybrid mesh")
     add("--device", choices=("cpu", "cuda"), help="default: a GPU for each rank, if there is one")
-    add("--steps", type=_positive, default=Data.steps, help="random batches (default: 3)")
-    add("--rows", type=_positive, default=Data.rows, help="in each rank's batch (default: 4)")
-    add("--width", type=_positive, default=7, help="of a built-in model (default: 7)")
+    add("--steps", type=positive, default=Data.steps, help="random batches (default: 3)")
+    add("--rows", type=positive, default=Data.rows, help="in each rank's batch (default: 4)")
+    add("--width", type=positive, default=7, help="of a built-in model (default: 7)")
     add("--seed", type=int, default=0, help="for weights, data and the search")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"run the product of options along some of: {', '.join(AXES)}; or all "
         f"(default: the first {len(USUAL_AXES)})",
     )
-    add("--search", type=_positive, metavar="N", help="try N random models and sets of options")
+    add("--search", type=positive, metavar="N", help="try N random models and sets of options")
 
     add = parser.add_argument_group("options of both sides").add_argument
     switch = argparse.BooleanOptionalAction
@@ -146,9 +147,3 @@ def _settings(options: argparse.Namespace) -> Settings:
     names = [field.name for field in dataclasses.fields(Options) if field.name != "seed"]
     given = {name: x for name in names if (x := getattr(options, name, None)) is not None}
     return given | ({"dtype": getattr(torch, given["dtype"])} if "dtype" in given else {})
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
-    return int(text)

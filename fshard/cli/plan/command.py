@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 import json
 import math
-import re
 from pathlib import Path
 from typing import Any
 
+from fshard.cli.arguments import positive, size_in_bytes
 from fshard.cli.plan import fit, models
 from fshard.cli.plan.fit import Choice
 from fshard.cli.plan.step import PRECISIONS, Workload
@@ -29,39 +29,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add("--model", str, None, "a Hugging Face name, folder or config file (default: built-in)")
     add("--hardware", str.lower, None, "plan for hosts of eight such GPUs", choices=list(GPUS))
-    add("--ranks", _count, 8, "ranks in all")
-    add("--replicas", _count, 1, "groups of ranks that each hold a full copy: hybrid sharding")
-    add("--batch", _count, 1, "sequences per rank")
-    add("--length", _count, 2048, "tokens per sequence")
+    add("--ranks", positive, 8, "ranks in all")
+    add("--replicas", positive, 1, "groups of ranks that each hold a full copy: hybrid sharding")
+    add("--batch", positive, 1, "sequences per rank")
+    add("--length", positive, 2048, "tokens per sequence")
     add("--precision", str, "bf16", "of computation; shards are fp32", choices=PRECISIONS)
     parser.add_argument("--remat", action="store_true", help="recompute each block in backward")
-    add("--prefetch", _bytes, "1", "buckets gathered ahead", metavar="N")
+    add("--prefetch", size_in_bytes, "1", "buckets gathered ahead", metavar="N")
     add(
-        "--bucket-bytes", _bytes, None, "the most that small tensors are grouped into, such as 4MiB"
+        "--bucket-bytes",
+        size_in_bytes,
+        None,
+        "the most that small tensors are grouped into, such as 4MiB",
     )
-    add("--keep-bytes", _bytes, "0", "gathered weights kept for backward, or inf")
-    add("--memory", _bytes, None, "choose --keep-bytes and --remat to fit in this, such as 80GB")
+    add("--keep-bytes", size_in_bytes, "0", "gathered weights kept for backward, or inf")
+    add(
+        "--memory",
+        size_in_bytes,
+        None,
+        "choose --keep-bytes and --remat to fit in this, such as 80GB",
+    )
     add("--flops", float, None, "for the estimate: FLOP per second of one rank")
-    add("--bandwidth", _bytes, None, "for the estimate: bytes that one rank sends per second")
+    add(
+        "--bandwidth", size_in_bytes, None, "for the estimate: bytes that one rank sends per second"
+    )
     add("--latency", float, None, "for the estimate: seconds per collective")
     parser.add_argument("--schedule", action="store_true", help="list every collective")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add("--svg", Path, None, "write a picture of the plan", metavar="FILE")
-
-
-def _count(word: str) -> int:
-    if not word.isdecimal() or not int(word):
-        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
-    return int(word)
-
-
-def _bytes(word: str) -> float:
-    found = re.fullmatch(r"(inf|\d+\.?\d*(?:e\d\d?)?) *(?:([kmgt])(i?))?b?", word.strip().lower())
-    if not found:
-        raise argparse.ArgumentTypeError(f"{word!r} is not a size such as 4096, 80GB, 4MiB or inf")
-    number, prefix, binary = found.groups()
-    amount = float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
-    return int(amount) if prefix and math.isfinite(amount) else float(amount)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fshard.cli import llama
-from fshard.interop.hf.hub import library
+from fshard.interop.hf import compat
+from fshard.interop.hf.compat import library
 from fshard.interop.nn.functional import from_module
 from fshard.sharding.pytree import Tree
 from fshard.utils.errors import FshardError
@@ -38,7 +39,7 @@ def built_in(config: llama.Config) -> Model:
 
 def _hugging_face(name: str) -> Model:
     module = _weightless(name).train().requires_grad_()
-    listed = getattr(module, "_no_split_modules", None) or ()
+    listed = compat.of(module, "block_names") or ()
     blocks = {type(part) for part in module.modules() if type(part).__name__ in listed}
     plain, params, _, buffers = from_module(module)
     recomputing = from_module(module, remat=blocks)[0]

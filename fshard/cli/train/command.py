@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 import fshard
+from fshard.cli.arguments import number
 from fshard.cli.train.config import Settings, flag
 from fshard.cli.train.loop import train
 from fshard.cli.train.progress import erase_bar
@@ -36,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
         return add
 
-    count: dict[str, Any] = {"type": _number(int, 1), "metavar": "N"}
-    whole: dict[str, Any] = {"type": _number(int, 0), "metavar": "N"}
-    real: dict[str, Any] = {"type": _number(float, 0), "metavar": "X"}
+    count: dict[str, Any] = {"type": number(int, 1), "metavar": "N"}
+    whole: dict[str, Any] = {"type": number(int, 0), "metavar": "N"}
+    real: dict[str, Any] = {"type": number(float, 0), "metavar": "X"}
     file: dict[str, Any] = {"type": Path, "metavar": "FILE"}
     folder: dict[str, Any] = {"type": Path, "metavar": "DIR"}
 
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora", "train adapters only, of rank N (default: 8)", nargs="?", const=8, **count)
     for name, size in _DECODER.items():
         add(flag(name), f"of the built-in decoder (default: {size})", **count)
-    chance = _number(float, 0, below=1)
+    chance = number(float, 0, below=1)
     add(
         "--dropout",
         "in the model; with --lora, in the adapters",
@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = section("execution")
     add("--ranks", "local processes (default: one for each GPU; on the CPU, 2)", **count)
     add("--device", "(default: cuda, if each rank can have a GPU)", choices=("cpu", "cuda"))
-    seconds = {"type": _number(float, 1, below=1e9), "metavar": "SECONDS"}
+    seconds = {"type": number(float, 1, below=1e9), "metavar": "SECONDS"}
     add("--timeout", "how long a rank waits for another", default=600, **seconds)
     add("--precision", "of the computation", default="fp32", choices=("fp32", "bf16", "fp16"))
     add("--remat", "recompute each block in backward", action="store_true")
@@ -152,15 +152,3 @@ def _scratch(settings: Settings) -> Iterator[Path | None]:
         ) from error
     with scratch as name:
         yield Path(name)
-
-
-def _number(kind: type, least: int, *, below: float = math.inf) -> Callable[[str], Any]:
-    def parse(word: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= kind(word) < below:
-                return kind(word)
-        what = "a whole number" if kind is int else "a number"
-        limit = "" if below == math.inf else f" and less than {below}"
-        raise argparse.ArgumentTypeError(f"{word!r} is not {what}, {least} or more{limit}")
-
-    return parse

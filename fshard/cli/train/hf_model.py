@@ -13,7 +13,7 @@ from fshard import Mesh
 from fshard.cli.train.config import Settings
 from fshard.cli.train.model import LanguageModel, Logits
 from fshard.distributed.consistency import all_or_none
-from fshard.interop.hf import hub
+from fshard.interop.hf import compat, hub
 from fshard.sharding.pytree import Tree
 from fshard.utils.errors import FshardError
 
@@ -26,7 +26,7 @@ def pretrained(settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tre
         _check_causal_lm(name, config, settings.length)
         _set_dropout(name, config, settings)
         tokenizer = _tokenizer(name)
-        causal = hub.library("transformers").AutoModelForCausalLM
+        causal = compat.library("transformers").AutoModelForCausalLM
         shared = {"lora": _lora(settings), "model_class": causal}
     # What is trained is stored in float32. What is frozen need be no wider than it is used.
     dtype = torch.bfloat16 if settings.lora and settings.precision == "bf16" else torch.float32
@@ -59,7 +59,7 @@ def _logits(apply: Any, buffers: Tree) -> Logits:
 
 
 def _check_causal_lm(name: str, config: Any, length: int) -> None:
-    transformers = hub.library("transformers")
+    transformers = compat.library("transformers")
     # An encoder has a causal class too, but would see the tokens that it is asked to predict.
     encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     encoder = encoder and not getattr(config, "is_decoder", False)
@@ -90,7 +90,7 @@ def _set_dropout(name: str, config: Any, settings: Settings) -> None:
 def _lora(settings: Settings) -> Any:
     if not settings.lora:
         return None
-    return hub.library("peft").LoraConfig(
+    return compat.library("peft").LoraConfig(
         r=settings.lora,
         lora_alpha=2 * settings.lora,
         lora_dropout=settings.dropout,
@@ -100,7 +100,7 @@ def _lora(settings: Settings) -> Any:
 
 
 def _tokenizer(name: str) -> Any:
-    automatic = hub.library("transformers").AutoTokenizer
+    automatic = compat.library("transformers").AutoTokenizer
     remedy = "Save the model's tokenizer in its folder, with save_pretrained."
     try:
         tokenizer = automatic.from_pretrained(name, trust_remote_code=False)

@@ -15,7 +15,7 @@ from torch import Tensor
 from fshard.checkpoint.export import meta
 from fshard.checkpoint.materialize import copier
 from fshard.checkpoint.safetensors_io import Stored
-from fshard.interop.hf.hub import library
+from fshard.interop.hf import compat
 from fshard.utils.errors import FshardError, listing
 
 
@@ -63,24 +63,21 @@ Source = Stored | Converted
 
 
 def _rules(model: Any, *, legacy: bool) -> tuple[list[Any], list[Any]]:
-    loading = library("transformers.core_model_loading")
-    mapping = library("transformers.conversion_mapping")
-    rules = mapping.get_model_conversion_mapping(model, add_legacy=legacy)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    return renamings, [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    rules = compat.conversion_rules(model, add_legacy=legacy)
+    renamings = [rule for rule in rules if isinstance(rule, compat.Renaming)]
+    return renamings, [rule for rule in rules if isinstance(rule, compat.Converter)]
 
 
 def sources(model: Any, tensors: Mapping[str, Stored]) -> tuple[dict[str, Source], list[str]]:
     """Where the model's tensors come from, by their names in it, and the keys that it ignores."""
-    loading = library("transformers.core_model_loading")
     renamings, converters = _rules(model, legacy=True)
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     state, prefix = model.state_dict(), model.base_model_prefix
     found: dict[str, Source] = {}
     groups: dict[str, _Group] = {}
     unused = []
-    for key in sorted(tensors, key=loading.dot_natural_key):  # Expert 2 comes before expert 10.
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+    for key in sorted(tensors, key=compat.natural_order):  # Expert 2 comes before expert 10.
+        name, pattern = compat.rename_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:
             name, pattern = key, None
         if name not in state or (pattern is None and name in found):
@@ -98,14 +95,13 @@ def sources(model: Any, tensors: Mapping[str, Stored]) -> tuple[dict[str, Source
 
 def file_groups(model: Any, names: Iterable[str]) -> list[list[str]]:
     """The model's tensors, grouped so that `to_file` can take one group at a time."""
-    rename = library("transformers.core_model_loading").rename_source_key
     converters = [rule.reverse_transform() for rule in reversed(_rules(model, legacy=False)[1])]
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(rename(name, [], converters)[0], []).append(name)
+        groups.setdefault(compat.rename_key(name, [], converters)[0], []).append(name)
     return list(groups.values())
 
 
 def to_file(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Tensors of the model, as `save_pretrained` would write them."""
-    return dict(library("transformers.core_model_loading").revert_weight_conversion(model, tensors))
+    return dict(compat.revert_conversion(model, tensors))

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import importlib
 import os
 import re
 import warnings
@@ -15,22 +14,13 @@ from torch import nn
 
 from fshard.checkpoint.atomic_io import StrPath, damaged, read_json
 from fshard.checkpoint.safetensors_io import MAX_HEADER_BYTES, Stored, read_header
+from fshard.interop.hf import compat
+from fshard.interop.hf.compat import library
 from fshard.interop.nn.meta_init import meta_module, seeded
 from fshard.utils.errors import FshardError
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-
-
-def library(name: str) -> Any:
-    """A module of the `hf` extra."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise FshardError(
-            f"Hugging Face models need {name}, which cannot be imported ({error}). "
-            "In a clone of fshard, run: pip install '.[hf]'"
-        ) from error
 
 
 def folder_with(name: StrPath, patterns: Sequence[str], revision: str | None) -> Path:
@@ -127,7 +117,8 @@ def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise FshardError(f"dtype is {dtype!r}. Pass a floating one, such as torch.float32.")
     cls = model_class or _named_class(config)
-    make = getattr(cls, "from_config", None) or getattr(cls, "_from_config", None)
+    is_model = isinstance(cls, type) and issubclass(cls, library("transformers").PreTrainedModel)
+    make = compat.of(cls, "from_config") if is_model else getattr(cls, "from_config", None)
     if make is None:
         raise FshardError(
             f"model_class is {cls!r}. Pass a class such as transformers.AutoModelForCausalLM."
@@ -141,7 +132,7 @@ def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
             f"{_first_line(error)} Pass a model_class that fits it."
         ) from error
     # Some models keep a few weights wide whatever the dtype, as transformers' own loader does.
-    for pattern, wide in model._get_dtype_plan(dtype).items():
+    for pattern, wide in compat.of(model, "dtype_plan")(dtype).items():
         for name, x in (*model.named_parameters(), *model.named_buffers()):
             if x.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
                 x.data = x.data.to(wide)

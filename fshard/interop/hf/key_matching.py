@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fshard.checkpoint.materialize import Fill, copier
 from fshard.checkpoint.safetensors_io import Stored
-from fshard.interop.hf import hub
+from fshard.interop.hf import compat, hub
 from fshard.interop.hf.conversion import Source, sources
 from fshard.interop.nn.meta_init import is_unset, seeded, unset
 from fshard.utils.errors import FshardError, listing
@@ -35,13 +35,14 @@ def match_tensors(
         hub.untie(model, [name for name in others if not _equal(found[first], found[name])])
     state = model.state_dict()
     # Initialising swaps tensors in, and comes after adapters have been added to `model`.
-    bare = copy.deepcopy(model) if new or model._keys_to_ignore_on_load_missing else None
+    optional_keys = compat.of(model, "optional_keys") or ()
+    bare = copy.deepcopy(model) if new or optional_keys else None
     weights = dict(model.named_parameters())
     fills: dict[str, Fill] = {}
     missing, misshapen = [], []
     for name, names in hub.aliases(model).items():
         source = next((found[other] for other in names if other in found), None)
-        optional = _matches(name, model._keys_to_ignore_on_load_missing or ())
+        optional = _matches(name, optional_keys)
         if name in new or (source is None and optional):
             if name in weights:  # A buffer has its constructor's value.
                 fills[name] = copier(functools.partial(_initial, bare, name, seed))
@@ -52,7 +53,7 @@ def match_tensors(
             misshapen.append(f"{name} as {source.shape} instead of {tuple(state[name].shape)}")
         else:
             fills[name] = source.fill
-    ignored = (*_STALE, *(model._keys_to_ignore_on_load_unexpected or ()))
+    ignored = (*_STALE, *(compat.of(model, "ignorable_keys") or ()))
     _report(model, missing, misshapen, [key for key in unused if not _matches(key, ignored)])
     return fills
 
@@ -109,7 +110,7 @@ def _initial(model: Any, name: str, seed: int) -> Tensor:
     """The value that the model's own scheme gives a parameter."""
     path = name.split(".")
     chain = [model.get_submodule(".".join(path[:n])) for n in range(len(path))]
-    base = hub.library("transformers").PreTrainedModel
+    base = compat.library("transformers").PreTrainedModel
     like, owner = model.get_parameter(name), chain[-1]
     value = nn.Parameter(unset(like), requires_grad=False)
     setattr(owner, path[-1], value)
@@ -118,7 +119,7 @@ def _initial(model: Any, name: str, seed: int) -> Tensor:
         with seeded(seed, name), torch.no_grad():
             for depth in range(len(chain), 0, -1):
                 scheme = next(m for m in reversed(chain[:depth]) if isinstance(m, base))
-                scheme._init_weights(chain[depth - 1])
+                compat.of(scheme, "init_weights")(chain[depth - 1])
     finally:
         setattr(owner, path[-1], like)
     if is_unset(value):

@@ -15,7 +15,7 @@ from fshard.checkpoint.safetensors_io import Stored
 from fshard.core.comm_op import Fingerprint
 from fshard.core.mesh import Mesh
 from fshard.distributed.consistency import agree, all_or_none
-from fshard.interop.hf import hub
+from fshard.interop.hf import compat, hub
 from fshard.interop.hf.key_matching import inside, match_tensors
 from fshard.interop.hf.lora import COPIED, with_adapters
 from fshard.interop.nn.functional import Apply, Tensors, from_module
@@ -93,8 +93,8 @@ def _first_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:
 
 
 def _layers(model: Any) -> list[type[nn.Module]]:
-    names = model._no_split_modules or ()
-    layer = hub.library("transformers.modeling_layers").GradientCheckpointingLayer
+    names = compat.of(model, "block_names") or ()
+    layer = compat.library("transformers.modeling_layers").GradientCheckpointingLayer
     classes = dict.fromkeys(type(part) for part in model.modules())
     found = [cls for cls in classes if issubclass(cls, layer)]
     found = found or [cls for cls in classes if cls.__name__ in names]

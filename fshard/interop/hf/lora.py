@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fshard.interop.hf.hub import library
+from fshard.interop.hf.compat import library
 from fshard.interop.nn.meta_init import is_unset, seeded
 from fshard.utils.errors import FshardError, listing
 

@@ -15,6 +15,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fshard.utils import torch_compat
+
 Memo = dict[int, Any]
 Recipe = Callable[[Memo], Any]
 
@@ -52,7 +54,7 @@ class ModuleTemplate:
     def _state(self, module: nn.Module) -> tuple[dict[str, Any], list[Any], list[Any]]:
         fixed, flat, recipes = {}, [], []
         for name, value in vars(module).items():
-            if name == "_compiled_call_impl":  # It is bound to the original.
+            if name == torch_compat.compiled_call_name():  # It is bound to the original.
                 continue
             if (recipe := self._recipe(value)) is not None:
                 recipes.append((name, recipe))

@@ -38,12 +38,10 @@ class KernelCost(NamedTuple):
 
 def work(op: Op) -> KernelCost:
     if isinstance(op.target, Start):  # Packing a bucket, or unpacking it.
-        return KernelCost(
-            nbytes=2 * transport.scratch_bytes(op.target.comm, op.reads), strided=True
-        )
+        return KernelCost(nbytes=2 * transport.scratch_bytes(op.comm, op.reads), strided=True)
     if isinstance(op.target, Wait) or op.base is not None or not (op.outs or op.writes):
         return KernelCost()
-    name = getattr(op.target, "__name__", "")
+    name = op.aten.__name__ if op.aten else ""
     given, read = sum(v.nbytes for v in (*op.outs, *op.written)), sum(v.nbytes for v in op.reads)
     read = min(read, given) if any(part in name for part in _LOOKUPS) else read
     count, attention = flops(op), name.startswith("_scaled_dot_product")
@@ -54,8 +52,8 @@ def work(op: Op) -> KernelCost:
 
 
 def _is_strided(op: Op) -> bool:
-    elementwise = is_rearrangement(op) or torch.Tag.pointwise in getattr(op.target, "tags", ())
-    return elementwise and len({v.metadata[:2] for v in (*op.reads, *op.outs) if v.shape}) > 1
+    elementwise = is_rearrangement(op) or bool(op.aten and torch.Tag.pointwise in op.aten.tags)
+    return elementwise and len({v.meta[:2] for v in (*op.reads, *op.outs) if v.shape}) > 1
 
 
 def _is_causal(op: Op) -> bool:
@@ -71,9 +69,9 @@ def flops(op: Op) -> int:
 
     Attention is counted in full, even if it is causal.
     """
-    if getattr(op.target, "namespace", None) != "aten":
+    if not op.aten:
         return 0
-    name = op.target.__name__.partition(".")[0]
+    name = op.aten.__name__.partition(".")[0]
     if name in _PRODUCTS:
         left, right, *_ = op.reads[_PRODUCTS[name] :]
         return 2 * math.prod(left.shape) * (right.shape[-1] if len(right.shape) > 1 else 1)

@@ -60,7 +60,7 @@ def usage(program: Program) -> Iterator[Usage]:
         made = op.outs if op.base is None and not isinstance(op.target, Wait) else ()
         if isinstance(op.target, Start):
             made = results[op.outs[0]]
-            scratch[op.outs[0]] = transport.scratch_bytes(op.target.comm, op.reads)
+            scratch[op.outs[0]] = transport.scratch_bytes(op.comm, op.reads)
             held[_BUFFERS] += scratch[op.outs[0]]
         for value in made:
             hold(value)
@@ -78,8 +78,8 @@ def _classified(program: Program) -> tuple[dict[Value, Value], dict[Value, int]]
     for op in program.ops:
         for value in op.outs:
             roots[value] = value if op.base is None else roots[op.reads[op.base]]
-        if isinstance(op.target, Wait) and not op.target.comm.is_plain:
-            inward = op.target.comm.kind in ("all_gather", "fetch")
+        if isinstance(op.target, Wait) and not op.comm.is_plain:
+            inward = op.kind in ("all_gather", "fetch")
             for value in op.outs if inward else (*op.reads[1:], *op.outs):
                 kinds.setdefault(roots[value], _WEIGHTS if inward else _GRADIENTS)
         elif _copies(op) and kinds.get(roots[op.reads[0]]) in (_WEIGHTS, _GRADIENTS):

@@ -5,12 +5,12 @@ applied to the same data. So a pass may reorder, repeat, share and regroup work,
 effect, each result and each argument's final contents keep their numbers.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait
-from fshard.plan.ir.verify import fail, name
-from fshard.utils import dispatch
+from fshard.plan.ir.verify import Invalid, fail, name, verify
+from fshard.utils.errors import FshardError
 
 
 class _Done(NamedTuple):
@@ -21,6 +21,24 @@ class _Done(NamedTuple):
     number: int
     lasting: bool
     """Whether it matters even if nothing reads its results."""
+
+
+def checked(rewrite: Callable[[Program], Program], program: Program) -> Program:
+    """`rewrite(program)`, once it is known to be well formed and to compute the same."""
+    title = getattr(getattr(rewrite, "func", rewrite), "__name__", repr(rewrite))
+    result = rewrite(program)
+    valid = isinstance(result, Program) and all(isinstance(op, Op) for op in result.ops)
+    if not valid or result.inputs != program.inputs:
+        raise FshardError(
+            f"The pass {title} did not return a program of operations on the same inputs. "
+            "Return program.running(ops)."
+        )
+    try:
+        verify(result, frees=False)
+        verify_rewrite(program, result)
+    except Invalid as error:
+        raise FshardError(f"The pass {title} made an invalid plan: {error.fault}.") from None
+    return result
 
 
 def verify_rewrite(before: Program, after: Program) -> None:
@@ -68,7 +86,7 @@ class _Numbering:
         for step, op in enumerate(self._program.ops):
             if isinstance(op.target, Start):
                 # Leaf by leaf, so that how they are bucketed makes no difference.
-                comm = op.target.comm
+                comm = op.comm
                 leaves = [
                     self._do(step, op, (comm.bucket_key, layout), self._read(value), comm.is_plain)
                     for layout, value in zip(comm.layouts, op.reads, strict=True)
@@ -84,7 +102,7 @@ class _Numbering:
     def _compute(self, step: int, op: Op) -> _Done:
         act = op.target, repr(op.call), op.writes, op.base
         seen: list[Hashable] = [self._read(value) for value in op.reads]
-        is_view = op.base is not None and (len(op.outs) == 1 or op.target.is_view)
+        is_view = op.base is not None and (len(op.outs) == 1 or (op.aten and op.aten.is_view))
         if op.base is not None and is_view:  # It may be taken before or after a write.
             seen[op.base] = self._views.get(op.reads[op.base])
         if op.target is RETURN:  # The caller sees the arguments too, and which results alias.
@@ -114,4 +132,4 @@ class _Numbering:
 def _has_effect(op: Op) -> bool:
     # A function of no tensors, such as one that saves the generator's state, depends on its turn.
     opaque = op.call is None and not op.reads
-    return op.impure or opaque or (hasattr(op.target, "tags") and dispatch.is_random(op.target))
+    return op.impure or opaque or op.is_random

@@ -5,8 +5,9 @@ right by reasoning about roots: a value's root is the one that owns its storage.
 """
 
 import dataclasses
+import enum
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ import torch
 
 from fshard.core.comm_op import CommOp
 from fshard.core.layout import OffloadTarget
+from fshard.utils.dispatch import is_random
+from fshard.utils.torch_compat import OpOverload
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -40,7 +43,7 @@ class Value:
         return math.prod(sizes) * self.dtype.itemsize
 
     @property
-    def metadata(self) -> tuple[object, ...]:
+    def meta(self) -> tuple[object, ...]:
         """Equal for tensors of fixed size that can stand in for each other."""
         if self.symbolic or self.dtype is None:
             return (self,)
@@ -68,7 +71,7 @@ class Call(NamedTuple):
 class Op(NamedTuple):
     """One step. Without a `call`, `target` takes the `reads` and returns a list of the `outs`."""
 
-    target: Any
+    target: "Target"
     reads: tuple[Value, ...] = ()
     outs: tuple[Value, ...] = ()
     call: Call | None = None
@@ -92,11 +95,36 @@ class Op(NamedTuple):
     def written(self) -> Iterator[Value]:
         return (self.reads[i] for i in self.writes)
 
+    @property
+    def aten(self) -> OpOverload | None:
+        """The target, if it is one of torch's own operators."""
+        is_aten = isinstance(self.target, OpOverload) and self.target.namespace == "aten"
+        return self.target if is_aten else None  # type: ignore[return-value]
+
+    @property
+    def is_random(self) -> bool:
+        return isinstance(self.target, OpOverload) and is_random(self.target)
+
+    @property
+    def kind(self) -> str | None:
+        """The kind of its collective, if it is one, or the start of one, or the wait."""
+        return self.comm.kind if isinstance(self.target, (CommOp, _Half)) else None
+
+    @property
+    def comm(self) -> CommOp:
+        assert isinstance(self.target, (CommOp, _Half))
+        return self.target if isinstance(self.target, CommOp) else self.target.comm
+
+    @property
+    def comm_bytes(self) -> int:
+        """The size of the full tensors of a collective that is not split, or is starting."""
+        return sum(self.comm.sizes(self.reads))
+
     def reading(self, swaps: Mapping[Value, Value]) -> "Op":
         reads = tuple([swaps.get(v, v) for v in self.reads])
         return self if reads == self.reads else self._replace(reads=reads)
 
-    def sibling(self, target: Any, reads: Iterable[Value], outs: Iterable[Value] = ()) -> "Op":
+    def sibling(self, target: "Target", reads: Iterable[Value], outs: Iterable[Value] = ()) -> "Op":
         """Another operation, attributed to the same pass and line."""
         return Op(target, tuple(reads), tuple(outs), phase=self.phase, line=self.line)
 
@@ -119,10 +147,14 @@ class Wait(_Half):
     """Reads the handle, and the operands to keep them alive and unchanged. Gives the results."""
 
 
-FREE = "free"
-"""The target of an operation that drops its reads."""
-RETURN = "return"
-"""The target of a program's last operation, which reads its results."""
+class Control(enum.StrEnum):
+    FREE = "free"
+    """Drops its reads."""
+    RETURN = "return"
+    """Ends a program, and reads its results."""
+
+
+FREE, RETURN = Control
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +177,9 @@ class Program:
             yield from op.target.unrolled() if isinstance(op.target, Program) else (op,)
 
 
+Target = OpOverload | CommOp | Start | Wait | Program | Control | Callable[..., Any]
+
+
 def is_comm(op: Op, *kinds: str) -> bool:
     """Whether `op` communicates sharded leaves, by one of `kinds`, and has not been split yet."""
     return isinstance(op.target, CommOp) and op.target.kind in kinds and not op.target.is_plain
@@ -153,8 +188,8 @@ def is_comm(op: Op, *kinds: str) -> bool:
 def split(op: Op) -> tuple[Op, Op]:
     """The start and the wait that together do the collective `op`."""
     handle = Value()
-    start = op.sibling(Start(op.target), op.reads, [handle])
-    return start, op.sibling(Wait(op.target), [handle, *op.reads], op.outs)
+    start = op.sibling(Start(op.comm), op.reads, [handle])
+    return start, op.sibling(Wait(op.comm), [handle, *op.reads], op.outs)
 
 
 def clone(op: Op, source: Value, copy: Value) -> Op:

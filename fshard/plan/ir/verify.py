@@ -45,8 +45,8 @@ def verify(program: Program, *, frees: bool = True) -> None:
             start = flying.pop(op.reads[0], None)
             if start is None:
                 fail(i, op, "waits for what has not started, or was waited for already")
-            comm = op.target.comm
-            alike = start.target.comm is comm and start.reads == op.reads[1:]
+            comm = op.comm
+            alike = start.comm is comm and start.reads == op.reads[1:]
             if not alike or not len(start.reads) == len(op.outs) == len(comm.layouts):
                 fail(i, op, "does not match its start")
             carried.subtract(start.reads)
@@ -84,12 +84,12 @@ def verify(program: Program, *, frees: bool = True) -> None:
 
 
 def name(op: Op) -> str:
-    comm = getattr(op.target, "move", op.target)
-    if isinstance(comm, CommOp):
-        leaves = "a plain tensor" if comm.is_plain else listing(repr(x.path) for x in comm.layouts)
-        return f"the {comm.kind} of {leaves}"
-    function = getattr(op.target, "func", op.target)
-    return "a microbatch" if isinstance(comm, Program) else str(getattr(function, "__name__", comm))
+    if op.kind:
+        paths = listing(repr(x.path) for x in op.comm.layouts)
+        return f"the {op.kind} of {'a plain tensor' if op.comm.is_plain else paths}"
+    function = getattr(op.target, "func", op.target)  # Of a partial.
+    title = str(getattr(function, "__name__", function))
+    return "a microbatch" if isinstance(op.target, Program) else title
 
 
 def fail(at: int | None, op: Op | None, fault: str) -> NoReturn:

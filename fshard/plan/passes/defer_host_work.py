@@ -43,7 +43,7 @@ def defer_host_work(program: Program) -> Program:
             ops += [op.sibling(transfers.settle, ())._replace(impure=True), *backlog.ops]
             backlog = _Backlog()
         ops.append(op)
-        if _crosses(op) and op.target.comm.kind == "store":
+        if _crosses(op) and op.kind == "store":
             backlog.stored.update(op.outs)
         elif _crosses(op):
             backlog.fetched |= read
@@ -52,12 +52,12 @@ def defer_host_work(program: Program) -> Program:
 
 def _crosses(op: Op) -> bool:
     """Whether `op` waits for a transfer between the host and another device."""
-    return isinstance(op.target, Wait) and op.target.comm.is_transfer and not _is_host_work(op)
+    return isinstance(op.target, Wait) and op.comm.is_transfer and not _is_host_work(op)
 
 
 def _is_host_work(op: Op) -> bool:
     if isinstance(op.target, Start | Wait):
-        comm = op.target.comm
+        comm = op.comm
         if comm.kind != "store" and comm.mesh.device.type != "cpu":
             return False
     devices = (value.device for value in (*op.reads, *op.outs))

@@ -17,15 +17,15 @@ def fold_casts(program: Program) -> Program:
     for i, op in enumerate(program.ops):
         if not is_comm(op, "all_gather"):
             continue
-        (source,), (full,), comm = op.reads, op.outs, op.target
+        (source,), (full,), comm = op.reads, op.outs, op.comm
         if (cast := _sole_step(source, program, flow)) and is_cast(cast):
             source = cast.reads[0]
         elif casts := _narrowing_readers(full, program, flow):
             full = casts[0].outs[0].twin()
-            comm = dataclasses.replace(comm, dtype=full.dtype)
+            comm = dataclasses.replace(comm, dtype=full.dtype or comm.dtype)
             same.update((cast.outs[0], full) for cast in casts)
         if (fetch := _sole_step(source, program, flow)) and is_comm(fetch, "fetch"):
-            source, comm = fetch.reads[0], dataclasses.replace(comm, layouts=fetch.target.layouts)
+            source, comm = fetch.reads[0], dataclasses.replace(comm, layouts=fetch.comm.layouts)
         ops[i] = op._replace(target=comm, reads=(source,), outs=(full,))
     return program.running(op.reading(same) for op in ops)
 

@@ -33,24 +33,25 @@ def _is_accumulation(op: Op, inputs: set[Value], flow: Flow, at: int) -> bool:
 def hoist_producers(program: Program) -> Program:
     """Hoists the cheap operations whose results only go out, or into an accumulator."""
     flow, inputs = Flow(program), set(program.inputs)
-    chosen, outward = set[int](), set[int]()
+    chosen, leaving = set[int](), set[int]()
     for i, op in reversed(list(enumerate(program.ops))):
         if is_comm(op, *GRAD_COMMS):
-            outward.add(i)
+            leaving.add(i)
         elif _is_accumulation(op, inputs, flow, i) or (
-            _is_cheap(op) and all(j in outward for v in op.outs for j in flow.readers[v])
+            _is_cheap(op) and all(j in leaving for v in op.outs for j in flow.readers[v])
         ):
-            outward.add(i)
+            leaving.add(i)
             chosen.add(i)
     return _hoist(program, flow, chosen)
 
 
-def hoist_consumers(program: Program, kinds: tuple[str, ...]) -> Program:
-    """Hoists the collectives of `kinds`, and cheap operations, that follow a finished reduction."""
+def hoist_consumers(program: Program, kind: str) -> Program:
+    """Hoists the collectives after `kind`, and cheap operations, that follow a finished one."""
+    kinds = GRAD_COMMS[GRAD_COMMS.index(kind) + 1 :]
     flow, inputs = Flow(program), set(program.inputs)
     chosen, reduced = set[int](), set[Value]()
     for i, op in enumerate(program.ops):
-        if isinstance(op.target, Wait) and op.target.comm.kind in GRAD_COMMS:
+        if isinstance(op.target, Wait) and op.kind in GRAD_COMMS:
             reduced.update(op.outs)
         elif not reduced.isdisjoint(op.reads) and (
             is_comm(op, *kinds) or _is_cheap(op) or _is_accumulation(op, inputs, flow, i)

@@ -7,7 +7,7 @@ from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import FREE, Program, Start, Value, Wait
 
 
-def free(program: Program) -> Program:
+def insert_frees(program: Program) -> Program:
     flow, end = Flow(program), len(program.ops) - 1
     dying: dict[int, list[Value]] = defaultdict(list)
     for value, made in flow.made.items():

@@ -10,19 +10,19 @@ def insert_h2d(program: Program) -> Program:
     ops: list[Op] = []
     started: dict[Value, Op] = {}
     for op in program.ops:
-        if isinstance(op.target, Start) and op.target.comm.kind == "all_gather":
+        if isinstance(op.target, Start) and op.kind == "all_gather":
             fetches, op = _fetching(op)
             ops += fetches
             started[op.outs[0]] = op
         elif isinstance(op.target, Wait) and op.reads[0] in started:
             start = started[op.reads[0]]
-            op = op._replace(target=Wait(start.target.comm), reads=(*start.outs, *start.reads))
+            op = op._replace(target=Wait(start.comm), reads=(*start.outs, *start.reads))
         ops.append(op)
     return program.running(ops)
 
 
 def _fetching(start: Op) -> tuple[list[Op], Op]:
-    gather, reads = start.target.comm, list(start.reads)
+    gather, reads = start.comm, list(start.reads)
     offloaded = [i for i, layout in enumerate(gather.layouts) if layout.offload is not None]
     fetches = []
     for dtype in dict.fromkeys(reads[i].dtype for i in offloaded):
@@ -33,5 +33,7 @@ def _fetching(start: Op) -> tuple[list[Op], Op]:
         comm = CommOp("fetch", gather.mesh, tuple(gather.layouts[i] for i in places), dtype)
         sources, outs = [start.reads[i] for i in places], [reads[i] for i in places]
         fetches.append(start.sibling(comm, sources, outs))
-    gather = dataclasses.replace(gather, layouts=tuple(at.offloaded(None) for at in gather.layouts))
+    gather = dataclasses.replace(
+        gather, layouts=tuple(at.offloaded_to(None) for at in gather.layouts)
+    )
     return fetches, start._replace(target=Start(gather), reads=tuple(reads))

@@ -4,14 +4,15 @@ With clipping, updates depend on the norm of all gradients and stay where they a
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait, rearranged
 
 
-def optimizer_in_backward(program: Program) -> Program:
+def optimizer_in_backward(program: Program, donated: Collection[Value]) -> Program:
     # A store can find the disk full, and that must leave the parameters intact.
-    if any(isinstance(op.target, Start) and op.target.comm.kind == "store" for op in program.ops):
+    if any(isinstance(op.target, Start) and op.kind == "store" for op in program.ops):
         return program
     program = _scalars_first(program)
     flow, inputs = Flow(program), set(program.inputs)

@@ -1,62 +1,51 @@
-"""The passes, in order: from a recorded program to a verified one."""
+"""The passes, in order: from a recorded program to a verified one.
+
+To see what each changes, set the logger `fshard.passes` to `DEBUG`.
+"""
 
 import dataclasses
-from collections.abc import Collection
+import logging
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from fshard.core.comm_op import CommOp, default_bucket_bytes
-from fshard.plan.experimental import checked
-from fshard.plan.ir.graph import Program, Value, split
-from fshard.plan.ir.verify import verify
-from fshard.plan.passes.bucketing import bucket_gathers, bucket_reductions
+from fshard.plan.ir import listing
+from fshard.plan.ir.equivalence import checked
+from fshard.plan.ir.forms import ASYNC, FINAL, PER_LEAF, RECORDED, Form, bucketed, started
+from fshard.plan.ir.graph import Program, Value
+from fshard.plan.ir.verify import Invalid, verify
+from fshard.plan.passes import bucketing, donation, hoist_grads, overlap, simplify
 from fshard.plan.passes.defer_host_work import defer_host_work
-from fshard.plan.passes.donation import donate
 from fshard.plan.passes.fold_casts import fold_casts
-from fshard.plan.passes.hoist_grads import GRAD_COMMS, hoist_consumers, hoist_producers
-from fshard.plan.passes.insert_frees import free
+from fshard.plan.passes.insert_frees import insert_frees
 from fshard.plan.passes.insert_h2d import insert_h2d
-from fshard.plan.passes.overlap import prefetch
+from fshard.plan.passes.optimizer_in_backward import optimizer_in_backward
 from fshard.plan.passes.place_gathers import place_gathers
-from fshard.plan.passes.place_reductions import overlap, place_reductions
+from fshard.plan.passes.place_reductions import place_reductions
 from fshard.plan.passes.remat import recompute
-from fshard.plan.passes.simplify import eliminate_dead_code, simplify
 from fshard.plan.schedule import DefaultBytes, Schedule
 
-
-def run_passes(program: Program, schedule: Schedule, donated: Collection[Value] = ()) -> Program:
-    program = eliminate_dead_code(simplify(program))
-    program = _schedule_subgraphs(program, schedule)
-    program = eliminate_dead_code(fold_casts(recompute(program)))
-    schedule = _with_bucket_bytes(schedule, program)
-    program = place_reductions(hoist_producers(program))
-
-    program = bucket_gathers(place_gathers(program, schedule), schedule.bucket_bytes)
-    program = prefetch(program, "all_gather", schedule)
-    program = prefetch(insert_h2d(program), "fetch", schedule)
-
-    for number, kind in enumerate(GRAD_COMMS):
-        if any(isinstance(op.target, CommOp) and op.target.kind == kind for op in program.ops):
-            program = overlap(bucket_reductions(program, kind, schedule.bucket_bytes), kind)
-            program = hoist_consumers(program, GRAD_COMMS[number + 1 :])
-
-    program = _split_remaining(program)
-    for rewrite in schedule.passes:
-        program = checked(rewrite, program)
-    program = free(defer_host_work(donate(program, donated)))
-    verify(program)
-    return program
+_log = logging.getLogger("fshard.passes")
 
 
-def _with_bucket_bytes(schedule: Schedule, program: Program) -> Schedule:
-    if not isinstance(schedule.bucket_bytes, DefaultBytes):
-        return schedule
-    comms = (
-        op for op in program.ops if isinstance(op.target, CommOp) and not op.target.is_transfer
-    )
-    sized = ((op.target, sum(op.target.sizes(op.reads))) for op in comms)
-    return dataclasses.replace(schedule, bucket_bytes=default_bucket_bytes(sized))
+class Pass(NamedTuple):
+    """`run` takes the program, then the options that `reads` names, then its `kind` if it has one.
+
+    It is skipped if it needs a `kind` of collective that the program lacks, or donated inputs.
+    """
+
+    run: Callable[..., Program]
+    needs: Form
+    gives: Form
+    reads: tuple[str, ...] = ()
+    kind: str | None = None
+
+    @property
+    def name(self) -> str:
+        return " ".join(filter(None, (self.run.__name__, self.kind)))
 
 
-def _schedule_subgraphs(program: Program, schedule: Schedule) -> Program:
+def schedule_subgraphs(program: Program, schedule: Schedule) -> Program:
     subgraphs = dict.fromkeys(op.target for op in program.ops if isinstance(op.target, Program))
     done = {subgraph: run_passes(subgraph, schedule) for subgraph in subgraphs}
     return program.running(
@@ -65,10 +54,69 @@ def _schedule_subgraphs(program: Program, schedule: Schedule) -> Program:
     )
 
 
-def _split_remaining(program: Program) -> Program:
-    """Collectives on plain tensors happen where they were written."""
-    return program.running(
-        part
-        for op in program.ops
-        for part in (split(op) if isinstance(op.target, CommOp) else (op,))
-    )
+def user_passes(program: Program, schedule: Schedule) -> Program:
+    for rewrite in schedule.passes:
+        program = checked(rewrite, program)
+    return program
+
+
+def _for_gradients(kind: str, before: str) -> Iterable[Pass]:
+    yield Pass(bucketing.bucket_reductions, started(before), bucketed(kind), ("schedule",), kind)
+    yield Pass(overlap.overlap, bucketed(kind), started(kind), (), kind)
+    yield Pass(hoist_grads.hoist_consumers, started(kind), started(kind), (), kind)
+
+
+PASSES = (
+    Pass(simplify.simplify, RECORDED, RECORDED),
+    Pass(simplify.eliminate_dead_code, RECORDED, RECORDED),
+    Pass(schedule_subgraphs, RECORDED, RECORDED, ("schedule",)),
+    Pass(recompute, RECORDED, RECORDED),
+    Pass(fold_casts, RECORDED, RECORDED),
+    Pass(simplify.eliminate_dead_code, RECORDED, PER_LEAF),
+    Pass(hoist_grads.hoist_producers, PER_LEAF, PER_LEAF),
+    Pass(place_reductions, PER_LEAF, PER_LEAF),
+    Pass(place_gathers, PER_LEAF, PER_LEAF, ("schedule",)),
+    Pass(bucketing.bucket_gathers, PER_LEAF, bucketed("all_gather"), ("schedule",)),
+    Pass(
+        overlap.prefetch, bucketed("all_gather"), started("all_gather"), ("schedule",), "all_gather"
+    ),
+    Pass(insert_h2d, started("all_gather"), bucketed("fetch")),
+    Pass(overlap.prefetch, bucketed("fetch"), started("fetch"), ("schedule",), "fetch"),
+    *_for_gradients("reduce_scatter", before="fetch"),
+    *_for_gradients("all_reduce", before="reduce_scatter"),
+    *_for_gradients("store", before="all_reduce"),
+    Pass(overlap.split_plain, started("store"), ASYNC),
+    Pass(user_passes, ASYNC, ASYNC, ("schedule",)),
+    Pass(donation.reuse_donated, ASYNC, ASYNC, ("donated",)),
+    Pass(optimizer_in_backward, ASYNC, ASYNC, ("donated",)),
+    Pass(donation.copy_into_donated, ASYNC, ASYNC, ("donated",)),
+    Pass(defer_host_work, ASYNC, ASYNC),
+    Pass(insert_frees, ASYNC, FINAL),
+)
+
+
+def run_passes(program: Program, schedule: Schedule, donated: Collection[Value] = ()) -> Program:
+    program = run(PASSES, program, schedule, donated)
+    verify(program)
+    return program
+
+
+def run(
+    passes: Iterable[Pass], program: Program, schedule: Schedule, donated: Collection[Value] = ()
+) -> Program:
+    """Applies `passes` to a recorded program, and checks that each gets the form that it needs."""
+    form, names = RECORDED, dict[Value, str]()
+    for step in passes:
+        if fault := step.needs.fault(program) or (form != step.needs and f"it is {form.name}"):
+            raise Invalid(f"the pass {step.name} needs a {step.needs.name} program, but {fault}")
+        if form is PER_LEAF and isinstance(schedule.bucket_bytes, DefaultBytes):
+            comms = (op for op in program.ops if isinstance(op.target, CommOp))
+            most = default_bucket_bytes((op.comm, op.comm_bytes) for op in comms)
+            schedule = dataclasses.replace(schedule, bucket_bytes=most)
+        form, before = step.gives, program
+        options = [{"schedule": schedule, "donated": donated}[name] for name in step.reads]
+        if all(options) and (not step.kind or any(op.kind == step.kind for op in program.ops)):
+            program = step.run(program, *options, *filter(None, [step.kind]))
+        if _log.isEnabledFor(logging.DEBUG):
+            _log.debug("%s\n%s", step.name, listing.diff(before, program, names) or "(no change)")
+    return program

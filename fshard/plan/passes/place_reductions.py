@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.param_uses import find_weights, is_vector
-from fshard.plan.ir.graph import Op, Program, is_comm, rearranged, split
+from fshard.plan.ir.graph import Op, Program, is_comm, rearranged
 
 
 def place_reductions(program: Program) -> Program:
@@ -37,27 +37,5 @@ def place_reductions(program: Program) -> Program:
 
 
 def _leaf(op: Op) -> object:
-    layout = op.target.layouts[0]
+    layout = op.comm.layouts[0]
     return layout.path, layout.tree_id
-
-
-def overlap(program: Program, kind: str) -> Program:
-    """Lets each collective of `kind` run until the next one starts, or until its result is needed.
-
-    If nothing is computed before the next, it runs until the one after. So at most two are in
-    flight, which bounds the full gradients that are held. Where gradients go on to be stored,
-    none is left in flight past its pass: a full disk must show before any parameter is updated.
-    """
-    ops, flow, end = list(program.ops), Flow(program), len(program.ops) - 1
-    places = [i for i, op in enumerate(ops) if is_comm(op, kind)]
-    later = [*places, end, end]
-    stores = kind != "store" and any(is_comm(op, "store") for op in ops)
-    turns = [i for i in range(1, end) if stores and ops[i].phase != ops[i - 1].phase] + [end]
-    before: dict[int, list[Op]] = defaultdict(list)
-    for number, i in enumerate(places):
-        idle = not any(op.call is not None and op.base is None for op in ops[i : later[number + 1]])
-        limit = min(later[number + 1 + idle], turns[bisect.bisect_right(turns, i)])
-        deadline = min(flow.deadline(ops[i], i) or limit, limit)
-        ops[i], wait = split(ops[i])
-        before[deadline].append(wait)
-    return program.running(rearranged(ops, before))

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import Op, Program, Value, clone, rearranged
 from fshard.plan.trace import rng
-from fshard.utils import dispatch
 
 
 def recompute(program: Program) -> Program:
@@ -99,7 +98,7 @@ def _replay(op: Op, at: int, copies: dict[Value, Value], flow: Flow) -> tuple[li
     outs = tuple(value.twin() for value in op.outs)
     copies.update(zip(op.outs, outs, strict=True))
     again.append(op.reading(swaps)._replace(outs=outs, impure=False))
-    if hasattr(op.target, "tags") and dispatch.is_random(op.target):
+    if op.is_random:
         device = (*op.outs, *op.reads)[0].device
         assert device is not None
         get, put = (functools.partial(fn, device) for fn in (rng.get_state, rng.set_state))

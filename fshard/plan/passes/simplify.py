@@ -27,15 +27,13 @@ def simplify(program: Program) -> Program:
         if maker and {op.target, maker.target} <= _RESHAPES and _is_dense(maker.reads[0]):
             source = maker.reads[0]
             op = op._replace(reads=(source, *op.reads[1:]))
-        if op.target in _ALIASES or (
-            op.target in _IDLE_IF_SAME and source.metadata == out.metadata
-        ):
+        if op.target in _ALIASES or (op.target in _IDLE_IF_SAME and source.meta == out.meta):
             same[out] = source
         elif op.target is aten.t.default and maker is not None and maker.target is op.target:
             same[out] = maker.reads[0]
         elif (
             op.target is aten.clone.default
-            and source.metadata == out.metadata
+            and source.meta == out.meta
             and not (flow.is_written(out) or flow.is_written(source, i))
             and flow.last_use(out) < returned
         ):
@@ -48,7 +46,7 @@ def simplify(program: Program) -> Program:
 
 def _is_dense(value: Value) -> bool:
     return value.dtype is not None and (
-        value.metadata == Value.dense(value.shape, value.dtype, value.device).metadata
+        value.meta == Value.dense(value.shape, value.dtype, value.device).meta
     )
 
 

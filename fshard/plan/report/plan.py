@@ -91,7 +91,7 @@ def summarize(program: Program) -> Plan:
     flying: dict[Value, int] = {}
     for step, op in enumerate(ops):
         if isinstance(op.target, Start):
-            comm, flying[op.outs[0]] = op.target.comm, len(found)
+            comm, flying[op.outs[0]] = op.comm, len(found)
             paths = tuple(at.path for at in comm.layouts if not comm.is_plain)
             axes = tuple(name for name, _ in comm.mesh.axes)
             what = comm.kind, paths, comm.dtype, sum(comm.sizes(op.reads)), axes, op.backward
@@ -119,18 +119,16 @@ def fingerprints(program: Program) -> list[Fingerprint]:
     """What ranks must agree on before they run `program`. Symbolic sizes are compared later."""
     found: list[Fingerprint] = []
     for op in _starts(program):
-        found += op.target.comm.fingerprints(
-            None if any(v.symbolic for v in op.reads) else op.reads
-        )
+        found += op.comm.fingerprints(None if any(v.symbolic for v in op.reads) else op.reads)
         found.append(("the end of a bucket", f"{len(op.reads)} leaves"))
     return found
 
 
 def meshes(program: Program) -> tuple[Mesh, ...]:
     """The meshes that `program` communicates over, in the order of their first use."""
-    return tuple(dict.fromkeys(op.target.comm.mesh for op in _starts(program)))
+    return tuple(dict.fromkeys(op.comm.mesh for op in _starts(program)))
 
 
 def _starts(program: Program) -> list[Op]:
     starts = (op for op in program.unrolled() if isinstance(op.target, Start))
-    return [op for op in starts if not op.target.comm.is_transfer]
+    return [op for op in starts if not op.comm.is_transfer]

@@ -58,7 +58,7 @@ class Source:
             self.scope[name] = x
         return self._objects[id(x)]
 
-    def line(self, op: Op, *, bare: bool = True, guard: Value | None = None) -> str:
+    def line(self, op: Op, guard: Value | None = None, *, bare: bool = True) -> str:
         """One statement, which is skipped if `guard` was.
 
         Unless `bare`, operators keep the wrappers that torch.compile knows.
@@ -85,8 +85,14 @@ class Source:
         return f"{assignment}; del _" if "_" in op.call.unpack else assignment
 
     def function(self, inputs: Sequence[Value], lines: Iterable[str]) -> str:
-        """The text of a function `run`. Its line n + 2 is `lines[n]`."""
+        """The text of a function `run`."""
         return "\n ".join([f"def run({', '.join(self.names(inputs))}):", *lines])
+
+    def reporting(self, inputs: Sequence[Value], lines: Iterable[str]) -> str:
+        """A `run(failed, *inputs)` that tells `failed` of an error, its step and the variables."""
+        head = f"def run(failed, {', '.join(self.names(inputs))}):\n step = 0\n try:"
+        body = "".join(f"\n  step = {i}; {line}" for i, line in enumerate(lines))
+        return f"{head}{body}\n except BaseException as e:\n  failed(e, step, locals())\n  raise"
 
     def define(self, text: str) -> Any:
         exec(compile(text, "<fshard plan>", "exec"), self.scope)

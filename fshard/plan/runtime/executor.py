@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,40 +33,33 @@ class Executable:
         self._ops = compile_regions(program) if compiled else program.ops
         inputs = set(program.inputs)
         self._first_write = next(
-            (
-                i
-                for i, op in enumerate(self._ops)
-                if op.writes and inputs & set(map(flow.root, op.written))
-            ),
+            (i for i, op in enumerate(self._ops) if inputs & set(map(flow.root, op.written))),
             len(self._ops),
         )
         is_gated = branches.cases(program.ops).__contains__
         lines = [
-            source.line(self._lowered(op), guard=branches.condition(op, is_gated))
-            for op in self._ops
+            source.line(self._lowered(op), branches.condition(op, is_gated)) for op in self._ops
         ]
-        self._run = source.define(source.function(program.inputs, lines))
+        self._run = source.define(source.reporting(program.inputs, lines))
 
-    def __call__(self, *inputs: Any, on_clobbered: Callable[[], None] | None = None) -> list[Any]:
+    def __call__(self, *inputs: Any, on_clobbered: Callable[[], None] = lambda: None) -> list[Any]:
         """The outputs. If it fails after writing to an input, `on_clobbered` is called."""
-        try:
-            outputs: list[Any] = self._run(*inputs)
-        except BaseException as error:
-            walk = traceback.walk_tb(error.__traceback__)
-            frame, line = next(at for at in walk if at[0].f_code is self._run.__code__)
-            if on_clobbered is not None and line - 2 >= self._first_write:
+
+        def failed(error: BaseException, step: int, variables: dict[str, Any]) -> None:
+            if step >= self._first_write:
                 on_clobbered()
             if isinstance(error, Exception) and not isinstance(error, PeerError):
-                _drain(list(frame.f_locals.values()))
+                _drain(list(variables.values()))
                 if not isinstance(error, FshardError):
-                    error.add_note(f"jit recorded this operation at {self._ops[line - 2].line}")
-            raise
+                    error.add_note(f"jit recorded this operation at {self._ops[step].line}")
+
+        outputs: list[Any] = self._run(failed, *inputs)
         return outputs
 
     def _lowered(self, op: Op) -> Op:
         if isinstance(op.target, Start):
             unsure = any(value.symbolic for value in op.reads)
-            return op._replace(target=functools.partial(_start, op.target.comm, unsure))
+            return op._replace(target=functools.partial(_start, op.comm, unsure))
         if isinstance(op.target, Wait):
             return op._replace(target=Work.wait, reads=op.reads[:1])
         if isinstance(op.target, Program):

@@ -14,7 +14,6 @@ from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import FREE, Op, Program, Value
 from fshard.plan.runtime.codegen import Source
-from fshard.utils import dispatch
 
 _FEWEST = 4
 """A region with fewer operations than this, views aside, gains less than a compiled call costs."""
@@ -40,13 +39,13 @@ def compile_regions(program: Program) -> list[Op]:
 def _is_fusible(op: Op) -> bool:
     if op.target is FREE:
         return True
-    if getattr(op.target, "namespace", None) != "aten" or op.impure:
+    if not op.aten or op.impure:
         return False
-    unknown = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.target.tags}
+    unknown = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.aten.tags}
     if op.target is torch.ops.aten.index.Tensor and all(v.dtype != torch.bool for v in op.reads):
         unknown = set()
-    hidden = "batch_norm" in op.target.__name__ or "rnn" in op.target.__name__
-    return not (unknown or hidden or dispatch.is_random(op.target))
+    hidden = "batch_norm" in op.aten.__name__ or "rnn" in op.aten.__name__
+    return not (unknown or hidden or op.is_random)
 
 
 def _fused(region: Sequence[Op], flow: Flow, end: int, cache: dict[object, Any]) -> list[Op]:
@@ -61,7 +60,7 @@ def _fused(region: Sequence[Op], flow: Flow, end: int, cache: dict[object, Any])
     lines = [source.line(op, bare=False) for op in work]
     text = source.function(inputs, [*lines, f"return [{', '.join(source.names(outputs))}]"])
     # Layers that look alike share one compilation.
-    key = text, str(source.scope), tuple(v.metadata for v in inputs)
+    key = text, str(source.scope), tuple(v.meta for v in inputs)
     if key not in cache:
         cache[key] = _compiled(source.define(text), inputs)
     writes = tuple(i for i, v in enumerate(inputs) if flow.root(v) in written)

@@ -152,7 +152,7 @@ def _explaining(f: Callable[..., Any]) -> Iterator[None]:
                 "without values. Use torch.where or a mask, pass the choice as a Python argument, "
                 "or run without jit, where remat(fsdp(block)) bounds memory."
             )
-        elif "fake impl" in str(error) or type(error).__name__ == "UnsupportedOperatorException":
+        elif "fake impl" in str(error) or isinstance(error, torch_compat.UnsupportedOperator):
             why = (
                 "calls an operator whose result's shape is unknown without running it. Give it "
                 "one with torch.library.register_fake, or run without jit."

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fshard.core.layout import OffloadTarget
 from fshard.plan.ir import aten_ops
-from fshard.plan.ir.graph import Call, Op, Ref, Value
+from fshard.plan.ir.graph import Call, Op, Ref, Target, Value
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
 from fshard.utils import torch_compat
@@ -83,7 +83,7 @@ class GraphBuilder:
                 out = self.numbers[torch_compat.raw_expression(size)] = Value()
                 self.emit(Tensor.size, [self.value(x)], [out], Call((Ref(0), dim), {}, "{}"))
 
-    def emit(self, target: Any, reads: Any, outs: Any, call: Call | None, **traits: Any) -> None:
+    def emit(self, target: Target, reads: Any, outs: Any, call: Call | None, **traits: Any) -> None:
         self.phase += torch_compat.in_backward() != self.phase % 2
         traits.update(phase=self.phase, remat_scope=self.remat_scope, line=user_frame())
         self.ops.append(Op(target, tuple(reads), tuple(outs), call, **traits))

@@ -71,7 +71,7 @@ def _is_constant(value: Value, ops: Sequence[Op], flow: Flow) -> bool:
         if value not in flow.made or value.symbolic or flow.is_written(value):
             return False
         op = ops[flow.made[value]]
-        if getattr(op.target, "namespace", None) != "aten" or op.impure or len(op.outs) > 1:
+        if not op.aten or op.impure or len(op.outs) > 1:
             return False
         stack += set(op.reads) - seen
         seen.update(op.reads)
@@ -92,7 +92,7 @@ def _rows_of(mask: Value, ops: Sequence[Op], flow: Flow) -> Callable[[slice], Te
         op = ops[flow.made[value]]
         if op.target in (aten.expand.default, aten.alias.default, aten.detach.default):
             return part(op.reads[0], rows)
-        if torch.Tag.pointwise in op.target.tags or op.target is aten._to_copy.default:
+        if (op.aten and torch.Tag.pointwise in op.aten.tags) or op.target is aten._to_copy.default:
             return _run(op, [part(operand, rows) for operand in op.reads])
         return full(value)[..., rows, :]
 
@@ -107,6 +107,6 @@ def _run(op: Op, operands: Sequence[Any]) -> Any:
             return list(map(bound, x))
         return torch.device("cpu") if isinstance(x, torch.device) and x.type == "meta" else x
 
-    assert op.call is not None
-    result = op.target(*bound(op.call.args), **{k: bound(x) for k, x in op.call.kwargs.items()})
+    assert op.call is not None and op.aten
+    result = op.aten(*bound(op.call.args), **{k: bound(x) for k, x in op.call.kwargs.items()})
     return result if isinstance(result, Tensor) else result[0]

@@ -1,0 +1,55 @@
+"""Every private name of transformers that fshard uses. One that has gone raises our error."""
+
+import importlib
+from typing import Any
+
+from fshard.utils.errors import FshardError
+
+OF_MODELS = {
+    "block_names": "_no_split_modules",
+    "dtype_plan": "_get_dtype_plan",
+    "from_config": "_from_config",
+    "ignorable_keys": "_keys_to_ignore_on_load_unexpected",
+    "init_weights": "_init_weights",
+    "optional_keys": "_keys_to_ignore_on_load_missing",
+}
+OF_LOADING = {
+    "conversion_rules": "conversion_mapping.get_model_conversion_mapping",
+    "Converter": "core_model_loading.WeightConverter",
+    "natural_order": "core_model_loading.dot_natural_key",
+    "rename_key": "core_model_loading.rename_source_key",
+    "Renaming": "core_model_loading.WeightRenaming",
+    "revert_conversion": "core_model_loading.revert_weight_conversion",
+}
+
+
+def of(model: Any, name: str) -> Any:
+    """The member of a model, or of its class, that we call `name`."""
+    return _member(model, OF_MODELS[name])
+
+
+def __getattr__(name: str) -> Any:
+    if name not in OF_LOADING:
+        raise AttributeError(name)
+    module, member = OF_LOADING[name].split(".")
+    return _member(library(f"transformers.{module}"), member)
+
+
+def _member(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise FshardError(
+            f"This feature needs {name}, which transformers {library('transformers').__version__} "
+            "does not have. Install a version that fshard's README lists as tested."
+        )
+    return getattr(owner, name)
+
+
+def library(name: str) -> Any:
+    """A module of the `hf` extra."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise FshardError(
+            f"Hugging Face models need {name}, which cannot be imported ({error}). "
+            "In a clone of fshard, run: pip install '.[hf]'"
+        ) from error
