@@ -20,10 +20,20 @@ __all__ = ["map", "norm", "vdot"]
 
 
 def map(fn: Callable[..., Any], tree: Tree, /, *trees: Tree) -> Tree:
-    """Applies an elementwise `fn` to matching leaves, giving it the local shard of a `Sharded` one.
+    """Applies an elementwise function to matching leaves.
 
-    A `Sharded` leaf can be matched with others sharded the same way, with scalars and with Python
-    values. If `fn` draws random numbers, all replicas get the first one's result.
+    Args:
+        fn: It gets the local shard of a `Sharded` leaf. If it draws random numbers, all replicas
+            get the first one's result.
+        tree: Any tree.
+        trees: More of its structure. A `Sharded` leaf can be matched with others sharded the same
+            way, with scalars and with Python values.
+
+    Returns:
+        The results, as a tree laid out like the arguments.
+
+    Example:
+        >>> average = fshard.tree.map(lambda old, new: 0.9 * old + 0.1 * new, params, params)
     """
     first, structure = pytree.flatten(tree)
     columns = [first] + [
@@ -73,7 +83,18 @@ def _first_replica(x: Tensor, replicas: Mesh) -> Tensor:
 
 
 def vdot(a: Tree, b: Tree) -> Tensor:
-    """The inner product of two whole trees, in float32 or wider. Replicas count once."""
+    """The inner product of two trees, over all their shards. Replicas count once.
+
+    Args:
+        a, b: Trees that are laid out alike.
+
+    Returns:
+        A scalar in float32 or wider, the same on every rank.
+
+    Example:
+        >>> fshard.tree.vdot(params, params).item()
+        16.0
+    """
     lefts, structure = pytree.flatten(a)
     rights = pytree.flatten_like(b, structure, "The second tree", "the first")
     paths = pytree.paths(structure)
@@ -108,7 +129,18 @@ def _dot(x: Tensor, y: Tensor) -> Tensor:
 
 
 def norm(tree: Tree) -> Tensor:
-    """The Euclidean norm of the whole tree, the same on every rank."""
+    """The Euclidean norm of a tree, over all its shards. Replicas count once.
+
+    Args:
+        tree: `Sharded` leaves, or plain tensors.
+
+    Returns:
+        A scalar in float32 or wider, the same on every rank.
+
+    Example:
+        >>> fshard.tree.norm(params).item()
+        4.0
+    """
     square = torch.real(vdot(tree, tree))
     zero = square == 0  # Where the root has no derivative, take zero, as torch's norms do.
     return torch.where(zero, 0, torch.where(zero, 1, square).sqrt())

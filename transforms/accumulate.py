@@ -29,12 +29,23 @@ def accumulate(
     has_aux: bool = False,
     reduce: Literal["each", "once"] = "each",
 ) -> Callable[..., Any]:
-    """The `value_and_grad` of a loss `f(params, batch, *rest)`, with `batch` split on dim 0.
+    """Gradient accumulation: `value_and_grad`, one microbatch at a time.
 
-    The result is the mean over microbatches and ranks, weighted by `weight(microbatch)`, such as
-    its count of tokens. Without `weight`, ranks count equally and a microbatch by its rows.
-    `reduce="once"` keeps full gradients until the last microbatch, and then reduces them.
-    `aux` is a tuple with one entry per microbatch.
+    Args:
+        f: A loss `f(params, batch, *rest)`.
+        microbatches: How many pieces `batch` is split into, on dim 0.
+        weight: `weight(microbatch)` weighs it, say by its count of tokens. Without it, ranks count
+            equally and a microbatch by its rows.
+        has_aux: Whether `f` returns `(scalar, aux)`. The result then has one `aux` for each
+            microbatch.
+        reduce: "each" reduces gradients after every microbatch. "once" keeps them in full until the
+            last.
+
+    Returns:
+        A function like that of `value_and_grad`, for the weighted mean over microbatches and ranks.
+
+    Example:
+        >>> value, grads = fshard.accumulate(fshard.fsdp(loss), 2)(params, x)
     """
     if type(microbatches) is not int or microbatches < 1:
         raise FshardError(f"microbatches is {microbatches!r}. Pass a whole number, 1 or more.")

@@ -23,10 +23,22 @@ def cast(
     argnums: int | Sequence[int] = 0,
     keep: Callable[[str], bool] | None = None,
 ) -> Callable[..., R]:
-    """`f` after casting the floating leaves of the arguments at `argnums`, differentiably.
+    """Runs a function in another floating dtype, differentiably.
 
-    A leaf stays as it is if `keep` accepts its path within its argument. `fsdp(cast(f))` reduces
-    gradients in the stored dtype, and `cast(fsdp(f))` reduces them in `dtype`.
+    `fsdp(cast(f))` reduces gradients in the stored dtype, and `cast(fsdp(f))` in `dtype`.
+
+    Args:
+        f: The function.
+        dtype: What the floating leaves are cast to.
+        argnums: The position of the argument to cast, or several.
+        keep: A leaf stays as it is if this accepts its path within its argument.
+
+    Returns:
+        A function that casts, and then calls `f`.
+
+    Example:
+        >>> fshard.fsdp(fshard.cast(loss, torch.bfloat16, argnums=(0, 1)))(params, x).dtype
+        torch.bfloat16
     """
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise FshardError(

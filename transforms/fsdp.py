@@ -18,10 +18,20 @@ R = TypeVar("R")
 
 
 def fsdp(f: Callable[..., R]) -> Callable[..., R]:
-    """`f` after gathering every `Sharded` leaf of every argument.
+    """Turns a function of full tensors into one of sharded tensors.
 
-    Eagerly, that is one gather before `f` and one reduction after its backward. Under `jit`, the
-    plan gathers each weight at its use.
+    Eagerly, that is one all-gather before `f` and one reduce-scatter after its backward. Under
+    `jit`, the plan gathers each weight at its use.
+
+    Args:
+        f: The function. It must not write to its weights.
+
+    Returns:
+        A function that gathers every `Sharded` leaf of every argument, and then calls `f`.
+
+    Example:
+        >>> fshard.fsdp(loss)(params, x).item()
+        4.0
     """
 
     @named_after(f)

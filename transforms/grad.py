@@ -20,10 +20,20 @@ from fshard.utils.errors import FshardError, leaf
 def value_and_grad(
     f: Callable[..., Any], *, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that returns `(value, grads)`, or `((value, aux), grads)` with `has_aux`.
+    """Differentiates a function that returns a scalar.
 
-    The value is averaged over the mesh of the differentiated `Sharded` leaves, and `aux` stays per
-    rank. An unused parameter gets zeros.
+    Args:
+        f: The function. Its scalar stands for its mean over ranks.
+        argnums: The position of the argument to differentiate, or several.
+        has_aux: Whether `f` returns `(scalar, aux)`.
+
+    Returns:
+        A function that returns `(value, grads)`, or `((value, aux), grads)`. The value is averaged
+        over the mesh of the differentiated `Sharded` leaves, and `aux` stays per rank. An unused
+        parameter gets zeros.
+
+    Example:
+        >>> value, grads = fshard.value_and_grad(fshard.fsdp(loss))(params, x)
     """
 
     @named_after(f)
@@ -38,7 +48,18 @@ def value_and_grad(
 def grad(
     f: Callable[..., Any], *, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that returns `grads`, or `(grads, aux)` with `has_aux`. See `value_and_grad`."""
+    """`value_and_grad`, without the value.
+
+    Args:
+        f, argnums, has_aux: As for `value_and_grad`.
+
+    Returns:
+        A function that returns `grads`, or `(grads, aux)`.
+
+    Example:
+        >>> fshard.grad(fshard.fsdp(loss))(params, x)
+        {'w': Sharded((4, 4), float32, {'shard': 0})}
+    """
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> Any:

@@ -13,15 +13,14 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import Fingerprint
-from fshard.core.mesh import Mesh, World
+from fshard.core.mesh import World
 from fshard.core.trace_state import recorder
 from fshard.distributed import transport
 from fshard.distributed.consistency import agree, digest, report_failure
 from fshard.distributed.eager import REMEDY
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.passes.pipeline import run_passes
-from fshard.plan.report.plan import Plan, fingerprints, meshes, summarize
+from fshard.plan.report.plan import Plan, summarize
 from fshard.plan.runtime import executor
 from fshard.plan.schedule import Schedule
 from fshard.plan.trace import mutation_checks
@@ -60,11 +59,8 @@ class _Planned:
     plan: Plan
     executable: executor.Executable
     worlds: dict[World, None]
-    meshes: tuple[Mesh, ...]
-    fingerprints: list[Fingerprint]
-    digest: bytes
     donated: tuple[int, ...]
-    changed: frozenset[int]
+    changed: set[int]
     """The inputs that running it may overwrite."""
 
 
@@ -113,14 +109,14 @@ class Jitted(Generic[P, R]):
         trees = ("the identity of the sharded arguments", f"{origins:x}")
         for world in planned.worlds:
             begun = transport.progress(world.full_mesh)
-            known = digest([begun, trees, ("the plan", planned.digest.hex())])
+            known = digest([begun, trees, ("the plan", planned.executable.digest)])
             agree(
                 world.full_mesh,
-                itertools.chain([begun], planned.fingerprints, [trees]),
+                itertools.chain([begun], planned.executable.fingerprints, [trees]),
                 _REMEDY,
                 known=known,
             )
-        transport.connect(planned.meshes)
+        transport.connect(planned.executable.meshes)
         return cast(R, self._run(planned, arguments))
 
     def _run(self, planned: _Planned, arguments: Arguments) -> Any:
@@ -165,10 +161,7 @@ class Jitted(Generic[P, R]):
         with torch.inference_mode(False):
             program = run_passes(recording.program, self._schedule, {inputs[i] for i in donated})
             executable = executor.Executable(program, compiled=self._compiled)
-        told = fingerprints(program)
-        plan = summarize(program)
-        agreement = worlds, meshes(program), told, digest(told)
-        return _Planned(recording, plan, executable, *agreement, donated, frozenset(changed))
+        return _Planned(recording, summarize(program), executable, worlds, donated, changed)
 
     def _warn_of_changes(self, key: _Key, arguments: Arguments) -> None:
         alike, variants = [k for k in self._plans if k[0] == key[0]], len(self._plans[key])
@@ -198,14 +191,26 @@ def jit(
     schedule: Schedule = Schedule(),  # noqa: B008 (it is frozen)
     compile: bool = False,
 ) -> Jitted[P, R]:
-    """`f`, recorded once for each signature of its arguments and run from a verified plan.
-
-    The arguments at the positions in `donate` are overwritten with results, and may not be used
-    again. `dynamic(path, tensor)` returns the dims of a plain tensor to keep symbolic; the path
-    begins with the argument's position or keyword. `compile` hands the computation to Inductor.
+    """Records a whole step once for each signature of its arguments, and runs it from a plan.
 
     What `f` closes over is captured when it is recorded: later writes in place are seen, and
     rebinding is not. Under differentiation, `vmap` or another `jit`, this is just `f`.
+
+    Args:
+        f: The step.
+        donate: The positions of arguments to overwrite with results. They may not be used again.
+        dynamic: `dynamic(path, tensor)` returns the dims of a plain tensor to keep symbolic. The
+            path begins with the argument's position or keyword.
+        schedule: How to trade memory for speed.
+        compile: Whether to hand the computation to Inductor.
+
+    Returns:
+        A function with the same results. Its method `plan` gives the `Plan` and runs nothing.
+
+    Example:
+        >>> step = fshard.jit(fshard.grad(fshard.fsdp(loss)))
+        >>> [collective.kind for collective in step.plan(params, x).collectives]
+        ['all_gather', 'reduce_scatter']
     """
     if not isinstance(schedule, Schedule):
         raise FshardError(f"schedule is {schedule!r}. Pass an fshard.Schedule.")

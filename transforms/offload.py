@@ -17,14 +17,33 @@ R = TypeVar("R")
 
 
 def to_host(tree: Tree) -> Tree:
-    """`tree` with its shards in host memory, which is pinned if the mesh is on GPUs."""
+    """Offloads shards to host memory, which is pinned if the mesh is on GPUs.
+
+    Args:
+        tree: A tree with `Sharded` leaves.
+
+    Returns:
+        A copy of `tree` for use with `offload`.
+
+    Example:
+        >>> fshard.to_host(params)["w"].local.is_cpu
+        True
+    """
     return _move(tree, OffloadTarget())
 
 
 def to_disk(tree: Tree, directory: str | os.PathLike[str]) -> Tree:
-    """`tree` with its shards in memory-mapped files in `directory`.
+    """Offloads shards to memory-mapped files.
 
-    The files are scratch space, not a checkpoint: each is removed when its shard is dropped.
+    Args:
+        tree: A tree with `Sharded` leaves.
+        directory: Scratch space, not a checkpoint: each file is removed when its shard is dropped.
+
+    Returns:
+        A copy of `tree` for use with `offload`.
+
+    Example:
+        >>> on_disk = fshard.to_disk(params, "scratch")
     """
     return _move(tree, OffloadTarget(os.path.abspath(directory)))
 
@@ -50,9 +69,18 @@ def _move(tree: Tree, target: OffloadTarget) -> Tree:
 
 
 def offload(f: Callable[..., R]) -> Callable[..., R]:
-    """`f` after bringing offloaded shards to the device. Their gradients are offloaded too.
+    """Lets a function take offloaded shards. Their gradients are offloaded too.
 
-    Write `offload(fsdp(f))`. Under `jit` each shard is fetched just ahead of its gather.
+    Args:
+        f: The function, usually `fsdp(...)`.
+
+    Returns:
+        A function that brings the shards to the device, and then calls `f`. Under `jit`, each is
+        fetched just ahead of its gather.
+
+    Example:
+        >>> fshard.offload(fshard.fsdp(loss))(fshard.to_host(params), x).item()
+        4.0
     """
 
     @named_after(f)

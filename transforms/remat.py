@@ -30,10 +30,20 @@ R = TypeVar("R")
 
 
 def remat(f: Callable[..., R]) -> Callable[..., R]:
-    """`f`, recomputed in backward with the same randomness, and updating its buffers only once.
+    """Activation checkpointing: keeps the inputs, and computes the rest again in backward.
 
-    Without `jit`, `f` runs again, and a result that differs from the first is an error. Directly
-    under `vmap`, and in forward mode, this is just `f`.
+    It makes the same random draws, and updates buffers only once. Without `jit`, `f` runs again,
+    and a result that differs from the first is an error. Directly under `vmap`, and in forward
+    mode, it saves nothing.
+
+    Args:
+        f: The function, such as one block of a model.
+
+    Returns:
+        A function with the same values and gradients.
+
+    Example:
+        >>> grads = fshard.grad(fshard.fsdp(fshard.remat(loss)))(params, x)
     """
 
     @named_after(f)

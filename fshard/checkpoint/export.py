@@ -23,10 +23,17 @@ Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
 def export(path: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
-    """Writes the full tensors of `tree`, under their paths, as one safetensors file.
+    """Writes full tensors as one safetensors file. Every rank must call this, and rank 0 writes.
 
-    Every rank must call this, and rank 0 writes. The file appears complete or not at all, and no
-    rank holds more than one full tensor at a time.
+    The file appears complete or not at all, and no rank holds more than one full tensor at a time.
+
+    Args:
+        path: The file.
+        tree: Tensors and `Sharded` values. Their paths become the keys.
+        mesh: As for `save`.
+
+    Example:
+        >>> fshard.export("weights.safetensors", params)
     """
     named = [(name, x) for name, x in named_leaves(tree)[0] if x is not None]
     mesh = resolve_mesh("export", named, mesh)

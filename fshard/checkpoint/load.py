@@ -26,10 +26,20 @@ Headers = Callable[[int], tuple[Path, dict[str, Stored]]]
 
 
 def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None) -> Tree:
-    """The tree saved in `directory`, with each leaf sharded and placed as its twin in `like`.
+    """Reads a checkpoint, at any world size, mesh and rule. Every rank must call this.
 
-    Every rank must call this. `like` gives the paths, shapes and dtypes, and its values are neither
-    read nor changed. The world size, mesh and rule need not be those of the save.
+    Args:
+        directory: Where `save` wrote it.
+        like: Gives the paths, shapes and dtypes. Its values are neither read nor changed.
+        mesh: As for `save`.
+
+    Returns:
+        The saved tree, with each leaf sharded and placed as its twin in `like`.
+
+    Example:
+        >>> fshard.save("run", {"params": params, "step": 120})
+        >>> fshard.load("run", {"params": params, "step": 0})["step"]
+        120
     """
     folder = Path(directory)
     named, structure = named_leaves(like)

@@ -41,11 +41,17 @@ _OURS = re.compile(f"{manifest.DATA_NAME}({TEMPORARY})?|{re.escape(manifest.NAME
 
 
 def save(directory: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
-    """Writes `tree` to `directory`, replacing any checkpoint there in one step.
+    """Writes a checkpoint, replacing any that is there in one step. Every rank must call this.
 
-    Every rank must call this, with a directory that all can see. Leaves are `Sharded` values,
-    and tensors, ints, floats, strs, bools or `None` that are equal on all ranks. For a tree with
-    no `Sharded` leaf, the ranks talk over `mesh`, which is by default the newest.
+    Args:
+        directory: One that all ranks can see.
+        tree: `Sharded` values; and tensors, ints, floats, strs, bools or `None` that are equal on
+            all ranks.
+        mesh: For a tree with no `Sharded` leaf, the ranks to talk over. The default is the newest
+            mesh.
+
+    Example:
+        >>> fshard.save("run", {"params": params, "step": 120})
     """
     folder = Path(directory)
     named, _ = named_leaves(tree)

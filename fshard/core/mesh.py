@@ -100,7 +100,18 @@ def checked_axes(axes: Mapping[str, int]) -> Axes:
 def abstract_mesh(axes: Mapping[str, int], *, device: torch.device | str = "cpu") -> Mesh:
     """A mesh with no processes, seen from rank 0, for planning at any size.
 
-    The device "meta" stands in for a GPU, with its attention kernels, buckets and buffers.
+    Args:
+        axes: Each axis's name and size.
+        device: Where ranks compute. "meta" stands in for a GPU, with its kernels, buckets and
+            buffers.
+
+    Returns:
+        A mesh that `shard` and `jit(f).plan` accept, and on which nothing can run.
+
+    Example:
+        >>> big = fshard.abstract_mesh({"shard": 1024})
+        >>> fshard.shard(torch.empty(4096, 8, device="meta"), big).local.shape
+        torch.Size([4, 8])
     """
     place = torch.device(device)
     if place.type not in ("cpu", "meta") and not torch.cuda.is_available():

@@ -37,9 +37,20 @@ def make_mesh(
     """Names the axes of the running job. Every rank must call this.
 
     It uses the default process group if there is one, joins the job of `torchrun` or `srun` if one
-    is set, and is otherwise a world of one. The default is one axis, `shard`, over all ranks, on
-    GPUs if each rank can have its own. `timeout` is how many seconds a rank waits for another: ten
-    minutes unless given.
+    is set, and is otherwise a world of one.
+
+    Args:
+        axes: Each axis's name and size. The default is one axis, "shard", over all ranks.
+        device: Where this rank computes. The default is a GPU, if each rank can have its own.
+        timeout: How many seconds a rank waits for another. The default is 600.
+
+    Returns:
+        This rank's view of the mesh.
+
+    Example:
+        >>> hybrid = fshard.make_mesh({"replicate": 1, "shard": mesh.size}, device=mesh.device)
+        >>> hybrid["replicate"].size
+        1
     """
     if dist.is_initialized():
         task = Task(dist.get_rank(), dist.get_world_size(), "torch.distributed")

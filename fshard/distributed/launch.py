@@ -43,11 +43,23 @@ def launch(
     device: torch.device | str | None = None,
     timeout: float | None = None,
 ) -> list[Result]:
-    """Runs `fn(mesh, *args)` on `ranks` local processes, and returns their results by rank.
+    """Runs `fn(mesh, *args)` on local processes. Under `torchrun` or `srun`, it joins that job.
 
-    `fn`, `args` and the results are pickled. If a rank fails, the others are ended and the error
-    shows that rank's traceback. Under `torchrun` or `srun` this joins the job, and `ranks` is
-    ignored. The other arguments are `make_mesh`'s.
+    If a rank fails, the others are ended, and the error shows that rank's traceback.
+
+    Args:
+        fn: A function at the top level of a module, since it is pickled, as are `args` and the
+            results.
+        args: Its further arguments.
+        ranks: How many processes to start: by default as many as `axes` need, or one. Ignored in a
+            job.
+        axes, device, timeout: As for `make_mesh`.
+
+    Returns:
+        Each rank's result, by rank.
+
+    Example:
+        >>> results = fshard.launch(main, ranks=2)  # doctest: +SKIP
     """
     if current_task():
         mesh = make_mesh(axes, device=device, timeout=timeout)

@@ -32,10 +32,19 @@ _device_meshes: "weakref.WeakKeyDictionary[Mesh, Any]" = weakref.WeakKeyDictiona
 
 
 def to_dtensor(tree: Tree, *, mesh: Any = None) -> Tree:
-    """`tree` with each `Sharded` leaf copied into a `DTensor`. Every rank must call this.
+    """Converts for FSDP2 and `torch.distributed.checkpoint`. Every rank must call this.
 
-    `mesh` is the `DeviceMesh` to put them on, such as an FSDP2 model's. By default it is one with
-    the axes and process groups of the leaf's own mesh.
+    Args:
+        tree: Any tree.
+        mesh: The `DeviceMesh` to use, such as an FSDP2 model's. The default has the axes and
+            process groups of each leaf's own mesh.
+
+    Returns:
+        `tree`, with each `Sharded` leaf copied into a `DTensor`.
+
+    Example:
+        >>> fshard.to_dtensor(params)["w"].placements
+        (Shard(dim=0),)
     """
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -56,10 +65,19 @@ def to_dtensor(tree: Tree, *, mesh: Any = None) -> Tree:
 
 
 def from_dtensor(tree: Tree, *, mesh: Mesh | None = None) -> Tree:
-    """`tree` with each `DTensor` copied into a `Sharded` leaf. Every rank must call this.
+    """The inverse of `to_dtensor`. Every rank must call this.
 
-    The axes of `mesh` stand for the dims of the `DeviceMesh`, in order. By default it is the mesh
-    that `to_dtensor` saw, or else the newest with the same grid of ranks, or else a new one.
+    Args:
+        tree: Any tree.
+        mesh: Its axes stand for the dims of the `DeviceMesh`, in order. The default is the mesh
+            that `to_dtensor` saw, or else the newest with the same grid of ranks, or else a new
+            one.
+
+    Returns:
+        `tree`, with each `DTensor` copied into a `Sharded` leaf.
+
+    Example:
+        >>> again = fshard.from_dtensor(fshard.to_dtensor(params))
     """
     from torch.distributed.tensor import DTensor
 

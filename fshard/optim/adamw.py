@@ -21,7 +21,20 @@ def adamw(
     amsgrad: bool = False,
     maximize: bool = False,
 ) -> Optimizer:
-    """`torch.optim.AdamW`, by its fused kernel."""
+    """`torch.optim.AdamW`, by its fused kernel.
+
+    Args:
+        lr: A number, a tensor, or a function of the number of steps taken so far.
+        betas, eps, weight_decay, amsgrad, maximize: As in torch.
+
+    Returns:
+        An optimizer: `init(params)` gives its state, and `step(params, grads, state)` new
+        parameters and state.
+
+    Example:
+        >>> adamw = fshard.optim.adamw(1e-3)
+        >>> new_params, state = adamw.step(params, grads, adamw.init(params))
+    """
     beta1, beta2 = betas
     for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
         require(name, value)

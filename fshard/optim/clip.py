@@ -9,7 +9,18 @@ from fshard.utils.errors import FshardError
 
 
 def clip_by_global_norm(grads: Tree, max_norm: float | Tensor) -> tuple[Tree, Tensor]:
-    """`grads` scaled as by `clip_grad_norm_`, and their norm beforehand, the same on every rank."""
+    """`clip_grad_norm_`, as a pure function.
+
+    Args:
+        grads: A tree of gradients.
+        max_norm: The largest norm to leave them with.
+
+    Returns:
+        The scaled gradients, and their norm beforehand, the same on every rank.
+
+    Example:
+        >>> clipped, norm = fshard.optim.clip_by_global_norm(grads, 1.0)
+    """
     if not isinstance(max_norm, Tensor) and not max_norm >= 0:
         raise FshardError(f"max_norm is {max_norm!r}. Pass a number, 0 or more.")
     norm = tree.norm(grads)

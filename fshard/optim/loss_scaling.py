@@ -22,11 +22,22 @@ def loss_scaled(
     growth_interval: int = 2000,
     max_norm: float | None = None,
 ) -> Optimizer:
-    """`optimizer`, for the gradients of a loss that was multiplied by `moments["scale"]`.
+    """Dynamic loss scaling, for the gradients of a loss that was multiplied by `state["scale"]`.
 
-    A step divides them by the scale and clips them to `max_norm`, if given. If any rank's are not
-    finite, all ranks keep their parameters and moments, count the step in `moments["skipped"]`
-    and lower the scale. The settings are `torch.amp.GradScaler`'s.
+    A step divides them by the scale. If any rank's are not finite, all ranks keep their parameters
+    and state, count the step in `state["skipped"]` and lower the scale.
+
+    Args:
+        optimizer: What makes the update.
+        init_scale, growth_factor, backoff_factor, growth_interval: As in `torch.amp.GradScaler`.
+        max_norm: If given, the unscaled gradients are clipped to it.
+
+    Returns:
+        An optimizer.
+
+    Example:
+        >>> fshard.optim.loss_scaled(fshard.optim.adamw()).init(params)["scale"].item()
+        65536.0
     """
     if not (init_scale > 0 and growth_factor >= 1 and 0 < backoff_factor <= 1 <= growth_interval):
         raise FshardError(

@@ -45,7 +45,19 @@ def muon(
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
 ) -> Optimizer:
-    """`torch.optim.Muon`, for a tree of matrices. One rank orthogonalises each, as a whole."""
+    """`torch.optim.Muon`, for a tree of matrices. One rank orthogonalises each, in full.
+
+    Args:
+        lr: As for `adamw`.
+        weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn: As in torch.
+
+    Returns:
+        An optimizer, like that of `adamw`.
+
+    Example:
+        >>> muon = fshard.optim.muon(0.02)
+        >>> new_params, state = muon.step(params, grads, muon.init(params))
+    """
     settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "eps": eps}
     for name, value in settings.items():
         require(name, value)

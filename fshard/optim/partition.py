@@ -11,9 +11,19 @@ from fshard.utils.errors import FshardError, leaf, listing
 
 
 def partition(optimizers: Mapping[str, Optimizer], label: Callable[[str, Any], str]) -> Optimizer:
-    """Updates each leaf with `optimizers[label(path, leaf)]`, like torch's parameter groups.
+    """Different optimizers for different leaves, like torch's parameter groups.
 
-    `moments["groups"][name]` holds the moments of each optimizer that has leaves, keyed by path.
+    Args:
+        optimizers: Each under a name.
+        label: `label(path, leaf)` returns one of those names.
+
+    Returns:
+        An optimizer. `state["groups"][name]` holds the state of each that has leaves, keyed by
+        path.
+
+    Example:
+        >>> groups = {"decay": fshard.optim.adamw(), "none": fshard.optim.adamw(weight_decay=0)}
+        >>> both = fshard.optim.partition(groups, lambda path, w: "decay" if w.ndim > 1 else "none")
     """
     named = isinstance(optimizers, Mapping) and callable(label)
     if not named or not all(isinstance(x, Optimizer) for x in optimizers.values()):

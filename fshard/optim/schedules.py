@@ -12,10 +12,22 @@ from fshard.utils.errors import FshardError
 def warmup_cosine(
     peak: float, warmup_steps: int, total_steps: int, *, final: float = 0.0
 ) -> Callable[[Tensor], Tensor]:
-    """Rises in equal steps to `peak`, then follows half a cosine to `final` at `total_steps`.
+    """A learning rate that rises in equal steps, and then follows half a cosine.
 
-    The first update already has a rate of `peak / warmup_steps`. With `final=peak` it is a warm-up
-    alone, and with no warm-up it is torch's `CosineAnnealingLR`.
+    With `final=peak` it is a warm-up alone, and with no warm-up it is torch's `CosineAnnealingLR`.
+
+    Args:
+        peak: The highest rate.
+        warmup_steps: How long it rises. The first update already has `peak / warmup_steps`.
+        total_steps: When it reaches `final`.
+        final: The last rate.
+
+    Returns:
+        A function of the step, to pass as an optimizer's `lr`.
+
+    Example:
+        >>> fshard.optim.warmup_cosine(1.0, 4, 100)(0).item()
+        0.25
     """
     if not (0 <= warmup_steps <= total_steps and peak >= 0 and final >= 0):
         raise FshardError(

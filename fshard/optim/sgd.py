@@ -19,7 +19,19 @@ def sgd(
     nesterov: bool = False,
     maximize: bool = False,
 ) -> Optimizer:
-    """`torch.optim.SGD`."""
+    """`torch.optim.SGD`.
+
+    Args:
+        lr: As for `adamw`.
+        momentum, dampening, weight_decay, nesterov, maximize: As in torch.
+
+    Returns:
+        An optimizer, like that of `adamw`.
+
+    Example:
+        >>> sgd = fshard.optim.sgd(0.1, momentum=0.9)
+        >>> new_params, state = sgd.step(params, grads, sgd.init(params))
+    """
     for name, value in (("lr", lr), ("momentum", momentum), ("weight_decay", weight_decay)):
         require(name, value)
     if nesterov and (not momentum or dampening):

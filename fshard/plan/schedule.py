@@ -17,13 +17,17 @@ class DefaultBytes(int):
 class Schedule:
     """How `jit` places communication. No schedule changes a result beyond rounding.
 
-    `prefetch` is how many buckets are gathered ahead of the one in use. `bucket_bytes` is the most
-    that small tensors are grouped into: unless given, 4 MiB on CPUs, and on GPUs 32 MiB to 1 GiB,
-    rising with the model and the ranks. Up to `keep_bytes` of gathered weights stay from forward to
-    backward, last used first. Each may be `math.inf`.
+    Args:
+        prefetch: How many buckets are gathered ahead of the one in use. This and the sizes may be
+            `math.inf`.
+        bucket_bytes: The most that small tensors are grouped into. Unless given, 4 MiB on CPUs, and
+            on GPUs 32 MiB to 1 GiB, rising with the model and the ranks.
+        keep_bytes: How much gathered weight stays from forward to backward, last used first.
+        passes: Experimental: functions of your own that rewrite the schedule, each checked by the
+            verifier. See `fshard.plan.experimental`.
 
-    `passes` are experimental: functions of your own that rewrite the schedule, each checked by the
-    verifier. See `fshard.plan.experimental`.
+    Example:
+        >>> step = fshard.jit(fshard.fsdp(loss), schedule=fshard.Schedule(prefetch=2))
     """
 
     prefetch: float = 1

@@ -13,13 +13,37 @@ from fshard.utils.errors import FshardError
 
 
 def psum(x: Tensor, mesh: Mesh) -> Tensor:
-    """The sum of `x` over the ranks of `mesh`. Booleans are counted."""
+    """Sums over ranks, differentiably.
+
+    Args:
+        x: A plain tensor or a Python number. Booleans are counted.
+        mesh: The ranks to sum over.
+
+    Returns:
+        The sum, on every rank.
+
+    Example:
+        >>> fshard.psum(1, mesh).item() == mesh.size
+        True
+    """
     x = _operand("psum", x, mesh)
     return _run(CollectiveOp("all_reduce"), x.long() if x.dtype == torch.bool else x, mesh)
 
 
 def pmean(x: Tensor, mesh: Mesh) -> Tensor:
-    """The mean of `x` over the ranks of `mesh`."""
+    """Averages over ranks, differentiably.
+
+    Args:
+        x: A plain tensor or a Python number.
+        mesh: The ranks to average over.
+
+    Returns:
+        The mean, on every rank.
+
+    Example:
+        >>> fshard.pmean(3.0, mesh).item()
+        3.0
+    """
     x = _operand("pmean", x, mesh)
     if not is_inexact(x):
         return psum(x, mesh) / mesh.size
@@ -27,20 +51,60 @@ def pmean(x: Tensor, mesh: Mesh) -> Tensor:
 
 
 def all_gather(x: Tensor, mesh: Mesh, *, dim: int = 0) -> Tensor:
-    """Every rank's `x`, concatenated along `dim` in rank order. Scalars are stacked."""
+    """Concatenates every rank's tensor, differentiably.
+
+    Args:
+        x: A plain tensor of the same shape on every rank. Scalars are stacked.
+        mesh: The ranks to gather from.
+        dim: The dim to concatenate along.
+
+    Returns:
+        The tensors in rank order, on every rank.
+
+    Example:
+        >>> fshard.all_gather(mesh.rank, mesh).tolist() == list(range(mesh.size))
+        True
+    """
     x = torch.atleast_1d(_operand("all_gather", x, mesh))
     return _run(CollectiveOp("all_gather"), x, mesh, _dim("all_gather", x, dim))
 
 
 def psum_scatter(x: Tensor, mesh: Mesh, *, dim: int = 0) -> Tensor:
-    """This rank's equal slice, along `dim`, of the sum of `x` over ranks."""
+    """Sums over ranks and splits the sum among them, differentiably.
+
+    Args:
+        x: A plain tensor.
+        mesh: The ranks to sum over.
+        dim: The dim to split. The ranks must divide its size.
+
+    Returns:
+        This rank's slice of the sum.
+
+    Example:
+        >>> fshard.psum_scatter(torch.ones(3 * mesh.size), mesh).shape
+        torch.Size([3])
+    """
     x = _operand("psum_scatter", x, mesh)
     cut = _dim("psum_scatter", x, dim, mesh.size)
     return _run(CollectiveOp("reduce_scatter"), x.long() if x.dtype == torch.bool else x, mesh, cut)
 
 
 def all_to_all(x: Tensor, mesh: Mesh, *, split_dim: int = 0, concat_dim: int = 0) -> Tensor:
-    """Sends slice `i` along `split_dim` to rank `i`; concatenates arrivals along `concat_dim`."""
+    """Sends slice `i` of a tensor to rank `i`, differentiably.
+
+    Args:
+        x: A plain tensor.
+        mesh: The ranks to exchange among.
+        split_dim: The dim to slice. The ranks must divide its size.
+        concat_dim: The dim to concatenate along.
+
+    Returns:
+        The slices that arrive, in rank order.
+
+    Example:
+        >>> len(fshard.all_to_all(torch.ones(mesh.size, 3), mesh, concat_dim=1))
+        1
+    """
     x = _operand("all_to_all", x, mesh)
     cut, join = _dim("all_to_all", x, split_dim, mesh.size), _dim("all_to_all", x, concat_dim)
     arrived = _run(CollectiveOp("all_to_all"), x, mesh, cut)
@@ -48,7 +112,20 @@ def all_to_all(x: Tensor, mesh: Mesh, *, split_dim: int = 0, concat_dim: int = 0
 
 
 def ppermute(x: Tensor, mesh: Mesh, perm: Iterable[tuple[int, int]]) -> Tensor:
-    """Sends `x` along each `(source, destination)` in `perm`. A rank sent nothing gets zeros."""
+    """Sends a tensor from rank to rank, differentiably.
+
+    Args:
+        x: A plain tensor of the same shape on every rank.
+        mesh: The ranks that take part.
+        perm: Pairs of source and destination. A rank is each at most once.
+
+    Returns:
+        What this rank was sent, or zeros if it was sent nothing.
+
+    Example:
+        >>> ring = [(i, (i + 1) % mesh.size) for i in range(mesh.size)]
+        >>> previous = fshard.ppermute(x, mesh, ring)
+    """
     x = _operand("ppermute", x, mesh)
     pairs = tuple(sorted((source, to) for source, to in perm))
     for side in zip(*pairs, strict=True):

@@ -39,14 +39,34 @@ def is_sharded(x: object) -> bool:
 
 
 def gather(tree: Tree) -> Tree:
-    """`tree` with each `Sharded` leaf as a full tensor on the device. Its adjoint is `scatter`."""
+    """All-gathers sharded values, differentiably. Its gradient is `scatter`.
+
+    Args:
+        tree: Any tree. Its shards may be offloaded.
+
+    Returns:
+        `tree`, with each `Sharded` leaf as a full tensor on the device.
+
+    Example:
+        >>> fshard.gather(params)["w"].shape
+        torch.Size([4, 4])
+    """
     return pytree.replace(tree, is_sharded, lambda xs: gather_mode.get().gather(fetch(xs))[0])
 
 
 def scatter(tree: Tree, like: Tree) -> Tree:
-    """The mean over ranks of each full tensor in `tree`, laid out as its leaf in `like`.
+    """Reduce-scatters full tensors, differentiably.
 
-    Where the leaf of `like` is not `Sharded`, that of `tree` is returned as it is.
+    Args:
+        tree: This rank's full tensors.
+        like: A tree of the same structure. Where its leaf is not `Sharded`, that of `tree` is kept.
+
+    Returns:
+        The mean over ranks of each tensor, sharded and offloaded as its leaf in `like`.
+
+    Example:
+        >>> fshard.scatter({"w": x}, params)
+        {'w': Sharded((4, 4), float32, {'shard': 0})}
     """
     models, structure = pytree.flatten(like)
     leaves = pytree.flatten_like(tree, structure, "scatter's tree", "`like`")
@@ -82,9 +102,17 @@ def local_shards(leaves: Sequence[Any]) -> list[Any]:
 
 
 def from_local(x: Tensor, like: Sharded) -> Sharded:
-    """The inverse of `.local`: the value laid out as `like` of which this rank's shard is `x`.
+    """The inverse of `.local`.
 
-    Replicas must pass equal values. That is not checked, since it would take communication.
+    Args:
+        x: This rank's shard. Replicas must pass equal values, which is not checked.
+        like: A value with the layout to use.
+
+    Returns:
+        The sharded value.
+
+    Example:
+        >>> doubled = fshard.from_local(params["w"].local * 2, params["w"])
     """
     if not isinstance(like, Sharded) or not isinstance(x, Tensor):
         raise FshardError(

@@ -25,10 +25,20 @@ Rule = Callable[[str, Tensor], Mapping[str, int]]
 
 
 def shard(tree: Tree, mesh: Mesh, *, rule: Rule | None = None) -> Tree:
-    """Copies this rank's shard of each tensor in `tree` into fresh memory on the mesh's device.
+    """Copies this rank's shard of each tensor into fresh memory on the mesh's device.
 
-    `rule(path, tensor)` returns `{axis: dim}`, and axes that it leaves out replicate. The default
-    is `{"shard": 0}`, and `{}` for scalars. Every rank must pass the same values.
+    Args:
+        tree: Full tensors, with the same values on every rank. That is checked.
+        mesh: The ranks to shard over.
+        rule: `rule(path, tensor)` returns `{axis: dim}`, and axes that it leaves out replicate. The
+            default is `{"shard": 0}`, and `{}` for scalars.
+
+    Returns:
+        `tree`, with a `Sharded` for each tensor.
+
+    Example:
+        >>> fshard.shard({"w": torch.ones(4, 6)}, mesh, rule=lambda path, x: {"shard": 1})
+        {'w': Sharded((4, 6), float32, {'shard': 1})}
     """
     if recorder.get() is not None or is_transformed():
         raise FshardError(

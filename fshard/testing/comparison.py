@@ -43,13 +43,25 @@ def compare(
     peer: str = "fsdp2",
     **options: Any,
 ) -> Report:
-    """Trains `make_model()` with fshard and with `peer`, one step for each of this rank's batches.
+    """Trains a model with fshard and with a peer, and compares every step. All ranks call this.
 
-    `loss(model, batch)` returns a scalar. `peer` is "fsdp2", "fsdp1", "ddp" or "single". Every rank
-    calls this, and gets the same report. The options, which drive both sides, are `dtype`,
-    `narrow_reduce`, `reshard`, `prefetch`, `remat`, `microbatches`, `reduce`, `weight`, `offload`,
-    `clip`, `optimizer`, `lr`, `evaluate_first`, `jit`, `compile`, `blocks`, `input_grads`,
-    `tolerance` and `seed`.
+    Args:
+        make_model: Builds the module.
+        loss: `loss(model, batch)` returns a scalar.
+        batches: This rank's, one for each step.
+        mesh: The job's full mesh.
+        peer: "fsdp2", "fsdp1", "ddp" or "single".
+        options: They drive both sides: `dtype`, `narrow_reduce`, `reshard`, `prefetch`, `remat`,
+            `microbatches`, `reduce`, `weight`, `offload`, `clip`, `optimizer`, `lr`,
+            `evaluate_first`, `jit`, `compile`, `blocks`, `input_grads`, `tolerance` and `seed`.
+
+    Returns:
+        The report, the same on every rank.
+
+    Example:
+        >>> make_model, model_loss = lambda: torch.nn.Linear(4, 2), lambda model, x: model(x).mean()
+        >>> fshard.testing.compare(make_model, model_loss, [x], mesh, peer="single").ok
+        True
     """
     _check_mesh(mesh)
     with all_or_none(mesh, "checking the arguments of compare"):
@@ -93,7 +105,18 @@ def assert_matches(
     mesh: Mesh,
     **options: Any,
 ) -> Report:
-    """`compare`, raising an `AssertionError` with the report unless both sides ran and agreed."""
+    """`compare`, raising an `AssertionError` with the report unless both sides ran and agreed.
+
+    Args:
+        make_model, loss, batches, mesh, options: As for `compare`. `peer` is one of the options.
+
+    Returns:
+        The report.
+
+    Example:
+        >>> make_model, model_loss = lambda: torch.nn.Linear(4, 2), lambda model, x: model(x).mean()
+        >>> report = fshard.testing.assert_matches(make_model, model_loss, [x], mesh, peer="single")
+    """
     __tracebackhide__ = True
     report = compare(make_model, loss, batches, mesh, **options)
     if not report.ok:

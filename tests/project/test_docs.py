@@ -2,26 +2,23 @@
 
 import contextlib
 import re
-from pathlib import Path
 
 import pytest
 
 from support.pool import on_both
+from support.training import ROOT, python_blocks
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if python_blocks(page)], ids=lambda p: p.name
+)
 @on_both(2, quick=2)
 def test_the_code_on_a_page_runs(mesh, page, tmp_path):
     scope = {"mesh": mesh, "__name__": "page"}
     with contextlib.chdir(tmp_path):
-        exec(compile("\n".join(blocks(page)), str(page), "exec"), scope)
+        exec(compile("\n".join(python_blocks(page)), str(page), "exec"), scope)
         if "main" in scope:
             scope["main"](mesh)
 

@@ -5,15 +5,14 @@ import contextlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-import tokenizers
 import torch
-import transformers
 
 import fshard
 from fshard.cli.train import command as train
@@ -38,6 +37,10 @@ class Result(NamedTuple):
     @property
     def losses(self):
         return [row["loss"] for row in self.rows]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def parse(*words):
@@ -107,6 +110,9 @@ def wait_for_step(process, metrics, step):
 
 def save_tiny_llama(folder):
     """A model with grouped heads, and a tokenizer that gives each byte a token."""
+    import tokenizers  # Slow, and every launched rank imports this module.
+    import transformers
+
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     bytewise = tokenizers.Tokenizer(
         tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])

@@ -70,26 +70,36 @@ def test_accumulation_agrees_with_set_requires_gradient_sync(mesh):
 
 def check_cell(mesh, peer, cell):
     report = compare(*subject(mesh), mesh, peer=peer, **{"jit": True, **cell})
-    if peer == "fsdp1" and cell.get("offload"):
-        assert "needs a GPU" in report.not_run
-    else:
-        assert report.ok, str(report)
+    assert report.ok, str(report)
+
+
+def cells(axes, fixed):
+    """FSDP1 cannot offload without a GPU, so those cells are skipped."""
+    skip = pytest.mark.skip(reason="FSDP1's offload needs a GPU")
+    return [
+        pytest.param(
+            peer,
+            cell,
+            id=f"{peer}-{label(cell)}",
+            marks=[skip] * (peer == "fsdp1" and bool(cell.get("offload"))),
+        )
+        for peer in ("fsdp2", "fsdp1")
+        for cell in matrix(axes, fixed)
+    ]
 
 
 OTHER_AXES = [axis for axis in AXES if axis not in USUAL_AXES]
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("cell", matrix(USUAL_AXES, {}), ids=label)
-@pytest.mark.parametrize("peer", ["fsdp2", "fsdp1"])
+@pytest.mark.parametrize(("peer", "cell"), cells(USUAL_AXES, {}))
 @on(2)
 def test_the_matrix_is_clean(mesh, peer, cell):
     check_cell(mesh, peer, cell)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("cell", matrix(OTHER_AXES, {"reshard": False}), ids=label)
-@pytest.mark.parametrize("peer", ["fsdp2", "fsdp1"])
+@pytest.mark.parametrize(("peer", "cell"), cells(OTHER_AXES, {"reshard": False}))
 @on("2x2")
 def test_the_other_axes_are_clean_on_a_hybrid_mesh(mesh, peer, cell):
     check_cell(mesh, peer, cell)

@@ -189,8 +189,9 @@ def test_sizes_that_depend_on_data_are_followed():
 def test_an_assumption_about_such_sizes_is_checked():
     f, x = fshard.jit(lambda x, a, b: x[a] + x[b]), torch.arange(3.0)
     assert f(x, x > 0, x < 2).tolist() == [1, 3]
-    with pytest.raises((RuntimeError, fshard.FshardError), match=r"size"):
-        f(x, x > 0, x < 5)
+    # With one element against three, torch would broadcast, and only our guard can object.
+    with refused("The recording assumed", "sizes that depend on data"):
+        f(x, x > 1, x < 5)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -50,11 +50,19 @@ def export_pretrained(
     revision: str | None = None,
     mesh: Mesh | None = None,
 ) -> None:
-    """Writes `params | frozen | buffers` as a folder that transformers loads.
+    """Writes a folder that transformers or peft loads. Every rank must call this.
 
-    The config and tokenizer are those of `like`, a name or a folder. With `lora`, the folder holds
-    the adapters alone, for peft, and `tree` may be just the parameters. Pass the `lora`,
-    `model_class`, `config` and `revision` that `from_pretrained` got. Every rank must call this.
+    Args:
+        directory: The folder.
+        tree: `params | frozen | buffers`. With `lora`, the parameters are enough.
+        like: The name or folder of the model whose config and tokenizer to copy.
+        lora, model_class, config, revision: What `from_pretrained` got. With `lora`, the folder
+            holds the adapters alone.
+        mesh: As for `save`.
+
+    Example:
+        >>> _, weights, frozen, buffers = fshard.from_pretrained("my-model", mesh)
+        >>> fshard.export_pretrained("tuned", weights | frozen | buffers, like="my-model")
     """
     folder = Path(directory)
     mesh = resolve_mesh("export_pretrained", named_leaves(tree)[0], mesh)

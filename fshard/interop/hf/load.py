@@ -41,13 +41,25 @@ def from_pretrained(
     seed: int = 0,
     revision: str | None = None,
 ) -> tuple[Apply, dict[str, Sharded], dict[str, Sharded], Tensors]:
-    """What `from_module` returns for a model on the hub or in a folder, with the weights sharded.
+    """Loads a Hugging Face model, each rank reading only its own shards.
 
-    `dtype` is the model's own unless given, and `train` turns dropout on. `remat` lists block
-    classes, or is `True` for the model's layers. With `lora`, a `peft.LoraConfig`, the adapters are
-    the parameters and the base is frozen. `model_class` and `config` replace those of the files.
-    `fresh` names submodules, such as a new head, that are initialised instead of read. They and
-    the adapters are drawn from `seed`.
+    Args:
+        name_or_path: Its name on the hub, or its folder.
+        mesh, rule: As for `shard`.
+        dtype: That of the weights. The default is the model's own.
+        train: Whether dropout is on.
+        remat: The classes of blocks to recompute, or `True` for the model's layers.
+        lora: A `peft.LoraConfig`. The adapters are then the parameters, and the base is frozen.
+        model_class, config: Replace those of the files.
+        fresh: Submodules, such as a new head, that are initialised instead of read.
+        seed: For `fresh` and the adapters.
+        revision: The hub's branch, tag or commit.
+
+    Returns:
+        What `from_module` returns, with the weights sharded.
+
+    Example:
+        >>> apply, weights, frozen, buffers = fshard.from_pretrained("my-model", mesh, train=True)
     """
     mesh = resolve_mesh("from_pretrained", [], mesh)
     with all_or_none(mesh, "building a model"):

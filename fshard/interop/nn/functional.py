@@ -51,12 +51,23 @@ class Apply:
 def from_module(
     module: nn.Module, *, remat: type[nn.Module] | Iterable[type[nn.Module]] = ()
 ) -> tuple[Apply, Tensors, Tensors, Tensors]:
-    """Returns `apply, params, frozen, buffers`, each tree a dict by name.
+    """Turns a module into a pure function and its trees.
 
-    `apply(params | frozen, buffers, *args, **kwargs)` returns the module's output and the buffers
-    that the call updated. A tied weight has one name. Train or eval mode is fixed now, the module
-    is left as it is, and `apply` keeps none of its tensors alive. Blocks of the classes in `remat`
-    are recomputed in backward.
+    Train or eval mode is fixed now, the module is left as it is, and `apply` keeps none of its
+    tensors alive.
+
+    Args:
+        module: The module.
+        remat: The classes of blocks to recompute in backward.
+
+    Returns:
+        `apply, params, frozen, buffers`. Each tree is a dict by name, in which a tied weight has
+        one name. `apply(params | frozen, buffers, *args, **kwargs)` returns the module's output and
+        the buffers that the call updated.
+
+    Example:
+        >>> apply, weights, frozen, buffers = fshard.from_module(torch.nn.Linear(4, 2))
+        >>> output, changed = apply(weights | frozen, buffers, torch.ones(4))
     """
     if not isinstance(module, nn.Module):
         raise FshardError(f"from_module takes an nn.Module, not a {type(module).__name__}.")

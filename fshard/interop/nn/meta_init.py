@@ -25,10 +25,20 @@ Initializer = Callable[[str, Tensor], Tensor | None]
 
 
 def meta_module(make: Callable[[], M]) -> M:
-    """The module that `make()` builds, with its parameters on the meta device.
+    """Builds a module with its parameters on the meta device.
 
     Unlike under `torch.device("meta")`, its buffers get the values that its constructor computes.
     Ties are kept, and torch's generator is left as it was.
+
+    Args:
+        make: A function that builds the module.
+
+    Returns:
+        The module, ready for `from_module` and `init`.
+
+    Example:
+        >>> fshard.meta_module(lambda: torch.nn.Linear(4, 2)).weight.is_meta
+        True
     """
     twins: Any = WeakIdKeyDictionary()
     thread = threading.get_ident()
@@ -67,11 +77,20 @@ def meta_module(make: Callable[[], M]) -> M:
 def init(
     tree: Tree, mesh: Mesh, fn: Initializer, *, seed: int = 0, rule: Rule | None = None
 ) -> Tree:
-    """A sharded tree with the shapes and dtypes of `tree`, whose tensors may be on the meta device.
+    """Initialises sharded weights. Only one full tensor exists at a time.
 
-    `fn(path, tensor)` fills a full tensor on the CPU, or returns another in its place. Torch's
-    generator is seeded from `seed` and the path, so the values depend on neither the mesh nor the
-    other leaves. Only one full tensor exists at a time.
+    Args:
+        tree: Gives the shapes and dtypes. Its tensors may be on the meta device.
+        mesh, rule: As for `shard`.
+        fn: `fn(path, tensor)` fills a full tensor on the CPU, or returns another in its place.
+        seed: Torch's generator is seeded from this and the path, so the values depend on neither
+            the mesh nor the other leaves.
+
+    Returns:
+        `tree`, with a `Sharded` for each tensor.
+
+    Example:
+        >>> weights = fshard.init([torch.empty(8, device="meta")], mesh, lambda _, w: w.normal_())
     """
     leaves, structure = pytree.flatten(tree, pytree.register_dataclass)
     named = list(zip(pytree.paths(structure), leaves, strict=True))

@@ -2,12 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from fshard.core.mesh import Axes, members
-
-if TYPE_CHECKING:
-    from fshard.plan.report.plan import Collective, Step
+from fshard.plan.report.summary import Collective, Step
 
 
 class Gpu(NamedTuple):
@@ -74,7 +72,7 @@ class Cluster:
         peak = self.gpu.half_flops if half else self.gpu.float_flops
         return self.flops or peak * self.gpu.product_share
 
-    def computing(self, step: "Step") -> float:
+    def computing(self, step: Step) -> float:
         """A kernel is bound by its arithmetic, by its memory traffic or by being launched."""
         work, rate = step.work, self.product_flops(half=step.work.half)
         if work.attention:
@@ -86,10 +84,10 @@ class Cluster:
     def crowding(self) -> float:
         return _NCCL_SHARE
 
-    def link(self, comm: "Collective") -> object:
+    def link(self, comm: Collective) -> object:
         return comm.axes
 
-    def sending(self, comm: "Collective") -> float:
+    def sending(self, comm: Collective) -> float:
         rounds = 2 if comm.kind == "all_reduce" else 1
         return min(
             latency + comm.sent_bytes / rate for latency, rate in self.rings(comm.axes, rounds)

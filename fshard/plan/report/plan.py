@@ -1,62 +1,22 @@
 """What a user sees of a planned step."""
 
 import dataclasses
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from fshard.core.comm_op import Fingerprint
-from fshard.core.mesh import Mesh
 from fshard.plan.analysis import cost_model
-from fshard.plan.analysis.memory import Usage, usage
+from fshard.plan.analysis.memory import usage
 from fshard.plan.ir import branches
-from fshard.plan.ir.graph import FREE, Op, Program, Start, Value, Wait
+from fshard.plan.ir.graph import FREE, Program, Start, Value, Wait
 from fshard.plan.report import svg, text, timeline
+from fshard.plan.report.summary import Collective, Step, Summary
 
 
-@dataclass(frozen=True)
-class Collective:
-    """One collective or transfer. `nbytes` counts the full tensors, in `dtype`.
-
-    `sent_bytes` is what this rank sends, `start` and `wait` are step numbers, and `line` is the
-    user's line that it serves. They may differ between ranks, and take no part in comparisons.
-    """
-
-    kind: str
-    paths: tuple[str, ...]
-    dtype: torch.dtype
-    nbytes: int
-    axes: tuple[str, ...]
-    backward: bool
-    sent_bytes: int = field(compare=False)
-    start: int = field(compare=False)
-    wait: int = field(compare=False)
-    line: str = field(compare=False)
-
-
-class Step(NamedTuple):
-    """One operation of a plan: a computation, a start or a wait."""
-
-    phase: str
-    flops: int
-    memory: Usage
-    work: cost_model.KernelCost = cost_model.KernelCost()
-
-
-@dataclass(frozen=True)
-class Plan:
+class Plan(Summary):
     """A recorded step with its communication placed. Made by `jit(f).plan(*args)`.
 
     `collectives` are in the order that they start. `transfers` are the fetches and stores of
     offloaded shards. `peak_bytes` is the most that tensors take on one rank's device.
     """
-
-    collectives: tuple[Collective, ...]
-    transfers: tuple[Collective, ...]
-    peak_bytes: int
-    _steps: tuple[Step, ...] = field(compare=False, repr=False)
-    _program: Program | None = field(compare=False, repr=False)
 
     def __str__(self) -> str:
         return text.text(self)
@@ -113,22 +73,3 @@ def summarize(program: Program) -> Plan:
         for op, phase, held in zip(ops, phases, usage(program), strict=True)
     )
     return Plan(collectives, transfers, max(sum(step.memory) for step in steps), steps, program)
-
-
-def fingerprints(program: Program) -> list[Fingerprint]:
-    """What ranks must agree on before they run `program`. Symbolic sizes are compared later."""
-    found: list[Fingerprint] = []
-    for op in _starts(program):
-        found += op.comm.fingerprints(None if any(v.symbolic for v in op.reads) else op.reads)
-        found.append(("the end of a bucket", f"{len(op.reads)} leaves"))
-    return found
-
-
-def meshes(program: Program) -> tuple[Mesh, ...]:
-    """The meshes that `program` communicates over, in the order of their first use."""
-    return tuple(dict.fromkeys(op.comm.mesh for op in _starts(program)))
-
-
-def _starts(program: Program) -> list[Op]:
-    starts = (op for op in program.unrolled() if isinstance(op.target, Start))
-    return [op for op in starts if not op.comm.is_transfer]

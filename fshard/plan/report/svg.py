@@ -4,15 +4,12 @@ import html
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from fshard.plan.analysis.memory import Usage
+from fshard.plan.report.summary import Collective, Summary
 from fshard.plan.report.text import comms, size, totals
 from fshard.plan.report.timeline import Timeline, duration
 from fshard.utils.errors import dtype_name
-
-if TYPE_CHECKING:
-    from fshard.plan.report.plan import Collective, Plan
 
 _WIDTH, _LEFT, _RIGHT = 1100, 110, 1080
 _ROW, _CHART, _LETTER = 22, 170, 6.1
@@ -34,7 +31,7 @@ _OTHER = "#e6d98a"
 Scale = Callable[[float], float]
 
 
-def svg(plan: "Plan", line: Timeline) -> str:
+def svg(plan: Summary, line: Timeline) -> str:
     end = line.times[-1] or 1
 
     def x(time: float) -> float:
@@ -80,7 +77,7 @@ def _ticks(end: float, least: float) -> list[float]:
     return [i * gap for i in range(int(end / gap) + 1)]
 
 
-def _computation(plan: "Plan", line: Timeline, x: Scale, y: int) -> Iterator[str]:
+def _computation(plan: Summary, line: Timeline, x: Scale, y: int) -> Iterator[str]:
     def activity(i: int) -> str:
         return "waiting" if i in line.stalls else plan._steps[i].phase
 
@@ -91,7 +88,7 @@ def _computation(plan: "Plan", line: Timeline, x: Scale, y: int) -> Iterator[str
         yield _bar(left, right, y, name, "", f"{name}: steps {run[0]} to {run[-1]}")
 
 
-def _rows(some: Sequence["Collective"], line: Timeline) -> list[list["Collective"]]:
+def _rows(some: Sequence[Collective], line: Timeline) -> list[list[Collective]]:
     """As many rows as there are collectives in flight at once."""
     rows: list[list[Collective]] = []
     for comm in some:
@@ -103,7 +100,7 @@ def _rows(some: Sequence["Collective"], line: Timeline) -> list[list["Collective
     return rows
 
 
-def _flight(comm: "Collective", line: Timeline, x: Scale, y: int) -> str:
+def _flight(comm: Collective, line: Timeline, x: Scale, y: int) -> str:
     left, right = map(x, line.flights[comm.start])
     heading = f"{comm.kind} of {size(comm.nbytes)} in {dtype_name(comm.dtype)}"
     details = [f"{heading}, steps {comm.start} to {comm.wait}", *comm.paths]
@@ -118,7 +115,7 @@ def _fitting(paths: Sequence[str], room: float) -> str:
     return next((words for words in endings if len(words) * _LETTER + 4 < room), "")
 
 
-def _memory(plan: "Plan", line: Timeline, x: Scale, top: int) -> Iterator[str]:
+def _memory(plan: Summary, line: Timeline, x: Scale, top: int) -> Iterator[str]:
     # Of the steps that touch one pixel, the fullest is drawn, so the peak always shows.
     columns: dict[int, Usage] = {}
     for span, step in zip(itertools.pairwise(line.times), plan._steps, strict=True):

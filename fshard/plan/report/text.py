@@ -6,12 +6,10 @@ import difflib
 import json
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fshard.plan.report.summary import Collective, Summary
 from fshard.utils.errors import FshardError, dtype_name, listing
-
-if TYPE_CHECKING:
-    from fshard.plan.report.plan import Collective, Plan
 
 
 def size(nbytes: float) -> str:
@@ -22,16 +20,16 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.1f} TiB"
 
 
-def comms(plan: "Plan") -> list["Collective"]:
+def comms(plan: Summary) -> list[Collective]:
     """Collectives and transfers, in the order that they start."""
     return sorted(plan.collectives + plan.transfers, key=lambda comm: comm.start)
 
 
-def leaves(comm: "Collective") -> str:
+def leaves(comm: Collective) -> str:
     return listing((path or "(unnamed)" for path in comm.paths), 3) or "(a plain tensor)"
 
 
-def totals(plan: "Plan") -> dict[str, Any]:
+def totals(plan: Summary) -> dict[str, Any]:
     """One rank's figures for the whole plan."""
     peak = max(plan._steps, key=lambda step: sum(step.memory))
     return {
@@ -44,7 +42,7 @@ def totals(plan: "Plan") -> dict[str, Any]:
     }
 
 
-def summary(plan: "Plan") -> list[str]:
+def summary(plan: Summary) -> list[str]:
     total = totals(plan)
     held = ", ".join(f"{kind} {size(n)}" for kind, n in total["peak_by_kind"].items() if n)
     return [
@@ -55,7 +53,7 @@ def summary(plan: "Plan") -> list[str]:
     ]
 
 
-def traffic(plan: "Plan") -> list[str]:
+def traffic(plan: Summary) -> list[str]:
     kinds: dict[str, list[Collective]] = {}
     for comm in comms(plan):
         kinds.setdefault(comm.kind, []).append(comm)
@@ -66,7 +64,7 @@ def traffic(plan: "Plan") -> list[str]:
     ]
 
 
-def text(plan: "Plan") -> str:
+def text(plan: Summary) -> str:
     header = ["start", "wait", "phase", "kind", "over", "size", "dtype", "line", "leaves"]
     rows = [
         [
@@ -82,7 +80,7 @@ def text(plan: "Plan") -> str:
     return "\n".join(summary(plan) + schedule)
 
 
-def _cells(plan: "Plan", comm: "Collective") -> list[str]:
+def _cells(plan: Summary, comm: Collective) -> list[str]:
     phase = plan._steps[comm.start].phase
     return [phase, comm.kind, "+".join(comm.axes), size(comm.nbytes), dtype_name(comm.dtype)]
 
@@ -98,15 +96,15 @@ def _table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:
     ]
 
 
-def as_json(plan: "Plan") -> str:
-    def entries(some: Sequence["Collective"]) -> list[dict[str, Any]]:
+def as_json(plan: Summary) -> str:
+    def entries(some: Sequence[Collective]) -> list[dict[str, Any]]:
         return [dataclasses.asdict(comm) | {"dtype": dtype_name(comm.dtype)} for comm in some]
 
     listed = {"collectives": entries(plan.collectives), "transfers": entries(plan.transfers)}
     return json.dumps(totals(plan) | listed)
 
 
-def diff(old: "Plan", new: "Plan") -> str:
+def diff(old: Summary, new: Summary) -> str:
     """Marks lines that only `old` has with -, only `new` with +, and moved collectives with ~."""
     if not isinstance(new, type(old)):
         raise FshardError(f"diff takes another Plan, not a {type(new).__name__}. Use jit(f).plan.")
@@ -130,7 +128,7 @@ def diff(old: "Plan", new: "Plan") -> str:
     return "\n".join(lines + _table(rows, right=(4,)))
 
 
-def _spans(plan: "Plan") -> list[int]:
+def _spans(plan: Summary) -> list[int]:
     """How many steps of computation each collective is in flight for."""
     found = comms(plan)
     others = sorted(step for comm in found for step in (comm.start, comm.wait))

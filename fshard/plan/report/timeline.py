@@ -1,13 +1,11 @@
 """When a plan's steps and collectives happen: in steps, or in estimated seconds."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from fshard.plan.report.summary import Collective, Step, Summary
 from fshard.plan.report.text import comms
 from fshard.utils.errors import FshardError
-
-if TYPE_CHECKING:
-    from fshard.plan.report.plan import Collective, Plan, Step
 
 
 class Timeline(NamedTuple):
@@ -20,22 +18,22 @@ class Timeline(NamedTuple):
     in_seconds: bool
 
 
-def in_steps(plan: "Plan") -> Timeline:
+def in_steps(plan: Summary) -> Timeline:
     flights = {comm.start: (float(comm.start), comm.wait + 1.0) for comm in comms(plan)}
     return Timeline(list(map(float, range(len(plan._steps) + 1))), flights, {}, False)
 
 
 class Machine(Protocol):
-    def computing(self, step: "Step") -> float:
+    def computing(self, step: Step) -> float:
         """The seconds that a step takes."""
 
-    def sending(self, comm: "Collective") -> float:
+    def sending(self, comm: Collective) -> float:
         """The seconds that a collective takes, once its link is free."""
 
     def crowding(self) -> float:
         """The share of a collective's time that it takes from computation."""
 
-    def link(self, comm: "Collective") -> object:
+    def link(self, comm: Collective) -> object:
         """Collectives with the same link queue, in the order that they start."""
 
 
@@ -47,25 +45,25 @@ class Rates(NamedTuple):
     bandwidth: float
     latency: float
 
-    def computing(self, step: "Step") -> float:
+    def computing(self, step: Step) -> float:
         return step.flops / self.flops
 
-    def sending(self, comm: "Collective") -> float:
+    def sending(self, comm: Collective) -> float:
         return self.latency + comm.sent_bytes / self.bandwidth
 
     def crowding(self) -> float:
         return 0
 
-    def link(self, comm: "Collective") -> object:
+    def link(self, comm: Collective) -> object:
         return comm.kind in ("fetch", "store")
 
 
-def estimate(plan: "Plan", flops: Any, bandwidth: Any, latency: Any) -> Timeline:
+def estimate(plan: Summary, flops: Any, bandwidth: Any, latency: Any) -> Timeline:
     check_rates(flops, bandwidth, latency)
     return simulate(plan, Rates(flops, bandwidth, latency))
 
 
-def simulate(plan: "Plan", machine: Machine) -> Timeline:
+def simulate(plan: Summary, machine: Machine) -> Timeline:
     """Computation stops at each wait until its collective has ended."""
     starts = {comm.start: comm for comm in comms(plan)}
     waits = {comm.wait: comm.start for comm in starts.values()}

@@ -2,15 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import CommOp
+from fshard.core.comm_op import CommOp, Fingerprint
 from fshard.distributed import transport
-from fshard.distributed.consistency import agree
+from fshard.distributed.consistency import agree, digest
 from fshard.distributed.eager import REMEDY
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
@@ -36,6 +36,12 @@ class Executable:
             (i for i, op in enumerate(self._ops) if inputs & set(map(flow.root, op.written))),
             len(self._ops),
         )
+        starts = [op for op in program.unrolled() if isinstance(op.target, Start)]
+        starts = [op for op in starts if not op.comm.is_transfer]
+        self.meshes = tuple(dict.fromkeys(op.comm.mesh for op in starts))
+        self.fingerprints = [claim for op in starts for claim in _fingerprints(op)]
+        """What ranks must agree on before they run it. Symbolic sizes are compared later."""
+        self.digest = digest(self.fingerprints).hex()
         is_gated = branches.cases(program.ops).__contains__
         lines = [
             source.line(self._lowered(op), branches.condition(op, is_gated)) for op in self._ops
@@ -65,6 +71,13 @@ class Executable:
         if isinstance(op.target, Program):
             return op._replace(target=self._subgraphs[op.target])
         return op
+
+
+def _fingerprints(start: Op) -> Iterator[Fingerprint]:
+    yield from start.comm.fingerprints(
+        None if any(v.symbolic for v in start.reads) else start.reads
+    )
+    yield "the end of a bucket", f"{len(start.reads)} leaves"
 
 
 def _start(comm: CommOp, unsure: bool, *xs: Tensor) -> list[Work]:
