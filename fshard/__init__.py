@@ -1,6 +1,6 @@
 """Fully sharded data-parallel training for PyTorch, in the style of JAX."""
 
-from fshard import _pickle_compat, optim, testing, tree  # noqa: F401
+from fshard import _pickle_compat, optim, testing, tree
 from fshard.checkpoint.export import export
 from fshard.checkpoint.load import load
 from fshard.checkpoint.save import save

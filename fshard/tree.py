@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.mesh import Mesh
+from fshard.core import Mesh
 from fshard.distributed import host_memory
-from fshard.sharding import pytree
+from fshard.sharding import Tree, pytree
 from fshard.sharding.collectives import psum
 from fshard.sharding.gather import check_not_mixed, from_local, is_sharded, local_shards
-from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, check_alike, is_array
-from fshard.utils import dispatch, torch_compat
-from fshard.utils.errors import FshardError, leaf
+from fshard.utils import FshardError, dispatch, leaf, torch_compat
 
 __all__ = ["map", "norm", "vdot"]
 

@@ -9,10 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fshard.sharding import pytree
-from fshard.sharding.autograd import is_transformed
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError
+from fshard.sharding import is_transformed, pytree
+from fshard.utils import FshardError, torch_compat
 
 F = TypeVar("F", bound=Callable[..., Any])
 

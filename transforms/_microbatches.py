@@ -6,13 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.mesh import Mesh
-from fshard.core.trace_state import effect
-from fshard.sharding import pytree
+from fshard.core import Mesh, effect
+from fshard.sharding import Tree, pytree
 from fshard.sharding.collectives import pmean
-from fshard.sharding.pytree import Tree
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError, leaf
+from fshard.utils import FshardError, leaf, torch_compat
 
 Weight = Callable[[Tree], Tensor | float]
 

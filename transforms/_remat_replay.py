@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.sharding import pytree
+from fshard.sharding import is_array, local_tensor, pytree
 from fshard.sharding.gather import gather_mode
-from fshard.sharding.sharded import is_array, local_tensor
 from fshard.transforms._common import set_context_var
-from fshard.utils import dispatch, torch_compat
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError, dispatch, torch_compat
 from fshard.utils.rng_state import generator_states, set_generators
 
 _DEVICES = ("cpu", "cuda")

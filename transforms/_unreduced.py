@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fshard.core.layout import Layout
-from fshard.sharding.autograd import is_transformed
+from fshard.core import Layout
+from fshard.sharding import Sharded, is_transformed
 from fshard.sharding.gather import GatherMode
-from fshard.sharding.sharded import Sharded
 
 
 class MicrobatchMode(GatherMode):

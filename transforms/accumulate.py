@@ -6,19 +6,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fshard.core.trace_state import recorder
+from fshard.core import recorder
 from fshard.distributed import host_memory
+from fshard.sharding import Sharded, Tree, local_tensor, with_local
 from fshard.sharding.autograd import apply, is_traced
 from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import gather_mode, offload_shards
 from fshard.sharding.primitives import Scatter
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, local_tensor, with_local
 from fshard.transforms._common import is_differentiating, named_after, set_context_var
 from fshard.transforms._microbatches import Weight, scales, split
 from fshard.transforms._unreduced import MicrobatchMode, mask_nonfinite
 from fshard.transforms.grad import differentiable_leaves, gradients, mesh_of, zeros_like
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 
 def accumulate(

@@ -5,14 +5,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fshard.core.trace_state import recorder
-from fshard.sharding import pytree
+from fshard.core import recorder
+from fshard.sharding import Sharded, is_array, local_tensor, pytree, with_local
 from fshard.sharding.autograd import is_inexact, link
 from fshard.sharding.gather import gather_mode, is_sharded
-from fshard.sharding.sharded import Sharded, is_array, local_tensor, with_local
 from fshard.transforms._common import map_arguments, named_after
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError, leaf
+from fshard.utils import FshardError, leaf, torch_compat
 
 R = TypeVar("R")
 

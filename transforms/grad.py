@@ -6,15 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.mesh import Mesh
-from fshard.sharding import pytree
-from fshard.sharding.autograd import is_inexact
+from fshard.core import Mesh
+from fshard.sharding import Sharded, Tree, is_array, is_inexact, local_tensor, pytree, with_local
 from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import offload_shards
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, is_array, local_tensor, with_local
 from fshard.transforms._common import named_after, positions, pull_back
-from fshard.utils.errors import FshardError, leaf
+from fshard.utils import FshardError, leaf
 
 
 def value_and_grad(

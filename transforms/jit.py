@@ -13,8 +13,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from fshard.core.mesh import World
-from fshard.core.trace_state import recorder
+from fshard.core import World, recorder
 from fshard.distributed import transport
 from fshard.distributed.consistency import agree, digest, report_failure
 from fshard.distributed.eager import REMEDY
@@ -26,10 +25,10 @@ from fshard.plan.schedule import Schedule
 from fshard.plan.trace import mutation_checks
 from fshard.plan.trace.capture import Recording, record
 from fshard.plan.trace.inputs import Arguments, Dynamic
-from fshard.sharding.autograd import is_traced
+from fshard.sharding import is_traced
 from fshard.sharding.sharded import mark_donated
 from fshard.transforms._common import is_differentiating, positions
-from fshard.utils.errors import FshardError, leaf
+from fshard.utils import FshardError, leaf
 
 P = ParamSpec("P")
 R = TypeVar("R")

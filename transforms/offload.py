@@ -4,14 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fshard.core.layout import OffloadTarget
-from fshard.core.trace_state import recorder
-from fshard.sharding import pytree
+from fshard.core import OffloadTarget, recorder
+from fshard.sharding import Sharded, Tree, is_array, pytree
 from fshard.sharding.gather import fetch, is_sharded, relocated
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, is_array
 from fshard.transforms._common import map_arguments, named_after
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 R = TypeVar("R")
 

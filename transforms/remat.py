@@ -14,17 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from fshard.core.mesh import Mesh
-from fshard.core.trace_state import recorder
-from fshard.sharding import pytree
+from fshard.core import Mesh, recorder
+from fshard.sharding import Sharded, is_array, local_tensor, pytree, with_local
 from fshard.sharding.autograd import is_inexact, is_tracked, is_transformed
 from fshard.sharding.gather import gather_mode
-from fshard.sharding.sharded import Sharded, is_array, local_tensor, with_local
 from fshard.transforms._common import graph_nodes, map_arguments, named_after
 from fshard.transforms._remat_replay import Replay
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError
-from fshard.utils.object_graph import reachable
+from fshard.utils import FshardError, reachable, torch_compat
 
 R = TypeVar("R")
 

@@ -12,7 +12,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 StrPath = str | os.PathLike[str]
 

@@ -11,13 +11,11 @@ from torch import Tensor
 from fshard.checkpoint.atomic_io import AtomicFile, StrPath
 from fshard.checkpoint.metadata import agreed_contents, named_leaves, resolve_mesh
 from fshard.checkpoint.safetensors_io import make_header
-from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import all_or_none
+from fshard.core import Mesh
+from fshard.distributed import all_or_none
+from fshard.sharding import Tree, is_array
 from fshard.sharding.gather import gather
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import is_array
-from fshard.utils.errors import FshardError
-from fshard.utils.tensors import raw
+from fshard.utils import FshardError, raw
 
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 

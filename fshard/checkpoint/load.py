@@ -16,11 +16,10 @@ from fshard.checkpoint.manifest import Array, File, Manifest, Value
 from fshard.checkpoint.materialize import box, filled
 from fshard.checkpoint.metadata import describe, named_leaves, outline, resolve_mesh
 from fshard.checkpoint.safetensors_io import Stored, read_header, storable
-from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import agree, all_or_none, digest
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded
-from fshard.utils.errors import FshardError, leaf, listing
+from fshard.core import Mesh
+from fshard.distributed import agree, all_or_none, digest
+from fshard.sharding import Sharded, Tree
+from fshard.utils import FshardError, leaf, listing
 
 Headers = Callable[[int], tuple[Path, dict[str, Stored]]]
 

@@ -9,24 +9,12 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint.manifest import Array, Placement, Value
-from fshard.core.comm_op import Fingerprint
-from fshard.core.layout import Layout
-from fshard.core.mesh import Mesh, members
-from fshard.core.trace_state import recorder
+from fshard.core import Fingerprint, Layout, Mesh, members, recorder
 from fshard.distributed.connect import live_meshes, make_mesh
-from fshard.distributed.consistency import (
-    SAME_CALLS,
-    agree,
-    all_gather_json,
-    all_or_none,
-)
-from fshard.sharding import pytree
-from fshard.sharding.autograd import is_transformed
+from fshard.distributed.consistency import SAME_CALLS, agree, all_gather_json, all_or_none
+from fshard.sharding import Sharded, Tree, is_array, is_transformed, local_tensor, pytree
 from fshard.sharding.gather import is_sharded
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, is_array, local_tensor
-from fshard.utils.errors import FshardError, dtype_name, leaf
-from fshard.utils.tensors import raw
+from fshard.utils import FshardError, dtype_name, leaf, raw
 
 Named = Sequence[tuple[str, Any]]
 

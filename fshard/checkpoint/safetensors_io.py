@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint.atomic_io import damaged, parse_json, reading
-from fshard.utils.errors import FshardError, dtype_name, leaf
-from fshard.utils.tensors import raw
+from fshard.utils import FshardError, dtype_name, leaf, raw
 
 CODES = {
     torch.bool: "BOOL",

@@ -29,13 +29,10 @@ from fshard.checkpoint.metadata import (
     resolve_mesh,
 )
 from fshard.checkpoint.safetensors_io import make_header, storable
-from fshard.core.mesh import Mesh
-from fshard.distributed import host_memory
-from fshard.distributed.consistency import all_gather_json, all_or_none
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import is_array, local_tensor
-from fshard.utils.errors import FshardError
-from fshard.utils.tensors import raw
+from fshard.core import Mesh
+from fshard.distributed import all_gather_json, all_or_none, host_memory
+from fshard.sharding import Tree, is_array, local_tensor
+from fshard.utils import FshardError, raw
 
 _OURS = re.compile(f"{manifest.DATA_NAME}({TEMPORARY})?|{re.escape(manifest.NAME)}{TEMPORARY}")
 

@@ -10,7 +10,7 @@ import torch
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh
 from fshard.core.trace_state import TensorMeta
-from fshard.utils.errors import dtype_name, leaf
+from fshard.utils import dtype_name, leaf
 
 Kind = Literal[
     "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "ppermute", "fetch", "store"

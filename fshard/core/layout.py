@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fshard.core.mesh import Axes, Mesh, coordinates
-from fshard.utils.errors import FshardError, leaf
+from fshard.utils import FshardError, leaf
 
 Placements = tuple[tuple[str, int], ...]
 """Pairs of axis and dim, in the mesh's order. Dims count from the end: `vmap` adds leading ones."""

@@ -20,8 +20,7 @@ from fshard.distributed.devices import proposed_device, settled_device
 from fshard.distributed.launchers import Task, current_task
 from fshard.distributed.rendezvous import fresh_store, start_default_group
 from fshard.distributed.shm.discovery import find_shm_peers
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError, torch_compat
 
 # Each mesh with the default group that it was made under. Weak references would not do: ranks
 # collect their garbage at different times, and would then see different lists.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from fshard.core.mesh import Mesh, World
+from fshard.core import Mesh, World
 from fshard.distributed.links import SocketLink
 from fshard.distributed.shm.arena import Arena
 from fshard.distributed.shm.pipes import PipeChannel

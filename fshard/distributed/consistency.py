@@ -11,11 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-from fshard.core.comm_op import Fingerprint
-from fshard.core.mesh import Mesh
+from fshard.core import Fingerprint, Mesh
 from fshard.distributed import control_plane
 from fshard.distributed.connections import connections
-from fshard.utils.errors import FshardError, PeerError
+from fshard.utils import FshardError, PeerError
 
 SAME_CALLS = "Make the same calls on every rank."
 _FAILED, _ENDED = "failed", "ended"

@@ -13,7 +13,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from fshard.distributed.connections import Connections
 from fshard.distributed.links import Incoming, Link, PipeLink, SocketLink, parent_and_children
-from fshard.utils.errors import PeerError
+from fshard.utils import PeerError
 
 T = TypeVar("T")
 _Holders = dict[str, set[int]]

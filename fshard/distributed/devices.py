@@ -8,10 +8,10 @@ from collections import Counter
 import torch
 import torch.distributed as dist
 
-from fshard.core.mesh import Mesh
+from fshard.core import Mesh
 from fshard.distributed import launchers
 from fshard.distributed.consistency import all_gather_json
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 _CPU = torch.device("cpu")
 

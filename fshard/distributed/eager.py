@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fshard.core import recorder
 from fshard.core.comm_op import CommOp, buckets, default_bucket_bytes, merged
-from fshard.core.trace_state import recorder
 from fshard.distributed import transport
 from fshard.distributed.consistency import agree
 from fshard.distributed.transport import transfers

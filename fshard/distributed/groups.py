@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fshard.core.mesh import Mesh, coordinates
+from fshard.core import Mesh, coordinates
 from fshard.distributed import cpu_tuning
 from fshard.distributed.connections import connections
 from fshard.distributed.control_plane import translate_peer_errors

@@ -12,10 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fshard.core.layout import Layout
-from fshard.core.trace_state import TensorMeta, recorder
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError, leaf
+from fshard.core import Layout, TensorMeta, recorder
+from fshard.utils import FshardError, leaf, torch_compat
 
 
 def allocate(like: Tensor, layout: Layout) -> Tensor:

@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 
 class Task(NamedTuple):

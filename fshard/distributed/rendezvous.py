@@ -12,7 +12,7 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from fshard.distributed.launchers import Task, store_url
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 _FEW_RANKS = 4

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.trace_state import effect
+from fshard.core import effect
 from fshard.optim.base import LearningRate, Optimizer, elementwise, require
 from fshard.utils import torch_compat
 

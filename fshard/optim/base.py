@@ -8,14 +8,12 @@ from torch import Tensor
 
 from fshard.distributed import host_memory
 from fshard.optim import placement
-from fshard.sharding import pytree
-from fshard.sharding.autograd import is_transformed
+from fshard.sharding import Tree, is_transformed, pytree
 from fshard.sharding.gather import check_not_mixed, from_local, local_shards
-from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, check_alike, local_tensor, with_local
 from fshard.transforms._common import is_differentiating
 from fshard.transforms.grad import differentiable_leaves, zeros_like
-from fshard.utils.errors import FshardError, leaf
+from fshard.utils import FshardError, leaf
 
 LearningRate = float | Tensor | Callable[[Tensor], float | Tensor]
 """A learning rate, or a function from the number of steps taken so far to one."""

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from fshard import tree
 from fshard.optim.placement import on_each_device
-from fshard.sharding.pytree import Tree
-from fshard.utils.errors import FshardError
+from fshard.sharding import Tree
+from fshard.utils import FshardError
 
 
 def clip_by_global_norm(grads: Tree, max_norm: float | Tensor) -> tuple[Tree, Tensor]:

@@ -18,14 +18,10 @@ from fshard.optim.base import (
     lr_at,
     require,
 )
-from fshard.sharding import pytree
-from fshard.sharding.autograd import is_transformed
+from fshard.sharding import Sharded, Tree, is_array, is_transformed, local_tensor, pytree
 from fshard.sharding.gather import from_local, local_shards
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, is_array, local_tensor
 from fshard.transforms._common import is_differentiating
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError, dtype_name, leaf
+from fshard.utils import FshardError, dtype_name, leaf, torch_compat
 
 _BUFFER = "momentum_buffer"
 _ADJUSTMENTS = {

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.sharding import Sharded, local_tensor
 from fshard.sharding.gather import relocated
-from fshard.sharding.sharded import Sharded, local_tensor
 
 Rows = Sequence[Sequence[Any]]
 

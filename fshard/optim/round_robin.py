@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fshard.core.layout import Layout
+from fshard.core import Layout
 from fshard.distributed.transport.packing import filled, matching_views, slot_shape
+from fshard.sharding import Sharded
 from fshard.sharding.collectives import all_gather, all_to_all
-from fshard.sharding.sharded import Sharded
 
 
 def rounds(leaves: Sequence[Tensor | Sharded]) -> Iterator[list[int]]:

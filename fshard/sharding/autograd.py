@@ -4,23 +4,24 @@ A linear map is its own tangent, its cotangent is its adjoint, and since dims co
 needs nothing for a leading batch dim. Each rule calls `_Linear` again, so they nest to any order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from fshard.core.layout import Layout
-from fshard.core.trace_state import recorder
+from fshard.core import Layout, recorder
 from fshard.utils import torch_compat
 
 
 class LinearOp(Protocol):
     """A linear map, applied to each of several tensors under its own layout."""
 
-    def run(self, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]: ...
+    @property
+    def run(self) -> Callable[[Sequence[Layout], Sequence[Tensor]], list[Tensor]]: ...
 
-    def adjoint(self) -> "LinearOp": ...
+    @property
+    def adjoint(self) -> Callable[[], "LinearOp"]: ...
 
 
 def apply(op: LinearOp, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:

@@ -5,11 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fshard.core.layout import Layout
-from fshard.core.mesh import Mesh
+from fshard.core import Layout, Mesh
 from fshard.sharding.autograd import apply, is_inexact
 from fshard.sharding.primitives import CollectiveOp
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 
 def psum(x: Tensor, mesh: Mesh) -> Tensor:

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from fshard.core.layout import Layout, OffloadTarget
+from fshard.core import Layout, OffloadTarget
 from fshard.sharding import pytree
 from fshard.sharding.autograd import apply, apply_with_tokens, is_inexact, is_transformed
 from fshard.sharding.primitives import CollectiveOp, FromLocal, Gather, Local, Scatter
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, is_array, local_tensor
-from fshard.utils.errors import FshardError, leaf
+from fshard.utils import FshardError, leaf
 
 
 class GatherMode:

@@ -5,14 +5,15 @@ local shard's cotangent is that objective's gradient, while a plain tensor's is 
 derivative, which is the number of ranks times as large.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fshard.core import Layout
 from fshard.core.comm_op import CommOp, Kind
-from fshard.core.layout import Layout
 from fshard.distributed.eager import run_or_trace
 from fshard.sharding.autograd import LinearOp
 
@@ -21,49 +22,28 @@ Tensors = Sequence[Tensor]
 
 
 def _over_shards(kind: Kind, layouts: Layouts, xs: Tensors) -> list[Tensor]:
-    comms = [
-        CommOp(kind, at.shards, (at,), x.dtype, mean=kind == "reduce_scatter")
-        if at.placements
-        else None
-        for at, x in zip(layouts, xs, strict=True)
+    pairs, mean = zip(layouts, xs, strict=True), kind == "reduce_scatter"
+    ops = [
+        CommOp(kind, at.shards, (at,), x.dtype, mean) if at.placements else None for at, x in pairs
     ]
-    return run_or_trace(comms, xs)
+    return run_or_trace(ops, xs)
 
 
 def _mean_over_replicas(layouts: Layouts, xs: Tensors) -> list[Tensor]:
     comms = [
-        CommOp("all_reduce", at.replicas, (at,), x.dtype, mean=True)
-        if at.replicas.size > 1
-        else None
+        CommOp("all_reduce", at.replicas, (at,), x.dtype, True) if at.replicas.size > 1 else None
         for at, x in zip(layouts, xs, strict=True)
     ]
     there = [x.to(comm.mesh.device) if comm else x for comm, x in zip(comms, xs, strict=True)]
     return [y.to(x.device) for x, y in zip(xs, run_or_trace(comms, there), strict=True)]
 
 
-class Gather:
-    """Local shards to full tensors."""
-
-    @staticmethod
-    def run(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-        fulls = _over_shards("all_gather", layouts, xs)
-        return _fresh(xs, fulls)
-
-    @staticmethod
-    def adjoint() -> LinearOp:
-        return Scatter
+def _gather(layouts: Layouts, xs: Tensors) -> list[Tensor]:
+    return _fresh(xs, _over_shards("all_gather", layouts, xs))
 
 
-class Scatter:
-    """Full tensors to the local shards of their mean over ranks."""
-
-    @staticmethod
-    def run(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-        return _fresh(xs, _mean_over_replicas(layouts, _over_shards("reduce_scatter", layouts, xs)))
-
-    @staticmethod
-    def adjoint() -> LinearOp:
-        return Gather
+def _scatter(layouts: Layouts, xs: Tensors) -> list[Tensor]:
+    return _fresh(xs, _mean_over_replicas(layouts, _over_shards("reduce_scatter", layouts, xs)))
 
 
 def _fresh(xs: Tensors, ys: Tensors) -> list[Tensor]:
@@ -71,59 +51,31 @@ def _fresh(xs: Tensors, ys: Tensors) -> list[Tensor]:
         return [y.clone() if y is x else y for x, y in zip(xs, ys, strict=True)]
 
 
-class Local:
-    """A local shard as a plain tensor."""
-
-    @staticmethod
-    def run(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-        return list(xs)
-
-    @staticmethod
-    def adjoint() -> LinearOp:
-        return _LocalAdjoint
+def _divided(layouts: Layouts, xs: Tensors) -> list[Tensor]:
+    means = _mean_over_replicas(layouts, xs)
+    return [x / at.shards.size for at, x in zip(layouts, means, strict=True)]
 
 
-class _LocalAdjoint:
-    @staticmethod
-    def run(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-        means = _mean_over_replicas(layouts, xs)
-        return [x / at.shards.size for at, x in zip(layouts, means, strict=True)]
-
-    @staticmethod
-    def adjoint() -> LinearOp:
-        return Local
+def _multiplied(layouts: Layouts, xs: Tensors) -> list[Tensor]:
+    return [x * at.shards.size for at, x in zip(layouts, xs, strict=True)]
 
 
-class FromLocal:
-    """A plain tensor, the same on all replicas, as a local shard."""
-
-    @staticmethod
-    def run(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-        return list(xs)
-
-    @staticmethod
-    def adjoint() -> LinearOp:
-        return _FromLocalAdjoint
+class _Primitive(NamedTuple):
+    run: Callable[[Layouts, Tensors], list[Tensor]]
+    adjoint: Callable[[], LinearOp]
 
 
-class _FromLocalAdjoint:
-    @staticmethod
-    def run(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-        return [x * at.shards.size for at, x in zip(layouts, xs, strict=True)]
-
-    @staticmethod
-    def adjoint() -> LinearOp:
-        return _MeanFromLocal
-
-
-class _MeanFromLocal:
-    """`FromLocal` for cotangents, which replicas need not agree on."""
-
-    run = staticmethod(_mean_over_replicas)
-
-    @staticmethod
-    def adjoint() -> LinearOp:
-        return _FromLocalAdjoint
+Gather: LinearOp = _Primitive(_gather, lambda: Scatter)
+"""Local shards to full tensors."""
+Scatter: LinearOp = _Primitive(_scatter, lambda: Gather)
+"""Full tensors to the local shards of their mean over ranks."""
+Local: LinearOp = _Primitive(lambda _, xs: list(xs), lambda: _Primitive(_divided, lambda: Local))
+"""A local shard as a plain tensor."""
+FromLocal: LinearOp = _Primitive(lambda _, xs: list(xs), lambda: _FromLocalAdjoint)
+"""A plain tensor, the same on all replicas, as a local shard."""
+_FromLocalAdjoint: LinearOp = _Primitive(_multiplied, lambda: _MeanFromLocal)
+_MeanFromLocal: LinearOp = _Primitive(_mean_over_replicas, lambda: _FromLocalAdjoint)
+"""`FromLocal` for cotangents, which replicas need not agree on."""
 
 
 @dataclass(frozen=True)

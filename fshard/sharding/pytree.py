@@ -13,8 +13,7 @@ import optree
 from torch import Tensor, nn
 
 from fshard.sharding.sharded import Sharded
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError, listing
+from fshard.utils import FshardError, listing, torch_compat
 
 Tree = Any
 Structure = optree.PyTreeSpec

@@ -8,11 +8,10 @@ import optree
 import torch
 from torch import Tensor
 
-from fshard.core.layout import Layout
+from fshard.core import Layout
 from fshard.sharding.autograd import apply
 from fshard.sharding.primitives import Local
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError, dtype_name, leaf
+from fshard.utils import FshardError, dtype_name, leaf, torch_compat
 
 _DONATED = "_fshard_donated"
 

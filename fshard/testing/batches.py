@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.mesh import Mesh
-from fshard.sharding import pytree
-from fshard.sharding.pytree import Tree
+from fshard.core import Mesh
+from fshard.sharding import Tree, pytree
 from fshard.testing.options import Options
 from fshard.testing.sync import seeded
 from fshard.transforms._microbatches import has_rows, split
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 Observation = dict[str, dict[str, Tensor | None]]
 """What a side saw in one step: full tensors, by quantity and leaf."""

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import agree
+from fshard.core import Mesh
+from fshard.distributed import agree
 from fshard.sharding import pytree
 from fshard.testing.report import Event, Redundancy
 from fshard.utils import torch_compat

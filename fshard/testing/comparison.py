@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import agree, all_or_none
-from fshard.sharding.pytree import Tree
+from fshard.core import Mesh
+from fshard.distributed import agree, all_or_none
+from fshard.sharding import Tree
 from fshard.testing.batches import Observation, StepData, moved, rows
 from fshard.testing.models import Builder, Loss
 from fshard.testing.options import Options, checked_options
@@ -24,7 +24,7 @@ from fshard.testing.runners.torch_base import TorchRunner, default_group
 from fshard.testing.runners.torch_wrappers import PEERS, WRAPPERS
 from fshard.testing.sync import RunnerError, attempt, from_each_rank
 from fshard.testing.tolerance import ToleranceCheck
-from fshard.utils.errors import FshardError, listing
+from fshard.utils import FshardError, listing
 
 R = TypeVar("R")
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fshard import optim
 from fshard.optim.base import Optimizer
 from fshard.transforms._microbatches import Weight
-from fshard.utils.errors import FshardError, listing
+from fshard.utils import FshardError, listing
 
 # No weight decay: torch.optim skips a parameter with no gradient, where fshard has zeros.
 OPTIMIZERS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fshard.core.mesh import Mesh
+from fshard.core import Mesh
+from fshard.distributed import process_group
 from fshard.distributed.consistency import SAME_CALLS, agree, all_gather_json, all_or_none
-from fshard.distributed.groups import process_group
-from fshard.utils.errors import FshardError, PeerError
+from fshard.utils import FshardError, PeerError
 
 R = TypeVar("R")
 

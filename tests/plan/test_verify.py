@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 import fshard
 from fshard.distributed.eager import merged
-from fshard.plan.experimental import Op, Start, Value, Wait, checked
+from fshard.plan.experimental import Op, Start, Value, Wait
+from fshard.plan.ir.equivalence import checked
 from fshard.plan.ir.graph import FREE, split
 from fshard.plan.ir.verify import verify
 

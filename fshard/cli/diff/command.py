@@ -13,12 +13,12 @@ import torch
 from fshard.cli.arguments import positive
 from fshard.cli.diff.models import BUILT_IN, Data, subject
 from fshard.cli.diff.search import AXES, USUAL_AXES, Settings, draw, matrix, shrink
-from fshard.core.mesh import Mesh
+from fshard.core import Mesh
 from fshard.distributed.launch import launch
 from fshard.testing import Report, compare
 from fshard.testing.options import OPTIMIZERS, Options
 from fshard.testing.runners.torch_wrappers import PEERS
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 DIVERGED, NOTHING_RAN = 1, 3
 

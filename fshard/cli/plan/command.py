@@ -17,7 +17,7 @@ from fshard.plan.report.hardware import GPUS, Cluster
 from fshard.plan.report.text import size
 from fshard.plan.report.timeline import Machine, Rates, Timeline, duration
 from fshard.plan.schedule import Schedule
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 _RATES = Rates(flops=4e14, bandwidth=5e10, latency=3e-5)
 

@@ -11,8 +11,8 @@ from fshard.cli import llama
 from fshard.interop.hf import compat
 from fshard.interop.hf.compat import library
 from fshard.interop.nn.functional import from_module
-from fshard.sharding.pytree import Tree
-from fshard.utils.errors import FshardError
+from fshard.sharding import Tree
+from fshard.utils import FshardError
 
 _BUILT_IN = llama.Config(vocabulary=4096, width=384, layers=6, heads=6)
 _REMEDY = "Give --model a Hugging Face name, a folder with a config.json, or such a file."

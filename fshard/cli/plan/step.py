@@ -7,16 +7,14 @@ from torch import Tensor
 
 import fshard
 from fshard.cli.plan.models import Model
-from fshard.core.mesh import Mesh
-from fshard.plan.ir.graph import Program, Value
+from fshard.core import Mesh
+from fshard.plan.ir import Program, Value
 from fshard.plan.passes.pipeline import run_passes
 from fshard.plan.report.plan import Plan, summarize
 from fshard.plan.schedule import Schedule
 from fshard.plan.trace.capture import record
 from fshard.plan.trace.inputs import Arguments
-from fshard.sharding import pytree
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import local_tensor
+from fshard.sharding import Tree, local_tensor, pytree
 
 PRECISIONS = ("fp32", "bf16", "bf16-reduce")
 """`bf16` gathers and computes in bfloat16. `bf16-reduce` also reduces gradients in it."""

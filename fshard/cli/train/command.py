@@ -16,7 +16,7 @@ from fshard.cli.arguments import number
 from fshard.cli.train.config import Settings, flag
 from fshard.cli.train.loop import train
 from fshard.cli.train.progress import erase_bar
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 _DECODER = {"width": 96, "layers": 3, "heads": 4}
 _DEFAULTS: dict[str, dict[str, Any]] = {

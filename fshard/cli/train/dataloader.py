@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 _HELD_OUT = 20
 """One window in this many is never trained on."""

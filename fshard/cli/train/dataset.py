@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-from fshard.utils.errors import FshardError, listing
+from fshard.utils import FshardError, listing
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, with which it begins.

@@ -12,10 +12,10 @@ import fshard
 from fshard import Mesh
 from fshard.cli.train.config import Settings
 from fshard.cli.train.model import LanguageModel, Logits
-from fshard.distributed.consistency import all_or_none
+from fshard.distributed import all_or_none
 from fshard.interop.hf import compat, hub
-from fshard.sharding.pytree import Tree
-from fshard.utils.errors import FshardError
+from fshard.sharding import Tree
+from fshard.utils import FshardError
 
 
 def pretrained(settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tree]:

@@ -27,9 +27,8 @@ from fshard.cli.train.progress import Display
 from fshard.cli.train.step import Outcome, State, Trainer
 from fshard.distributed.consistency import agree, all_gather_json, all_or_none, on_any_rank
 from fshard.plan.report.text import size
-from fshard.sharding import pytree
-from fshard.sharding.pytree import Tree
-from fshard.utils.errors import FshardError
+from fshard.sharding import Tree, pytree
+from fshard.utils import FshardError
 
 INTERRUPTED = 128 + signal.SIGTERM
 """The exit status of a run that was asked to stop early."""

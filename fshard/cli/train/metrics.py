@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 
 def rewind(path: Path, step: int) -> None:

@@ -12,7 +12,7 @@ import fshard
 from fshard import Mesh
 from fshard.cli import llama
 from fshard.cli.train.config import Settings
-from fshard.sharding.pytree import Tree
+from fshard.sharding import Tree
 
 Logits = Callable[[Tree, Tree, Tensor], Tensor]
 """From full parameters, full frozen weights and tokens."""

@@ -10,8 +10,8 @@ from fshard import Mesh
 from fshard.checkpoint import manifest
 from fshard.checkpoint.atomic_io import write_atomically
 from fshard.cli.train.step import State
-from fshard.distributed.consistency import agree, all_or_none
-from fshard.utils.errors import FshardError
+from fshard.distributed import agree, all_or_none
+from fshard.utils import FshardError
 
 _RECORD, _CHECKPOINT = "run.json", "checkpoint"
 

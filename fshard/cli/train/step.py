@@ -14,7 +14,7 @@ from fshard.cli.llama import cross_entropy
 from fshard.cli.train.config import Settings
 from fshard.cli.train.model import LanguageModel
 from fshard.optim.base import Optimizer
-from fshard.sharding.pytree import Tree
+from fshard.sharding import Tree
 
 _NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

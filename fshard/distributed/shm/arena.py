@@ -7,7 +7,7 @@ byte for each rank, which is set until that rank has read it.
 import mmap
 from collections.abc import Iterable
 
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 _ALIGNMENT = 64
 _CROWD = 64

@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fshard.core.mesh import Mesh
+from fshard.core import Mesh
 from fshard.distributed.consistency import all_gather_json
 from fshard.distributed.shm.arena import Arena
 from fshard.distributed.shm.pipes import PipeChannel

@@ -7,14 +7,12 @@ from typing import Any
 from torch import Tensor
 from torch.profiler import record_function
 
-from fshard.core.comm_op import CommOp, Fingerprint
-from fshard.core.mesh import Mesh
+from fshard.core import CommOp, Fingerprint, Mesh
 from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
 from fshard.distributed.transport import c10d, p2p, shared_memory, transfers
 from fshard.distributed.transport.base import Transport, Work
-from fshard.utils import torch_compat
-from fshard.utils.errors import listing
+from fshard.utils import listing, torch_compat
 
 TRANSPORTS: tuple[Transport, ...] = (c10d, shared_memory, p2p)
 

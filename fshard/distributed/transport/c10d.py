@@ -12,12 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fshard.core.comm_op import CommOp
-from fshard.core.summation import summable
+from fshard.core import CommOp, summable
 from fshard.distributed.groups import process_group
 from fshard.distributed.transport.base import Work, waiting
 from fshard.distributed.transport.packing import filled, matching_views, slot_shape
-from fshard.utils.tensors import as_bytes
+from fshard.utils import as_bytes
 
 # torch 2.13 renamed both.
 _ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

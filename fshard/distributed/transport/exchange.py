@@ -7,13 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fshard.core.mesh import Mesh
+from fshard.core import Mesh
 from fshard.distributed.connections import connections
 from fshard.distributed.control_plane import translate_peer_errors
 from fshard.distributed.groups import process_group
 from fshard.distributed.transport.base import Work, waiting
-from fshard.utils import torch_compat
-from fshard.utils.tensors import as_bytes
+from fshard.utils import as_bytes, torch_compat
 
 DIRECT_BYTES = 256 * 2**10
 """A tensor this large travels alone, uncopied. Smaller ones cost less to pack than to send."""

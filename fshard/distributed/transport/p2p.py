@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import CommOp
-from fshard.core.mesh import Mesh
-from fshard.core.summation import summable
+from fshard.core import CommOp, Mesh, summable
 from fshard.distributed.transport import exchange
 from fshard.distributed.transport.base import Work
 from fshard.distributed.transport.exchange import ByPeer

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fshard.core.layout import Layout
+from fshard.core import Layout
 
 
 def slot_shape(layout: Layout, full: Sequence[int]) -> tuple[int, ...]:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import CommOp
-from fshard.core.mesh import Mesh
+from fshard.core import CommOp, Mesh
 from fshard.distributed.connections import connections
 from fshard.distributed.control_plane import translate_peer_errors
 from fshard.distributed.shm.arena import Arena

@@ -16,7 +16,7 @@ from fshard.checkpoint.export import meta
 from fshard.checkpoint.materialize import copier
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf import compat
-from fshard.utils.errors import FshardError, listing
+from fshard.utils import FshardError, listing
 
 
 @dataclass(frozen=True)

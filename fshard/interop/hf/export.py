@@ -13,13 +13,13 @@ import torch
 from fshard.checkpoint.atomic_io import StrPath, reading, write_atomically
 from fshard.checkpoint.export import write_groups
 from fshard.checkpoint.metadata import agreed_contents, named_leaves, resolve_mesh
-from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import all_or_none
+from fshard.core import Mesh
+from fshard.distributed import all_or_none
 from fshard.interop.hf import hub
 from fshard.interop.hf.conversion import file_groups, to_file
 from fshard.interop.hf.lora import adapter_keys, with_adapters
-from fshard.sharding.sharded import is_array
-from fshard.utils.errors import FshardError, listing
+from fshard.sharding import is_array
+from fshard.utils import FshardError, listing
 
 _COMPANIONS = (
     "added_tokens.json",

@@ -17,7 +17,7 @@ from fshard.checkpoint.safetensors_io import MAX_HEADER_BYTES, Stored, read_head
 from fshard.interop.hf import compat
 from fshard.interop.hf.compat import library
 from fshard.interop.nn.meta_init import meta_module, seeded
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"

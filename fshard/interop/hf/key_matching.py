@@ -15,7 +15,7 @@ from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf import compat, hub
 from fshard.interop.hf.conversion import Source, sources
 from fshard.interop.nn.meta_init import is_unset, seeded, unset
-from fshard.utils.errors import FshardError, listing
+from fshard.utils import FshardError, listing
 
 _STALE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 """Tables that older releases of transformers saved, and that models now compute."""

@@ -12,16 +12,15 @@ from fshard.checkpoint.atomic_io import StrPath, reading
 from fshard.checkpoint.materialize import copier, filled
 from fshard.checkpoint.metadata import resolve_mesh
 from fshard.checkpoint.safetensors_io import Stored
-from fshard.core.comm_op import Fingerprint
-from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import agree, all_or_none
+from fshard.core import Fingerprint, Mesh
+from fshard.distributed import agree, all_or_none
 from fshard.interop.hf import compat, hub
 from fshard.interop.hf.key_matching import inside, match_tensors
 from fshard.interop.hf.lora import COPIED, with_adapters
 from fshard.interop.nn.functional import Apply, Tensors, from_module
+from fshard.sharding import Sharded
 from fshard.sharding.shard import Rule, agreed_layouts
-from fshard.sharding.sharded import Sharded
-from fshard.utils.errors import FshardError, listing
+from fshard.utils import FshardError, listing
 
 Blocks = bool | type[nn.Module] | Iterable[type[nn.Module]]
 

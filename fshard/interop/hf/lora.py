@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fshard.interop.hf.compat import library
 from fshard.interop.nn.meta_init import is_unset, seeded
-from fshard.utils.errors import FshardError, listing
+from fshard.utils import FshardError, listing
 
 COPIED = ".modules_to_save."
 """Marks the tensors of a module of which peft trains a full copy."""

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fshard.core.trace_state import recorder
+from fshard.core import recorder
 from fshard.interop.nn.template import ModuleTemplate
-from fshard.sharding.sharded import Sharded
+from fshard.sharding import Sharded
 from fshard.transforms.remat import remat as rematerialize
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError, listing
+from fshard.utils import FshardError, listing, torch_compat
 
 Tensors = dict[str, Tensor]
 

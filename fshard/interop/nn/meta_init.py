@@ -12,13 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fshard.checkpoint.materialize import copier, filled
 from fshard.checkpoint.metadata import contents
-from fshard.core.comm_op import Fingerprint
-from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import agree, all_or_none, digest
-from fshard.sharding import pytree
-from fshard.sharding.pytree import Tree
+from fshard.core import Fingerprint, Mesh
+from fshard.distributed import agree, all_or_none, digest
+from fshard.sharding import Tree, pytree
 from fshard.sharding.shard import Rule, agreed_layouts
-from fshard.utils.errors import FshardError, leaf, listing
+from fshard.utils import FshardError, leaf, listing
 
 M = TypeVar("M", bound=nn.Module)
 Initializer = Callable[[str, Tensor], Tensor | None]

@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from fshard.core.comm_op import CommOp
-from fshard.core.summation import summable
+from fshard.core import CommOp, summable
 from fshard.distributed import transport
 from fshard.distributed.transport import c10d
-from fshard.plan.ir.aten_ops import is_rearrangement
-from fshard.plan.ir.graph import Op, Start, Value, Wait
+from fshard.plan.ir import Op, Start, Value, Wait, is_rearrangement
 from fshard.utils import torch_compat
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fshard.distributed import transport
-from fshard.plan.ir import branches
-from fshard.plan.ir.aten_ops import is_rearrangement
-from fshard.plan.ir.graph import FREE, Op, Program, Start, Value, Wait
+from fshard.plan.ir import FREE, Op, Program, Start, Value, Wait, branches, is_rearrangement
 
 
 class Usage(NamedTuple):

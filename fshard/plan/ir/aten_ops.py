@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from fshard.plan.ir.graph import Op
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError
-from fshard.utils.source_info import user_frame
+from fshard.utils import FshardError, torch_compat, user_frame
 
 aten = torch.ops.aten
 

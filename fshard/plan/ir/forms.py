@@ -6,7 +6,7 @@ start and a wait.
 
 from typing import NamedTuple
 
-from fshard.core.comm_op import CommOp
+from fshard.core import CommOp
 from fshard.plan.ir.graph import FREE, Program, Start
 from fshard.plan.ir.verify import name
 

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fshard.core.comm_op import CommOp
-from fshard.core.layout import OffloadTarget
+from fshard.core import CommOp, OffloadTarget
 from fshard.utils.dispatch import is_random
 from fshard.utils.torch_compat import OpOverload
 

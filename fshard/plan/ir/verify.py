@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import NoReturn
 
-from fshard.core.comm_op import CommOp
+from fshard.core import CommOp
 from fshard.plan.ir.graph import FREE, RETURN, Op, Program, Start, Value, Wait
-from fshard.utils.errors import FshardError, listing
+from fshard.utils import FshardError, listing
 
 
 class Invalid(FshardError):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from fshard.core.comm_op import buckets, merged
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.graph import Op, Program, is_comm, rearranged
+from fshard.plan.ir import Op, Program, is_comm, rearranged
 from fshard.plan.schedule import Schedule
 
 

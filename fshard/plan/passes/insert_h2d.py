@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from fshard.core.comm_op import CommOp
-from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
+from fshard.core import CommOp
+from fshard.plan.ir import Op, Program, Start, Value, Wait
 
 
 def insert_h2d(program: Program) -> Program:

@@ -5,8 +5,7 @@ from typing import Any
 
 from fshard.plan.analysis import cost_model
 from fshard.plan.analysis.memory import usage
-from fshard.plan.ir import branches
-from fshard.plan.ir.graph import FREE, Program, Start, Value, Wait
+from fshard.plan.ir import FREE, Program, Start, Value, Wait, branches
 from fshard.plan.report import svg, text, timeline
 from fshard.plan.report.summary import Collective, Step, Summary
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fshard.plan.report.summary import Collective, Summary
-from fshard.utils.errors import FshardError, dtype_name, listing
+from fshard.utils import FshardError, dtype_name, listing
 
 
 def size(nbytes: float) -> str:

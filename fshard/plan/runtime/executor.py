@@ -8,19 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import CommOp, Fingerprint
-from fshard.distributed import transport
-from fshard.distributed.consistency import agree, digest
+from fshard.core import CommOp, Fingerprint
+from fshard.distributed import agree, digest, transport
 from fshard.distributed.eager import REMEDY
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import branches
-from fshard.plan.ir.graph import Op, Program, Start, Wait
+from fshard.plan.ir import Op, Program, Start, Wait, branches
 from fshard.plan.runtime.codegen import Source
 from fshard.plan.runtime.inductor import compile_regions
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError, PeerError
+from fshard.utils import FshardError, PeerError, torch_compat
 
 
 class Executable:

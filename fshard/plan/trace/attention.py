@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fshard.plan.ir.graph import Value
+from fshard.plan.ir import Value
 from fshard.plan.trace import masks
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.masks import Pattern

@@ -12,10 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fshard.core.mesh import World
-from fshard.core.trace_state import TensorMeta, recorder
-from fshard.plan.ir import aten_ops
-from fshard.plan.ir.graph import RETURN, Op, Program
+from fshard.core import TensorMeta, World, recorder
+from fshard.plan.ir import RETURN, Op, Program, aten_ops
 from fshard.plan.trace import gpu_kernels, symbolic_shapes
 from fshard.plan.trace.attention import Attention
 from fshard.plan.trace.graph_builder import GraphBuilder
@@ -24,11 +22,8 @@ from fshard.plan.trace.outputs import Results, outline
 from fshard.plan.trace.patches import patched
 from fshard.plan.trace.rng import recorded_generators
 from fshard.plan.trace.tracer import Tracer
-from fshard.sharding.sharded import Sharded
-from fshard.utils import dispatch, torch_compat
-from fshard.utils.errors import FshardError
-from fshard.utils.object_graph import reachable
-from fshard.utils.source_info import is_user_file
+from fshard.sharding import Sharded
+from fshard.utils import FshardError, dispatch, is_user_file, reachable, torch_compat
 
 
 @dataclass(frozen=True)

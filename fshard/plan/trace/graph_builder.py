@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.layout import OffloadTarget
+from fshard.core import OffloadTarget
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Op, Ref, Target, Value
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError
-from fshard.utils.source_info import user_frame
+from fshard.utils import FshardError, torch_compat, user_frame
 
 
 class GraphBuilder:

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fshard.core.mesh import Mesh, World
+from fshard.core import Mesh, World
 from fshard.sharding import pytree
 from fshard.sharding.sharded import Sharded, any_donated, check_not_donated, is_array
-from fshard.utils.errors import FshardError, leaf
+from fshard.utils import FshardError, leaf
 
 Dynamic = Callable[[str, Tensor], Iterable[int] | int | None]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.graph import Op, Program, Ref, Value
+from fshard.plan.ir import Op, Program, Ref, Value
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.utils import torch_compat
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.graph import Program
+from fshard.plan.ir import Program
 from fshard.plan.trace.inputs import Arguments
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 
 def check_writes(program: Program, arguments: Arguments, donated: Collection[int]) -> None:

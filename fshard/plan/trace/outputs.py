@@ -7,13 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fshard.core.layout import Layout
+from fshard.core import Layout
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.sharding import pytree
+from fshard.sharding import Sharded, pytree
 from fshard.sharding.pytree import Structure, Tree
-from fshard.sharding.sharded import Sharded
-from fshard.utils import torch_compat
-from fshard.utils.object_graph import reachable
+from fshard.utils import reachable, torch_compat
 
 Builder = Callable[[Iterator[Any], Sequence[Any]], Any]
 """Makes one leaf, from the outputs that are left and the leaves of the arguments."""

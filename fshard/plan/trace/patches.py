@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fshard.core.trace_state import recorder
+from fshard.core import recorder
 
 Patch = tuple[Any, str, Callable[..., Any]]
 """A module or class, the name of a function in it, and what a recording calls in its place."""

@@ -19,10 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fshard.core.trace_state import TensorMeta, recorder
+from fshard.core import TensorMeta, recorder
 from fshard.plan.trace.patches import Patch, patched
-from fshard.utils.errors import FshardError
-from fshard.utils.object_graph import reachable
+from fshard.utils import FshardError, reachable
 from fshard.utils.rng_state import generator_states, set_generators
 
 _CPU = torch.device("cpu")

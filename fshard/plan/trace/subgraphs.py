@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.graph import RETURN, Op, Program, Value
+from fshard.plan.ir import RETURN, Op, Program, Value
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.sharding import pytree
 

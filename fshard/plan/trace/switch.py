@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.plan.ir import Call, Ref, Value
 from fshard.plan.ir.branches import Gate, merge
-from fshard.plan.ir.graph import Call, Ref, Value
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.graph_builder import GraphBuilder
 

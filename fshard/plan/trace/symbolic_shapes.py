@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError, torch_compat
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

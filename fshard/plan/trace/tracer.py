@@ -8,12 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import CommOp
-from fshard.core.mesh import World
-from fshard.core.trace_state import TensorMeta
+from fshard.core import CommOp, TensorMeta, World
 from fshard.distributed.host_memory import Duplicate
-from fshard.plan.ir import aten_ops
-from fshard.plan.ir.graph import Call, Ref, Value
+from fshard.plan.ir import Call, Ref, Value, aten_ops
 from fshard.plan.trace import subgraphs
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC

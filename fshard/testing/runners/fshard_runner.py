@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fshard import optim
-from fshard.core.mesh import Mesh
+from fshard.core import Mesh
 from fshard.interop.nn.functional import Apply, Tensors, from_module
 from fshard.plan.schedule import Schedule
+from fshard.sharding import Tree
 from fshard.sharding.gather import from_local, gather
-from fshard.sharding.pytree import Tree
 from fshard.sharding.shard import shard
 from fshard.testing.batches import Observation, StepData, rows, scalar, substituted
 from fshard.testing.models import Loss, Objective, blocks_of, evaluating
@@ -25,7 +25,7 @@ from fshard.transforms.fsdp import fsdp
 from fshard.transforms.grad import value_and_grad
 from fshard.transforms.jit import Jitted, jit
 from fshard.transforms.offload import offload, to_disk, to_host
-from fshard.utils.errors import listing
+from fshard.utils import listing
 
 _PREFIX = "model."
 

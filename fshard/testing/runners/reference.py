@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fshard.core.mesh import Mesh
+from fshard.core import Mesh
 from fshard.interop.nn.functional import Tensors
-from fshard.sharding import pytree
-from fshard.sharding.pytree import Tree
+from fshard.sharding import Tree, pytree
 from fshard.testing.batches import Observation, StepData, moved, rows, scalar
 from fshard.testing.models import Loss, Objective, evaluating
 from fshard.testing.options import Options
 from fshard.transforms._microbatches import has_rows
-from fshard.utils.errors import FshardError
+from fshard.utils import FshardError
 
 
 class ReferenceRunner:

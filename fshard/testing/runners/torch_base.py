@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fshard.core.mesh import Mesh, World
-from fshard.sharding.pytree import Tree
+from fshard.core import Mesh, World
+from fshard.sharding import Tree
 from fshard.testing.batches import Observation, StepData, moved, scalar
 from fshard.testing.comm_log import ROOT, CommLog
 from fshard.testing.models import Loss, blocks_of, evaluating

@@ -9,14 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fshard.core.mesh import Mesh
-from fshard.distributed.consistency import agree
-from fshard.sharding.pytree import Tree
+from fshard.core import Mesh
+from fshard.distributed import agree
+from fshard.sharding import Tree
 from fshard.testing.models import Objective
 from fshard.testing.options import Options
 from fshard.testing.runners.torch_base import Named, TorchRunner, device_mesh
-from fshard.utils import torch_compat
-from fshard.utils.errors import leaf
+from fshard.utils import leaf, torch_compat
 
 
 class Fsdp2(TorchRunner):
