@@ -8,10 +8,8 @@ from torch import Tensor
 
 from fshard.core import Mesh
 from fshard.distributed import host_memory
-from fshard.sharding import Tree, pytree
-from fshard.sharding.collectives import psum
+from fshard.sharding import Sharded, Tree, check_alike, is_array, psum, pytree
 from fshard.sharding.gather import check_not_mixed, from_local, is_sharded, local_shards
-from fshard.sharding.sharded import Sharded, check_alike, is_array
 from fshard.utils import FshardError, dispatch, leaf, torch_compat
 
 __all__ = ["map", "norm", "vdot"]

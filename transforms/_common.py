@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fshard.sharding import is_transformed, pytree
+from fshard.sharding import is_array, is_inexact, is_transformed, local_tensor, pytree
 from fshard.utils import FshardError, torch_compat
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,6 +20,10 @@ _differentiating = ContextVar("fshard.differentiating", default=False)
 def is_differentiating() -> bool:
     """Whether this runs inside a function whose gradient fshard is taking."""
     return _differentiating.get()
+
+
+def is_differentiable(x: Any) -> bool:
+    return is_array(x) and is_inexact(local_tensor(x))
 
 
 def named_after(f: Callable[..., Any]) -> Callable[[F], F]:

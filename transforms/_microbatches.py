@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.core import Mesh, effect
-from fshard.sharding import Tree, pytree
-from fshard.sharding.collectives import pmean
+from fshard.sharding import Tree, pmean, pytree
 from fshard.utils import FshardError, leaf, torch_compat
 
 Weight = Callable[[Tree], Tensor | float]

@@ -87,9 +87,7 @@ def _logging_writes(log: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
         result = op(*args, **kwargs)
         made = [y for y in dispatch.tensors_in(result) if y.layout == torch.strided]
         if not op.is_view or op is torch.ops.aten.lift_fresh.default:
-            ours.update(
-                torch_compat.storage_id(y) for y in made if not any(y is x for x in written)
-            )
+            ours.update(torch_compat.storage_id(y) for y in made if id(y) not in map(id, written))
         return result
 
     # Whether a cast is cached changes which tensors are saved, so neither run may use the cache.
@@ -110,11 +108,9 @@ def _restore(log: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 def _traces(result: Any) -> list[Tensor]:
     """A few numbers for each tensor in `result`, that almost any change to it would move."""
-    tensors = [
-        torch_compat.layers(local_tensor(x))[-1] for x in pytree.leaves(result) if is_array(x)
-    ]
+    bare = [torch_compat.layers(local_tensor(x))[-1] for x in pytree.leaves(result) if is_array(x)]
     with torch_compat.no_transforms(), torch.no_grad():
-        flats = [x.reshape(-1) for x in tensors if x.is_floating_point() and x.numel()]
+        flats = [x.reshape(-1) for x in bare if x.is_floating_point() and x.numel()]
         return [torch.cat([x[:: len(x) // 61 + 1], x.abs().mean()[None]]) for x in flats]
 
 

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from fshard.core import recorder
 from fshard.distributed import host_memory
-from fshard.sharding import Sharded, Tree, local_tensor, with_local
+from fshard.sharding import Sharded, Tree, local_tensor, pmean, with_local
 from fshard.sharding.autograd import apply, is_traced
-from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import gather_mode, offload_shards
 from fshard.sharding.primitives import Scatter
 from fshard.transforms._common import is_differentiating, named_after, set_context_var
@@ -75,9 +74,8 @@ def accumulate(
 
         rows, active = list(zip(pieces, factors, strict=True)), recorder.get()
         repeats = active is not None and sums.in_place and microbatches > 1
-        values, aux = zip(
-            *(active.repeat(one, rows) if active and repeats else map(one, rows)), strict=True
-        )
+        results = active.repeat(one, rows) if active and repeats else map(one, rows)
+        values, aux = zip(*results, strict=True)
         value = torch.stack(values).mean()
         grads = structure.unflatten(sums.means())
         value = value if mesh is None else pmean(value, mesh)

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from fshard.core import recorder
-from fshard.sharding import Sharded, is_array, local_tensor, pytree, with_local
-from fshard.sharding.autograd import is_inexact, link
+from fshard.sharding import Sharded, local_tensor, pytree, with_local
+from fshard.sharding.autograd import link
 from fshard.sharding.gather import gather_mode, is_sharded
-from fshard.transforms._common import map_arguments, named_after
+from fshard.transforms._common import is_differentiable, map_arguments, named_after
 from fshard.utils import FshardError, leaf, torch_compat
 
 R = TypeVar("R")
@@ -37,6 +37,9 @@ def fsdp(f: Callable[..., R]) -> Callable[..., R]:
         gathered: list[tuple[Sharded, Tensor, int]] = []
         tokens: list[Tensor] = []
 
+        def linked(x: Any) -> Any:
+            return with_local(x, link(local_tensor(x), tokens))
+
         def gather(leaves: Sequence[Sharded]) -> list[Tensor]:
             _check_on_device(leaves)
             fulls, links = gather_mode.get().gather(leaves)
@@ -50,11 +53,7 @@ def fsdp(f: Callable[..., R]) -> Callable[..., R]:
         if not tokens:
             return result
         # Backward then reduces even on a rank whose branch used no weight, as the others expect.
-        return pytree.replace(
-            result,
-            lambda x: is_array(x) and is_inexact(local_tensor(x)),
-            lambda outputs: [with_local(x, link(local_tensor(x), tokens)) for x in outputs],
-        )
+        return pytree.replace(result, is_differentiable, lambda outputs: map(linked, outputs))
 
     return transformed
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fshard.core import Mesh
-from fshard.sharding import Sharded, Tree, is_array, is_inexact, local_tensor, pytree, with_local
+from fshard.sharding import Sharded, Tree, is_array, local_tensor, pytree, with_local
 from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import offload_shards
-from fshard.transforms._common import named_after, positions, pull_back
+from fshard.transforms._common import is_differentiable, named_after, positions, pull_back
 from fshard.utils import FshardError, leaf
 
 
@@ -79,9 +79,7 @@ def _differentiate(
         return f(*(swaps.get(i, x) for i, x in enumerate(args)), **kwargs)
 
     loss, aux, grads = gradients(at, [local_tensor(x) for x in leaves], has_aux)
-    filled = [
-        zeros_like(x) if g is None else with_local(x, g) for x, g in zip(leaves, grads, strict=True)
-    ]
+    filled = map(lambda x, g: zeros_like(x) if g is None else with_local(x, g), leaves, grads)
     return loss, aux, structure.unflatten(filled), mesh_of(leaves)
 
 
@@ -97,11 +95,8 @@ def gradients(
         return loss, [local_tensor(x) for x in pytree.leaves(aux) if is_array(x)]
 
     loss, tensors, grads = pull_back(flat, xs, seed)
-    return (
-        loss,
-        pytree.replace(kept.pop(), is_array, lambda old: map(with_local, old, tensors)),
-        grads,
-    )
+    aux = pytree.replace(kept.pop(), is_array, lambda old: map(with_local, old, tensors))
+    return loss, aux, grads
 
 
 def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Tensor, Tree]:
@@ -122,7 +117,7 @@ def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Tensor, Tree]:
 def differentiable_leaves(tree: Tree) -> tuple[list[Any], pytree.Structure]:
     leaves, structure = pytree.flatten(tree)
     for i, x in enumerate(leaves):
-        if not is_array(x) or not is_inexact(local_tensor(x)):
+        if not is_differentiable(x):
             found = x.dtype if is_array(x) else type(x).__name__
             raise FshardError(
                 f"Cannot differentiate with respect to {leaf(pytree.paths(structure)[i])}, which "

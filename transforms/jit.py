@@ -14,17 +14,16 @@ import torch
 from torch import Tensor
 
 from fshard.core import World, recorder
-from fshard.distributed import transport
-from fshard.distributed.consistency import agree, digest, report_failure
+from fshard.distributed import agree, digest, report_failure, transport
 from fshard.distributed.eager import REMEDY
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.passes.pipeline import run_passes
 from fshard.plan.report.plan import Plan, summarize
 from fshard.plan.runtime import executor
 from fshard.plan.schedule import Schedule
-from fshard.plan.trace import mutation_checks
 from fshard.plan.trace.capture import Recording, record
 from fshard.plan.trace.inputs import Arguments, Dynamic
+from fshard.plan.trace.mutation_checks import check_no_aliasing, check_writes
 from fshard.sharding import is_traced
 from fshard.sharding.sharded import mark_donated
 from fshard.transforms._common import is_differentiating, positions
@@ -94,9 +93,7 @@ class Jitted(Generic[P, R]):
         try:
             planned = self._planned(arguments, worlds)
             if planned.changed:
-                mutation_checks.check_no_aliasing(
-                    arguments, planned.recording.captured, planned.changed
-                )
+                check_no_aliasing(arguments, planned.recording.captured, planned.changed)
         except Exception as error:
             for world in worlds:
                 report_failure(world.full_mesh, error)
@@ -109,12 +106,8 @@ class Jitted(Generic[P, R]):
         for world in planned.worlds:
             begun = transport.progress(world.full_mesh)
             known = digest([begun, trees, ("the plan", planned.executable.digest)])
-            agree(
-                world.full_mesh,
-                itertools.chain([begun], planned.executable.fingerprints, [trees]),
-                _REMEDY,
-                known=known,
-            )
+            claims = itertools.chain([begun], planned.executable.fingerprints, [trees])
+            agree(world.full_mesh, claims, _REMEDY, known=known)
         transport.connect(planned.executable.meshes)
         return cast(R, self._run(planned, arguments))
 
@@ -155,7 +148,7 @@ class Jitted(Generic[P, R]):
         donated = tuple(i for i, position in enumerate(arguments.positions) if position in given)
         recording = record(self._f, arguments, worlds)
         inputs, flow = recording.program.inputs, Flow(recording.program)
-        mutation_checks.check_writes(recording.program, arguments, frozenset(donated))
+        check_writes(recording.program, arguments, frozenset(donated))
         changed = {*donated, *(i for i, value in enumerate(inputs) if flow.is_written(value))}
         with torch.inference_mode(False):
             program = run_passes(recording.program, self._schedule, {inputs[i] for i in donated})

@@ -50,19 +50,12 @@ def _move(tree: Tree, target: OffloadTarget) -> Tree:
     if not any(map(is_sharded, leaves)) and any(is_array(x) and x.ndim for x in leaves):
         raise FshardError("Only Sharded leaves can be offloaded. Call fshard.shard first.")
 
-    def is_abstract(x: object) -> bool:
-        return isinstance(x, Sharded) and x.layout.mesh.world.abstract and recorder.get() is None
-
-    tree = pytree.replace(
-        tree,
-        is_abstract,
-        lambda xs: [Sharded(x.local_tensor, x.layout.offloaded_to(target)) for x in xs],
-    )
-    return pytree.replace(
-        tree,
-        lambda x: is_sharded(x) and not is_abstract(x),
-        lambda xs: relocated(xs, [target] * len(xs)),
-    )
+    chosen = [x for x in leaves if is_sharded(x)]
+    if recorder.get() is None and all(x.layout.mesh.world.abstract for x in chosen):
+        moved = [Sharded(x.local_tensor, x.layout.offloaded_to(target)) for x in chosen]
+    else:
+        moved = relocated(chosen, [target] * len(chosen))
+    return pytree.replace(tree, is_sharded, lambda _: moved)
 
 
 def offload(f: Callable[..., R]) -> Callable[..., R]:

@@ -16,9 +16,9 @@ from torch.utils import checkpoint
 
 from fshard.core import Mesh, recorder
 from fshard.sharding import Sharded, is_array, local_tensor, pytree, with_local
-from fshard.sharding.autograd import is_inexact, is_tracked, is_transformed
+from fshard.sharding.autograd import is_tracked, is_transformed
 from fshard.sharding.gather import gather_mode
-from fshard.transforms._common import graph_nodes, map_arguments, named_after
+from fshard.transforms._common import graph_nodes, is_differentiable, map_arguments, named_after
 from fshard.transforms._remat_replay import Replay
 from fshard.utils import FshardError, reachable, torch_compat
 
@@ -95,30 +95,26 @@ def _replaced(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
     return gather_mode.get().converted(like, x, like.layout) if isinstance(like, Sharded) else x
 
 
-def _is_output(x: object) -> bool:
-    return isinstance(x, Tensor | Sharded) and is_inexact(local_tensor(x))
-
-
 def _rerun_in_backward(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
     """`fn(*inputs)`. Its own graph is dropped, except under tensors that it stored elsewhere."""
     entries = [x.view_as(x) if is_tracked(x) else x for x in inputs]
     boundary = [layer.grad_fn for x in entries for layer in torch_compat.layers(x)]
     result = fn(*entries)
-    outputs = [local_tensor(x) for x in pytree.leaves(result) if _is_output(x)]
+    outputs = [local_tensor(x) for x in pytree.leaves(result) if is_differentiable(x)]
     tracked = [i for i, y in enumerate(outputs) if is_tracked(y)]
     if not tracked:
         return result
     _check_closure([outputs[i] for i in tracked], boundary)
 
     def again(*xs: Tensor) -> list[Tensor]:
-        found = [local_tensor(y) for y in pytree.leaves(fn(*xs)) if _is_output(y)]
+        found = [local_tensor(y) for y in pytree.leaves(fn(*xs)) if is_differentiable(y)]
         return [found[i] for i in tracked]
 
     call = _Call(again, [i for i, x in enumerate(inputs) if is_tracked(x)], len(inputs))
     attached = _Rerun.apply(call, *inputs, *(outputs[i].detach() for i in tracked))
     for i, y in zip(tracked, attached, strict=True):
         outputs[i] = y
-    return pytree.replace(result, _is_output, lambda old: map(with_local, old, outputs))
+    return pytree.replace(result, is_differentiable, lambda old: map(with_local, old, outputs))
 
 
 def _check_closure(outputs: Sequence[Tensor], boundary: Sequence[Any]) -> None:
@@ -167,11 +163,8 @@ class _Rerun(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         call, tensors = ctx.call, [*ctx.saved_tensors, *cotangents]
         # torch.func.grad keeps the graph of backward too, so that must be dropped as well.
-        if (
-            torch.is_grad_enabled()
-            and torch_compat.innermost_transform_is_grad()
-            and not torch_compat.forward_mode()
-        ):
+        recorded = torch.is_grad_enabled() and torch_compat.innermost_transform_is_grad()
+        if recorded and not torch_compat.forward_mode():
             grads = _rerun_in_backward(call.pull, tensors)
         else:
             grads = call.pull(*tensors)

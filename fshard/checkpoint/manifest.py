@@ -150,11 +150,9 @@ def _leaf(path: Path, name: str, entry: Any, ranks: int) -> Array | Value:
                 raise damaged(path, f"{name!r:.200} has no shape of {limits}")
             if not _are_placements(cuts, len(shape), ranks):
                 raise damaged(
-                    path, f"the placements of {name!r:.200} do not fit its shape and the files"
+                    path, f"the placements of {name!r:.200} do not fit its shape or files"
                 )
-            return Array(
-                dtype[:40], tuple(shape), tuple(Placement(*placement) for placement in cuts)
-            )
+            return Array(dtype[:40], tuple(shape), tuple(Placement(*cut) for cut in cuts))
     raise damaged(path, f"{name!r:.200} is neither a tensor nor a value")
 
 

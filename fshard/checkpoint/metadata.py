@@ -26,10 +26,8 @@ _KEEP_OR_AVERAGE = (
 
 def named_leaves(tree: Tree) -> tuple[Named, pytree.Structure]:
     """Each leaf with its path. Here `None` is a leaf, so that it can stand for a later number."""
-    namespace = pytree.flatten(tree)[1].namespace
-    leaves, structure = optree.tree_flatten(
-        tree, is_sharded, none_is_leaf=True, namespace=namespace
-    )
+    space = pytree.flatten(tree)[1].namespace
+    leaves, structure = optree.tree_flatten(tree, is_sharded, none_is_leaf=True, namespace=space)
     return list(zip(pytree.paths(structure), leaves, strict=True)), structure
 
 

@@ -11,23 +11,9 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from fshard.checkpoint import manifest
-from fshard.checkpoint.atomic_io import (
-    TEMPORARY,
-    AtomicFile,
-    StrPath,
-    sync_directory,
-    write_atomically,
-    writing,
-)
+from fshard.checkpoint import atomic_io, manifest, metadata
+from fshard.checkpoint.atomic_io import TEMPORARY, AtomicFile, StrPath
 from fshard.checkpoint.manifest import File, Manifest
-from fshard.checkpoint.metadata import (
-    Named,
-    agreed_contents,
-    first_holder,
-    named_leaves,
-    resolve_mesh,
-)
 from fshard.checkpoint.safetensors_io import make_header, storable
 from fshard.core import Mesh
 from fshard.distributed import all_gather_json, all_or_none, host_memory
@@ -51,9 +37,9 @@ def save(directory: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
         >>> fshard.save("run", {"params": params, "step": 120})
     """
     folder = Path(directory)
-    named, _ = named_leaves(tree)
-    mesh = resolve_mesh("save", named, mesh)
-    entries = agreed_contents(named, mesh)
+    named, _ = metadata.named_leaves(tree)
+    mesh = metadata.resolve_mesh("save", named, mesh)
+    entries = metadata.agreed_contents(named, mesh)
     stamp = all_gather_json(mesh, secrets.token_hex(8))[0]
     with contextlib.ExitStack() as held:
         with all_or_none(mesh, "opening a checkpoint"):
@@ -67,12 +53,9 @@ def save(directory: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
                 _commit(folder, Manifest(files, entries))
 
 
-def _write(path: Path, named: Named, mesh: Mesh) -> File:
-    ours = {
-        name: storable(local_tensor(x).detach())
-        for name, x in named
-        if is_array(x) and first_holder(x, mesh) == mesh.rank
-    }
+def _write(path: Path, named: metadata.Named, mesh: Mesh) -> File:
+    held = ((n, x) for n, x in named if is_array(x) and metadata.first_holder(x, mesh) == mesh.rank)
+    ours = {name: storable(local_tensor(x).detach()) for name, x in held}
     header, order = make_header(ours)
     digest = hashlib.sha256(header)
     with AtomicFile(path) as temporary:
@@ -93,7 +76,7 @@ def _commit(folder: Path, contents: Manifest) -> None:
                 f"Rank 0 cannot see {folder / file.name}, which rank {rank} wrote. "
                 "Pass the same directory on every rank, on a file system that they share."
             )
-    write_atomically(folder / manifest.NAME, manifest.encode(contents))
+    atomic_io.write_atomically(folder / manifest.NAME, manifest.encode(contents))
 
 
 @contextlib.contextmanager
@@ -105,7 +88,7 @@ def _claimed(folder: Path) -> Iterator[None]:
         raise FshardError(
             "save locks and syncs a directory, which takes Linux or macOS. On Windows, use WSL."
         ) from None
-    with writing(folder):
+    with atomic_io.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
     with contextlib.ExitStack() as stack:
@@ -132,6 +115,8 @@ def _sweep(folder: Path) -> None:
         names = set(os.listdir(folder))
         if manifest.NAME in names:
             names -= {file.name for file in manifest.read(folder).files}
-        sync_directory(folder)  # Else a power cut could bring back the manifest before this one.
+        atomic_io.sync_directory(
+            folder
+        )  # Else a power cut could bring back the manifest before this one.
         for name in sorted(filter(_OURS.fullmatch, names)):
             os.unlink(folder / name)

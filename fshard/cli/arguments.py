@@ -23,7 +23,7 @@ def number(kind: type, least: int, *, below: float = math.inf) -> Callable[[str]
 positive = number(int, 1)
 
 
-def size_in_bytes(word: str) -> float:
+def nbytes(word: str) -> float:
     found = re.fullmatch(r"(inf|\d+\.?\d*(?:e\d\d?)?) *(?:([kmgt])(i?))?b?", word.strip().lower())
     if not found:
         raise argparse.ArgumentTypeError(f"{word!r} is not a size such as 4096, 80GB, 4MiB or inf")

@@ -104,9 +104,8 @@ def _block(config: Config, layer: Tree, x: Tensor, cos: Tensor, sin: Tensor) -> 
         F.linear(h, layer[name]).unflatten(-1, (config.heads, -1)).transpose(-3, -2)
         for name in ("query", "key", "value")
     )
-    h = F.scaled_dot_product_attention(
-        _rotate(q, cos, sin), _rotate(k, cos, sin), v, is_causal=True
-    )
+    q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+    h = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     x = x + dropped(F.linear(h.transpose(-3, -2).flatten(-2), layer["output"]))
     h = _normalize(x, layer["mlp_norm"])
     h = F.silu(F.linear(h, layer["gate"])) * F.linear(h, layer["up"])

@@ -78,19 +78,13 @@ class CommOp:
         """What ranks must agree on. Without `operands`, all but the shapes."""
         how = "".join([" (mean)" if self.mean else "", f" {self.pairs}" if self.pairs else ""])
         act = f"{self.kind}{how} over {' and '.join(a for a, _ in self.mesh.axes)}"
-        shapes = (
-            ["any size"] * len(self.layouts) if operands is None else self.global_shapes(operands)
-        )
+        shapes = self.global_shapes(operands) if operands else ["any size"] * len(self.layouts)
         for layout, shape in zip(self.layouts, shapes, strict=True):
             split = f", sharded as {dict(layout.placements)}" if layout.placements else ""
             source = "shard call" if layout.tree_id > 0 else "argument leaf"
             tree = f", from {source} {abs(layout.tree_id)}" if layout.tree_id else ""
             form = f"{dtype_name(self.dtype)} {shape}{split}{tree}"
-            yield (
-                f"{leaf(layout.path)} in {act}",
-                form,
-                self.mesh.members[0] if self.is_plain else 0,
-            )
+            yield f"{leaf(layout.path)} in {act}", form, self.mesh.members[0] * self.is_plain
 
 
 def default_bucket_bytes(sized: Iterable[tuple[CommOp, int]]) -> int:

@@ -79,11 +79,7 @@ class Layout:
         return self if offload == self.offload else dataclasses.replace(self, offload=offload)
 
     def sharded_like(self, other: "Layout") -> bool:
-        return (self.mesh, self.placements, self.global_tail) == (
-            other.mesh,
-            other.placements,
-            other.global_tail,
-        )
+        return self.offloaded_to(other.offload) == other
 
     def block(self, full: Sequence[int], rank: int | None = None) -> Block:
         """The shard of a tensor of shape `full` that `rank` of `shards` holds; ours by default."""

@@ -72,10 +72,8 @@ class Mesh:
 
     def __getitem__(self, name: str | tuple[str, ...]) -> "Mesh":
         wanted = frozenset((name,) if isinstance(name, str) else name)
-        if not wanted <= self.names:
-            raise FshardError(
-                f"{self} has no axis {min(wanted - self.names)!r}. Name one that it has."
-            )
+        if unknown := wanted - self.names:
+            raise FshardError(f"{self} has no axis {min(unknown)!r}. Name one that it has.")
         return self.world.mesh(wanted)
 
     def __repr__(self) -> str:

@@ -122,14 +122,10 @@ def _difference(reports: list[Any]) -> str | None:
         firsts: dict[object, int] = {}
         for rank, theirs in enumerate(row):
             if not (row[0] and theirs and row[0][0] == theirs[0]) and row[0] != theirs:
-                here, there = (
-                    f"{f[0]} ({f[1]})" if f else "nothing more" for f in (row[0], theirs)
-                )
-                return f"Rank 0 has {here} where rank {rank} has {there}."
+                a, b = (f"{f[0]} ({f[1]})" if f else "nothing more" for f in (row[0], theirs))
+                return f"Rank 0 has {a} where rank {rank} has {b}."
             first = firsts.setdefault(theirs and tuple(theirs[2:]), rank)
             if theirs != row[first]:
-                subject = theirs[0][0].upper() + theirs[0][1:]
-                return (
-                    f"{subject} is {row[first][1]} on rank {first} but {theirs[1]} on rank {rank}."
-                )
+                what, ours = theirs[0][0].upper() + theirs[0][1:], row[first][1]
+                return f"{what} is {ours} on rank {first} but {theirs[1]} on rank {rank}."
     return None

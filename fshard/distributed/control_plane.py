@@ -9,13 +9,12 @@ import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from fshard.distributed.connections import Connections
 from fshard.distributed.links import Incoming, Link, PipeLink, SocketLink, parent_and_children
 from fshard.utils import PeerError
 
-T = TypeVar("T")
 _Holders = dict[str, set[int]]
 """Each distinct JSON text, with the ranks that hold it."""
 
@@ -99,14 +98,15 @@ def _finish(net: Connections) -> Any:
     return outcome
 
 
-class _Round(Generic[T]):
-    """Merges one value from each rank. A negative number on a link names a lost rank."""
+class _Vote:
+    """Merges a number from each rank. A negative number on a link names a lost rank."""
 
-    def __init__(self, net: Connections, links: Mapping[int, Link], mine: T) -> None:
+    def __init__(self, net: Connections, links: Mapping[int, Link], mine: Any) -> None:
         self._net, self._links, self._mine = net, links, mine
         self._greetings: dict[int, Incoming] = {}
         self._answers: dict[int, Incoming] = {}
         self._told: set[int] = set()
+        self._bodies: dict[int, Any] = {}
         for peer, link in links.items():
             try:
                 if net.size > 2:
@@ -117,18 +117,18 @@ class _Round(Generic[T]):
         for peer in self._greetings:
             links[peer].send(0)
 
-    def merge(self, ours: T, theirs: T) -> T:
-        """Both together. Merging a rank's value in twice must change nothing."""
-        raise NotImplementedError
+    def merge(self, ours: Any, theirs: Any) -> Any:
+        """Both together. Merging a rank's value in twice changes nothing."""
+        return ours if ours == theirs else _MIXED
 
-    def send(self, peer: int, value: T) -> None:
-        raise NotImplementedError
+    def send(self, peer: int, value: Any) -> None:
+        self._links[peer].send(value)
 
-    def receive(self, peer: int, number: int) -> T:
+    def receive(self, peer: int, number: int) -> Any:
         """The value that `peer` began to send with `number`."""
-        raise NotImplementedError
+        return number
 
-    def finish(self) -> T:
+    def finish(self) -> Any:
         """The merged value. After an interrupt, call it again."""
         net, value = self._net, self._mine
         parent, children = parent_and_children(net.rank, net.size)
@@ -164,23 +164,8 @@ class _Round(Generic[T]):
         raise _peer_error(self._net, culprit, late) from cause
 
 
-class _Vote(_Round[int]):
-    def merge(self, ours: int, theirs: int) -> int:
-        return ours if ours == theirs else _MIXED
-
-    def send(self, peer: int, value: int) -> None:
-        self._links[peer].send(value)
-
-    def receive(self, peer: int, number: int) -> int:
-        return number
-
-
-class _Gathering(_Round[_Holders]):
+class _Gathering(_Vote):
     """Equal values travel once, so naming one odd rank among a thousand takes two texts."""
-
-    def __init__(self, net: Connections, links: Mapping[int, Link], mine: _Holders) -> None:
-        super().__init__(net, links, mine)
-        self._bodies: dict[int, Any] = {}
 
     def merge(self, ours: _Holders, theirs: _Holders) -> _Holders:
         return ours | {text: ranks | ours.get(text, set()) for text, ranks in theirs.items()}

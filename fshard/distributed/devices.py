@@ -45,9 +45,8 @@ def settled_device(mesh: Mesh, *, insist: bool) -> torch.device:
     """
     # NCCL takes ranks that differ in this variable for separate hosts, and lets them share a GPU.
     host = f"{socket.gethostname()} {os.environ.get('NCCL_HOSTID', '')}".strip()
-    reports = all_gather_json(
-        mesh, [host, _identity(mesh.device), torch.cuda.device_count(), insist]
-    )
+    ours = [host, _identity(mesh.device), torch.cuda.device_count(), insist]
+    reports = all_gather_json(mesh, ours)
     crowds, owners = Counter(host for host, *_ in reports), dict[tuple[str, str], int]()
     for rank, (host, gpu, visible, _) in enumerate(reports):
         owner = owners.setdefault((host, gpu), rank)

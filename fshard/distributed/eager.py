@@ -28,19 +28,15 @@ def run_or_trace(comms: Sequence[CommOp | None], xs: Sequence[Tensor]) -> list[T
     collectives = [(i, comm) for i, comm in todo.items() if not comm.is_transfer]
     for world in dict.fromkeys(comm.mesh.world for _, comm in collectives):
         ours = [(i, comm) for i, comm in collectives if comm.mesh.world is world]
-        fingerprints = [
-            fingerprint for i, comm in ours for fingerprint in comm.fingerprints([xs[i]])
-        ]
-        agree(world.full_mesh, [transport.progress(world.full_mesh), *fingerprints], REMEDY)
+        claims = [claim for i, comm in ours for claim in comm.fingerprints([xs[i]])]
+        agree(world.full_mesh, [transport.progress(world.full_mesh), *claims], REMEDY)
     # Results made in inference mode could never be trained on, nor checked for writes.
     with torch.inference_mode(False), torch.no_grad(), torch_compat.no_autocast():
         transport.connect(comm.mesh for _, comm in collectives)
         sized = [(i, comm, sum(comm.sizes([xs[i]]))) for i, comm in todo.items()]
         for bucket in buckets(sized, default_bucket_bytes(entry[1:] for entry in sized)):
-            done = transport.start(
-                merged([todo[i] for i in bucket]), [xs[i] for i in bucket]
-            ).wait()
-            for i, result in zip(bucket, done, strict=True):
+            work = transport.start(merged([todo[i] for i in bucket]), [xs[i] for i in bucket])
+            for i, result in zip(bucket, work.wait(), strict=True):
                 results[i] = result
         if len(collectives) < len(todo):
             transfers.settle()

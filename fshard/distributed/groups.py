@@ -28,17 +28,11 @@ def process_group(mesh: Mesh, device: str | None = None) -> Any:
 def _new_group(mesh: Mesh, device: str) -> Any:
     world, lines = mesh.world, dict[tuple[int, ...], list[int]]()
     for rank in range(world.size):
-        others = (
-            at for name, at in coordinates(world.axes, rank).items() if name not in mesh.names
-        )
-        lines.setdefault(tuple(others), []).append(rank)
+        line = (at for name, at in coordinates(world.axes, rank).items() if name not in mesh.names)
+        lines.setdefault(tuple(line), []).append(rank)
     # torch needs every rank to create every group, in the same order.
-    made = {
-        tuple(ranks): dist.new_group(
-            ranks, timeout=connections(mesh).timeout, backend=BACKENDS[device]
-        )
-        for ranks in lines.values()
-    }
+    options: Any = {"timeout": connections(mesh).timeout, "backend": BACKENDS[device]}
+    made = {tuple(ranks): dist.new_group(ranks, **options) for ranks in lines.values()}
     group = made[mesh.members]
     if device == "cuda":  # NCCL needs all ranks in a group's first call. A ppermute may lack some.
         dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)

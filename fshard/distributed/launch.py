@@ -187,9 +187,8 @@ def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection) -> None:
         outcome = pickle.dumps(_run(fn, mesh, args))
     except Exception as error:
         brief = str(error) if isinstance(error, FshardError) else None
-        outcome = pickle.dumps(
-            _Failure(traceback.format_exc(), brief, isinstance(error, PeerError))
-        )
+        failure = _Failure(traceback.format_exc(), brief, isinstance(error, PeerError))
+        outcome = pickle.dumps(failure)
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(outcome)

@@ -13,9 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fshard.checkpoint import filled, resolve_mesh
 from fshard.checkpoint.export import meta
-from fshard.checkpoint.materialize import filled
-from fshard.checkpoint.metadata import resolve_mesh
 from fshard.core import Mesh
 from fshard.distributed import all_or_none, process_group
 from fshard.distributed.connect import live_meshes, make_mesh

@@ -52,10 +52,8 @@ def adamw(
         direction = mean / (1 - beta1**number) / (root / (1 - beta2**number) ** 0.5 + eps)
         return [p * (1 - rate * weight_decay) - rate * direction, mean, *squares]
 
-    def fused(rate: Any, number: Tensor, *tensors: Tensor) -> None:
-        g, p, mean, square, *most = (
-            torch.view_as_real(x) if x.is_complex() else x for x in tensors
-        )
+    def fused(rate: Any, number: Tensor, *xs: Tensor) -> None:
+        g, p, mean, square, *most = (torch.view_as_real(x) if x.is_complex() else x for x in xs)
         if not p.numel():
             return
         if isinstance(rate, Tensor):  # A GPU reads the rate itself, so that the host need not wait.

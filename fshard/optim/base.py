@@ -106,26 +106,21 @@ def require(name: str, value: Any, *, below: float = float("inf")) -> None:
 
 
 def _differentiably(
-    formula: Update, rows: Sequence[Sequence[Any]], rate: Any, number: Tensor
+    formula: Update, rows: placement.Rows, rate: Any, number: Tensor
 ) -> list[list[Any]]:
     parts = zip(*(local_shards(column) for column in zip(*rows, strict=True)), strict=True)
     updated = []
     for (param, _, *moments), (p, g, *ms) in zip(rows, parts, strict=True):
         results = zip(formula(p, g, ms, rate, number) or (), [param, *moments], strict=True)
-        updated.append(
-            [
-                from_local(x.to(like.dtype), like)
-                if isinstance(like, Sharded)
-                else x.to(like.dtype)
-                for x, like in results
-            ]
-        )
+        updated.append([laid_out_as(like, x.to(like.dtype)) for x, like in results])
     return updated
 
 
-def _in_place(
-    kernel: Update, rows: Sequence[Sequence[Any]], rate: Any, number: Tensor
-) -> list[list[Any]]:
+def laid_out_as(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
+    return from_local(x, like) if isinstance(like, Sharded) else x
+
+
+def _in_place(kernel: Update, rows: placement.Rows, rate: Any, number: Tensor) -> list[list[Any]]:
     rates, numbers = placement.on_each_device(rate), placement.on_each_device(number)
 
     def update(given: Sequence[Any], row: Sequence[Any]) -> list[Any]:
@@ -145,9 +140,8 @@ def _in_place(
     for batch in placement.batches(rows):
         homes = list(map(_updated, batch))
         sites = [[home[-1]] * len(row) for home, row in zip(homes, batch, strict=True)]
-        results += placement.colocated(
-            list(map(update, batch, placement.colocated(batch, sites))), homes
-        )
+        done = list(map(update, batch, placement.colocated(batch, sites)))
+        results += placement.colocated(done, homes)
     return results
 
 

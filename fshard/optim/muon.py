@@ -8,18 +8,10 @@ import torch
 from torch import Tensor
 
 from fshard.distributed import host_memory
-from fshard.optim import round_robin
-from fshard.optim.base import (
-    LearningRate,
-    Optimizer,
-    OptimizerState,
-    aligned,
-    initial,
-    lr_at,
-    require,
-)
+from fshard.optim import base, round_robin
+from fshard.optim.base import LearningRate, Optimizer, OptimizerState
 from fshard.sharding import Sharded, Tree, is_array, is_transformed, local_tensor, pytree
-from fshard.sharding.gather import from_local, local_shards
+from fshard.sharding.gather import local_shards
 from fshard.transforms._common import is_differentiating
 from fshard.utils import FshardError, dtype_name, leaf, torch_compat
 
@@ -56,7 +48,7 @@ def muon(
     """
     settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "eps": eps}
     for name, value in settings.items():
-        require(name, value)
+        base.require(name, value)
     if type(ns_steps) is not int or not 0 <= ns_steps < 100 or len(ns_coefficients) != 3:
         raise FshardError(
             f"Cannot run {ns_steps!r} Newton-Schulz steps with coefficients {ns_coefficients!r}. "
@@ -79,9 +71,10 @@ def muon(
             g = g.to(buffers[i].device)
             buffer = buffers[i].lerp(g, 1 - momentum)
             directions.append((g.lerp(buffer, momentum) if nesterov else buffer).bfloat16())
-            buffers[i] = _as(olds[i], buffer)
+            buffers[i] = base.laid_out_as(olds[i], buffer)
         for i, direction in enumerate(round_robin.on_full_matrices(orthogonal, directions, params)):
-            ps[i] = _as(params[i], descend(ps[i], direction, rate, adjust(*params[i].shape)))
+            stepped = descend(ps[i], direction, rate, adjust(*params[i].shape))
+            ps[i] = base.laid_out_as(params[i], stepped)
             host_memory.release(
                 *(x.local_tensor for x in rows[i] if isinstance(x, Sharded) and x.layout.offload)
             )
@@ -96,12 +89,12 @@ def muon(
 
     def init(params: Tree) -> OptimizerState:
         _check_matrices(params)
-        return initial(params, [_BUFFER])
+        return base.initial(params, [_BUFFER])
 
     def step(params: Tree, grads: Tree, moments: OptimizerState) -> tuple[Tree, OptimizerState]:
         _check_matrices(params)
-        rows, structure = aligned(params, grads, moments, [_BUFFER])
-        rate, done = lr_at(lr, moments["step"]), dict[int, tuple[Any, Any]]()
+        rows, structure = base.aligned(params, grads, moments, [_BUFFER])
+        rate, done = base.lr_at(lr, moments["step"]), dict[int, tuple[Any, Any]]()
         wanted = is_transformed() or is_differentiating() or getattr(rate, "requires_grad", False)
         with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
             for places in round_robin.rounds([row[0] for row in rows]):
@@ -122,10 +115,6 @@ def _newton_schulz(x: Tensor, coefficients: Sequence[float], steps: int, eps: fl
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
     return x
-
-
-def _as(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
-    return from_local(x, like) if isinstance(like, Sharded) else x
 
 
 def _check_matrices(params: Tree) -> None:

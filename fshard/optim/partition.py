@@ -59,9 +59,8 @@ def partition(optimizers: Mapping[str, Optimizer], label: Callable[[str, Any], s
                 "Pass moments from this optimizer's own init(params)."
             )
         paths = pytree.paths(structure)
-        flat = dict(
-            zip(paths, pytree.flatten_like(grads, structure, "grads", "params"), strict=True)
-        )
+        leaves = pytree.flatten_like(grads, structure, "grads", "params")
+        flat = dict(zip(paths, leaves, strict=True))
         updated, inner = {}, {}
         for name, group in grouped.items():
             given = {path: flat[path] for path in group}

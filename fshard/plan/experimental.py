@@ -4,6 +4,6 @@ A pass is a function from a `Program` to a `Program`, listed in `Schedule(passes
 collective is a `Start` and a `Wait` by then. Donation and frees are worked out afterwards.
 """
 
-from fshard.plan.ir import Op, Program, Start, Value, Wait
+from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
 
 __all__ = ["Op", "Program", "Start", "Value", "Wait"]

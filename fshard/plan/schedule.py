@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fshard.core.comm_op import CPU_BUCKET_BYTES
-from fshard.plan.ir import Program
+from fshard.plan.ir.graph import Program
 from fshard.utils import FshardError
 
 

@@ -76,6 +76,12 @@ def is_tracked(x: Tensor) -> bool:
     return any(_trackers(x))
 
 
+def batch_first(xs: Sequence[Tensor], dims: Sequence[int | None], size: int) -> list[Tensor]:
+    """Each of `xs` with `vmap`'s dim in front, even those that had none."""
+    pairs = zip(xs, dims, strict=True)
+    return [x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in pairs]
+
+
 def _trackers(x: Tensor) -> tuple[bool, ...]:
     return tuple(layer.requires_grad for layer in torch_compat.layers(x))
 
@@ -119,10 +125,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], call: _Call, anchor: Any, *xs: Tensor) -> Any:
         # All or none: which gradients are batched can differ between ranks that took branches.
-        batched = [
-            x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
-            for x, dim in zip(xs, dims[2:], strict=True)
-        ]
+        batched = batch_first(xs, dims[2:], info.batch_size)
         return _Linear.apply(call, anchor, *batched), (None, *[0] * len(xs))
 
 

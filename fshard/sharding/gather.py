@@ -148,21 +148,17 @@ def relocated(leaves: Sequence[Sharded], targets: Sequence[OffloadTarget | None]
     """Each leaf where the matching one of `targets` says; on the device if that is `None`."""
     pairs = list(zip(leaves, targets, strict=True))
     inward = iter(fetch([x for x, target in pairs if target is None]))
-    outward = [
-        (x.layout.offloaded_to(target), x.local_tensor) for x, target in pairs if target is not None
-    ]
+    outward = [(x.layout.offloaded_to(to), x.local_tensor) for x, to in pairs if to is not None]
     stores = iter(offload_shards([at for at, _ in outward], [part for _, part in outward]))
     return [next(inward if target is None else stores) for target in targets]
 
 
 def _transfer(kind: Any, layouts: Sequence[Layout], parts: Sequence[Tensor]) -> list[Tensor]:
     # All in one call, since the host waits for a GPU at the end of each.
-    places = [i for i, at in enumerate(layouts) if at.offload is not None]
-    if not places:
+    away = [i for i, at in enumerate(layouts) if at.offload is not None]
+    if not away:
         return list(parts)
-    moved = iter(
-        apply(CollectiveOp(kind), [layouts[i] for i in places], [parts[i] for i in places])
-    )
+    moved = iter(apply(CollectiveOp(kind), [layouts[i] for i in away], [parts[i] for i in away]))
     return [x if at.offload is None else next(moved) for at, x in zip(layouts, parts, strict=True)]
 
 

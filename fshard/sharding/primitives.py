@@ -98,9 +98,5 @@ class CollectiveOp:
         return CollectiveOp(_ADJOINTS.get(self.kind, self.kind), self.mean, backwards)
 
 
-_ADJOINTS: dict[Kind, Kind] = {
-    "all_gather": "reduce_scatter",
-    "reduce_scatter": "all_gather",
-    "fetch": "store",
-    "store": "fetch",
-}
+_ADJOINTS: dict[Kind, Kind] = {"all_gather": "reduce_scatter", "fetch": "store"}
+_ADJOINTS |= {adjoint: kind for kind, adjoint in _ADJOINTS.items()}

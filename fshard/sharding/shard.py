@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fshard.core import Fingerprint, Mesh, recorder
 from fshard.core.layout import Layout, make_layout
+from fshard.distributed import agree, report_failure
 from fshard.distributed.connections import connections
-from fshard.distributed.consistency import agree, report_failure
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
 from fshard.sharding.pytree import Tree

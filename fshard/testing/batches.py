@@ -56,9 +56,7 @@ class StepData:
     def inputs(self, batch: Tree) -> dict[str, Tensor]:
         """The leaves of `batch` whose gradients are compared."""
         found = named(batch) if self.options.input_grads else {}
-        return {
-            path: x for path, x in found.items() if torch.is_tensor(x) and x.is_floating_point()
-        }
+        return {at: x for at, x in found.items() if torch.is_tensor(x) and x.is_floating_point()}
 
 
 def named(batch: Tree) -> dict[str, Any]:

@@ -87,7 +87,6 @@ class CommLog:
         nbytes = max(sum(x.nbytes for x in tensors_in(one)) for one in (*args, *kwargs.values()))
         fingerprint = "the peer's next collective", f"{kind} of {nbytes} bytes"
         agree(self._mesh, [fingerprint], "Left alone, the peer would hang or abort here.")
-        self.events.append(
-            Event(kind, nbytes, self._names.get(torch_compat.running_fsdp_unit(), ""))
-        )
+        unit = self._names.get(torch_compat.running_fsdp_unit(), "")
+        self.events.append(Event(kind, nbytes, unit))
         return call(*args, **kwargs)

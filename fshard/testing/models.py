@@ -97,11 +97,7 @@ def blocks_of(model: nn.Module, options: Options) -> dict[str, nn.Module]:
     else:
         found = _members(model, nn.ModuleList) or _members(model, nn.Sequential)
     everywhere = _uses(model)
-    return {
-        name: block
-        for name, block in found.items()
-        if all(n == everywhere[x] for x, n in _uses(block).items())
-    }
+    return {name: x for name, x in found.items() if _uses(x).items() <= everywhere.items()}
 
 
 def _uses(module: nn.Module) -> Counter[int]:
@@ -109,9 +105,7 @@ def _uses(module: nn.Module) -> Counter[int]:
 
 
 def _members(model: nn.Module, container: type[nn.Module]) -> dict[str, nn.Module]:
-    members = [
-        m for part in model.modules() if isinstance(part, container) for m in part.children()
-    ]
+    members = [m for x in model.modules() if isinstance(x, container) for m in x.children()]
     return _outermost(model, [m for m in members if type(m).forward is not nn.Module.forward])
 
 

@@ -55,9 +55,7 @@ class ToleranceCheck:
         self._note_unsettled(ours, theirs)
         for quantity, name, gap in self._gaps(ours, theirs, self._peer):
             largest = self._largest(quantity, single)
-            us, them = (
-                self._gap(quantity, name, side, single, largest, "") for side in (ours, theirs)
-            )
+            us, them = (self._gap(quantity, name, x, single, largest, "") for x in (ours, theirs))
             wrong = "fshard" if us.error > them.error or theirs is single else self._peer
             wrong = "both" if us.matters and them.matters else wrong
             yield Divergence(step, quantity, name, gap.error, wrong, gap.detail)

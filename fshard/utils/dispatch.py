@@ -25,9 +25,7 @@ def _mode() -> Any:
         def _should_skip_dynamo(cls) -> bool:
             return False  # Else torch imports its whole compiler to wrap the method below.
 
-        def __torch_dispatch__(
-            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             return self.handler(op, args, kwargs or {})
 
     return Intercept

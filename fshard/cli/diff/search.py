@@ -67,9 +67,7 @@ class Case:
 
 
 def draw(source: random.Random, fixed: Settings) -> Case:
-    settings = {
-        name: x for axis in AXES.values() for name, x in source.choice(axis).items()
-    } | fixed
+    settings = {k: x for axis in AXES.values() for k, x in source.choice(axis).items()} | fixed
     rows = settings.get("microbatches", 1) + source.randint(0, 3)
     data = Data(source.randint(2, 3), rows, source.randrange(1000))
     kinds = tuple(source.choices(KINDS, k=source.randint(1, 4)))

@@ -7,13 +7,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from fshard.cli.arguments import positive, size_in_bytes
+from fshard.cli.arguments import nbytes, positive
 from fshard.cli.plan import fit, models
 from fshard.cli.plan.fit import Choice
 from fshard.cli.plan.step import PRECISIONS, Workload
 from fshard.core.mesh import Mesh, abstract_mesh
 from fshard.plan.report import svg, text, timeline
-from fshard.plan.report.hardware import GPUS, Cluster
+from fshard.plan.report.hardware import GPUS, NCCL_SHARE, Cluster
 from fshard.plan.report.text import size
 from fshard.plan.report.timeline import Machine, Rates, Timeline, duration
 from fshard.plan.schedule import Schedule
@@ -35,24 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--length", positive, 2048, "tokens per sequence")
     add("--precision", str, "bf16", "of computation; shards are fp32", choices=PRECISIONS)
     parser.add_argument("--remat", action="store_true", help="recompute each block in backward")
-    add("--prefetch", size_in_bytes, "1", "buckets gathered ahead", metavar="N")
-    add(
-        "--bucket-bytes",
-        size_in_bytes,
-        None,
-        "the most that small tensors are grouped into, such as 4MiB",
-    )
-    add("--keep-bytes", size_in_bytes, "0", "gathered weights kept for backward, or inf")
-    add(
-        "--memory",
-        size_in_bytes,
-        None,
-        "choose --keep-bytes and --remat to fit in this, such as 80GB",
-    )
+    add("--prefetch", nbytes, "1", "buckets gathered ahead", metavar="N")
+    add("--bucket-bytes", nbytes, None, "the most that small tensors are grouped into, say 4MiB")
+    add("--keep-bytes", nbytes, "0", "gathered weights kept for backward, or inf")
+    add("--memory", nbytes, None, "choose --keep-bytes and --remat to fit in this, say 80GB")
     add("--flops", float, None, "for the estimate: FLOP per second of one rank")
-    add(
-        "--bandwidth", size_in_bytes, None, "for the estimate: bytes that one rank sends per second"
-    )
+    add("--bandwidth", nbytes, None, "for the estimate: bytes that one rank sends per second")
     add("--latency", float, None, "for the estimate: seconds per collective")
     parser.add_argument("--schedule", action="store_true", help="list every collective")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -72,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         choice = fit.planned(workload, schedule, options.remat)
     else:
         choice = fit.fit(workload, schedule, options.remat, options.memory)
-    line = timeline.simulate(choice.plan, machine)
+    line = timeline.simulate(choice.plan, machine, NCCL_SHARE if options.hardware else 0)
     report = _report(workload, choice, line, rates, options.memory) | {"hardware": options.hardware}
     if options.json:
         print(json.dumps(report | {"plan": json.loads(choice.plan.to_json())}, allow_nan=False))
@@ -99,9 +87,8 @@ def _machine(options: argparse.Namespace, mesh: Mesh) -> tuple[Machine, Rates]:
         return rates, rates
     cluster = Cluster(GPUS[options.hardware], mesh.axes, **given)
     latency, bandwidth = cluster.rings(("shard",))[1]  # Large buckets mostly use LL128.
-    return cluster, Rates(
-        cluster.product_flops(half=options.precision != "fp32"), bandwidth, latency
-    )
+    flops = cluster.product_flops(half=options.precision != "fp32")
+    return cluster, Rates(flops, bandwidth, latency)
 
 
 def _axes(ranks: int, replicas: int) -> dict[str, int]:

@@ -8,7 +8,7 @@ from torch import Tensor
 import fshard
 from fshard.cli.plan.models import Model
 from fshard.core import Mesh
-from fshard.plan.ir import Program, Value
+from fshard.plan.ir.graph import Program, Value
 from fshard.plan.passes.pipeline import run_passes
 from fshard.plan.report.plan import Plan, summarize
 from fshard.plan.schedule import Schedule

@@ -53,14 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora", "train adapters only, of rank N (default: 8)", nargs="?", const=8, **count)
     for name, size in _DECODER.items():
         add(flag(name), f"of the built-in decoder (default: {size})", **count)
-    chance = number(float, 0, below=1)
-    add(
-        "--dropout",
-        "in the model; with --lora, in the adapters",
-        default=0.0,
-        type=chance,
-        metavar="P",
-    )
+    chance: dict[str, Any] = {"type": number(float, 0, below=1), "metavar": "P"}
+    add("--dropout", "in the model; with --lora, in the adapters", default=0.0, **chance)
 
     add = section("optimizer (AdamW)")
     add("--steps", "the step to stop at", default=300, **count)

@@ -76,11 +76,8 @@ def _check_causal_lm(name: str, config: Any, length: int) -> None:
 def _set_dropout(name: str, config: Any, settings: Settings) -> None:
     """Makes --dropout the only source of dropout, whatever rates the model was published with."""
     text = config.get_text_config()
-    rates = [
-        key
-        for key, value in vars(text).items()
-        if re.search("dropout|pdrop", key) and type(value) in (int, float)
-    ]
+    numbers = (key for key, value in vars(text).items() if type(value) in (int, float))
+    rates = [key for key in numbers if re.search("dropout|pdrop", key)]
     if settings.dropout and not settings.lora and not rates:
         raise FshardError(f"{name} has no dropout to set. Leave out --dropout, or add --lora.")
     for key in rates:

@@ -189,9 +189,8 @@ def _count_skips(run: _Run, step: int, outcome: Outcome, skips: int) -> int:
 
 def _held_out_loss(run: _Run, state: State, step: int, count: int) -> float:
     """The loss of `count` batches. Weights that have gone bad never get past this."""
-    loss = run.trainer.evaluate(
-        state, dataloader.spread(run.corpus.held_out, count * run.settings.batch)
-    )
+    rows = dataloader.spread(run.corpus.held_out, count * run.settings.batch)
+    loss = run.trainer.evaluate(state, rows)
     if not math.isfinite(loss):
         raise _diverged(run, step, "the held-out loss is not finite")
     if not fshard.tree.norm(state.params).isfinite():
@@ -231,16 +230,13 @@ def _finish(run: _Run, state: State) -> None:
         model.export(s.out, state.params, state.frozen)
         display.say("exported", str(s.out), style="green")
     shards = sum(x.local.nbytes for x in pytree.leaves(state) if isinstance(x, fshard.Sharded))
-    held, peak = map(
-        max, zip(*all_gather_json(run.mesh, [shards, _peak_bytes(run.mesh)]), strict=True)
-    )
+    held, peak = map(max, (0, 0), *all_gather_json(run.mesh, [shards, _peak_bytes(run.mesh)]))
     display.say("memory", f"per rank: {size(held)} of weights and moments, {size(peak)} at peak")
     if s.sample:
         starts = dataloader.spread(run.corpus.held_out, 16)[:, : min(s.sample, s.length) // 4 + 1]
         prompt = max(starts.tolist(), key=lambda row: len(set(row)))  # Not a run of spaces.
-        drawn = run.trainer.sample(
-            state, prompt, s.sample, dataloader.derive_seed("sample", s.seed)
-        )
+        seed = dataloader.derive_seed("sample", s.seed)
+        drawn = run.trainer.sample(state, prompt, s.sample, seed)
         display.quote("sample", model.decode(prompt + drawn))
 
 

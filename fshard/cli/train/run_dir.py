@@ -7,8 +7,7 @@ from typing import Any
 
 import fshard
 from fshard import Mesh
-from fshard.checkpoint import manifest
-from fshard.checkpoint.atomic_io import write_atomically
+from fshard.checkpoint import manifest, write_atomically
 from fshard.cli.train.step import State
 from fshard.distributed import agree, all_or_none
 from fshard.utils import FshardError

@@ -87,9 +87,8 @@ class Trainer:
         piece = math.ceil(self._settings.batch / size / self._settings.microbatches) * size
         # Every rank must make the same calls, so the last piece is filled with repeats.
         filled = rows[torch.arange(math.ceil(len(rows) / piece) * piece) % len(rows)]
-        losses = [
-            self._losses(state.params, state.frozen, self._own(x)) for x in filled.split(piece)
-        ]
+        params, _, frozen = state
+        losses = [self._losses(params, frozen, self._own(x)) for x in filled.split(piece)]
         return float(torch.cat(losses)[: len(rows)].mean())
 
     @torch.no_grad()
@@ -123,10 +122,8 @@ class Trainer:
             return cross_entropy(logits, rows[:, 1:]) * (share * scale)
 
         count = self._settings.microbatches
-        differentiated = (
-            fshard.accumulate(loss, count) if count > 1 else fshard.value_and_grad(loss)
-        )
-        value, grads = differentiated(params, rows)
+        gradient = fshard.accumulate(loss, count) if count > 1 else fshard.value_and_grad(loss)
+        value, grads = gradient(params, rows)
         if self._scaled:
             return value / scale, grads, fshard.tree.norm(grads) / scale
         return value, *optim.clip_by_global_norm(grads, self._max_norm)

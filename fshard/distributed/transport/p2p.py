@@ -50,11 +50,9 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
 
 def _parts(comm: CommOp, fulls: Sequence[Tensor]) -> dict[int, Sequence[Tensor]]:
     """For each rank, views of what it holds of each full tensor."""
-    ranks = comm.mesh.size
+    n = comm.mesh.size
     columns = [
-        x.chunk(ranks, at.placements[0][1])
-        if at.is_even
-        else [at.local_view(x, i) for i in range(ranks)]
+        x.chunk(n, at.placements[0][1]) if at.is_even else [at.local_view(x, i) for i in range(n)]
         for at, x in zip(comm.layouts, fulls, strict=True)
     ]
     return dict(enumerate(zip(*columns, strict=True)))
@@ -105,10 +103,8 @@ def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Wo
 
     if lend:
         return lend(mesh, parts, dict.fromkeys(parts, own), total).then(lambda: results)
-    receives = {
-        peer: [x.new_empty(x.shape) for x in own] if i else results for i, peer in enumerate(parts)
-    }
-    return exchange.exchange(mesh, parts, receives).then(lambda: total(receives))
+    terms = {p: [x.new_empty(x.shape) for x in own] if i else results for i, p in enumerate(parts)}
+    return exchange.exchange(mesh, parts, terms).then(lambda: total(terms))
 
 
 def _all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fshard.checkpoint.atomic_io import StrPath, reading, write_atomically
+from fshard.checkpoint import StrPath, reading, write_atomically
 from fshard.checkpoint.export import write_groups
 from fshard.checkpoint.metadata import agreed_contents, named_leaves, resolve_mesh
 from fshard.core import Mesh
@@ -22,20 +22,9 @@ from fshard.sharding import is_array
 from fshard.utils import FshardError, listing
 
 _COMPANIONS = (
-    "added_tokens.json",
-    "chat_template.*",
-    "generation_config.json",
-    "merges.txt",
-    "normalizer.json",
-    "special_tokens_map.json",
-    "tekken.json",
-    "tokenizer*",
-    "vocab*",
-    "*processor_config.json",
-    "*.model",
-    "*.spm",
-    "*.tiktoken",
-    "*.codes",
+    *("tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("*.model", "*.spm", "*.tiktoken", "*.codes", "tekken.json", "normalizer.json"),
+    *("chat_template.*", "generation_config.json", "*processor_config.json"),
 )
 
 
@@ -87,9 +76,8 @@ def export_pretrained(
         extras = _companions(like, revision) | _saved(settings) if mesh.rank == 0 else {}
     agreed_contents(list(chosen.items()), mesh)
     groups = [{name: chosen[name] for name in group} for group in names]
-    write_groups(
-        folder / (hub.WEIGHTS if lora is None else hub.ADAPTER_WEIGHTS), groups, convert, mesh
-    )
+    file = hub.WEIGHTS if lora is None else hub.ADAPTER_WEIGHTS
+    write_groups(folder / file, groups, convert, mesh)
     with all_or_none(mesh, "writing a model's config"):
         for name, data in extras.items():  # The config comes last: it makes the folder a model.
             write_atomically(folder / name, data)
@@ -127,9 +115,7 @@ def _adapters(adapted: Any, tree: Mapping[str, Any]) -> tuple[dict[str, Any], An
     return chosen, settings
 
 
-def _select(
-    model: Any, tree: Mapping[str, Any], keys: Mapping[str, str], remedy: str
-) -> dict[str, Any]:
+def _select(model: Any, tree: Any, keys: Mapping[str, str], remedy: str) -> dict[str, Any]:
     """The leaves that `keys` name, under those keys, once `tree` is known to fit `model`."""
     own = dict((*model.named_parameters(), *model.named_buffers()))
     differences = {

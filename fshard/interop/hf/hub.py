@@ -78,9 +78,7 @@ def read_config(name: StrPath, revision: str | None, given: Any) -> Any:
             "Upgrade transformers, or pass config= and model_class=."
         ) from error
     if getattr(config, "quantization_config", None):
-        raise FshardError(
-            f"{name} is quantized, which fshard cannot train. Use unquantized weights."
-        )
+        raise FshardError(f"{name} is quantized, which fshard cannot train. Use full precision.")
     config = copy.deepcopy(config)
     config.name_or_path = os.fspath(name)
     return config
@@ -163,7 +161,6 @@ def aliases(model: nn.Module) -> dict[str, list[str]]:
 def untie(model: nn.Module, names: Iterable[str]) -> None:
     """Gives each of these names a parameter of its own."""
     for name in names:
-        old, (owner, _, own) = model.get_parameter(name), name.rpartition(".")
-        setattr(
-            model.get_submodule(owner), own, nn.Parameter(old.detach().clone(), old.requires_grad)
-        )
+        old, (path, _, own) = model.get_parameter(name), name.rpartition(".")
+        owner = model.get_submodule(path)
+        setattr(owner, own, nn.Parameter(old.detach().clone(), old.requires_grad))

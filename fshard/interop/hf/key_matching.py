@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fshard.checkpoint.materialize import Fill, copier
-from fshard.checkpoint.safetensors_io import Stored
+from fshard.checkpoint import Fill, Stored, copier
 from fshard.interop.hf import compat, hub
 from fshard.interop.hf.conversion import Source, sources
 from fshard.interop.nn.meta_init import is_unset, seeded, unset

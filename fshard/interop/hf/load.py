@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fshard.checkpoint.atomic_io import StrPath, reading
-from fshard.checkpoint.materialize import copier, filled
-from fshard.checkpoint.metadata import resolve_mesh
-from fshard.checkpoint.safetensors_io import Stored
+from fshard.checkpoint import Stored, StrPath, copier, filled, reading, resolve_mesh
 from fshard.core import Fingerprint, Mesh
 from fshard.distributed import agree, all_or_none
 from fshard.interop.hf import compat, hub

@@ -94,11 +94,8 @@ def _run(
     changed = {}
     for name, copy in copies.items():
         now = getattr(*_owner(module, name))
-        if (
-            now is not copy
-            or torch_compat.version(copy) != versions[name]
-            or _differs(copy, buffers[name])
-        ):
+        written = torch_compat.version(copy) != versions[name]
+        if now is not copy or written or _differs(copy, buffers[name]):
             changed[name] = now
     return output, changed
 

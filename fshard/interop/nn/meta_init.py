@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fshard.checkpoint.materialize import copier, filled
-from fshard.checkpoint.metadata import contents
+from fshard.checkpoint import contents, copier, filled
 from fshard.core import Fingerprint, Mesh
 from fshard.distributed import agree, all_or_none, digest
 from fshard.sharding import Tree, pytree
@@ -59,11 +58,8 @@ def meta_module(make: Callable[[], M]) -> M:
         )
     lost = [name for name, x in module.named_buffers() if x.is_meta]
     for prefix, part in module.named_modules():
-        lost += [
-            f"{prefix}.{name}".lstrip(".")
-            for name, x in vars(part).items()
-            if isinstance(x, Tensor) and x.is_meta
-        ]
+        own = (name for name, x in vars(part).items() if isinstance(x, Tensor) and x.is_meta)
+        lost += [f"{prefix}.{name}".lstrip(".") for name in own]
     if lost:
         raise FshardError(
             f"The buffers {listing(lost)} have no values: they were computed from a parameter, or "

@@ -103,11 +103,8 @@ def _parts(x: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
         return _function_parts(x)
     if cls is weakref.ReferenceType and x() is not None:
         return [x()], lambda parts: weakref.ref(parts[0])
-    if isinstance(x, Tensor | type | types.ModuleType | logging.Logger) or not hasattr(
-        x, "__dict__"
-    ):
-        return None
-    plain = cls.__new__ is object.__new__
+    opaque = isinstance(x, Tensor | type | types.ModuleType | logging.Logger)
+    plain = not opaque and hasattr(x, "__dict__") and cls.__new__ is object.__new__
     return ([vars(x)], functools.partial(_instance, cls)) if plain else None
 
 

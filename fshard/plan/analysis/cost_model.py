@@ -9,7 +9,8 @@ import torch
 from fshard.core import CommOp, summable
 from fshard.distributed import transport
 from fshard.distributed.transport import c10d
-from fshard.plan.ir import Op, Start, Value, Wait, is_rearrangement
+from fshard.plan.ir.aten_ops import is_rearrangement
+from fshard.plan.ir.graph import Op, Start, Value, Wait
 from fshard.utils import torch_compat
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
@@ -57,9 +58,7 @@ def _is_strided(op: Op) -> bool:
 def _is_causal(op: Op) -> bool:
     assert op.call is not None
     names = (name for name, _ in torch_compat.parameters(op.target))
-    return bool(
-        (dict(zip(names, op.call.args, strict=False)) | {**op.call.kwargs}).get("is_causal")
-    )
+    return bool(dict(zip(names, op.call.args, strict=False), **op.call.kwargs).get("is_causal"))
 
 
 def flops(op: Op) -> int:

@@ -3,7 +3,7 @@
 import bisect
 from collections import defaultdict
 
-from fshard.plan.ir import Op, Program, Value
+from fshard.plan.ir.graph import Op, Program, Value
 
 
 class Flow:

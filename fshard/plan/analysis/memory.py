@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fshard.distributed import transport
-from fshard.plan.ir import FREE, Op, Program, Start, Value, Wait, branches, is_rearrangement
+from fshard.plan.ir import branches
+from fshard.plan.ir.aten_ops import is_rearrangement
+from fshard.plan.ir.graph import FREE, Op, Program, Start, Value, Wait
 
 
 class Usage(NamedTuple):

@@ -7,7 +7,8 @@ from another gather, so making one is no use of the weight: only computing with 
 from typing import NamedTuple
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import Op, Program, Value, is_comm, is_rearrangement
+from fshard.plan.ir.aten_ops import is_rearrangement
+from fshard.plan.ir.graph import Op, Program, Value, is_comm
 
 
 class Use(NamedTuple):

@@ -18,9 +18,8 @@ _UNDECLARED_VIEWS = ("_unsafe_view.", "unsafe_split")
 @functools.cache
 def is_silent(op: Any) -> bool:
     """Whether `op` only asks about a tensor's metadata, or only labels a profile."""
-    return op.namespace in ("prim", "profiler") or op.__name__.startswith(
-        ("sym_size", "sym_stride")
-    )
+    asks = op.__name__.startswith(("sym_size", "sym_stride"))
+    return asks or op.namespace in ("prim", "profiler")
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from fshard.core.comm_op import buckets, merged
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import Op, Program, is_comm, rearranged
+from fshard.plan.ir.graph import Op, Program, is_comm, rearranged
 from fshard.plan.schedule import Schedule
 
 
@@ -13,11 +13,8 @@ def bucket_gathers(program: Program, schedule: Schedule) -> Program:
     ops, flow = program.ops, Flow(program)
 
     def fits(bucket: Sequence[int], i: int) -> bool:
-        return (
-            ops[i].phase == ops[bucket[0]].phase
-            and flow.ready(ops[i], i) <= bucket[0]
-            and (not flow.is_written(ops[i].outs[0]))
-        )
+        in_time = ops[i].phase == ops[bucket[0]].phase and flow.ready(ops[i], i) <= bucket[0]
+        return in_time and not flow.is_written(ops[i].outs[0])
 
     return _merge(program, _buckets(ops, "all_gather", schedule.bucket_bytes, fits), min)
 

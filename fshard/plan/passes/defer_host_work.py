@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from fshard.distributed.transport import transfers
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import RETURN, Op, Program, Start, Value, Wait
+from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait
 
 
 @dataclass

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fshard.distributed.host_memory import Duplicate
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import Op, Program, Value, rearranged
+from fshard.plan.ir.graph import Op, Program, Value, rearranged
 
 
 def reuse_donated(program: Program, donated: Collection[Value]) -> Program:

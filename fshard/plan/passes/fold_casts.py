@@ -7,8 +7,8 @@ cast or fetch of its shard is left to the gather, so that it happens when the ga
 import dataclasses
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import Op, Program, Value, is_comm
 from fshard.plan.ir.aten_ops import is_cast
+from fshard.plan.ir.graph import Op, Program, Value, is_comm
 
 
 def fold_casts(program: Program) -> Program:

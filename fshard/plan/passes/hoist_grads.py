@@ -8,7 +8,8 @@ from collections import defaultdict
 import torch
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import Op, Program, Value, Wait, is_comm, is_rearrangement, rearranged
+from fshard.plan.ir.aten_ops import is_rearrangement
+from fshard.plan.ir.graph import Op, Program, Value, Wait, is_comm, rearranged
 
 aten = torch.ops.aten
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from fshard.distributed import host_memory
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import FREE, Program, Start, Value, Wait
+from fshard.plan.ir.graph import FREE, Program, Start, Value, Wait
 
 
 def insert_frees(program: Program) -> Program:

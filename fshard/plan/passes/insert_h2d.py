@@ -3,7 +3,7 @@
 import dataclasses
 
 from fshard.core import CommOp
-from fshard.plan.ir import Op, Program, Start, Value, Wait
+from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
 
 
 def insert_h2d(program: Program) -> Program:
@@ -33,7 +33,6 @@ def _fetching(start: Op) -> tuple[list[Op], Op]:
         comm = CommOp("fetch", gather.mesh, tuple(gather.layouts[i] for i in places), dtype)
         sources, outs = [start.reads[i] for i in places], [reads[i] for i in places]
         fetches.append(start.sibling(comm, sources, outs))
-    gather = dataclasses.replace(
-        gather, layouts=tuple(at.offloaded_to(None) for at in gather.layouts)
-    )
+    layouts = tuple(at.offloaded_to(None) for at in gather.layouts)
+    gather = dataclasses.replace(gather, layouts=layouts)
     return fetches, start._replace(target=Start(gather), reads=tuple(reads))

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import Op, Program, Start, Value, Wait, rearranged
+from fshard.plan.ir.graph import Op, Program, Start, Value, Wait, rearranged
 
 
 def optimizer_in_backward(program: Program, donated: Collection[Value]) -> Program:

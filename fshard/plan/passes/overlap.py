@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from fshard.core import CommOp
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import Op, Program, is_comm, rearranged, split
+from fshard.plan.ir.graph import Op, Program, is_comm, rearranged, split
 from fshard.plan.schedule import Schedule
 
 _NEVER_SMALL = 2**25

@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from fshard.core.comm_op import CommOp, default_bucket_bytes
-from fshard.plan.ir import Program, Value, listing
+from fshard.plan.ir import listing
 from fshard.plan.ir.equivalence import checked
 from fshard.plan.ir.forms import ASYNC, FINAL, PER_LEAF, RECORDED, Form, bucketed, started
+from fshard.plan.ir.graph import Program, Value
 from fshard.plan.ir.verify import Invalid, verify
 from fshard.plan.passes import bucketing, donation, hoist_grads, overlap, simplify
 from fshard.plan.passes.defer_host_work import defer_host_work

@@ -7,7 +7,7 @@ import numpy as np
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.param_uses import Use, find_weights, is_vector
-from fshard.plan.ir import Op, Program, Value
+from fshard.plan.ir.graph import Op, Program, Value
 from fshard.plan.schedule import Schedule
 
 

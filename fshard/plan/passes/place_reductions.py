@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.param_uses import find_weights, is_vector
-from fshard.plan.ir import Op, Program, is_comm, rearranged
+from fshard.plan.ir.graph import Op, Program, is_comm, rearranged
 
 
 def place_reductions(program: Program) -> Program:

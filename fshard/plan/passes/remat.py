@@ -63,13 +63,8 @@ def _owners(ops: Sequence[Op], flow: Flow) -> dict[Value, int]:
             inside = op.remat_scope == roots.get(root) and (op.call is not None or not op.writes)
             if i == len(ops) - 1 or (place in op.writes if op.backward else not inside):
                 roots.pop(root, None)
-    return {
-        value: op.remat_scope
-        for op in ops
-        if not op.backward
-        for value in op.outs
-        if flow.root(value) in roots
-    }
+    forward = (op for op in ops if not op.backward)
+    return {v: op.remat_scope for op in forward for v in op.outs if flow.root(v) in roots}
 
 
 def _needed(

@@ -33,7 +33,7 @@ GPUS = {
 _PER_HOST = 8
 _MEMORY_SHARE = 0.8
 _STRIDED_MEMORY_SHARE = 0.45
-_NCCL_SHARE = 16 / 132
+NCCL_SHARE = 16 / 132
 """What NCCL's kernels take of a GPU's multiprocessors while they run."""
 _LAUNCH_SECONDS = 5e-6
 _NVLINK_SHARE = 390 / 450
@@ -81,17 +81,12 @@ class Cluster:
         moving = work.nbytes / (self.gpu.memory_bytes * share)
         return max(work.flops / rate, moving, _LAUNCH_SECONDS) if work.nbytes else 0
 
-    def crowding(self) -> float:
-        return _NCCL_SHARE
-
     def link(self, comm: Collective) -> object:
         return comm.axes
 
     def sending(self, comm: Collective) -> float:
         rounds = 2 if comm.kind == "all_reduce" else 1
-        return min(
-            latency + comm.sent_bytes / rate for latency, rate in self.rings(comm.axes, rounds)
-        )
+        return min(delay + comm.sent_bytes / rate for delay, rate in self.rings(comm.axes, rounds))
 
     def rings(self, names: tuple[str, ...], rounds: int = 1) -> list[tuple[float, float]]:
         """The latency and the rate of a ring over some axes, under each of NCCL's protocols."""

@@ -5,7 +5,8 @@ from typing import Any
 
 from fshard.plan.analysis import cost_model
 from fshard.plan.analysis.memory import usage
-from fshard.plan.ir import FREE, Program, Start, Value, Wait, branches
+from fshard.plan.ir import branches
+from fshard.plan.ir.graph import FREE, Program, Start, Value, Wait
 from fshard.plan.report import svg, text, timeline
 from fshard.plan.report.summary import Collective, Step, Summary
 
@@ -61,9 +62,7 @@ def summarize(program: Program) -> Plan:
     transfers = tuple(c for c in found if c.kind in ("fetch", "store"))
     collectives = tuple(c for c in found if c.kind not in ("fetch", "store"))
     last = max((op.phase for op in ops if op.backward), default=ops[-1].phase)
-    phases = (
-        "backward" if op.backward else "update" if op.phase > last else "forward" for op in ops
-    )
+    phases = ("backward" if x.backward else "update" if x.phase > last else "forward" for x in ops)
     cases = branches.cases(ops)
     steps = tuple(
         Step(phase, 0, held)

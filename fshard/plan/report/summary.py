@@ -7,7 +7,7 @@ import torch
 
 from fshard.plan.analysis import cost_model
 from fshard.plan.analysis.memory import Usage
-from fshard.plan.ir import Program
+from fshard.plan.ir.graph import Program
 
 
 @dataclass(frozen=True)

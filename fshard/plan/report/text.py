@@ -67,14 +67,8 @@ def traffic(plan: Summary) -> list[str]:
 def text(plan: Summary) -> str:
     header = ["start", "wait", "phase", "kind", "over", "size", "dtype", "line", "leaves"]
     rows = [
-        [
-            str(comm.start),
-            str(comm.wait),
-            *_cells(plan, comm),
-            os.path.basename(comm.line),
-            leaves(comm),
-        ]
-        for comm in comms(plan)
+        [str(c.start), str(c.wait), *_cells(plan, c), os.path.basename(c.line), leaves(c)]
+        for c in comms(plan)
     ]
     schedule = ["", *_table([header, *rows], right=(0, 1, 5))] if rows else ["  no collectives"]
     return "\n".join(summary(plan) + schedule)

@@ -30,9 +30,6 @@ class Machine(Protocol):
     def sending(self, comm: Collective) -> float:
         """The seconds that a collective takes, once its link is free."""
 
-    def crowding(self) -> float:
-        """The share of a collective's time that it takes from computation."""
-
     def link(self, comm: Collective) -> object:
         """Collectives with the same link queue, in the order that they start."""
 
@@ -51,9 +48,6 @@ class Rates(NamedTuple):
     def sending(self, comm: Collective) -> float:
         return self.latency + comm.sent_bytes / self.bandwidth
 
-    def crowding(self) -> float:
-        return 0
-
     def link(self, comm: Collective) -> object:
         return comm.kind in ("fetch", "store")
 
@@ -63,8 +57,8 @@ def estimate(plan: Summary, flops: Any, bandwidth: Any, latency: Any) -> Timelin
     return simulate(plan, Rates(flops, bandwidth, latency))
 
 
-def simulate(plan: Summary, machine: Machine) -> Timeline:
-    """Computation stops at each wait until its collective has ended."""
+def simulate(plan: Summary, machine: Machine, crowding: float = 0) -> Timeline:
+    """Computation stops at each wait, and loses the share `crowding` of each collective's time."""
     starts = {comm.start: comm for comm in comms(plan)}
     waits = {comm.wait: comm.start for comm in starts.values()}
     line, now, free = Timeline([0.0], {}, {}, True), 0.0, dict[object, float]()
@@ -75,7 +69,7 @@ def simulate(plan: Summary, machine: Machine) -> Timeline:
             begin = max(now, free.get(link, 0))
             free[link] = begin + (machine.sending(comm) if comm.sent_bytes else 0)
             line.flights[i] = begin, free[link]
-            now += machine.crowding() * (free[link] - begin)
+            now += crowding * (free[link] - begin)
         elif i in waits and (end := line.flights[waits[i]][1]) > now:
             line.stalls[i], now = end - now, end
         line.times.append(now)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.plan.ir import FREE, RETURN, Op, Ref, Value
 from fshard.plan.ir.branches import SKIPPED
+from fshard.plan.ir.graph import FREE, RETURN, Op, Ref, Value
 from fshard.utils import torch_compat
 
 aten = torch.ops.aten

@@ -14,7 +14,8 @@ from fshard.distributed.eager import REMEDY
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import Op, Program, Start, Wait, branches
+from fshard.plan.ir import branches
+from fshard.plan.ir.graph import Op, Program, Start, Wait
 from fshard.plan.runtime.codegen import Source
 from fshard.plan.runtime.inductor import compile_regions
 from fshard.utils import FshardError, PeerError, torch_compat
@@ -39,10 +40,8 @@ class Executable:
         self.fingerprints = [claim for op in starts for claim in _fingerprints(op)]
         """What ranks must agree on before they run it. Symbolic sizes are compared later."""
         self.digest = digest(self.fingerprints).hex()
-        is_gated = branches.cases(program.ops).__contains__
-        lines = [
-            source.line(self._lowered(op), branches.condition(op, is_gated)) for op in self._ops
-        ]
+        gated = branches.cases(program.ops).__contains__
+        lines = [source.line(self._lowered(op), branches.condition(op, gated)) for op in self._ops]
         self._run = source.define(source.reporting(program.inputs, lines))
 
     def __call__(self, *inputs: Any, on_clobbered: Callable[[], None] = lambda: None) -> list[Any]:
@@ -70,11 +69,9 @@ class Executable:
         return op
 
 
-def _fingerprints(start: Op) -> Iterator[Fingerprint]:
-    yield from start.comm.fingerprints(
-        None if any(v.symbolic for v in start.reads) else start.reads
-    )
-    yield "the end of a bucket", f"{len(start.reads)} leaves"
+def _fingerprints(op: Op) -> Iterator[Fingerprint]:
+    yield from op.comm.fingerprints(None if any(v.symbolic for v in op.reads) else op.reads)
+    yield "the end of a bucket", f"{len(op.reads)} leaves"
 
 
 def _start(comm: CommOp, unsure: bool, *xs: Tensor) -> list[Work]:
@@ -92,12 +89,10 @@ def _drain(values: Sequence[object]) -> None:
     transfers.settle()
 
 
-def run(
-    executable: Executable, inputs: Sequence[Tensor], on_clobbered: Callable[[], None]
-) -> list[Any]:
+def run(plan: Executable, inputs: Sequence[Tensor], on_clobbered: Callable[[], None]) -> list[Any]:
     # Casts are in the program already. Grad mode is on, though autograd is skipped, since some
     # kernels (the CPU's LSTM) otherwise leave out what their backward needs.
     plain = [x.detach() if x.requires_grad else x for x in inputs]
-    skip = contextlib.nullcontext if executable.compiled else torch_compat.below_autograd
+    skip = contextlib.nullcontext if plan.compiled else torch_compat.below_autograd
     with torch.inference_mode(False), torch.enable_grad(), torch_compat.no_autocast(), skip():
-        return executable(*plain, on_clobbered=on_clobbered)
+        return plan(*plain, on_clobbered=on_clobbered)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import FREE, Op, Program, Value, branches
+from fshard.plan.ir import branches
+from fshard.plan.ir.graph import FREE, Op, Program, Value
 from fshard.plan.runtime.codegen import Source
 
 _FEWEST = 4

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fshard.plan.ir import Value
+from fshard.plan.ir.graph import Value
 from fshard.plan.trace import masks
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.masks import Pattern
@@ -28,8 +28,8 @@ _WIDEST_FLASH_HEAD = 256
 class Attention:
     """Stands in for `scaled_dot_product_attention` during one recording."""
 
-    def __init__(self, builder: GraphBuilder, wrote: Callable[[Tensor], bool]) -> None:
-        self._builder, self._wrote = builder, wrote
+    def __init__(self, graph: GraphBuilder, wrote: Callable[[Tensor], bool]) -> None:
+        self._graph, self._wrote = graph, wrote
         self._real: Callable[..., Tensor] = F.scaled_dot_product_attention
         self._expanded: dict[int, tuple[Tensor, Tensor]] = {}
         self._repeated: dict[int, tuple[Tensor, Tensor]] = {}
@@ -75,14 +75,14 @@ class Attention:
         branches: list[Callable[..., Tensor]] = [masked, full, causal]  # In the order of `Pattern`.
         if isinstance(pattern, Pattern):
             return branches[pattern](query, key, value, attn_mask)
-        return switch(self._builder, pattern, branches[: 2 + square], query, key, value, attn_mask)
+        return switch(self._graph, pattern, branches[: 2 + square], query, key, value, attn_mask)
 
     def _pattern(self, mask: Tensor, square: bool) -> Pattern | Value:
         """Layers share a mask, or views of it that look alike, and it is examined only once."""
-        x, known = self._builder.fake(torch_compat.layers(mask)[-1]), self._builder.masks
+        x, known = self._graph.fake(torch_compat.layers(mask)[-1]), self._graph.masks
         key = torch_compat.storage_id(x), str((x.storage_offset(), x.shape, x.stride())), square
         if key not in known or self._wrote(x):
-            known[key] = masks.pattern(self._builder, x, square)
+            known[key] = masks.pattern(self._graph, x, square)
         found: Pattern | Value = known[key]
         return found
 

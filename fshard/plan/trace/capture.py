@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from fshard.core import TensorMeta, World, recorder
-from fshard.plan.ir import RETURN, Op, Program, aten_ops
+from fshard.plan.ir import aten_ops
+from fshard.plan.ir.graph import RETURN, Op, Program
 from fshard.plan.trace import gpu_kernels, symbolic_shapes
 from fshard.plan.trace.attention import Attention
 from fshard.plan.trace.graph_builder import GraphBuilder
@@ -41,20 +42,20 @@ class Recording:
 
 def record(f: Callable[..., Any], arguments: Arguments, worlds: dict[World, None]) -> Recording:
     """Records `f`. Each job that it communicates on is added to `worlds`, even if it then fails."""
-    builder, grad_mode = GraphBuilder(), torch.is_grad_enabled()
+    graph, grad_mode = GraphBuilder(), torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), recorded_generators(f):
-        leaves, fakes, sizes = _fake_arguments(builder, arguments)
-        inputs = [builder.value(x) for x in fakes]
+        leaves, fakes, sizes = _fake_arguments(graph, arguments)
+        inputs = [graph.value(x) for x in fakes]
         args, kwargs = arguments.structure.unflatten(leaves)
-        with _explaining(f), _recording(builder, worlds, symbolic=bool(sizes)):
+        with _explaining(f), _recording(graph, worlds, symbolic=bool(sizes)):
             results, outputs = outline(f(*args, **kwargs))
-            end = Op(RETURN, tuple(map(builder.value, outputs)), impure=True)
-    _check_no_stored_grads(builder)
-    end = end._replace(phase=builder.ops[-1].phase if builder.ops else 0)
-    fits, same_modes = symbolic_shapes.guard(builder.env, sizes), _mode_guard(f)
+            end = Op(RETURN, tuple(map(graph.value, outputs)), impure=True)
+    _check_no_stored_grads(graph)
+    end = end._replace(phase=graph.ops[-1].phase if graph.ops else 0)
+    fits, same_modes = symbolic_shapes.guard(graph.env, sizes), _mode_guard(f)
     return Recording(
-        Program((*inputs, *builder.captured), (*builder.ops, end)),
-        tuple(builder.captured.values()),
+        Program((*inputs, *graph.captured), (*graph.ops, end)),
+        tuple(graph.captured.values()),
         results,
         lambda values: fits(values) and same_modes(),
         grad_mode and any(isinstance(x, Tensor) and x.requires_grad for x in outputs),
@@ -69,7 +70,7 @@ def _mode_guard(f: Callable[..., Any]) -> Callable[[], bool]:
 
 
 def _fake_arguments(
-    builder: GraphBuilder, arguments: Arguments
+    graph: GraphBuilder, arguments: Arguments
 ) -> tuple[list[Any], list[Tensor], list[Any]]:
     leaves, fakes, sizes = list(arguments.leaves), [], list[Any]()
     # Meta tensors, and shards on an abstract mesh, stand for tensors on the mesh's device.
@@ -79,30 +80,25 @@ def _fake_arguments(
         aten_ops.check_plain_dense(x, arguments.name(i))
         given, shape = leaves[place], list(x.shape)
         for dim in arguments.dynamic.get(i, ()):
-            shape[dim] = symbolic_shapes.new_size(builder.env, shape[dim], f"size{len(sizes)}")
+            shape[dim] = symbolic_shapes.new_size(graph.env, shape[dim], f"size{len(sizes)}")
             sizes.append(shape[dim])
         if isinstance(given, Sharded):
             layout = dataclasses.replace(given.layout, tree_id=-1 - place)
-            fake = builder.new_fake(
-                TensorMeta(x.shape, x.dtype, layout.device), x.stride(), layout.offload
-            )
+            meta = TensorMeta(x.shape, x.dtype, layout.device)
+            fake = graph.new_fake(meta, x.stride(), layout.offload)
             leaves[place] = Sharded(fake, layout)
         else:
             device = home if home and (x.is_meta or abstract) else x.device
             stride = None if i in arguments.dynamic else x.stride()
-            leaves[place] = fake = builder.new_fake(
-                TensorMeta(tuple(shape), x.dtype, device), stride
-            )
-            builder.bind_sizes(fake)
+            leaves[place] = fake = graph.new_fake(TensorMeta(tuple(shape), x.dtype, device), stride)
+            graph.bind_sizes(fake)
         fakes.append(fake)
     return leaves, fakes, sizes
 
 
 @contextlib.contextmanager
-def _recording(
-    builder: GraphBuilder, worlds: dict[World, None], *, symbolic: bool
-) -> Iterator[None]:
-    tracer = Tracer(builder, worlds)
+def _recording(graph: GraphBuilder, worlds: dict[World, None], *, symbolic: bool) -> Iterator[None]:
+    tracer = Tracer(graph, worlds)
     with contextlib.ExitStack() as stack:
         stack.callback(recorder.reset, recorder.set(tracer))
         # Autocast's cache would carry real tensors into the recording, and fakes out of it.
@@ -118,10 +114,10 @@ def _recording(
         stack.enter_context(patched([(Tensor, "tolist", _tolist)]))
         if any(world.device.type == "meta" for world in worlds):
             stack.enter_context(patched(gpu_kernels.PATCHES))
-        stack.enter_context(patched(Attention(builder, tracer.wrote).patches()))
+        stack.enter_context(patched(Attention(graph, tracer.wrote).patches()))
         if symbolic:
             stack.enter_context(torch_compat.python_dispatcher())
-        stack.enter_context(builder.fake_mode)
+        stack.enter_context(graph.fake_mode)
         stack.enter_context(dispatch.intercept(tracer.handle))
         yield
 
@@ -136,11 +132,8 @@ def _explaining(f: Callable[..., Any]) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError) as error:
-        needs_data = (
-            torch_compat.DataDependentGuard,
-            torch_compat.DataDependentOutput,
-            torch_compat.DynamicOutputShape,
-        )
+        needs_data = torch_compat.DataDependentGuard | torch_compat.DataDependentOutput
+        needs_data |= torch_compat.DynamicOutputShape
         if isinstance(error, needs_data) or any(word in str(error) for word in _NEEDS_DATA):
             why = (
                 "needs a tensor's values in Python, to branch on or to convert, and jit records "
@@ -173,8 +166,8 @@ def _blame(error: BaseException, f: Callable[..., Any]) -> str:
     return getattr(f, "__name__", "The function")
 
 
-def _check_no_stored_grads(builder: GraphBuilder) -> None:
-    leaves = [x for x in builder.captured.values() if x.is_leaf and x.requires_grad]
+def _check_no_stored_grads(graph: GraphBuilder) -> None:
+    leaves = [x for x in graph.captured.values() if x.is_leaf and x.requires_grad]
     touched = [x for x in leaves if isinstance(x.grad, torch_compat.FakeTensor)]
     for x in touched:
         x.grad = None

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 _attention, _rms_norm, _dropout = F.scaled_dot_product_attention, F.rms_norm, F.dropout
 
 
-def _fused_attention(
+def _gpu_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -39,7 +39,7 @@ def _fused_attention(
     return _attention(*operands, attn_mask, *options, scale=scale, enable_gqa=enable_gqa)
 
 
-def _fused_rms_norm(
+def _gpu_rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Any:
     if input.is_meta and (weight is None or weight.dtype == input.dtype):
@@ -47,7 +47,7 @@ def _fused_rms_norm(
     return _rms_norm(input, normalized_shape, weight, eps)
 
 
-def _fused_dropout(
+def _gpu_dropout(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Any:
     if input.is_meta and training and not inplace and 0 < p < 1:
@@ -56,7 +56,7 @@ def _fused_dropout(
 
 
 PATCHES: list[Patch] = [
-    (F, "scaled_dot_product_attention", _fused_attention),
-    (F, "rms_norm", _fused_rms_norm),
-    (F, "dropout", _fused_dropout),
+    (F, "scaled_dot_product_attention", _gpu_attention),
+    (F, "rms_norm", _gpu_rms_norm),
+    (F, "dropout", _gpu_dropout),
 ]

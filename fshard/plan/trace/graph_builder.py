@@ -141,6 +141,5 @@ class GraphBuilder:
             if id(claim) not in self._assumed and claim.expr.free_symbols <= self.numbers.keys():
                 self._assumed.add(id(claim))
                 call = Call((Ref(0), str(claim.expr)), {}, "_")
-                self.emit(
-                    symbolic_shapes.require, [self._number(claim.expr)], [], call, impure=True
-                )
+                holds = self._number(claim.expr)
+                self.emit(symbolic_shapes.require, [holds], [], call, impure=True)

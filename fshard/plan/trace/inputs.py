@@ -34,9 +34,7 @@ class Arguments:
         self.leaves, self.structure = pytree.flatten((args, kwargs), self._note_order)
         self.places = [i for i, x in enumerate(self.leaves) if type(x) is Sharded or is_array(x)]
         self._arrays = [self.leaves[i] for i in self.places]
-        self.tensors: list[Tensor] = [
-            x._local_tensor if type(x) is Sharded else x for x in self._arrays
-        ]
+        self.tensors = [x._local_tensor if type(x) is Sharded else x for x in self._arrays]
         self.layouts = [x.layout for x in self._arrays if type(x) is Sharded]
         self.dynamic: dict[int, tuple[int, ...]] = {}
         """The symbolic dims of some of `tensors`."""
@@ -91,12 +89,8 @@ class Arguments:
         forms, strides = map(_FORM, self.tensors), map(Tensor.stride, self.tensors)
         found: list[object] = list(zip(forms, strides, kinds, strict=True))
         for i, dims in self.dynamic.items():
-            shape, *others = _FORM(self.tensors[i])
-            found[i] = (
-                *(None if dim in dims else n for dim, n in enumerate(shape)),
-                *others,
-                kinds[i],
-            )
+            shape, *rest = _FORM(self.tensors[i])
+            found[i] = *(None if d in dims else n for d, n in enumerate(shape)), *rest, kinds[i]
         if len(found) == len(self.leaves):
             return found
         arrays = dict(zip(self.places, found, strict=True))

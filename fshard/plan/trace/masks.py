@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import Op, Program, Ref, Value
+from fshard.plan.ir.graph import Op, Program, Ref, Value
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.utils import torch_compat
 
@@ -25,21 +25,21 @@ class Pattern(enum.IntEnum):
     CAUSAL = 2
 
 
-def pattern(builder: GraphBuilder, mask: Tensor, square: bool) -> Pattern | Value:
+def pattern(graph: GraphBuilder, mask: Tensor, square: bool) -> Pattern | Value:
     """The pattern of a recorded `mask`; or, if that depends on the call, the value that holds it.
 
     It is causal only if attention is `square`, with as many queries as keys.
     """
-    value, flow = builder.value(mask), Flow(Program((), tuple(builder.ops)))
-    if _is_constant(value, builder.ops, flow):
+    value, flow = graph.value(mask), Flow(Program((), tuple(graph.ops)))
+    if _is_constant(value, graph.ops, flow):
         with (
             torch_compat.no_dispatch_modes(),
             torch_compat.no_transforms(),
             torch_compat.no_autocast(),
         ):
-            return _classify(_rows_of(value, builder.ops, flow), value.shape, square)
+            return _classify(_rows_of(value, graph.ops, flow), value.shape, square)
     found = Value()
-    builder.emit(functools.partial(_classify_now, square), [value], [found], None)
+    graph.emit(functools.partial(_classify_now, square), [value], [found], None)
     return found
 
 

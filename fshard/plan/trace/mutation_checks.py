@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import Program
+from fshard.plan.ir.graph import Program
 from fshard.plan.trace.inputs import Arguments
 from fshard.utils import FshardError
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from fshard.core import Layout
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.sharding import Sharded, pytree
-from fshard.sharding.pytree import Structure, Tree
+from fshard.sharding import Sharded, Structure, Tree, pytree
 from fshard.utils import reachable, torch_compat
 
 Builder = Callable[[Iterator[Any], Sequence[Any]], Any]
@@ -53,9 +52,7 @@ def _sharded(layout: Layout) -> Builder:
     if layout.tree_id >= 0:
         return lambda outputs, _: Sharded(next(outputs), layout)
     place, offload = -1 - layout.tree_id, layout.offload
-    return lambda outputs, arguments: Sharded(
-        next(outputs), arguments[place].layout.offloaded_to(offload)
-    )
+    return lambda outputs, given: Sharded(next(outputs), given[place].layout.offloaded_to(offload))
 
 
 def _object(template: object, inside: Sequence[Any]) -> Builder:

@@ -27,10 +27,8 @@ from fshard.utils.rng_state import generator_states, set_generators
 _CPU = torch.device("cpu")
 
 
-def _generator(device: torch.device) -> torch.Generator:
-    return (
-        torch.default_generator if device == _CPU else torch.cuda.default_generators[device.index]
-    )
+def _generator(at: torch.device) -> torch.Generator:
+    return torch.default_generator if at == _CPU else torch.cuda.default_generators[at.index]
 
 
 def get_state(device: torch.device) -> list[Tensor]:
@@ -72,27 +70,18 @@ def _restoring(device: torch.device, state: Tensor) -> None:
     _later(functools.partial(set_state, device), state)
 
 
-_RECORDED: list[Patch] = [
-    *(
-        entry
-        for module in (torch, torch.random)
-        for entry in (
-            (module, "get_rng_state", lambda: _saving(_CPU)),
-            (module, "set_rng_state", lambda new_state: _restoring(_CPU, new_state)),
-            _seeding(module, "manual_seed"),
-        )
-    ),
-    *(
-        entry
-        for module in (torch.cuda, torch.cuda.random)
-        for entry in (
-            (module, "get_rng_state", lambda device="cuda": _saving(_gpu(device))),
-            (module, "set_rng_state", lambda x, device="cuda": _restoring(_gpu(device), x)),
-            _seeding(module, "manual_seed"),
-            _seeding(module, "manual_seed_all"),
-        )
-    ),
-]
+def _patches() -> Iterator[Patch]:
+    for module in (torch, torch.random):
+        yield module, "get_rng_state", lambda: _saving(_CPU)
+        yield module, "set_rng_state", lambda new_state: _restoring(_CPU, new_state)
+        yield _seeding(module, "manual_seed")
+    for module in (torch.cuda, torch.cuda.random):
+        yield module, "get_rng_state", lambda device="cuda": _saving(_gpu(device))
+        yield module, "set_rng_state", lambda x, device="cuda": _restoring(_gpu(device), x)
+        yield from (_seeding(module, name) for name in ("manual_seed", "manual_seed_all"))
+
+
+_RECORDED = list(_patches())
 
 
 @contextlib.contextmanager

@@ -7,57 +7,57 @@ import torch
 from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import RETURN, Op, Program, Value
+from fshard.plan.ir.graph import RETURN, Op, Program, Value
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.sharding import pytree
 
 
-def repeat(builder: GraphBuilder, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
+def repeat(graph: GraphBuilder, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
     """`[body(row) for row in rows]`, as calls of one subgraph for rows that look alike."""
     known: dict[object, Any] = {}
     results = []
     for row in rows:
         leaves, structure = pytree.flatten(row)
         key = structure, *(_outline(x) for x in leaves)
-        subgraph, shared, output = known.pop(key, None) or _subgraph(builder, body, row)
+        subgraph, shared, output = known.pop(key, None) or _subgraph(graph, body, row)
         if not any(v.symbolic for v in subgraph.outputs):
             known[key] = subgraph, shared, output
-        reads = [builder.value(x) for x in leaves if isinstance(x, Tensor)] + shared
-        output = _fakes_like(builder, output)
+        reads = [graph.value(x) for x in leaves if isinstance(x, Tensor)] + shared
+        output = _fakes_like(graph, output)
         made = [x for x in pytree.leaves(output) if isinstance(x, Tensor)]
         flow = Flow(subgraph)
         writes = tuple(i for i, v in enumerate(subgraph.inputs) if flow.is_written(v))
-        outs = [builder.value(x) for x in made]
-        builder.emit(subgraph, reads, outs, None, writes=writes, impure=True)
+        outs = [graph.value(x) for x in made]
+        graph.emit(subgraph, reads, outs, None, writes=writes, impure=True)
         for x in made:
-            builder.bind_sizes(x)
+            graph.bind_sizes(x)
         results.append(output)
     return results
 
 
 def _subgraph(
-    builder: GraphBuilder, body: Callable[..., Any], row: Any
+    graph: GraphBuilder, body: Callable[..., Any], row: Any
 ) -> tuple[Program, list[Value], Any]:
     """`body` as a program of the row's tensors and the outer values it uses; its result."""
-    outer = builder.ops, builder.numbers, builder.masks
-    builder.ops, builder.numbers, builder.masks = [], dict(builder.numbers), dict(builder.masks)
+    outer = graph.ops, graph.numbers, graph.masks
+    graph.ops, graph.numbers, graph.masks = [], dict(graph.numbers), dict(graph.masks)
     try:
-        row = _fakes_like(builder, row)
-        own = [builder.value(x) for x in pytree.leaves(row) if isinstance(x, Tensor)]
+        row = _fakes_like(graph, row)
+        own = [graph.value(x) for x in pytree.leaves(row) if isinstance(x, Tensor)]
         # Copies, so that no result is a view of something outside.
         output = pytree.replace(body(row), torch.is_tensor, lambda xs: map(torch.clone, xs))
-        made = [builder.value(x) for x in pytree.leaves(output) if isinstance(x, Tensor)]
-        ops = (*builder.ops, Op(RETURN, tuple(made), impure=True, phase=builder.phase))
+        made = [graph.value(x) for x in pytree.leaves(output) if isinstance(x, Tensor)]
+        ops = (*graph.ops, Op(RETURN, tuple(made), impure=True, phase=graph.phase))
     finally:
-        builder.ops, builder.numbers, builder.masks = outer
+        graph.ops, graph.numbers, graph.masks = outer
     inside = {*own, *(v for op in ops for v in op.outs)}
     shared = list(dict.fromkeys(v for op in ops for v in op.reads if v not in inside))
     return Program((*own, *shared), ops), shared, output
 
 
-def _fakes_like(builder: GraphBuilder, tree: Any) -> Any:
+def _fakes_like(graph: GraphBuilder, tree: Any) -> Any:
     return pytree.replace(
-        tree, torch.is_tensor, lambda xs: [builder.new_fake(x, x.stride()) for x in xs]
+        tree, torch.is_tensor, lambda xs: [graph.new_fake(x, x.stride()) for x in xs]
     )
 
 

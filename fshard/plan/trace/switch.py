@@ -6,27 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.plan.ir import Call, Ref, Value
 from fshard.plan.ir.branches import Gate, merge
+from fshard.plan.ir.graph import Call, Ref, Value
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.graph_builder import GraphBuilder
+from fshard.sharding.autograd import batch_first
 
 
 def switch(
-    builder: GraphBuilder,
-    chosen: Value,
-    branches: Sequence[Callable[..., Tensor]],
-    *operands: Tensor,
+    graph: GraphBuilder, chosen: Value, branches: Sequence[Callable[..., Tensor]], *operands: Tensor
 ) -> Tensor:
     """`branches[chosen](*operands)`, where `chosen` will be a Python int."""
-    choice = _Choice(builder, chosen, len(branches))
+    choice = _Choice(graph, chosen, len(branches))
     gated = zip(*(_Fork.apply(choice, x) for x in operands), strict=True)
     return choice.joined([branch(*xs) for branch, xs in zip(branches, gated, strict=True)])
 
 
 class _Choice:
-    def __init__(self, builder: GraphBuilder, chosen: Value, count: int) -> None:
-        self._builder, self._chosen, self.count = builder, chosen, count
+    def __init__(self, graph: GraphBuilder, chosen: Value, count: int) -> None:
+        self._graph, self._chosen, self.count = graph, chosen, count
 
     def joined(self, xs: Sequence[Tensor]) -> Tensor:
         """The chosen one of `xs`. What follows is recorded once, so all get the last's strides."""
@@ -37,12 +35,12 @@ class _Choice:
 
     def view(self, target: Callable[..., Any], x: Tensor, *others: Tensor) -> Tensor:
         """Records `target(x, chosen, *others)` as a view of `x`."""
-        builder = self._builder
-        reads = [builder.value(x), self._chosen, *map(builder.value, others)]
-        with builder.pause():
-            result = builder.fake(x).detach()
+        graph = self._graph
+        reads = [graph.value(x), self._chosen, *map(graph.value, others)]
+        with graph.pause():
+            result = graph.fake(x).detach()
         call = Call(list(map(Ref, range(len(reads)))), {}, "{}")
-        builder.emit(target, reads, [builder.define(result)], call, base=0)
+        graph.emit(target, reads, [graph.define(result)], call, base=0)
         return result
 
 
@@ -71,9 +69,7 @@ class _Join(torch.autograd.Function):
     def forward(choice: _Choice, *xs: Tensor) -> Tensor:
         return choice.view(merge, *xs)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-        ctx.choice = inputs[0]
+    setup_context = staticmethod(_Fork.setup_context)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
@@ -81,8 +77,4 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], choice: _Choice, *xs: Tensor) -> Any:
-        batched = [
-            x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
-            for x, dim in zip(xs, dims[1:], strict=True)
-        ]
-        return choice.joined(batched), 0
+        return choice.joined(batch_first(xs, dims[1:], info.batch_size)), 0

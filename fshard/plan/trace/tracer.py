@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fshard.core import CommOp, TensorMeta, World
 from fshard.distributed.host_memory import Duplicate
-from fshard.plan.ir import Call, Ref, Value, aten_ops
+from fshard.plan.ir import aten_ops
+from fshard.plan.ir.graph import Call, Ref, Value
 from fshard.plan.trace import subgraphs
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
@@ -23,20 +24,20 @@ _UNARY = Call((Ref(0),), {}, "{}")
 class Tracer:
     """The recorder. `handle` sees each operator; the other public methods are `Recorder`'s."""
 
-    def __init__(self, builder: GraphBuilder, worlds: dict[World, None]) -> None:
-        self._builder, self._worlds = builder, worlds
+    def __init__(self, graph: GraphBuilder, worlds: dict[World, None]) -> None:
+        self._graph, self._worlds = graph, worlds
         self._written: set[int] = set()
         self._uniform: set[Value] = set()
         self._regions = itertools.count(1)
 
     def handle(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._builder.paused or aten_ops.is_silent(op):
+        if self._graph.paused or aten_ops.is_silent(op):
             return op(*args, **kwargs)
         aten_ops.check_traceable(op, kwargs)
         if op is aten.lift_fresh.default:
             result = op(*args)
-            source = self._builder.value(args[0])
-            self._builder.emit(aten.clone.default, [source], [self._builder.define(result)], _UNARY)
+            source = self._graph.value(args[0])
+            self._graph.emit(aten.clone.default, [source], [self._graph.define(result)], _UNARY)
             return result
         if torch.is_inference_mode_enabled() and aten_ops.is_composite(op):
             with dispatch.intercept(self.handle):
@@ -46,7 +47,7 @@ class Tracer:
         args, template = self._refer(args, found)
         values, keywords = self._refer(list(kwargs.values()), found)
         kwargs = dict(zip(kwargs, values, strict=True))
-        reads = [self._builder.value(x) for x in found]
+        reads = [self._graph.value(x) for x in found]
         call = Call(template, dict(zip(kwargs, keywords, strict=True)), "{}")
         if reads and reads[0] in self._uniform and aten_ops.is_below_zero(op, args):
             # Layerdrop at a rate of zero asks this. No draw can change the answer.
@@ -62,7 +63,7 @@ class Tracer:
         changed = dispatch.written(op, args, kwargs)
         view = aten_ops.view_for(op)
         if view is not None:  # `x.t_()` and its kin change no data: from now on `x` is `x.t()`.
-            self._builder.emit(view, reads, [self._builder.define(args[0])], call, base=0)
+            self._graph.emit(view, reads, [self._graph.define(args[0])], call, base=0)
             return
         self._written.update(map(torch_compat.storage_id, changed))
         results: list[Any] = []
@@ -77,19 +78,19 @@ class Tracer:
             # The offset counts from the storage's start, which need not be where it was.
             target, shift = aten_ops.restride, args[3] - args[0].storage_offset()
             call = call._replace(args=[*call.args[:3], self._refer([shift], found)[1][0]])
-            reads = [self._builder.value(x) for x in found]
-        outs = [self._builder.define(x) for x in results]
+            reads = [self._graph.value(x) for x in found]
+        outs = [self._graph.define(x) for x in results]
         writes = tuple(i for i, x in enumerate(found) if any(x is y for y in changed))
         impure = dispatch.is_random(op) or not (results or changed)
-        self._builder.emit(target, reads, outs, call, writes=writes, base=base, impure=impure)
+        self._graph.emit(target, reads, outs, call, writes=writes, base=base, impure=impure)
         if op is aten.rand.default and not args[0]:
             self._uniform.add(outs[0])
         elif changed:
             self._uniform.clear()
         for x, out in zip(results, outs, strict=True):
             if out.symbolic:
-                self._builder.bind_sizes(x)
-        self._builder.check_assumptions()
+                self._graph.bind_sizes(x)
+        self._graph.check_assumptions()
 
     def call(
         self,
@@ -105,10 +106,10 @@ class Tracer:
             impure = target.is_plain  # Another rank may use its result.
         elif isinstance(target, Duplicate):
             offload = target.layout.offload
-        reads = [self._builder.value(x) for x in tensors]
-        fakes = [self._builder.new_fake(result, offload=offload) for result in results]
-        outs = [self._builder.value(x) for x in fakes]
-        self._builder.emit(target, reads, outs, None, writes=tuple(writes), impure=impure)
+        reads = [self._graph.value(x) for x in tensors]
+        fakes = [self._graph.new_fake(result, offload=offload) for result in results]
+        outs = [self._graph.value(x) for x in fakes]
+        self._graph.emit(target, reads, outs, None, writes=tuple(writes), impure=impure)
         return fakes
 
     def wrote(self, x: Tensor) -> bool:
@@ -116,15 +117,15 @@ class Tracer:
 
     @contextlib.contextmanager
     def recomputed(self) -> Iterator[None]:
-        outer = self._builder.remat_scope
-        self._builder.remat_scope = outer or next(self._regions)
+        outer = self._graph.remat_scope
+        self._graph.remat_scope = outer or next(self._regions)
         try:
             yield
         finally:
-            self._builder.remat_scope = outer
+            self._graph.remat_scope = outer
 
     def repeat(self, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
-        return subgraphs.repeat(self._builder, body, rows)
+        return subgraphs.repeat(self._graph, body, rows)
 
     def _refer(self, members: Sequence[Any], found: list[Any]) -> tuple[list[Any], list[Any]]:
         """Arguments with fakes for real tensors; and with a `Ref` for each thing put in `found`."""
@@ -133,7 +134,7 @@ class Tracer:
             if isinstance(x, list | tuple):
                 faked[i], template[i] = self._refer(x, found)
             elif isinstance(x, (Tensor, *SYMBOLIC)):
-                faked[i] = self._builder.fake(x) if isinstance(x, Tensor) else x
+                faked[i] = self._graph.fake(x) if isinstance(x, Tensor) else x
                 template[i] = Ref(len(found))
                 found.append(faked[i])
         return faked, template
@@ -142,7 +143,7 @@ class Tracer:
         if isinstance(result, list | tuple):
             return f"[{', '.join(self._pattern(x, changed, results) for x in result)}]"
         is_new = isinstance(result, Tensor) and not any(result is x for x in changed)
-        if is_new or self._builder.is_new_symbol(result):
+        if is_new or self._graph.is_new_symbol(result):
             results.append(result)
             return "{}"
         return "_"

@@ -52,9 +52,8 @@ class FshardRunner:
         self._optimizer = options.our_optimizer()
         self._moments = self._optimizer.init(self._params)
 
-        schedule = Schedule(
-            prefetch=options.prefetch, keep_bytes=0 if options.reshard else math.inf
-        )
+        kept = 0 if options.reshard else math.inf
+        schedule = Schedule(prefetch=options.prefetch, keep_bytes=kept)
         self._loss = _sharded(apply, options)
         self._planned = jit(self._step, donate=(0, 1), schedule=schedule, compile=options.compile)
         with evaluating(objective):
@@ -120,13 +119,7 @@ class FshardRunner:
         self.notes.append(f"fshard ran without jit, so its collectives are not listed: {reason}")
 
     def _step(
-        self,
-        params: Tree,
-        moments: Tree,
-        frozen: Tree,
-        buffers: Tensors,
-        inputs: Tensors,
-        batch: Tree,
+        self, params: Tree, moments: Tree, frozen: Tree, buffers: Tree, inputs: Tree, batch: Tree
     ) -> Any:
         options = self._options
         if options.microbatches > 1 or options.weight is not None:
