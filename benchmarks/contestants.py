@@ -3,33 +3,46 @@
 import functools
 import importlib.util
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 import fshard
+from fshard.sharding import Tree
+
+Step = Callable[[Tensor], Tensor]
 
 RATE = 3e-4
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16}
 """What each computes in. Parameters, moments and reductions are always float32."""
 
 
-def ours(model, mesh, *, dtype=None, remat=(), **options):
+def planned_step(
+    model: nn.Module,
+    mesh: fshard.Mesh,
+    *,
+    dtype: torch.dtype | None = None,
+    remat: tuple[type, ...] = (),
+    **options: Any,
+) -> Step:
     apply, params, _, buffers = fshard.from_module(model, remat=remat)
     params, adamw = fshard.shard(params, mesh), fshard.optim.adamw(RATE)
     buffers = {name: x.to(mesh.device) for name, x in buffers.items()}
 
-    def forward(params, tokens):
+    def forward(params: Tree, tokens: Tensor) -> Tensor:
         return apply(params, buffers, tokens)[0]
 
     gradient = fshard.value_and_grad(fshard.fsdp(fshard.cast(forward, dtype) if dtype else forward))
 
-    def train(params, moments, tokens):
+    def train(params: Tree, moments: Tree, tokens: Tensor) -> tuple[Tree, Tensor]:
         loss, grads = gradient(params, tokens)
         return adamw.step(params, grads, moments), loss
 
     planned, state = fshard.jit(train, donate=(0, 1), **options), (params, adamw.init(params))
 
-    def step(tokens):
+    def step(tokens: Tensor) -> Tensor:
         nonlocal state
         state, loss = planned(*state, tokens)
         return loss
@@ -38,16 +51,16 @@ def ours(model, mesh, *, dtype=None, remat=(), **options):
     return step
 
 
-def over_sockets(model, mesh, *, dtype):
+def over_sockets(model: nn.Module, mesh: fshard.Mesh, *, dtype: torch.dtype | None) -> Step:
     """As on several hosts."""
     os.environ["FSHARD_SHARED_MEMORY"] = "0"
-    return ours(model, fshard.make_mesh(device=mesh.device, timeout=7200), dtype=dtype)
+    return planned_step(model, fshard.make_mesh(device=mesh.device, timeout=7200), dtype=dtype)
 
 
-def stepper(model, autocast=None):
+def stepper(model: nn.Module, autocast: torch.dtype | None = None) -> Step:
     adamw = torch.optim.AdamW(model.parameters(), RATE, fused=True)
 
-    def step(tokens):
+    def step(tokens: Tensor) -> Tensor:
         with torch.autocast(tokens.device.type, autocast, enabled=autocast is not None):
             loss = model(tokens)
         loss.backward()
@@ -58,18 +71,20 @@ def stepper(model, autocast=None):
     return step
 
 
-def floor(model, mesh, *, dtype):
+def floor(model: nn.Module, mesh: fshard.Mesh, *, dtype: torch.dtype | None) -> Step:
     return stepper(model.to(mesh.device), dtype)
 
 
-def ddp(model, mesh, *, dtype):
+def ddp(model: nn.Module, mesh: fshard.Mesh, *, dtype: torch.dtype | None) -> Step:
     wrap = torch.nn.parallel.DistributedDataParallel
     return stepper(
         wrap(model.to(mesh.device), gradient_as_bucket_view=True, broadcast_buffers=False), dtype
     )
 
 
-def fsdp2(model, mesh, *, dtype, compile=False):
+def fsdp2(
+    model: nn.Module, mesh: fshard.Mesh, *, dtype: torch.dtype | None, compile: bool = False
+) -> Step:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -82,7 +97,7 @@ def fsdp2(model, mesh, *, dtype, compile=False):
     return stepper(fully_shard(model, mesh=grid, mp_policy=policy))
 
 
-def fsdp1(model, mesh, *, dtype):
+def fsdp1(model: nn.Module, mesh: fshard.Mesh, *, dtype: torch.dtype | None) -> Step:
     from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, wrap
 
     policy = wrap.ModuleWrapPolicy({type(model.blocks[0])})
@@ -91,7 +106,7 @@ def fsdp1(model, mesh, *, dtype):
     return stepper(FullyShardedDataParallel(model, **options))
 
 
-def zero3(model, mesh, *, dtype):
+def zero3(model: nn.Module, mesh: fshard.Mesh, *, dtype: torch.dtype | None) -> Step:
     os.environ["DS_ACCELERATOR"] = mesh.device.type
     import deepspeed
 
@@ -105,7 +120,7 @@ def zero3(model, mesh, *, dtype):
     adamw = torch.optim.AdamW(model.parameters(), RATE, fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=adamw, config=config)
 
-    def step(tokens):
+    def step(tokens: Tensor) -> Tensor:
         loss = engine(tokens)
         engine.backward(loss)
         engine.step()
@@ -115,8 +130,8 @@ def zero3(model, mesh, *, dtype):
 
 
 CONTESTANTS = {
-    "fshard": ours,
-    "fshard compiled": functools.partial(ours, compile=True),
+    "fshard": planned_step,
+    "fshard compiled": functools.partial(planned_step, compile=True),
     "fshard, sockets": over_sockets,
     "FSDP2": fsdp2,
     "FSDP2 compiled": functools.partial(fsdp2, compile=True),
@@ -127,7 +142,7 @@ CONTESTANTS = {
 }
 
 
-def usual(on_gpus, ranks):
+def usual(on_gpus: bool, ranks: int) -> list[str]:
     """The contestants that differ here. On one rank, the floor is plain PyTorch."""
     left_out = {"fshard, sockets"} if on_gpus or ranks == 1 else set()
     left_out |= {"FSDP1", "ZeRO-3", "DDP"} if ranks == 1 else set()

@@ -9,37 +9,37 @@ import argparse
 import gc
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
 import fshard
+from benchmarks import gauges
 
 MIB = 2**20
 SLACK = 32 * MIB
 """Allowed for Python objects, read buffers and what the allocator keeps."""
 
 
-def resident(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
-
-
-def growth(work):
+def growth(work: Callable[[], Any]) -> tuple[int, Any]:
     """How far `work` raises the resident size at its peak, and its result."""
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # Forgets this process's earlier peak.
-    before = resident("VmRSS")
+    before = gauges.resident("VmRSS")
     result = work()
-    return resident("VmHWM") - before, result
+    return gauges.resident() - before, result
 
 
-def operations(mesh, model, out):
+def operations(
+    mesh: fshard.Mesh, model: str | Path, out: Path
+) -> tuple[dict[str, int], int, int, int]:
     """Each operation's growth and bound. Results are kept, so none reuses another's memory."""
     rows = {}
 
-    def measure(name, work):
+    def measure(name: str, work: Callable[[], Any]) -> Any:
         rows[name], result = growth(work)
         return result
 
@@ -47,24 +47,26 @@ def operations(mesh, model, out):
         "from_pretrained", lambda: fshard.from_pretrained(model, mesh, dtype=torch.float32)
     )
     weights = params | frozen
-    blanks = {name: torch.empty(x.shape, device="meta") for name, x in weights.items()}
-    kept = [measure("init", lambda: fshard.init(blanks, mesh, lambda _, x: x.normal_()))]
+    shapes = {name: torch.empty(x.shape, device="meta") for name, x in weights.items()}
+    kept = [measure("init", lambda: fshard.init(shapes, mesh, lambda _, x: x.normal_()))]
     measure("save", lambda: fshard.save(out / "saved", weights))
     kept.append(measure("load", lambda: fshard.load(out / "saved", weights)))
     measure(
         "export_pretrained",
         lambda: fshard.export_pretrained(out / "exported", weights | buffers, like=model),
     )
-    sizes = [x.nbytes for x in blanks.values()]
+    sizes = [x.nbytes for x in shapes.values()]
     return rows, sum(x.local.nbytes for x in weights.values()), max(sizes), sum(sizes)
 
 
-def on_rank(mesh, model, scratch):
+def on_rank(
+    mesh: fshard.Mesh, model: str | Path, scratch: Path
+) -> tuple[dict[str, int], int, int, int]:
     operations(mesh, scratch / "tiny", scratch)  # Imports and first calls are not the model's cost.
     return operations(mesh, model, scratch)
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
@@ -75,9 +77,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         transformers.LlamaForCausalLM(tiny).save_pretrained(Path(scratch, "tiny"))
         results = fshard.launch(on_rank, options.model, Path(scratch), ranks=options.ranks)
-    rows, shards, (largest, *_), (whole, *_) = zip(*results, strict=True)
+    rows, shards, (largest, *_), (total, *_) = zip(*results, strict=True)
     print(
-        f"{options.model} in float32 on {options.ranks} ranks: {whole / MIB:.0f} MiB whole, "
+        f"{options.model} in float32 on {options.ranks} ranks: {total / MIB:.0f} MiB unsharded, "
         f"shard {max(shards) / MIB:.0f} MiB, largest tensor {largest / MIB:.0f} MiB"
     )
     print(f"{'operation':<20}{'peak growth, MiB':>18}{'bound, MiB':>12}")

@@ -5,6 +5,7 @@ python -m benchmarks.overhead
 
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -15,25 +16,25 @@ from benchmarks.workloads import WORKLOADS, Decoder, Llama, batch
 SIZE = WORKLOADS["small"]
 
 
-def seconds(work):
+def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
 
 
-def first_call(mesh, layers):
-    step = contestants.ours(Llama(SIZE._replace(layers=layers)), mesh)
+def first_call(mesh: fshard.Mesh, layers: int) -> float:
+    step = contestants.planned_step(Llama(SIZE._replace(layers=layers)), mesh)
     return seconds(lambda: step.plan(batch(SIZE, 0, mesh.rank)))
 
 
-def microbatches(mesh, count):
+def microbatches(mesh: fshard.Mesh, count: int) -> float:
     apply, params, _, buffers = fshard.from_module(Decoder(SIZE))
     params = fshard.shard(params, mesh)
     step = fshard.jit(fshard.accumulate(fshard.fsdp(lambda p, x: apply(p, buffers, x)[0]), count))
     return seconds(lambda: step.plan(params, batch(SIZE._replace(rows=2 * count), 0, 0)))
 
 
-def cached_call(mesh, donate):
+def cached_call(mesh: fshard.Mesh, donate: int | tuple[int, ...]) -> float:
     """A call on 300 leaves that returns them: the key, the checks, agreement and the results."""
     tree = fshard.shard({f"w{i}": torch.zeros(4, 4) for i in range(300)}, mesh)
     step, times = fshard.jit(lambda tree: tree, donate=donate), []
@@ -44,7 +45,7 @@ def cached_call(mesh, donate):
     return statistics.median(times)
 
 
-def many_leaves(mesh, count):
+def many_leaves(mesh: fshard.Mesh, count: int) -> tuple[float, float]:
     """Seconds to shard a tree and take a first step, and for a later step."""
     sgd, start = fshard.optim.sgd(0.1), time.perf_counter()
     params = fshard.shard([torch.ones(4, 4) for _ in range(count)], mesh)
@@ -54,7 +55,7 @@ def many_leaves(mesh, count):
     return time.perf_counter() - start, min(seconds(lambda: step(params)) for _ in range(3))
 
 
-def measure(mesh):
+def measure(mesh: fshard.Mesh) -> list[str]:
     torch.manual_seed(0)
     cold, few, many = (first_call(mesh, layers) for layers in (32, 8, 80))
     one, several = microbatches(mesh, 1), microbatches(mesh, 32)

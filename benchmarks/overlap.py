@@ -12,32 +12,35 @@ import statistics
 import subprocess
 import sys
 import time
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import fshard
 from benchmarks import contestants
 from benchmarks.workloads import WORKLOADS, Decoder, batch
-from fshard.distributed.transport import p2p
+from fshard.distributed.transport import base
 
 SIZE = WORKLOADS["long"]
 
 
-def measure(mesh):
-    """For each prefetch, the median seconds of a step, and of waiting for the wire within it."""
-    waited, wait = [], p2p.await_works
+def measure(mesh: fshard.Mesh) -> dict[int, list[float]]:
+    """For each prefetch, the median seconds of a step, and of waiting for collectives within it."""
+    waited, wait = [], base.await_works
 
-    def timed(*args):
+    def timed(*args: Any) -> list[Tensor]:
         start = time.perf_counter()
-        wait(*args)
+        results = wait(*args)
         waited.append(time.perf_counter() - start)
+        return results
 
-    p2p.await_works = timed
+    base.await_works = timed
     steps, found = {}, {0: [], 1: []}
     for prefetch in found:
         torch.manual_seed(0)
         schedule = fshard.Schedule(prefetch=prefetch)
-        steps[prefetch] = contestants.ours(Decoder(SIZE), mesh, schedule=schedule)
+        steps[prefetch] = contestants.planned_step(Decoder(SIZE), mesh, schedule=schedule)
     for number in range(16):
         for prefetch, step in steps.items():
             fshard.psum(0, mesh)
@@ -49,7 +52,7 @@ def measure(mesh):
     return {k: [statistics.median(c) for c in zip(*v[1:], strict=True)] for k, v in found.items()}
 
 
-def report(rate):
+def report(rate: str) -> None:
     limit = ["tbf", "rate", rate, "burst", "256kb", "limit", "64mb"]
     subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", *limit], check=True)
     found = fshard.launch(measure, ranks=2, device="cpu")[0]
@@ -58,7 +61,7 @@ def report(rate):
     print(f"At {rate}, prefetch hides {1 - found[1][1] / found[0][1]:.0%} of the waiting")
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     rates = ["1gbit", "1500mbit", "2gbit"]
     parser.add_argument("--rate", nargs="+", default=rates, help="shared by both directions")

@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 import fshard
 from benchmarks import gauges
@@ -24,7 +25,7 @@ from benchmarks.workloads import WORKLOADS
 from fshard.cli import llama
 from fshard.cli.main import main
 from fshard.plan.report.text import size
-from fshard.sharding import pytree
+from fshard.sharding import Tree, pytree
 from fshard.sharding.sharded import local_tensor
 
 TOLERANCE = 0.1
@@ -49,14 +50,16 @@ PUBLISHED = [
 ]
 
 
-def planned_and_measured(mesh, name):
+def planned_and_measured(mesh: fshard.Mesh, name: str) -> tuple[int, int]:
     """`peak_bytes`, and the arguments plus the most that torch's allocator held during a step."""
     *sizes, rows, length = WORKLOADS[name]
     config, batch = llama.Config(*sizes), (rows, length)
     params, adamw = fshard.shard(llama.init(config, 0), mesh), fshard.optim.adamw()
     gradient = fshard.value_and_grad(fshard.fsdp(functools.partial(llama.loss, config)))
 
-    def train(params, moments, tokens, targets):
+    def train(
+        params: Tree, moments: Tree, tokens: Tensor, targets: Tensor
+    ) -> tuple[Tree, Tree, Tensor]:
         value, grads = gradient(params, tokens, targets)
         return *adamw.step(params, grads, moments), value
 
@@ -69,13 +72,13 @@ def planned_and_measured(mesh, name):
     return planned, resident + gauges.allocated(lambda: step(*arguments))
 
 
-def all_workloads(mesh):
+def all_workloads(mesh: fshard.Mesh) -> dict[str, tuple[int, int]]:
     return {name: planned_and_measured(mesh, name) for name in CPU_WORKLOADS}
 
 
-def peak(ranks):
+def peak(ranks: int) -> bool:
     print(f"Peak of live tensors, fp32 AdamW step, {ranks} ranks; the rank with the larger error")
-    os.environ["FSHARD_SHARED_MEMORY"] = "0"  # The allocator would not see the wire's buffers.
+    os.environ["FSHARD_SHARED_MEMORY"] = "0"  # The allocator would not see the shared buffers.
     results, met = fshard.launch(all_workloads, ranks=ranks, device="cpu"), True
     for name in CPU_WORKLOADS:
         planned, measured = max((r[name] for r in results), key=lambda x: abs(x[0] / x[1] - 1))
@@ -87,7 +90,7 @@ def peak(ranks):
     return met
 
 
-def llama_config(width, hidden, layers, heads):
+def llama_config(width: int, hidden: int, layers: int, heads: int) -> dict[str, object]:
     return {
         "model_type": "llama",
         "vocab_size": 128256,
@@ -99,7 +102,7 @@ def llama_config(width, hidden, layers, heads):
     }
 
 
-def scale():
+def scale() -> bool:
     print("fshard plan --ranks 1024, as a whole process")
     met = True
     for name, (sizes, most_seconds, most_bytes) in LLAMAS.items():
@@ -124,7 +127,7 @@ def scale():
 
 
 @functools.cache
-def estimated(ranks, batch, remat):
+def estimated(ranks: int, batch: int, remat: bool) -> tuple[float, float]:
     """Tokens per second and rank, and GiB, of Llama-3 8B on H100s."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(llama_config(*LLAMAS["8B"][0])))
@@ -135,7 +138,7 @@ def estimated(ranks, batch, remat):
     return batch * 8192 / report["estimate"]["seconds"], report["peak_bytes"] / 2**30
 
 
-def published():
+def published() -> bool:
     print("fshard plan --hardware h100 over published runs; selective ones beside both extremes")
     met = True
     for recomputation, compiled, ranks, batch, speed, gib in PUBLISHED:

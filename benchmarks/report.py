@@ -1,24 +1,28 @@
 """The speed benchmark's results as a table and a chart."""
 
 import statistics
+from typing import Any
+
+Results = dict[str, dict[str, Any]]
+"""What was measured of each contestant."""
 
 MIB = 2**20
 
 
-def ratios(results, above, below):
+def ratios(results: Results, above: str, below: str) -> list[float]:
     """The step time of one contestant over another's, in each round."""
     pairs = zip(results[above]["step_seconds"], results[below]["step_seconds"], strict=True)
     return [a / b for a, b in pairs]
 
 
-def spread(results, above, below):
+def spread(results: Results, above: str, below: str) -> str:
     if above not in results or below not in results or above == below:
         return ""
     found = ratios(results, above, below)
     return f"{statistics.median(found):.2f} ({min(found):.2f}-{max(found):.2f})"
 
 
-def table(title, results):
+def table(title: str, results: Results) -> str:
     heads = [title, "Step, ms", "Speed over FSDP2", "Time over floor", "Peak, MiB"]
     heads += ["Sent, MiB", "Collectives", "First step, s"]
     rows = [heads, ["---"] + ["--:"] * 7]
@@ -39,7 +43,7 @@ def table(title, results):
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def chart(contests):
+def chart(contests: dict[str, Results]) -> str:
     """One panel of bars for each contest: the median step time."""
     width, pitch = 330, 19
     height = pitch * (max(map(len, contests.values())) + 3)

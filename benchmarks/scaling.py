@@ -28,26 +28,26 @@ from fshard.distributed.consistency import agree
 from fshard.distributed.transport import c10d
 from fshard.plan.ir.graph import Start
 
-Moves = list[tuple[CommOp, list[torch.Tensor]]]
+Collectives = list[tuple[CommOp, list[torch.Tensor]]]
 ROUNDS = 15
 
 
-def moves_of(model: plan_models.Model, ranks: int) -> tuple[int, Moves]:
+def collectives_of(model: plan_models.Model, ranks: int) -> tuple[int, Collectives]:
     """How many collectives the default plan has; its gathers and reductions, with operands."""
     mesh = fshard.abstract_mesh({"shard": ranks}, device="meta")
     plan = Workload(model, mesh, (1, 8192), "bf16").plan(fshard.Schedule(), remat=True)
     starts = [op for op in plan._program.unrolled() if isinstance(op.target, Start)]
     return len(plan.collectives), [
-        (op.target.move, [torch.empty(v.shape, dtype=v.dtype, device="meta") for v in op.reads])
+        (op.target.comm, [torch.empty(v.shape, dtype=v.dtype, device="meta") for v in op.reads])
         for op in starts
-        if not op.target.move.is_plain
+        if not op.target.comm.is_plain
     ]
 
 
-def seconds_for(moves: Moves) -> float:
+def seconds_for(collectives: Collectives) -> float:
     start = time.perf_counter()
-    for move, operands in moves:
-        transport.start(move, operands).wait()
+    for comm, operands in collectives:
+        transport.start(comm, operands).wait()
     return time.perf_counter() - start
 
 
@@ -56,7 +56,7 @@ def host() -> bool:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(llama_config(*LLAMAS["8B"][0])))
         model = plan_models.load(folder)
-    plans = {ranks: moves_of(model, ranks) for ranks in (8, 1024)}
+    plans = {ranks: collectives_of(model, ranks) for ranks in (8, 1024)}
     work = mock.Mock(spec=["wait"], wait=lambda: None)
     stubs = dict.fromkeys(
         ("_ALL_GATHER", "_REDUCE_SCATTER", "process_group"), lambda *_, **__: work

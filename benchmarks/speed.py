@@ -16,13 +16,17 @@ import platform
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import fshard
 from benchmarks import gauges, report
-from benchmarks.contestants import CONTESTANTS, PRECISIONS, usual
+from benchmarks.contestants import CONTESTANTS, PRECISIONS, Step, usual
+from benchmarks.report import Results
 from benchmarks.workloads import MODELS, WORKLOADS, batch
 from fshard.distributed.consistency import all_gather_json
 
@@ -34,7 +38,9 @@ CROWDED = ("wide",)
 turn, and takes it back with an untimed step before the next."""
 
 
-def compete(mesh, name, model, workload, precision, turns):
+def compete(
+    mesh: fshard.Mesh, name: str, model: str, workload: str, precision: str, turns: Connection
+) -> dict[str, Any]:
     """One rank of a contestant. Rank 0 takes orders from `turns`: how many steps, or None."""
     size, losses = WORKLOADS[workload], []
     torch.manual_seed(0)
@@ -43,7 +49,7 @@ def compete(mesh, name, model, workload, precision, turns):
     step = CONTESTANTS[name](module, mesh, dtype=PRECISIONS[precision])
     del module
 
-    def timed():
+    def timed() -> float:
         tokens = batch(size, len(losses), mesh.rank).to(mesh.device)
         fshard.psum(0, mesh).item()
         start = time.perf_counter()
@@ -89,7 +95,7 @@ def compete(mesh, name, model, workload, precision, turns):
     }
 
 
-def collectives(step, tokens):
+def collectives(step: Step, tokens: Tensor) -> int:
     if hasattr(step, "plan"):
         return len(step.plan(tokens).collectives)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -97,8 +103,8 @@ def collectives(step, tokens):
     return sum(event.name.startswith("c10d::") for event in profile.events())
 
 
-def contest(model, workload, options):
-    def hear(name):
+def contest(model: str, workload: str, options: argparse.Namespace) -> Results:
+    def hear(name: str) -> Any:
         while not pipes[name].poll(0.5):
             if jobs[name].done():
                 jobs[name].result()
@@ -127,17 +133,19 @@ def contest(model, workload, options):
     return results
 
 
-def launch(work, turns, *, ranks, **settings):
+def launch(
+    work: tuple[str, ...], turns: Connection, *, ranks: int, **settings: Any
+) -> list[dict[str, Any]]:
     """`fshard.launch` of `compete`, with a copy of the pipe's end for each rank to claim."""
     copies = [bytes(multiprocessing.reduction.ForkingPickler.dumps(turns)) for _ in range(ranks)]
     return fshard.launch(claim, work, copies, ranks=ranks, **settings)
 
 
-def claim(mesh, work, copies):
+def claim(mesh: fshard.Mesh, work: tuple[str, ...], copies: list[bytes]) -> dict[str, Any]:
     return compete(mesh, *work, multiprocessing.reduction.ForkingPickler.loads(copies[mesh.rank]))
 
 
-def refuse_other_losses(results, options):
+def refuse_other_losses(results: Results, options: argparse.Namespace) -> None:
     alone = ["floor"] if options.ranks > 1 else []
     trained = {name: r["losses"] for name, r in results.items() if name not in alone}
     first, expected = next(iter(trained.items()))
@@ -147,7 +155,7 @@ def refuse_other_losses(results, options):
             raise SystemExit(f"The losses of {name} differ from those of {first} by {worst:.1e}.")
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name, known in (("workloads", WORKLOADS), ("models", MODELS), ("contestants", CONTESTANTS)):
         parser.add_argument(f"--{name}", nargs="+", choices=known)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 
 class Workload(NamedTuple):
@@ -16,7 +16,7 @@ class Workload(NamedTuple):
     length: int
 
     @property
-    def hidden(self):
+    def hidden(self) -> int:
         return -(-self.width // 12) * 32
 
 
@@ -29,7 +29,7 @@ WORKLOADS = {
 
 
 class Block(nn.Module):
-    def __init__(self, size):
+    def __init__(self, size: Workload) -> None:
         super().__init__()
         self.heads = size.heads
         self.attention_norm, self.mlp_norm = nn.RMSNorm(size.width), nn.RMSNorm(size.width)
@@ -39,11 +39,11 @@ class Block(nn.Module):
         self.gate, self.up = (nn.Linear(size.width, size.hidden, bias=False) for _ in range(2))
         self.down = nn.Linear(size.hidden, size.width, bias=False)
 
-    def forward(self, x, cos, sin):
-        def heads(y):
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        def heads(y: Tensor) -> Tensor:
             return y.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
-        def rotated(y):
+        def rotated(y: Tensor) -> Tensor:
             a, b = y.chunk(2, -1)
             return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
 
@@ -58,7 +58,7 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     """A Llama-style decoder as a module, since the peers need one. It returns its loss."""
 
-    def __init__(self, size):
+    def __init__(self, size: Workload) -> None:
         super().__init__()
         self.embed = nn.Embedding(size.vocabulary, size.width)
         self.blocks = nn.ModuleList(Block(size) for _ in range(size.layers))
@@ -68,7 +68,7 @@ class Decoder(nn.Module):
         angles = torch.outer(torch.arange(size.length), 1e4 ** -(torch.arange(half) / half))
         self.register_buffer("angles", angles, persistent=False)
 
-    def forward(self, tokens):
+    def forward(self, tokens: Tensor) -> Tensor:
         x, cos, sin = self.embed(tokens[:, :-1]), self.angles.cos(), self.angles.sin()
         for block in self.blocks:
             x = block(x, cos.to(x.dtype), sin.to(x.dtype))
@@ -79,7 +79,7 @@ class Decoder(nn.Module):
 class Llama(nn.Module):
     """Hugging Face's Llama of the same size, with the same interface."""
 
-    def __init__(self, size):
+    def __init__(self, size: Workload) -> None:
         import transformers
 
         super().__init__()
@@ -94,17 +94,17 @@ class Llama(nn.Module):
         self.llama = transformers.LlamaForCausalLM(config)
 
     @property
-    def blocks(self):
+    def blocks(self) -> nn.ModuleList:
         return self.llama.model.layers
 
-    def forward(self, tokens):
+    def forward(self, tokens: Tensor) -> Tensor:
         return self.llama(input_ids=tokens[:, :-1], labels=tokens[:, :-1]).loss
 
 
 MODELS = {"decoder": Decoder, "llama": Llama}
 
 
-def batch(size, step, rank):
+def batch(size: Workload, step: int, rank: int) -> Tensor:
     generator = torch.Generator().manual_seed(1000 * step + rank)
     # Skewed, so that there is something to learn and a wrong update shows in the loss.
     return (

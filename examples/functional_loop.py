@@ -1,19 +1,24 @@
 """Trains a small network, written as a pure function of a tree, with every weight sharded."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import fshard
 from fshard import optim
 
+Tree = Any  # Nested dicts, lists and tuples of sharded tensors.
 
-def loss(layers, x, y):
+
+def loss(layers: list[dict[str, Tensor]], x: Tensor, y: Tensor) -> Tensor:
     for layer in layers[:-1]:
         x = torch.tanh(F.linear(x, layer["weight"], layer["bias"]))
     return F.mse_loss(F.linear(x, layers[-1]["weight"], layers[-1]["bias"]), y)
 
 
-def main(mesh):
+def main(mesh: fshard.Mesh) -> list[float]:
     torch.manual_seed(0)  # Every rank builds the same weights,
     layers = [
         {"weight": torch.randn(outputs, inputs) / inputs**0.5, "bias": torch.zeros(outputs)}
@@ -27,7 +32,7 @@ def main(mesh):
         lambda path, x: "matrices" if x.ndim == 2 else "rest",
     )
 
-    def step(params, moments, x, y):
+    def step(params: Tree, moments: Tree, x: Tensor, y: Tensor) -> tuple[Tree, Tree, Tensor]:
         value, grads = fshard.value_and_grad(fshard.fsdp(loss))(params, x, y)
         return *optimizer.step(params, grads, moments), value
 

@@ -1,18 +1,23 @@
 """Finds the Hessian's eigenvalue of largest magnitude, by power iteration on sharded vectors."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import fshard
 from fshard import tree
 
+Tree = Any  # Nested dicts, lists and tuples of sharded tensors.
 
-def loss(weights, x, y):
+
+def loss(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
     return F.mse_loss(torch.tanh(x @ weights["hidden"]) @ weights["out"], y)
 
 
 @fshard.jit
-def iterate(params, vector, x, y):
+def iterate(params: Tree, vector: Tree, x: Tensor, y: Tensor) -> tuple[Tree, Tensor]:
     """The Hessian times `vector` normalised, and the Rayleigh quotient."""
     norm = tree.norm(vector)
     vector = tree.map(lambda v: v / norm, vector)
@@ -22,13 +27,13 @@ def iterate(params, vector, x, y):
     return product, tree.vdot(vector, product)
 
 
-def problem():
+def problem() -> tuple[dict[str, Tensor], Tensor, Tensor]:
     torch.manual_seed(0)
     weights = {"hidden": torch.randn(5, 7), "out": torch.randn(7, 1)}
     return weights, torch.randn(24, 5), torch.randn(24, 1)
 
 
-def main(mesh):
+def main(mesh: fshard.Mesh) -> float:
     weights, *data = problem()
     x, y = (part.chunk(mesh.size)[mesh.rank].to(mesh.device) for part in data)
     params, vector = fshard.shard((weights, tree.map(torch.randn_like, weights)), mesh)

@@ -3,12 +3,17 @@
 The model is tiny and random, so that nothing is downloaded. It learns to count.
 """
 
+from typing import Any
+
 import torch
 from peft import LoraConfig, get_peft_model
+from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fshard
 from fshard import optim
+
+Tree = Any  # Nested dicts, lists and tuples of sharded tensors.
 
 CONFIG = LlamaConfig(
     vocab_size=16,
@@ -21,7 +26,7 @@ CONFIG = LlamaConfig(
 )
 
 
-def main(mesh):
+def main(mesh: fshard.Mesh) -> list[float]:
     torch.manual_seed(0)
     lora = LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"])
     model = get_peft_model(LlamaForCausalLM(CONFIG), lora)
@@ -29,13 +34,15 @@ def main(mesh):
     adapters, frozen = fshard.shard((adapters, frozen), mesh)
     buffers = fshard.tree.map(lambda x: x.to(mesh.device), buffers)
 
-    def loss(adapters, frozen, tokens):
+    def loss(adapters: Tree, frozen: Tree, tokens: Tensor) -> Tensor:
         output, _ = apply(adapters | frozen, buffers, input_ids=tokens, labels=tokens)
         return output.loss
 
     adamw = optim.adamw(0.02)
 
-    def step(adapters, moments, frozen, tokens):
+    def step(
+        adapters: Tree, moments: Tree, frozen: Tree, tokens: Tensor
+    ) -> tuple[Tree, Tree, Tensor]:
         # Only the first argument is differentiated: the base has no gradients and no moments.
         value, grads = fshard.value_and_grad(fshard.fsdp(loss))(adapters, frozen, tokens)
         return *adamw.step(adapters, grads, moments), value

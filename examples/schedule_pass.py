@@ -7,25 +7,26 @@ import functools
 from collections import deque
 
 import torch
+from torch import Tensor
 
 import fshard
-from fshard.plan.experimental import Start, Wait
+from fshard.plan.experimental import Op, Program, Start, Wait
 
 
-def prefetch_bytes(budget, program):
+def prefetch_bytes(budget: int, program: Program) -> Program:
     """Starts gathers, in order, for as long as those in flight fit in `budget` bytes."""
     inputs = set(program.inputs)
 
-    def size(start):
+    def size(start: Op) -> int:
         return sum(start.target.move.sizes(start.reads))
 
-    def is_movable(op):
+    def is_movable(op: Op) -> bool:
         gathers = isinstance(op.target, Start) and op.target.move.kind == "all_gather"
         return gathers and inputs.issuperset(op.reads)
 
     waiting, flying, ops = deque(filter(is_movable, program.ops)), {}, []
 
-    def begin():
+    def begin() -> None:
         ops.append(start := waiting.popleft())
         flying[start.outs[0]] = size(start)
 
@@ -41,13 +42,13 @@ def prefetch_bytes(budget, program):
     return program.running(ops)
 
 
-def loss(layers, x):
+def loss(layers: list[Tensor], x: Tensor) -> Tensor:
     for weight in layers:
         x = torch.tanh(x @ weight)
     return x.square().mean()
 
 
-def main(mesh):
+def main(mesh: fshard.Mesh) -> list[tuple[fshard.Plan, list[Tensor]]]:
     torch.manual_seed(0)
     params = fshard.shard([torch.randn(32, 32) / 6 for _ in range(6)], mesh)
     x = torch.randn(mesh.size, 8, 32, device=mesh.device)[mesh.rank]

@@ -46,7 +46,7 @@ class Allocations(TorchDispatchMode):
 
 @contextlib.contextmanager
 def moves():
-    """The moves that reach the wire within, each with the bytes of its full tensors."""
+    """The collectives that start within, each with the bytes of its full tensors."""
     seen, start = [], transport.start
 
     def noting(move, xs):
