@@ -102,7 +102,7 @@ class Jitted(Generic[P, R]):
             return self._f(*args, **kwargs)
 
         origins = hash(tuple([layout.tree_id for layout in arguments.layouts]))
-        trees = ("the identity of the sharded arguments", f"{origins:x}")
+        trees = ("the hash of the shard calls that made the arguments", f"{origins:x}")
         for world in planned.worlds:
             begun = transport.progress(world.full_mesh)
             known = digest([begun, trees, ("the plan", planned.executable.digest)])

@@ -21,7 +21,7 @@ OpOverload = torch._ops.OpOverload
 NAMES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "CheckpointNode": "torch.utils.checkpoint:CheckpointFunction._backward_cls",
-    "AccumulateGrad": "torch._C._functions:AccumulateGrad",
+    "AccumulateGrad": "torch._C:_functions.AccumulateGrad",
     "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "DataDependentGuard": "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode",
     "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",

@@ -274,9 +274,9 @@ def test_a_hostile_manifest_is_refused(folder):
         (["leaves", "a", "shape"], [2**40, 2**40], "at most 64 dims"),
         (["leaves", "a", "shape"], [1] * 65, "at most 64 dims"),
         (["leaves", "a", "shape"], [-6, -4], "at most 64 dims"),
-        (["leaves", "a", "cuts"], [[0, 10**12, 1]], "cuts"),
-        (["leaves", "a", "cuts"], [[0, 2, 1]] * 60, "cuts"),
-        (["leaves", "a", "cuts"], [[0, 2, 0]], "cuts"),
+        (["leaves", "a", "cuts"], [[0, 10**12, 1]], "placements"),
+        (["leaves", "a", "cuts"], [[0, 2, 1]] * 60, "placements"),
+        (["leaves", "a", "cuts"], [[0, 2, 0]], "placements"),
         (["leaves", "a", "cuts"], [[1, 2, 1]], "lacks the piece"),
         (["leaves", "generation", "value"], [[1]], "neither a tensor nor a value"),
     ]

@@ -119,11 +119,11 @@ def test_three_ranks_that_overfill_their_pipes_do_not_deadlock():
     pipes = {(a, b): os.pipe() for a in range(3) for b in range(3) if a != b}
     heard, count = {}, 10_000
 
-    def rank(me, tickets):
+    def rank(me, channel):
         peers = [(me + 1) % 3, (me + 2) % 3]
         sends = [(peer, Topic.OFFSET, me + i, 60) for peer in peers for i in range(count)]
-        turns = [(send[0], tickets.send(*send)) for send in sends]
-        heard[me] = [tickets.take(*turn, 60) for turn in reversed(turns)][::-1]
+        turns = [(send[0], channel.send(*send)) for send in sends]
+        heard[me] = [channel.take(*turn, 60) for turn in reversed(turns)][::-1]
 
     ends = [
         PipeChannel(
@@ -173,8 +173,8 @@ def test_ranks_that_were_interrupted_never_pair_off_the_wrong_messages(mesh, whe
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    def after_sending(tickets, peer, topic, *others):
-        turn = send(tickets, peer, topic, *others)
+    def after_sending(channel, peer, topic, *others):
+        turn = send(channel, peer, topic, *others)
         return turn if topic is Topic.DIGEST else interrupt()
 
     weights, send = fshard.shard([torch.ones(2), torch.zeros(2)], mesh), PipeChannel.send
@@ -184,7 +184,7 @@ def test_ranks_that_were_interrupted_never_pair_off_the_wrong_messages(mesh, whe
         late = mock.patch.object(base.Work, "wait", interrupt)
     else:
         early = mock.patch.object(shared_memory, "_write", interrupt)
-        late = mock.patch.object(PipeChannel, "trade", after_sending)
+        late = mock.patch.object(PipeChannel, "send", after_sending)
     with early if mesh.rank else late, pytest.raises(KeyboardInterrupt):
         step(weights)
     for again in (fshard.gather, step):

@@ -25,6 +25,11 @@ def without_stream_waits():
     return mock.patch.object(streams.default, "wait_event", lambda event: None)
 
 
+def without_host_waits():
+    others = [step for step in pipeline.PASSES if step.name != "defer_host_work"]
+    return mock.patch.object(pipeline, "PASSES", others)
+
+
 def unawaited(mesh, works, buffers):
     """Lets the messages pass, so that the other rank goes on, but shows no result."""
     for _, work in works:
@@ -35,7 +40,7 @@ REMOVALS = {
     "nothing": contextlib.nullcontext,
     "the wait for a collective": lambda: mock.patch.object(base, "await_works", unawaited),
     "the wait for a side stream": without_stream_waits,
-    "the host's wait": lambda: mock.patch.object(pipeline, "defer_host_work", lambda p: p),
+    "the host's wait": without_host_waits,
 }
 
 

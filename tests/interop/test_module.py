@@ -195,7 +195,10 @@ def test_python_random_may_skip_layers_but_not_under_jit(mesh):
 
 
 def live_tensors():
-    return sum(type(x) is torch.Tensor for x in gc.get_objects())
+    """Each of gloo's two threads holds the last buffer that it summed, here the loss, for a moment
+    after the wait. On a busy machine we can count within that moment, so those are left out."""
+    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor]
+    return len(tensors) - min(sum(x.shape == (1,) for x in tensors), 2)
 
 
 @pytest.mark.parametrize("steps", [200, pytest.param(2000, marks=pytest.mark.long)])

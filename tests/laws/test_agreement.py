@@ -43,7 +43,7 @@ def test_shard_names_the_leaf_that_differs(mesh):
 @on_both(2, 4)
 def test_reordered_and_skipped_layers_of_equal_size_are_caught(mesh):
     x, odd = batches(mesh)[mesh.rank], mesh.rank == 1
-    all_or_none = fshard.shard(mlp()["layers"], mesh)
+    together = fshard.shard(mlp()["layers"], mesh)
     apart = [fshard.shard(p, mesh) for p in mlp()["layers"]]
 
     def forward(layers, order):
@@ -55,7 +55,7 @@ def test_reordered_and_skipped_layers_of_equal_size_are_caught(mesh):
     for mode in MODES:
         for order in [(1, 0, 2), (1, 2)]:
             with disagreeing(mesh, r'"0\.[wb]"', r'"1\.[wb]"', "rank 1"):
-                mode(forward)(all_or_none, order if odd else (0, 1, 2))
+                mode(forward)(together, order if odd else (0, 1, 2))
             with disagreeing(mesh, "rank 1"):
                 mode(forward)(apart, order if odd else (0, 1, 2))
         with disagreeing(mesh, "shard call"):

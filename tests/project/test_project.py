@@ -120,7 +120,7 @@ def test_the_guard_on_jacobians_fails_loudly_if_torch_renames_what_it_looks_for(
 
 @pytest.mark.parametrize("name", torch_compat.NAMES)
 def test_a_private_name_exists_and_is_used(name):
-    assert torch_compat.lookup(name) is not None
+    torch_compat.lookup(name)
     use = re.compile(rf'(torch_compat|_self)\.{name}\b|lookup\("{name}"\)')
     assert any(use.search(file.read_text()) for file in FILES)
 

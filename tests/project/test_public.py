@@ -55,7 +55,7 @@ def test_public_classes_keep_their_members():
 
 def test_the_reference_lists_every_name_with_its_real_signature():
     page = (HERE.parent / "docs" / "api.md").read_text()
-    spans = {span.replace('"', "'") for span in re.findall(r"`([^`]+)`", page)}
+    spans = {span.replace('"', "'") for span in re.findall(r"`([^`\n]+)`", page)}
     shown = (re.sub(r"Schedule\((prefetch.*?\(\))\)", "Schedule()", line(*x)) for x in public())
     assert [entry for entry in shown if entry not in spans] == []
     assert "__version__" in spans and fshard.__version__ == importlib.metadata.version("fshard")
@@ -65,7 +65,8 @@ def test_docstrings_give_arguments_result_and_an_example():
     for name, value in public():
         if inspect.isfunction(value) or value is fshard.Schedule:
             text, signature = inspect.getdoc(value), inspect.signature(value)
-            entries = re.findall(r"^    (\w[\w, ]*): ", text.partition("Args:")[2], re.MULTILINE)
+            section = text.partition("Args:")[2].partition("\n\n")[0]
+            entries = re.findall(r"^    (\w[\w, ]*): ", section, re.MULTILINE)
             assert set(", ".join(entries).split(", ")) == set(signature.parameters), name
             assert ("Returns:" in text) == (signature.return_annotation is not None), name
             assert ">>> " in text, name
