@@ -25,12 +25,13 @@ from fshard.transforms.grad import grad, value_and_grad
 from fshard.transforms.jit import jit
 from fshard.transforms.offload import offload, to_disk, to_host
 from fshard.transforms.remat import remat
-from fshard.utils.errors import FshardError
+from fshard.utils.errors import FshardError, FshardWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FshardError",
+    "FshardWarning",
     "Mesh",
     "Plan",
     "Schedule",

@@ -9,17 +9,24 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fshard.lazy.call import differentiating
 from fshard.sharding import is_array, is_inexact, is_transformed, local_tensor, pytree
 from fshard.utils import FshardError, torch_compat
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _differentiating = ContextVar("fshard.differentiating", default=False)
+_nested = ContextVar("fshard.nested", default=False)
 
 
 def is_differentiating() -> bool:
     """Whether this runs inside a function whose gradient fshard is taking."""
     return _differentiating.get()
+
+
+def is_nested() -> bool:
+    """Whether the gradient that fshard is taking will be differentiated in its turn."""
+    return _nested.get()
 
 
 def is_differentiable(x: Any) -> bool:
@@ -88,10 +95,38 @@ def pull_back(
     with torch.inference_mode(False), torch.enable_grad(), set_context_var(_differentiating, True):
         inputs = [x.view_as(x) if nested and x.requires_grad else _fresh_leaf(x) for x in xs]
         # What backward runs again, such as `remat`, must see our context variables.
-        with torch.autograd.set_multithreading_enabled(False):
-            loss, aux = fn(*inputs)
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, set_context_var(_nested, nested), differentiating():
+            with _refusing_backward_through([x for x in inputs if not x.is_leaf]):
+                loss, aux = fn(*inputs)
+            inner = [x.grad if x.is_leaf else None for x in inputs]
             grads = _backward(loss, inputs, seed, nested)
+        grads = [_with_inner(x, y, seed) for x, y in zip(grads, inner, strict=True)]
     return (loss, aux, grads) if nested else (loss.detach(), [x.detach() for x in aux], grads)
+
+
+def _with_inner(outer: Tensor | None, inner: Tensor | None, seed: Tensor | None) -> Tensor | None:
+    """Adds what a `backward()` within the function has stored, as a chunked loss does."""
+    if inner is None:
+        return outer
+    inner = inner if seed is None else inner * seed.to(inner.device, inner.dtype)
+    return inner if outer is None else outer + inner
+
+
+@contextlib.contextmanager
+def _refusing_backward_through(xs: Sequence[Any]) -> Iterator[None]:
+    def check(_: object) -> None:
+        if torch_compat.backward_stores_grads():
+            raise FshardError(
+                "The function calls backward(), but its arguments are being differentiated from "
+                "outside too, so that gradient would go astray. Detach the arguments, or return "
+                "the sum of the losses, with fshard.remat around each to save memory."
+            )
+
+    with contextlib.ExitStack() as stack:
+        for x in xs:
+            stack.callback(x.grad_fn.register_prehook(check).remove)
+        yield
 
 
 def _fresh_leaf(x: Tensor) -> Tensor:
@@ -105,6 +140,8 @@ def _backward(
         return [None] * len(inputs)
     seed = None if seed is None else seed.to(loss.dtype)
     if not nested and _has_reentrant_checkpoint(loss):
+        for x in inputs:
+            x.grad = None
         loss.backward(seed)
         return [x.grad for x in inputs]
     return list(torch.autograd.grad(loss, inputs, seed, create_graph=nested, allow_unused=True))

@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fshard.core import Layout
 from fshard.sharding import Sharded, is_transformed
-from fshard.sharding.gather import GatherMode
+from fshard.sharding.gather import Gathered, Gathering, GatherMode, gather_at_once
 
 
 class MicrobatchMode(GatherMode):
@@ -25,10 +25,10 @@ class MicrobatchMode(GatherMode):
     def divert(self, sinks: Iterable[tuple[Tensor, Tensor]]) -> None:
         self._sinks.update(dict(sinks))
 
-    def gather(self, leaves: Sequence[Sharded]) -> tuple[list[Tensor], list[Tensor]]:
+    def gather(self, leaves: Sequence[Sharded], how: Gathering = gather_at_once) -> Gathered:
         sinks = [None if is_transformed() else self._sinks.get(x.local_tensor) for x in leaves]
         pairs = zip(leaves, sinks, strict=True)
-        fulls, tokens = super().gather(
+        fulls, tokens = how(
             [x if sink is None else Sharded(x.local_tensor.detach(), x.layout) for x, sink in pairs]
         )
         return list(map(self._intercepted, fulls, sinks)), tokens

@@ -6,16 +6,18 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from fshard.core import recorder
+from fshard.plan.schedule import Schedule
 from fshard.sharding import Sharded, local_tensor, pytree, with_local
 from fshard.sharding.autograd import link
 from fshard.sharding.gather import gather_mode, is_sharded
 from fshard.transforms._common import is_differentiable, map_arguments, named_after
+from fshard.transforms._lazy import Lazy
 from fshard.utils import FshardError, leaf, torch_compat
 
 R = TypeVar("R")
 
 
-def fsdp(f: Callable[..., R]) -> Callable[..., R]:
+def fsdp(f: Callable[..., R], *, lazy: bool | Schedule = False) -> Callable[..., R]:
     """Turns a function of full tensors into one of sharded tensors.
 
     Eagerly, that is one all-gather before `f` and one reduce-scatter after its backward. Under
@@ -23,6 +25,9 @@ def fsdp(f: Callable[..., R]) -> Callable[..., R]:
 
     Args:
         f: The function. It must not write to its weights.
+        lazy: Whether to gather each weight at its use without `jit` too. Memory is then bounded
+            though `f` branches on data, and ranks may take different paths through it. A
+            `Schedule` also sets the buckets and the prefetch.
 
     Returns:
         A function that gathers every `Sharded` leaf of every argument, and then calls `f`.
@@ -31,6 +36,8 @@ def fsdp(f: Callable[..., R]) -> Callable[..., R]:
         >>> fshard.fsdp(loss)(params, x).item()
         4.0
     """
+    if not isinstance(lazy, bool | Schedule):
+        raise FshardError(f"lazy is {lazy!r}. Pass True, False or an fshard.Schedule.")
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> Any:
@@ -55,7 +62,9 @@ def fsdp(f: Callable[..., R]) -> Callable[..., R]:
         # Backward then reduces even on a rank whose branch used no weight, as the others expect.
         return pytree.replace(result, is_differentiable, lambda outputs: map(linked, outputs))
 
-    return transformed
+    if lazy is False:
+        return transformed
+    return named_after(f)(Lazy(f, transformed, Schedule() if lazy is True else lazy))
 
 
 def _check_on_device(leaves: Sequence[Sharded]) -> None:

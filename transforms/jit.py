@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fshard.core import World, recorder
-from fshard.distributed import agree, digest, report_failure, transport
+from fshard.distributed import agree, digest, progress, report_failure, transport
 from fshard.distributed.eager import REMEDY
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.passes.pipeline import run_passes
@@ -104,7 +104,7 @@ class Jitted(Generic[P, R]):
         origins = hash(tuple([layout.tree_id for layout in arguments.layouts]))
         trees = ("the hash of the shard calls that made the arguments", f"{origins:x}")
         for world in planned.worlds:
-            begun = transport.progress(world.full_mesh)
+            begun = progress(world.full_mesh)
             known = digest([begun, trees, ("the plan", planned.executable.digest)])
             claims = itertools.chain([begun], planned.executable.fingerprints, [trees])
             agree(world.full_mesh, claims, _REMEDY, known=known)

@@ -8,6 +8,7 @@ from fshard.core import OffloadTarget, recorder
 from fshard.sharding import Sharded, Tree, is_array, pytree
 from fshard.sharding.gather import fetch, is_sharded, relocated
 from fshard.transforms._common import map_arguments, named_after
+from fshard.transforms._lazy import Lazy
 from fshard.utils import FshardError
 
 R = TypeVar("R")
@@ -65,8 +66,8 @@ def offload(f: Callable[..., R]) -> Callable[..., R]:
         f: The function, usually `fsdp(...)`.
 
     Returns:
-        A function that brings the shards to the device, and then calls `f`. Under `jit`, each is
-        fetched just ahead of its gather.
+        A function that brings the shards to the device, and then calls `f`. Under `jit`, or if
+        `f` is itself a lazy `fsdp`, each is fetched just ahead of its gather.
 
     Example:
         >>> fshard.offload(fshard.fsdp(loss))(fshard.to_host(params), x).item()
@@ -75,6 +76,8 @@ def offload(f: Callable[..., R]) -> Callable[..., R]:
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> R:
+        if isinstance(f, Lazy) and f.serves(args, kwargs):
+            return f.run(args, kwargs)  # type: ignore[no-any-return]
         args, kwargs = map_arguments(args, kwargs, _is_offloaded, fetch)
         return f(*args, **kwargs)
 

@@ -5,6 +5,7 @@ from fshard.distributed.consistency import (
     all_gather_json,
     all_or_none,
     digest,
+    progress,
     report_failure,
 )
 from fshard.distributed.groups import process_group

@@ -29,7 +29,9 @@ class Connections:
         """Gives the outcome of the round of agreement that this rank has begun and not ended."""
         self.lost: tuple[int, bool] | None = None
         """The rank that a round of agreement missed, and whether it was only late."""
-        self.tree_ids = itertools.count(1)
+        self.tree_ids, self.server_ids = itertools.count(1), itertools.count(1)
+        self.servers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The lazy calls for which another rank may yet make a request."""
 
 
 by_world: "weakref.WeakKeyDictionary[World, Connections]" = weakref.WeakKeyDictionary()

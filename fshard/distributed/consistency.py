@@ -2,11 +2,15 @@
 
 All ranks of the job take part, even for a collective on a submesh, so two ranks that picked
 different submeshes raise instead of waiting for each other.
+
+In a lazy call, a rank may instead make a request. Whatever the others came to agree on, they first
+serve it. So no rank can wait here for one that is waiting for a weight.
 """
 
 import contextlib
 import hashlib
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,7 +21,9 @@ from fshard.distributed.connections import connections
 from fshard.utils import FshardError, PeerError
 
 SAME_CALLS = "Make the same calls on every rank."
-_FAILED, _ENDED = "failed", "ended"
+_FAILED, _ENDED, _REQUEST = "failed", "ended", "request"
+_ON_ALL_RANKS = "_fshard_on_all_ranks"
+"""Marks an error that every rank has raised, or has been told of."""
 
 
 def digest(fingerprints: Sequence[Fingerprint]) -> bytes:
@@ -39,10 +45,11 @@ def agree(
 
 
 def _check_reports(reports: list[Any], remedy: str = SAME_CALLS) -> None:
-    if failure := _failure(reports):
-        raise FshardError(failure)
-    if difference := _difference(reports):
-        raise FshardError(f"{difference} {remedy}")
+    difference = None if (failure := _failure(reports)) else _difference(reports)
+    if failure or difference:
+        error = FshardError(failure or f"{difference} {remedy}")
+        setattr(error, _ON_ALL_RANKS, True)
+        raise error
 
 
 def report_failure(mesh: Mesh, error: BaseException) -> None:
@@ -50,6 +57,40 @@ def report_failure(mesh: Mesh, error: BaseException) -> None:
     text = str(error) if isinstance(error, FshardError) else f"{type(error).__name__}: {error}"
     if not isinstance(error, PeerError) and not mesh.world.abstract:
         _compare(mesh, [(_FAILED, text)], None)
+    setattr(error, _ON_ALL_RANKS, True)
+
+
+def report_once(mesh: Mesh, error: BaseException) -> None:
+    """`report_failure`, unless the other ranks know of this error or its cause already."""
+    if error.__cause__ is not None and hasattr(error.__cause__, _ON_ALL_RANKS):
+        setattr(error, _ON_ALL_RANKS, True)
+    if not hasattr(error, _ON_ALL_RANKS):
+        report_failure(mesh, error)
+
+
+def add_server(mesh: Mesh, server: Any) -> int:
+    """A number by which to `request` of `server`, while it lives. Call it just after agreeing."""
+    net = connections(mesh)
+    net.servers[number := next(net.server_ids)] = server
+    return number
+
+
+def request(mesh: Mesh, server: int, wish: Any) -> None:
+    """Has every rank call `serve` on its own `server`, with the JSON wishes of all that ask now."""
+    text = json.dumps([server, wish, connections(mesh).begun])
+    reports = _compare(mesh, [(_REQUEST, text)], None)
+    if reports is None:
+        _serve(mesh, [json.loads(text)])
+    else:
+        _check_reports(reports)
+
+
+def _serve(mesh: Mesh, requests: Sequence[Any]) -> None:
+    net = connections(mesh)
+    begun = net.begun
+    for number in dict.fromkeys(number for number, *_ in requests):
+        net.servers[number].serve(wish for whose, wish, _ in requests if whose == number)
+    net.begun = begun  # Ranks that are waiting to agree have stated the count already.
 
 
 @contextlib.contextmanager
@@ -100,8 +141,32 @@ def _compare(mesh: Mesh, claims: Iterable[Fingerprint], known: bytes | None) -> 
         )
     if mesh.world.size == 1:
         return None
-    alike = control_plane.unanimous(connections(mesh), known or digest(claims := list(claims)))
-    return None if alike else all_gather_json(mesh, list(claims))
+    net = connections(mesh)
+    while not control_plane.unanimous(net, known or digest(claims := list(claims))):
+        reports = all_gather_json(mesh, claims := list(claims))
+        asked = dict.fromkeys(found[0][1] for found in reports if _is_request(found))
+        if not asked or _failure(reports):
+            return reports
+        requests = list(map(json.loads, asked))
+        states = [
+            (f"lazy call {number}", "running" if number in net.servers else "over")
+            for number, *_ in requests
+        ]
+        agree(mesh, [progress(mesh), *states], "Run backward on every rank, or on none.")
+        _serve(mesh, requests)
+        if _is_request(claims):
+            return []
+    return None
+
+
+def _is_request(claims: Sequence[Any]) -> bool:
+    return bool(claims) and claims[0][0] == _REQUEST
+
+
+def progress(mesh: Mesh) -> Fingerprint:
+    """Ranks that were interrupted at different points would pair off the wrong messages."""
+    subject = "the count of collectives begun (if a step was interrupted, restart the job)"
+    return subject, str(connections(mesh).begun)
 
 
 def _failure(reports: list[Any]) -> str | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fshard.core import recorder
 from fshard.core.comm_op import CommOp, buckets, default_bucket_bytes, merged
 from fshard.distributed import transport
-from fshard.distributed.consistency import agree
+from fshard.distributed.consistency import agree, progress
 from fshard.distributed.transport import transfers
 from fshard.utils import torch_compat
 
@@ -29,7 +29,7 @@ def run_or_trace(comms: Sequence[CommOp | None], xs: Sequence[Tensor]) -> list[T
     for world in dict.fromkeys(comm.mesh.world for _, comm in collectives):
         ours = [(i, comm) for i, comm in collectives if comm.mesh.world is world]
         claims = [claim for i, comm in ours for claim in comm.fingerprints([xs[i]])]
-        agree(world.full_mesh, [transport.progress(world.full_mesh), *claims], REMEDY)
+        agree(world.full_mesh, [progress(world.full_mesh), *claims], REMEDY)
     # Results made in inference mode could never be trained on, nor checked for writes.
     with torch.inference_mode(False), torch.no_grad(), torch_compat.no_autocast():
         transport.connect(comm.mesh for _, comm in collectives)

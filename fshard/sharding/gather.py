@@ -1,6 +1,6 @@
 """Differentiable passages between `Sharded` values and plain tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,17 +14,23 @@ from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, is_array, local_tensor
 from fshard.utils import FshardError, leaf
 
+Gathered = tuple[list[Tensor], list[Tensor]]
+"""Full tensors, and tokens through which backward reaches their reduction."""
+Gathering = Callable[[Sequence[Sharded]], Gathered]
+
+
+def gather_at_once(leaves: Sequence[Sharded]) -> Gathered:
+    if is_transformed():
+        for x in leaves:
+            x.layout.global_shape(x.local_tensor.shape)  # Raises if vmap took the split dim.
+    return apply_with_tokens(Gather, [x.layout for x in leaves], [x.local_tensor for x in leaves])
+
 
 class GatherMode:
     """How leaves are gathered. A transform that must see unreduced gradients sets a subclass."""
 
-    def gather(self, leaves: Sequence[Sharded]) -> tuple[list[Tensor], list[Tensor]]:
-        """The full tensors, and tokens through which backward reaches their reduction."""
-        if is_transformed():
-            for x in leaves:
-                x.layout.global_shape(x.local_tensor.shape)  # Raises if vmap took the split dim.
-        shards = [x.local_tensor for x in leaves]
-        return apply_with_tokens(Gather, [x.layout for x in leaves], shards)
+    def gather(self, leaves: Sequence[Sharded], how: Gathering = gather_at_once) -> Gathered:
+        return how(leaves)
 
     def converted(self, x: Sharded, local: Tensor, layout: Layout) -> Sharded:
         """The leaf that `x` becomes when its shard is cast or fetched."""

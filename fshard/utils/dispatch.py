@@ -40,6 +40,12 @@ def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
 
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether autograd would have split `op` into others, had inference mode not turned it off."""
+    return bool(op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in an operator's argument or result."""
     if isinstance(value, list | tuple):

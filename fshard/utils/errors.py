@@ -9,6 +9,14 @@ class FshardError(Exception):
     """Base of every error that fshard raises."""
 
 
+class FshardWarning(UserWarning):
+    """A program runs, but perhaps not as it was meant to."""
+
+
+class UnrecordableError(FshardError):
+    """`jit` cannot record a function that may well run without it."""
+
+
 class PeerError(FshardError):
     """Another rank did not answer: it is late, has failed or has ended."""
 

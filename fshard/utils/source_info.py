@@ -3,8 +3,11 @@
 import os
 import sys
 import traceback
+import warnings
 
 import torch
+
+from fshard.utils.errors import FshardWarning
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _CALLERS = tuple(os.path.join(_PACKAGE, name, "") for name in ("cli", "testing"))
@@ -26,3 +29,10 @@ def user_frame() -> str:
     """`file:line` of the innermost running frame that is the user's."""
     places = ((at.f_code.co_filename, line) for at, line in traceback.walk_stack(sys._getframe()))
     return next((f"{name}:{line}" for name, line in places if is_user_file(name)), "")
+
+
+def warn(message: str) -> None:
+    """Issues an `FshardWarning` at the user's line."""
+    files = (at.f_code.co_filename for at, _ in traceback.walk_stack(sys._getframe()))
+    level = next((i for i, name in enumerate(files, 1) if is_user_file(name)), 2)
+    warnings.warn(message, FshardWarning, stacklevel=level)

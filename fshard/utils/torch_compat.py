@@ -36,12 +36,14 @@ NAMES = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TransformType": "torch._C._functorch:TransformType",
     "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
+    "backward_stores_grads": "torch.autograd:_is_checkpoint_valid",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "compiling_flag": "torch.compiler:_is_compiling_flag",
     "compiled_call": "torch.nn:Module._compiled_call_impl",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "dual_level": "torch.autograd.forward_ad:_current_level",
     "engine_run_backward": "torch.autograd:_engine_run_backward",
+    "eval_frame": "torch._C:_dynamo.eval_frame",
     "fake_tensor_log": "torch._subclasses.fake_tensor:log",
     "foreach_add_": "torch:_foreach_add_",
     "foreach_copy_": "torch:_foreach_copy_",
@@ -57,9 +59,11 @@ NAMES = {
     "jacrev": "torch._functorch.eager_transforms:jacrev",
     "no_autocast": "torch._C:_DisableAutocast",
     "no_dispatch_modes": "torch._C:_DisableTorchDispatch",
+    "no_torch_function": "torch._C:_disabled_torch_function_impl",
     "no_transforms": "torch._C:_DisableFuncTorch",
     "profiler_enabled": "torch._C._autograd:_profiler_enabled",
     "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "queue_callback": "torch.autograd:Variable._execution_engine.queue_callback",
     "register_pytree_node": "torch.utils._pytree:register_pytree_node",
     "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
     "GetAttrKey": "torch.utils._pytree:GetAttrKey",
@@ -67,6 +71,7 @@ NAMES = {
     "statically_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "unflatten_tensors": "torch._C._nn:unflatten_dense_tensors",
     "transforms_active": "torch._C:_are_functorch_transforms_active",
+    "wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
 }
 
 
@@ -133,6 +138,19 @@ def only_grad_transforms() -> bool:
 def has_hooks(x: Tensor) -> bool:
     """Whether anything waits to see the gradient of `x`."""
     return bool(x._backward_hooks) or x.retains_grad
+
+
+def run_when_ready(node: Any) -> None:
+    """Puts an autograd node ahead of all that are merely newer."""
+    node._set_sequence_nr(2**62)
+
+
+@functools.cache
+def hide_from_dynamo(code: CodeType) -> None:
+    """As `torch.compiler.disable`, without importing the compiler or costing a call."""
+    frames = _self.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 def in_backward() -> bool:

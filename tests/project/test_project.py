@@ -28,7 +28,12 @@ MODULES = {
 LAYERS = [
     *(["utils"], ["core"], ["distributed"], ["sharding"], ["plan.ir"]),
     *(["plan.analysis", "plan.schedule", "plan.experimental"], ["plan.trace"], ["plan.passes"]),
-    *(["plan.runtime"], ["plan.report"], ["plan", "tree", "_pickle_compat"], ["transforms"]),
+    *(
+        ["plan.runtime"],
+        ["plan.report"],
+        ["plan", "lazy", "tree", "_pickle_compat"],
+        ["transforms"],
+    ),
     *(["optim", "checkpoint"], ["interop"], ["testing"], [""], ["cli"], ["__main__"]),
 ]
 

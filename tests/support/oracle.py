@@ -39,6 +39,11 @@ def eager(f, **_):
 MODES = (eager, fshard.jit)
 
 
+def lazy(f, **schedule):
+    """With buckets of about one small layer, unless `schedule` says otherwise."""
+    return fshard.fsdp(f, lazy=fshard.Schedule(**{"bucket_bytes": 240} | schedule))
+
+
 def mlp(depth=3, width=5, seed=0, dtype=F64):
     layers = [
         {

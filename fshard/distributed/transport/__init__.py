@@ -59,9 +59,3 @@ def connect(meshes: Iterable[Mesh]) -> None:
     for mesh in meshes:
         if mesh.size > 1:
             process_group(mesh)
-
-
-def progress(mesh: Mesh) -> Fingerprint:
-    """Ranks that were interrupted at different points would pair off the wrong messages."""
-    subject = "the count of collectives begun (if a step was interrupted, restart the job)"
-    return subject, str(connections(mesh).begun)

@@ -22,12 +22,6 @@ def is_silent(op: Any) -> bool:
     return asks or op.namespace in ("prim", "profiler")
 
 
-@functools.cache
-def is_composite(op: Any) -> bool:
-    """Whether autograd would have split `op` into others, had inference mode not turned it off."""
-    return bool(op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
-
-
 def is_below_zero(op: Any, args: Sequence[Any]) -> bool:
     return op is aten.lt.Scalar and isinstance(args[1], int | float) and args[1] <= 0
 

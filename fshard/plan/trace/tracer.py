@@ -39,7 +39,7 @@ class Tracer:
             source = self._graph.value(args[0])
             self._graph.emit(aten.clone.default, [source], [self._graph.define(result)], _UNARY)
             return result
-        if torch.is_inference_mode_enabled() and aten_ops.is_composite(op):
+        if torch.is_inference_mode_enabled() and dispatch.is_composite(op):
             with dispatch.intercept(self.handle):
                 return op.decompose(*args, **kwargs)
 

@@ -1,0 +1,256 @@
+"""One call of a lazy function, from its first gather to its last reduction."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from fshard.core import CommOp, Fingerprint
+from fshard.core.comm_op import default_bucket_bytes
+from fshard.distributed import agree, consistency, progress, transport
+from fshard.distributed.eager import REMEDY
+from fshard.lazy.exchange import Exchange
+from fshard.lazy.order import Bucket, Cursor, Key, Order, bucketed
+from fshard.plan.schedule import DefaultBytes, Schedule
+from fshard.sharding import Sharded
+from fshard.utils import FshardError, PeerError, dtype_name, leaf, torch_compat
+
+MOST_ORDERS = 256
+_orders: dict[object, Order] = {}
+"""By function, signature and pass, with the newest last. They are kept here, and not on the
+transformed function, because a step often applies `fsdp` anew each time."""
+
+_scope: ContextVar["list[LazyCall] | None"] = ContextVar("fshard.lazy_calls", default=None)
+_awaiting_backward: "weakref.WeakSet[LazyCall]" = weakref.WeakSet()
+
+_SAME_PASSES = (
+    "Within a lazy call ranks may use different weights, but every rank must make the same calls, "
+    "with the same collectives of its own, and run backward if any does."
+)
+
+
+class LazyCall:
+    """Decides what this rank gathers, holds and reduces. `function` names its recorded order."""
+
+    def __init__(self, leaves: Sequence[Sharded], schedule: Schedule, function: object) -> None:
+        self.leaves, self._schedule = leaves, schedule
+        self.mesh = leaves[0].layout.mesh.world.full_mesh
+        self.differentiable = torch.is_grad_enabled()
+        self.tracked = [
+            i for i, x in enumerate(leaves) if self.differentiable and x.local_tensor.requires_grad
+        ]
+        self.shapes = tuple(x.shape for x in leaves)
+        self._keys = tuple((i, dtype_name(x.dtype)) for i, x in enumerate(leaves))
+        self._signature = (
+            function,
+            self.shapes,
+            self._keys,
+            tuple(self.tracked),
+            self.differentiable,
+        )
+        self._versions = list(map(_version, leaves))
+        self._bucket_bytes = self._chosen_bucket_bytes()
+        self._neighbours = functools.partial(_neighbours, self._order_of(self._keys))
+
+        agree(self.mesh, self._fingerprints(), REMEDY)
+        layouts = [x.layout for x in leaves]
+        transport.connect(dict.fromkeys(m for at in layouts for m in (at.shards, at.replicas)))
+        self._exchange = Exchange(layouts, [x.local_tensor.detach() for x in leaves])
+        self._number = consistency.add_server(self.mesh, self._exchange)
+        self._task, self._returned = torch_compat.graph_task_id(), False
+        self._error: Exception | None = None
+        self._forward = self._cursor("forward", ())
+        self._backward: Cursor | None = None
+        self._window: tuple[Bucket, ...] = ()
+        self._kept: dict[Key, int] = {}
+        self._unreduced_bytes = 0
+        self._ending_tasks: set[int] = set()
+
+        while _awaiting_backward:  # Else what each holds for its backward would add up.
+            _awaiting_backward.pop()._hold(())
+        self._scoped = (scope := _scope.get()) is not None
+        if scope is not None:
+            scope.append(self)
+        if torch_compat.in_backward():
+            self.end_with_backward()
+
+    def full(self, key: Key) -> Tensor:
+        """A gathered weight, which must not be written."""
+        if self._error is not None:
+            raise self._error
+        if self._returned and not torch_compat.in_backward():
+            raise FshardError(
+                f"This uses {self.name(key)} after the lazy fsdp call that was given it has ended, "
+                "when the other ranks no longer serve it. Return it from the function, or clone it "
+                "there."
+            )
+        if self._returned or torch_compat.graph_task_id() != self._task:
+            self._backward = self._backward or self._cursor("backward", self._forward.uses[::-1])
+            window = self._backward.window(key)
+            self._kept.pop(key, None)
+        else:
+            window = self._forward.window(key)
+            self._keep(key)
+        if window is not self._window:
+            self._hold(window)
+        return self._exchange.full(key)
+
+    def name(self, key: Key) -> str:
+        return leaf(self.leaves[key[0]].layout.path)
+
+    def add_gradient(self, place: int, gradient: Tensor) -> None:
+        unreduced = self._exchange.unreduced
+        self._unreduced_bytes = gradient.nbytes + (self._unreduced_bytes if unreduced else 0)
+        unreduced[place] = unreduced[place] + gradient if place in unreduced else gradient
+        if self._unreduced_bytes >= self._bucket_bytes / 2:
+            self._request([], list(unreduced))
+
+    def end_forward(self) -> None:
+        """Serves the other ranks until all have returned."""
+        self._meet("the end of a lazy call")
+        self._returned = True
+        self._hold(self._window[:1] if self.differentiable else (), self.differentiable)
+        self._exchange.drain()
+        self._record("forward", self._forward)
+        _awaiting_backward.add(self)
+
+    def gradients(self) -> list[Tensor]:
+        """The shards' gradients, once every rank has added all of its own."""
+        if self._exchange.unreduced:
+            self._request([], list(self._exchange.unreduced))
+        self._meet("the gradients of a lazy call")
+        totals = self._exchange.totals(self.tracked)
+        if self._returned:
+            self._leave_backward()
+        return totals
+
+    def end_with_backward(self) -> None:
+        """Has the running backward pass serve the other ranks before it returns."""
+        task = torch_compat.graph_task_id()
+        if not self._scoped and task not in self._ending_tasks:
+            self._ending_tasks.add(task)
+            torch_compat.queue_callback(functools.partial(_end_backward, [self]))
+
+    def fail(self, error: Exception) -> None:
+        """Has every rank raise, and leaves the mesh usable."""
+        self._error = self._error or FshardError(f"This lazy call has failed: {error}")
+        with contextlib.suppress(PeerError):
+            consistency.report_once(self.mesh, error)
+            if not isinstance(error, PeerError):
+                self._hold((), keeping=False)
+                self._exchange.drain()
+
+    def _leave_backward(self) -> None:
+        self._hold((), keeping=False)
+        self._exchange.drain()
+        if self._backward is not None:
+            self._record("backward", self._backward)
+        self._backward = None
+
+    def _hold(self, window: tuple[Bucket, ...], keeping: bool = True) -> None:
+        self._window, self._kept = window, self._kept if keeping else {}
+        self._exchange.keep_only({*self._kept, *(key for bucket in window for key in bucket)})
+        missing = [[key for key in bucket if not self._exchange.has(key)] for bucket in window]
+        if any(missing):
+            self._check_unchanged(i for bucket in missing for i, _ in bucket)
+            self._request(missing, [])
+
+    def _keep(self, key: Key) -> None:
+        if self._schedule.keep_bytes:
+            self._kept[key] = self._kept.pop(key, 0) or self._size(key)
+            while sum(self._kept.values()) > self._schedule.keep_bytes:
+                del self._kept[next(iter(self._kept))]
+
+    def _request(self, buckets: Sequence[Sequence[Key]], reduced: Sequence[int]) -> None:
+        try:
+            consistency.request(self.mesh, self._number, [buckets, reduced])
+        except FshardError as error:
+            self._error = error  # In case the function catches it, and goes on.
+            raise
+
+    def _meet(self, what: str) -> None:
+        if self._error is not None:
+            raise self._error
+        agree(self.mesh, [progress(self.mesh), (what, f"call {self._number}")], _SAME_PASSES)
+
+    def _check_unchanged(self, places: Iterable[int]) -> None:
+        for i in places:
+            if _version(self.leaves[i]) != self._versions[i]:
+                raise FshardError(
+                    f"The shard of {self.name(self._keys[i])} was written in place after a lazy "
+                    "call began, so gathering it again would give other values. Update the "
+                    "parameters after backward."
+                )
+
+    def _fingerprints(self) -> Iterator[Fingerprint]:
+        yield progress(self.mesh)
+        yield "the grad mode of a lazy call", "on" if self.differentiable else "off"
+        tracked = set(self.tracked)
+        for (i, dtype), x, shape in zip(self._keys, self.leaves, self.shapes, strict=True):
+            at, gradient = x.layout, "a" if i in tracked else "no"
+            where = f"sharded as {dict(at.placements)} of {at.mesh}, from shard call {at.tree_id}"
+            form = f"{dtype} {tuple(shape)}, {where}, with {gradient} gradient"
+            yield f"{leaf(at.path)} in a lazy call", form
+
+    def _chosen_bucket_bytes(self) -> float:
+        if not isinstance(self._schedule.bucket_bytes, DefaultBytes):
+            return self._schedule.bucket_bytes
+        gathers = (CommOp("all_gather", x.layout.shards, (x.layout,), x.dtype) for x in self.leaves)
+        return default_bucket_bytes(zip(gathers, map(self._size, self._keys), strict=True))
+
+    def _size(self, key: Key) -> int:
+        return int(self.shapes[key[0]].numel() * getattr(torch, key[1]).itemsize)
+
+    def _order_of(self, uses: Iterable[Key]) -> Order:
+        return bucketed(uses, self._size, self._bucket_bytes)
+
+    def _cursor(self, direction: str, guess: Iterable[Key]) -> Cursor:
+        order = _orders.get((self._signature, self._bucket_bytes, direction))
+        return Cursor(order or self._order_of(guess), self._schedule.prefetch, self._neighbours)
+
+    def _record(self, direction: str, cursor: Cursor) -> None:
+        name = self._signature, self._bucket_bytes, direction
+        _orders.pop(name, None)
+        _orders[name] = self._order_of(cursor.uses)
+        if len(_orders) > MOST_ORDERS:
+            del _orders[next(iter(_orders))]
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """Around a forward and a backward pass. If lazy calls are made within, it ends only when every
+    rank's does, and an error on one rank is raised on all."""
+    calls: list[LazyCall] = []
+    token = _scope.set(calls)
+    try:
+        yield
+        _end_backward(calls)
+    except Exception as error:
+        for call in calls:
+            call.fail(error)
+        raise
+    finally:
+        _scope.reset(token)
+
+
+def _end_backward(calls: Sequence[LazyCall]) -> None:
+    for call in {call.mesh: call for call in calls}.values():
+        call._meet("the end of backward")
+    for call in calls:
+        call._leave_backward()
+
+
+def _neighbours(in_tree: Order, key: Key) -> Bucket:
+    """The leaves beside one in its tree. If it is wanted in another dtype, so are its like."""
+    place, dtype = key
+    last = next(bucket for bucket in in_tree.buckets if bucket[-1][0] >= place)
+    stored = dict(last)[place]
+    return tuple((i, dtype if theirs == stored else theirs) for i, theirs in last)
+
+
+def _version(x: Sharded) -> int:
+    return 0 if x.local_tensor.is_inference() else torch_compat.version(x.local_tensor)

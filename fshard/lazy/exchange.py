@@ -1,0 +1,180 @@
+"""The gathers and reductions of one lazy call. Every rank runs those that any rank asks for.
+
+Each is started in a round of `distributed.request`, so all ranks start them in one order. Waiting
+needs no other rank to do more, and so each rank waits when it likes.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fshard.core import CommOp, Layout
+from fshard.core.comm_op import Kind
+from fshard.distributed import host_memory, transport
+from fshard.distributed.transport import transfers
+from fshard.distributed.transport.base import Work
+from fshard.lazy.order import Key
+from fshard.utils import torch_compat
+
+T = TypeVar("T")
+
+
+class Exchange:
+    """Holds the gathered weights that this rank wants, and its gradients until they are reduced."""
+
+    def __init__(self, layouts: Sequence[Layout], shards: Sequence[Tensor]) -> None:
+        self._layouts, self._shards = layouts, shards
+        self._on_device = [layout.offloaded_to(None) for layout in layouts]
+        self._wanted: Collection[Key] = ()
+        self._fulls: dict[Key, Tensor] = {}
+        self._arriving: dict[Key, tuple[list[Key], Work]] = {}
+        self._reducing: list[Generator[bool, None, None]] = []
+        self.unreduced: dict[int, Tensor] = {}
+        self._totals: dict[int, Tensor] = {}
+
+    def has(self, key: Key) -> bool:
+        return key in self._fulls or key in self._arriving
+
+    def full(self, key: Key) -> Tensor:
+        if key not in self._fulls:
+            self._receive(*self._arriving[key])
+        return self._fulls[key]
+
+    def keep_only(self, wanted: Collection[Key]) -> None:
+        self._wanted = wanted
+        self._fulls = {key: x for key, x in self._fulls.items() if key in wanted}
+        for keys, work in {id(entry): entry for entry in self._arriving.values()}.values():
+            if not any(key in wanted for key in keys):
+                self._receive(keys, work)
+
+    def serve(self, requests: Iterable[Any]) -> None:
+        """Starts the union of `requests`, each being buckets to gather and leaves to reduce."""
+        gathered, reduced = set[Key](), set[int]()
+        with _unobserved():
+            for buckets, leaves in requests:
+                for bucket in buckets:
+                    self._gather(_unseen(((i, dtype) for i, dtype in bucket), gathered))
+                if leaves := _unseen(leaves, reduced):
+                    self._advance()
+                    begun = map(self._reduction, _grouped(leaves, self._reduced_alike))
+                    self._reducing += filter(_goes_on, begun)
+
+    def totals(self, leaves: Iterable[int]) -> list[Tensor]:
+        """Takes the reduced gradients of `leaves`. All ranks call it, just after they agree."""
+        with _unobserved():
+            while self._reducing:
+                self._advance()
+            transfers.settle()
+            return [self._totals.pop(i) if i in self._totals else self._zeros(i) for i in leaves]
+
+    def drain(self) -> None:
+        """Waits for all that is in flight, and starts nothing more."""
+        while self._arriving:
+            self._receive(*next(iter(self._arriving.values())))
+        with _unobserved():
+            while self._reducing:
+                self._reducing.pop().close()
+            transfers.settle()
+        self.unreduced, self._totals = {}, {}
+
+    def _gather(self, bucket: Sequence[Key]) -> None:
+        for keys in _grouped(bucket, lambda key: (self._layouts[key[0]].shards, key[1])):
+            places, dtype = [i for i, _ in keys], getattr(torch, keys[0][1])
+            layouts = tuple(self._on_device[i] for i in places)
+            shards = self._transferred("fetch", places, [self._shards[i] for i in places])
+            if layouts[0].placements:
+                comm = CommOp("all_gather", layouts[0].shards, layouts, dtype)
+                work = transport.start(comm, shards)
+            else:
+                work = Work.ready([x.to(dtype).contiguous() for x in shards])
+            if ours := [key for key in keys if key in self._wanted and not self.has(key)]:
+                self._arriving.update(dict.fromkeys(ours, (keys, work)))
+            else:
+                work.wait()
+
+    def _receive(self, keys: Sequence[Key], work: Work) -> None:
+        self._arriving = {k: entry for k, entry in self._arriving.items() if entry[1] is not work}
+        with _unobserved():
+            arrived = zip(keys, work.wait(), strict=True)
+        self._fulls.update((key, x) for key, x in arrived if key in self._wanted)
+
+    def _reduced_alike(self, i: int) -> object:
+        return self._layouts[i].shards, self._layouts[i].replicas, self._shards[i].dtype
+
+    def _advance(self) -> None:
+        self._reducing = list(filter(_goes_on, self._reducing))
+
+    def _reduction(self, places: Sequence[int]) -> Generator[bool, None, None]:
+        """Yields while each collective is in flight. A rank that has no gradient adds zeros."""
+        layouts = tuple(self._on_device[i] for i in places)
+        xs = [self.unreduced.pop(i) if i in self.unreduced else self._zero(i) for i in places]
+        stages: list[tuple[Kind, Any]] = []
+        if layouts[0].placements:
+            stages.append(("reduce_scatter", layouts[0].shards))
+        if layouts[0].replicas.size > 1:
+            stages.append(("all_reduce", layouts[0].replicas))
+        for kind, mesh in stages:
+            work = transport.start(CommOp(kind, mesh, layouts, xs[0].dtype, True), xs)
+            try:
+                yield True
+            finally:
+                xs = work.wait()
+        for i, x in zip(places, self._transferred("store", places, xs), strict=True):
+            self._totals[i] = self._sum(i, x) if i in self._totals else x
+
+    def _sum(self, i: int, x: Tensor) -> Tensor:
+        if self._layouts[i].offload is None:
+            return self._totals[i] + x
+        transfers.settle()
+        host_memory.release(self._totals[i].add_(x), x)
+        return self._totals[i]
+
+    def _zero(self, i: int) -> Tensor:
+        x, layout = self._shards[i], self._on_device[i]
+        return torch.zeros(layout.global_shape(x.shape), dtype=x.dtype, device=layout.device)
+
+    def _zeros(self, i: int) -> Tensor:
+        return host_memory.allocate(self._shards[i], self._layouts[i]).zero_()
+
+    def _transferred(self, kind: Kind, places: Sequence[int], xs: Sequence[Tensor]) -> list[Tensor]:
+        """`xs`, with those of offloaded leaves fetched or stored."""
+        results, layouts = list(xs), [self._layouts[i] for i in places]
+        if away := [j for j, layout in enumerate(layouts) if layout.offload is not None]:
+            comm = CommOp(kind, layouts[0].mesh, tuple(layouts[j] for j in away), xs[0].dtype)
+            for j, x in zip(away, transport.start(comm, [xs[j] for j in away]).wait(), strict=True):
+                results[j] = x
+        return results
+
+
+def _goes_on(reduction: Generator[bool, None, None]) -> bool:
+    """Takes a reduction to its next collective, if it has one."""
+    return next(reduction, False)
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """This runs in the midst of the user's code, whose modes and transforms must not reach it."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch_compat.no_autocast(),
+        torch_compat.no_transforms(),
+        torch_compat.no_dispatch_modes(),
+    ):
+        yield
+
+
+def _unseen(items: Iterable[T], seen: set[T]) -> list[T]:
+    fresh = [x for x in items if x not in seen]
+    seen.update(fresh)
+    return fresh
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+    groups: dict[object, list[T]] = {}
+    for x in items:
+        groups.setdefault(key(x), []).append(x)
+    return list(groups.values())
