@@ -130,6 +130,8 @@ class Jitted(Generic[P, R]):
         for found in self._plans.get(key, ()):
             if found.recording.accepts(sizes):
                 self._recent.move_to_end(found)
+                for check in found.recording.checks:
+                    check()
                 return found
         found = self._make(arguments, worlds)
         self._plans.setdefault(key, []).append(found)

@@ -30,6 +30,9 @@ class Recorder(Protocol):
     def wrote(self, x: Tensor) -> bool:
         """Whether an operator has changed `x` in place, even without declaring it."""
 
+    def before_each_call(self, check: Callable[[], None]) -> None:
+        """Has `check` run whenever the plan is about to be used again."""
+
     def recomputed(self) -> contextlib.AbstractContextManager[None]:
         """Marks the steps recorded within as ones to run again in backward."""
 

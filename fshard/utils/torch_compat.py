@@ -17,6 +17,7 @@ from torch import Tensor
 from fshard.utils.errors import FshardError
 
 OpOverload = torch._ops.OpOverload
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 NAMES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
@@ -153,6 +154,10 @@ def hide_from_dynamo(code: CodeType) -> None:
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
+def has_grad_hooks(x: Tensor) -> bool:
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
 def in_backward() -> bool:
     return bool(_self.graph_task_id() != -1)
 
@@ -226,6 +231,17 @@ def raw_expression(size: Any) -> Any:
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The dicts in which a module keeps its own parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
+
+
+def count_hooks(module: torch.nn.Module) -> int:
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
+
+
+@functools.cache
+def module_attributes() -> frozenset[str]:
+    """The attributes that every module has, for torch's own use."""
+    return frozenset(vars(torch.nn.Module()))
 
 
 def compiled_call_name() -> str:

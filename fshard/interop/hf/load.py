@@ -14,7 +14,8 @@ from fshard.distributed import agree, all_or_none
 from fshard.interop.hf import compat, hub
 from fshard.interop.hf.key_matching import inside, match_tensors
 from fshard.interop.hf.lora import COPIED, with_adapters
-from fshard.interop.nn.functional import Apply, Tensors, from_module
+from fshard.interop.nn.functional import Apply, from_module
+from fshard.interop.nn.run import Tensors
 from fshard.sharding import Sharded
 from fshard.sharding.shard import Rule, agreed_layouts
 from fshard.utils import FshardError, listing

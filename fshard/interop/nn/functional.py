@@ -1,21 +1,24 @@
 """`from_module`: an `nn.Module` as a pure function and its trees."""
 
+import contextlib
 import dataclasses
-import weakref
+import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fshard.core import recorder
+from fshard.interop.nn.original import Original
+from fshard.interop.nn.recompute import RecomputedForward, outermost
+from fshard.interop.nn.run import State, Tensors, run
 from fshard.interop.nn.template import ModuleTemplate
 from fshard.sharding import Sharded
-from fshard.transforms.remat import remat as rematerialize
-from fshard.utils import FshardError, listing, torch_compat
+from fshard.utils import FshardError, listing, warn
 
-Tensors = dict[str, Tensor]
+Method = str | Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,28 +26,63 @@ class Apply:
     """A module as a pure function of its weights, its buffers and its own arguments."""
 
     _template: ModuleTemplate
+    _original: Original
     _shapes: Mapping[str, torch.Size]
     _buffers: Mapping[str, None]
     _blocks: tuple[str, ...]
-    _method: str = "__call__"
+    _method: Method = "__call__"
+    _warned: set[str] = field(default_factory=set)
 
     def __call__(
-        self, weights: Tensors, buffers: Tensors, /, *args: Any, **kwargs: Any
-    ) -> tuple[Any, Tensors]:
+        self, weights: Tensors, buffers: State, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, State]:
         _check("weights", weights, self._shapes, "Pass params | frozen as the first argument.")
         _check("buffers", buffers, self._buffers, "Pass buffers | changed as the second argument.")
         _check_no_meta({**weights, **buffers})
+        self._original.check_no_hooks(weights)
+        self._original.warn_if_changed()
+        if (active := recorder.get()) is not None:
+            active.before_each_call(self._original.warn_if_changed)
+
+        def prepare(module: nn.Module) -> None:
+            for block in map(module.get_submodule, self._blocks):
+                vars(block)["forward"] = RecomputedForward(block)
 
         def call(module: nn.Module) -> Any:
-            for block in map(module.get_submodule, self._blocks):
-                vars(block)["forward"] = _RecomputedForward(block)
-            return getattr(module, self._method)(*args, **kwargs)
+            if isinstance(self._method, str):
+                return operator.attrgetter(self._method)(module)(*args, **kwargs)
+            return self._method(module, *args, **kwargs)
 
-        return _run(self._template, weights, buffers, call)
+        output, changed, lost, _ = run(self._template, weights, buffers, call, prepare)
+        self._original.state.update(changed)
+        if lost:
+            self._warn(
+                f"This call changed {listing(lost, 4)}, and `changed` cannot carry that, so the "
+                "next call starts without it. Only tensors and plain Python values are carried. "
+                "If it should last, make the change before from_module."
+            )
+        if isinstance(output, contextlib.AbstractContextManager):
+            self._warn(
+                "This call returned a context manager, which acts on a copy of the module that no "
+                "other call sees. Enter it within the call, with apply.method(lambda module: ...)."
+            )
+        return output, changed
 
-    def method(self, name: str) -> "Apply":
-        """The same for another of the module's methods, such as `generate`."""
+    def method(self, name: Method) -> "Apply":
+        """The same function, for something other than the module's `forward`.
+
+        Args:
+            name: A method's name, such as "generate" or "encoder.forward". Or a function
+                `fn(module, *args, **kwargs)`, which gets the module with the call's weights.
+        """
+        if not isinstance(name, str) and not callable(name):
+            raise FshardError(f"method takes a method's name or a function, not {name!r}.")
         return dataclasses.replace(self, _method=name)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
 
 
 def from_module(
@@ -62,7 +100,7 @@ def from_module(
     Returns:
         `apply, params, frozen, buffers`. Each tree is a dict by name, in which a tied weight has
         one name. `apply(params | frozen, buffers, *args, **kwargs)` returns the module's output and
-        the buffers that the call updated.
+        the state that the call changed. Pass `buffers | changed` to the next call.
 
     Example:
         >>> apply, weights, frozen, buffers = fshard.from_module(torch.nn.Linear(4, 2))
@@ -73,128 +111,22 @@ def from_module(
     weights, buffers = dict(module.named_parameters()), dict(module.named_buffers())
     if lazy := [name for name, x in (weights | buffers).items() if nn.parameter.is_lazy(x)]:
         raise FshardError(f"{listing(lazy)} have no shape yet. Call the module once first.")
-    blocks = _outermost(module, (remat,) if isinstance(remat, type) else tuple(remat))
+    blocks = outermost(module, (remat,) if isinstance(remat, type) else tuple(remat))
     shapes = {name: x.shape for name, x in weights.items()}
-    apply = Apply(ModuleTemplate(module, weights | buffers), shapes, dict.fromkeys(buffers), blocks)
+    template = ModuleTemplate(module, weights | buffers)
+    apply = Apply(template, Original(module), shapes, dict.fromkeys(buffers), blocks)
     params = {name: x.detach() for name, x in weights.items() if x.requires_grad}
     frozen = {name: x.detach() for name, x in weights.items() if not x.requires_grad}
     return apply, params, frozen, {name: x.detach() for name, x in buffers.items()}
 
 
-def _run(
-    template: ModuleTemplate, weights: Tensors, buffers: Tensors, call: Callable[[nn.Module], Any]
-) -> tuple[Any, Tensors]:
-    """`call` on a module built from copies of the buffers, and those that it changed."""
-    with torch.inference_mode(False), torch.set_grad_enabled(torch.is_grad_enabled()):
-        copies = {name: x.clone() for name, x in buffers.items()}
-    versions = {name: torch_compat.version(x) for name, x in copies.items()}
-    module = template.build(weights | copies)
-    _widen_norms(module)
-    output = call(module)
-    changed = {}
-    for name, copy in copies.items():
-        now = getattr(*_owner(module, name))
-        written = torch_compat.version(copy) != versions[name]
-        if now is not copy or written or _differs(copy, buffers[name]):
-            changed[name] = now
-    return output, changed
-
-
-def _differs(copy: Tensor, original: Tensor) -> bool:
-    """Catches the writes that batch norm does not declare."""
-    a, b = torch_compat.layers(copy)[-1], torch_compat.layers(original)[-1]
-    if (active := recorder.get()) is not None:
-        return active.wrote(a)
-    if a.is_meta or not a.is_floating_point():
-        return False
-    with torch_compat.no_transforms():
-        return not torch.allclose(a, b, 0, 0, equal_nan=True)
-
-
-def _widen_norms(module: nn.Module) -> None:
-    """Batch norm takes narrow inputs, but needs its weights in the dtype of its statistics."""
-    for part in module.modules():
-        weights, buffers, _ = torch_compat.module_tables(part)
-        if (mean := buffers.get("running_mean")) is not None:
-            for name in weights.keys() & {"weight", "bias"}:
-                if weights[name] is not None:
-                    weights[name] = weights[name].to(mean.dtype)
-
-
-class _RecomputedForward:
-    """Stands in for a block's `forward`. Recomputation rebuilds the block as it was at the call."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self._block = weakref.ref(block)
-        self._own = vars(block).get("forward")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        block = self._block()
-        assert block is not None
-        del vars(block)["forward"]
-        if self._own is not None:
-            vars(block)["forward"] = self._own
-        try:
-            return self._recomputed(block, args, kwargs)
-        finally:
-            vars(block)["forward"] = self
-
-    def _recomputed(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
-        if recorder.get() is not None or not torch.is_grad_enabled():
-            return rematerialize(block.forward)(*args, **kwargs)
-        weights, buffers = dict(block.named_parameters()), dict(block.named_buffers())
-        template, first = ModuleTemplate(block, weights | buffers), [block]
-
-        def forward(weights: Tensors, buffers: Tensors, *args: Any, **kwargs: Any) -> Any:
-            def call(twin: nn.Module) -> Any:
-                output = twin.forward(*args, **kwargs)
-                if first:
-                    _adopt_attributes(first.pop(), twin)
-                return output
-
-            return _run(template, weights, buffers, call)
-
-        forward.__name__ = type(block).__name__
-        output, changed = rematerialize(forward)(weights, buffers, *args, **kwargs)
-        for name, value in changed.items():
-            setattr(*_owner(block, name), value)
-        return output
-
-
-def _adopt_attributes(block: nn.Module, twin: nn.Module) -> None:
-    """Gives `block` the plain attributes that its twin's forward has set."""
-    for ours, theirs in zip(block.modules(), twin.modules(), strict=True):
-        tables = set(map(id, torch_compat.module_tables(theirs)))
-        vars(ours).update((name, x) for name, x in vars(theirs).items() if id(x) not in tables)
-
-
-def _owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
-    owner, _, own_name = name.rpartition(".")
-    return module.get_submodule(owner), own_name
-
-
-def _outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> tuple[str, ...]:
-    for cls in classes:
-        if not isinstance(cls, type) or not any(isinstance(m, cls) for m in module.modules()):
-            present = listing(sorted({type(m).__name__ for m in module.modules()}), 20)
-            raise FshardError(
-                f"remat lists {cls!r}, which is not the class of any submodule. "
-                f"List some of these classes: {present}."
-            )
-    names: list[str] = []
-    for name, part in module.named_modules():
-        inside = names and (not names[-1] or name.startswith(f"{names[-1]}."))
-        if isinstance(part, classes) and not inside:
-            names.append(name)
-    return tuple(names)
-
-
-def _check_no_meta(tensors: Tensors) -> None:
+def _check_no_meta(given: State) -> None:
     """Some kernels take a meta tensor beside real ones, and return uninitialised memory."""
-    blank = [name for name, x in tensors.items() if x.is_meta]
-    if 0 < len(blank) < len(tensors):
+    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+    empty = [name for name, x in tensors.items() if x.is_meta]
+    if 0 < len(empty) < len(tensors):
         raise FshardError(
-            f'apply got "{blank[0]}" on the meta device, with no values. Build the module with '
+            f'apply got "{empty[0]}" on the meta device, with no values. Build the module with '
             "fshard.meta_module, which keeps its buffers, and give every weight values."
         )
 
@@ -204,12 +136,12 @@ def _check(what: str, given: Any, expected: Mapping[str, Any], remedy: str) -> N
         raise FshardError(f"apply got a {type(given).__name__} for its {what}. {remedy}")
     if missing := [name for name in expected if name not in given]:
         raise FshardError(f"apply's {what} lack {listing(missing)}. {remedy}")
-    if extra := [name for name in given if name not in expected]:
+    if what == "weights" and (extra := [name for name in given if name not in expected]):
         raise FshardError(f"The module has no {what} called {listing(extra)}. {remedy}")
     for name, x in given.items():
         if isinstance(x, Sharded):
             raise FshardError(f'apply got "{name}" as a Sharded. Call it inside fshard.fsdp.')
-        if expected[name] is not None and x.shape != expected[name]:
+        if expected.get(name) is not None and x.shape != expected[name]:
             raise FshardError(
                 f'apply got "{name}" with shape {tuple(x.shape)}. '
                 f"Pass the full tensor, of shape {tuple(expected[name])}."

@@ -31,15 +31,15 @@ class ModuleTemplate:
     """
 
     def __init__(self, module: nn.Module, slots: Mapping[str, Tensor]) -> None:
-        self._slots = {name: id(x) for name, x in slots.items()}
+        self.slots = {name: id(x) for name, x in slots.items()}
         modules = list(module.modules())
-        self._own = {*self._slots.values(), *map(id, modules)}
+        self._own = {*self.slots.values(), *map(id, modules)}
         self._visiting: set[int] = set()
         self._root = id(module)
         self._modules = [(id(m), type(m), *self._state(m)) for m in modules]
 
     def build(self, tensors: Mapping[str, Tensor]) -> nn.Module:
-        memo: Memo = {key: tensors[name] for name, key in self._slots.items()}
+        memo: Memo = {key: tensors[name] for name, key in self.slots.items()}
         memo.update((key, object.__new__(cls)) for key, cls, *_ in self._modules)
         for key, _, fixed, flat, recipes in self._modules:
             state = memo[key].__dict__

@@ -38,6 +38,7 @@ class Recording:
     """Whether it holds for these symbolic sizes, and the modes of the modules that it calls."""
     differentiable: bool
     """Whether a result needs a gradient, through a tensor that the function closes over."""
+    checks: tuple[Callable[[], None], ...]
 
 
 def record(f: Callable[..., Any], arguments: Arguments, worlds: dict[World, None]) -> Recording:
@@ -59,6 +60,7 @@ def record(f: Callable[..., Any], arguments: Arguments, worlds: dict[World, None
         results,
         lambda values: fits(values) and same_modes(),
         grad_mode and any(isinstance(x, Tensor) and x.requires_grad for x in outputs),
+        tuple(graph.checks),
     )
 
 

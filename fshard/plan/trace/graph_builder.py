@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class GraphBuilder:
         self.numbers: dict[Any, Value] = {}
         self.masks: dict[object, Any] = {}
         """What is known of each attention mask."""
+        self.checks: dict[Callable[[], None], None] = {}
         self._assumed: set[Any] = set()
         self.remat_scope = self.phase = 0
         self.paused = False

@@ -112,6 +112,9 @@ class Tracer:
         self._graph.emit(target, reads, outs, None, writes=tuple(writes), impure=impure)
         return fakes
 
+    def before_each_call(self, check: Callable[[], None]) -> None:
+        self._graph.checks[check] = None
+
     def wrote(self, x: Tensor) -> bool:
         return torch_compat.storage_id(x) in self._written
 

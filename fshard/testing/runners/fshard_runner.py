@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fshard import optim
 from fshard.core import Mesh
-from fshard.interop.nn.functional import Apply, Tensors, from_module
+from fshard.interop.nn.functional import Apply, from_module
+from fshard.interop.nn.run import Tensors
 from fshard.plan.schedule import Schedule
 from fshard.sharding import Tree
 from fshard.sharding.gather import from_local, gather

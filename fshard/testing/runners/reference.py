@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fshard.core import Mesh
-from fshard.interop.nn.functional import Tensors
+from fshard.interop.nn.run import Tensors
 from fshard.sharding import Tree, pytree
 from fshard.testing.batches import Observation, StepData, moved, rows, scalar
 from fshard.testing.models import Loss, Objective, evaluating

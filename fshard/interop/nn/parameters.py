@@ -1,0 +1,76 @@
+"""Lets the tensors that `apply` is given stand in for a module's `Parameter`s."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from fshard.utils import torch_compat
+
+
+def widen_norms(module: nn.Module) -> None:
+    """Batch norm takes narrow inputs, but needs its weights in the dtype of its statistics."""
+    for part in module.modules():
+        weights, buffers, _ = torch_compat.module_tables(part)
+        if (mean := buffers.get("running_mean")) is not None:
+            for name in weights.keys() & {"weight", "bias"}:
+                if weights[name] is not None:
+                    weights[name] = weights[name].to(mean.dtype)
+
+
+@contextlib.contextmanager
+def as_parameters(module: nn.Module, weights: Collection[Tensor]) -> Iterator[None]:
+    """Within, two methods that libraries call on parameters in the midst of a step work on these.
+
+    peft freezes an adapter while it is off, by `requires_grad_`, which torch allows only on leaves.
+    `parametrize`, which peft uses for experts, calls `x.set_(x)`, which would count as a write.
+    """
+    overrides = _Overrides(module)
+    try:
+        for weight in weights:
+            overrides.add(weight, weight)
+        yield
+    finally:
+        overrides.remove_all()
+
+
+class _Overrides:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._added: list[tuple[Tensor, dict[str, Any]]] = []
+
+    def add(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x` is `weight`, or its frozen twin."""
+        self._added.append((x, vars(x).copy()))
+        vars(x)["requires_grad_"] = functools.partial(self._requires_grad_, weight)
+        vars(x)["set_"] = functools.partial(_set_, x)
+        return x
+
+    def remove_all(self) -> None:
+        while self._added:
+            x, before = self._added.pop()
+            del vars(x)["requires_grad_"], vars(x)["set_"]
+            vars(x).update((k, before[k]) for k in ("requires_grad_", "set_") if k in before)
+
+    @functools.cached_property
+    def _places(self) -> dict[int, list[tuple[dict[str, Any], str]]]:
+        found: dict[int, list[tuple[dict[str, Any], str]]] = {}
+        for table in (torch_compat.module_tables(part)[0] for part in self._module.modules()):
+            for name, x in table.items():
+                found.setdefault(id(x), []).append((table, name))
+        return found
+
+    def _requires_grad_(self, weight: Tensor, requires_grad: bool = True) -> Tensor:
+        if not weight.requires_grad:
+            return weight
+        now = weight if requires_grad else self.add(weight.detach(), weight)
+        for table, name in self._places.get(id(weight), ()):
+            if name in table:
+                table[name] = now
+        return now
+
+
+def _set_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x if len(args) == 1 and args[0] is x else Tensor.set_(x, *args, **kwargs)

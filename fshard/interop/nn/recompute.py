@@ -1,0 +1,75 @@
+"""`remat` for the blocks of a module."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from fshard.core import recorder
+from fshard.interop.nn import state
+from fshard.interop.nn.run import State, Tensors, run
+from fshard.interop.nn.template import ModuleTemplate
+from fshard.transforms.remat import remat
+from fshard.utils import FshardError, listing
+
+
+class RecomputedForward:
+    """Stands in for a block's `forward`. Recomputation rebuilds the block as it was at the call."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = weakref.ref(block)
+        self._own = vars(block).get("forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block = self._block()
+        assert block is not None
+        del vars(block)["forward"]
+        if self._own is not None:
+            vars(block)["forward"] = self._own
+        try:
+            return _recomputed(block, args, kwargs)
+        finally:
+            vars(block)["forward"] = self
+
+
+def _recomputed(block: nn.Module, args: Any, kwargs: Any) -> Any:
+    if recorder.get() is not None or not torch.is_grad_enabled():
+        return remat(block.forward)(*args, **kwargs)
+    weights, buffers = dict(block.named_parameters()), dict(block.named_buffers())
+    template, first = ModuleTemplate(block, weights | buffers), [block]
+
+    def forward(weights: Tensors, buffers: State, *args: Any, **kwargs: Any) -> Any:
+        outcome = run(template, weights, buffers, lambda twin: twin.forward(*args, **kwargs))
+        if first:
+            _adopt(first.pop(), outcome.changes)
+        return outcome.output, {k: x for k, x in outcome.changed.items() if k in buffers}
+
+    forward.__name__ = type(block).__name__
+    output, changed = remat(forward)(weights, buffers, *args, **kwargs)
+    for name, value in changed.items():
+        state.restore(block, name, value)
+    return output
+
+
+def _adopt(block: nn.Module, changes: list[state.Change]) -> None:
+    """Gives `block` what its twin's forward has assigned."""
+    for change in changes:
+        if change.kind in (state.BUFFER, state.ATTRIBUTE):
+            state.restore(block, change.path + change.kind, change.value)
+
+
+def outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> tuple[str, ...]:
+    for cls in classes:
+        if not isinstance(cls, type) or not any(isinstance(m, cls) for m in module.modules()):
+            present = listing(sorted({type(m).__name__ for m in module.modules()}), 20)
+            raise FshardError(
+                f"remat lists {cls!r}, which is not the class of any submodule. "
+                f"List some of these classes: {present}."
+            )
+    names: list[str] = []
+    for name, part in module.named_modules():
+        inside = names and (not names[-1] or name.startswith(f"{names[-1]}."))
+        if isinstance(part, classes) and not inside:
+            names.append(name)
+    return tuple(names)
