@@ -20,6 +20,7 @@ from fshard.sharding.shard import shard
 from fshard.sharding.sharded import Sharded
 from fshard.transforms.accumulate import accumulate
 from fshard.transforms.cast import cast
+from fshard.transforms.debug import debug
 from fshard.transforms.fsdp import fsdp
 from fshard.transforms.grad import grad, value_and_grad
 from fshard.transforms.jit import jit
@@ -41,6 +42,7 @@ __all__ = [
     "all_gather",
     "all_to_all",
     "cast",
+    "debug",
     "export",
     "export_pretrained",
     "from_dtensor",

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ from fshard.utils import FshardError, dispatch, torch_compat
 from fshard.utils.rng_state import generator_states, set_generators
 
 _DEVICES = ("cpu", "cuda")
+_replaying = ContextVar("fshard.replaying", default=False)
+
+
+def is_replaying() -> bool:
+    return _replaying.get()
 
 
 class Replay:
@@ -70,6 +76,7 @@ class Replay:
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             stack.enter_context(set_context_var(gather_mode, self._gather_mode))
+            stack.enter_context(set_context_var(_replaying, True))
             stack.enter_context(_logging_writes(undo))
             yield
 

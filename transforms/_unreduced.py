@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fshard.core import Layout
 from fshard.sharding import Sharded, is_transformed
+from fshard.sharding.autograd import dense
 from fshard.sharding.gather import Gathered, Gathering, GatherMode, gather_at_once
 
 
@@ -57,7 +58,7 @@ class _Divert(torch.autograd.Function):
 
 def mask_nonfinite(x: Tensor, alive: Tensor | None) -> Tensor:
     """Unless `alive`, zero in place of what is not finite: a mean over no tokens is 0 / 0."""
-    return x if alive is None else torch.where(alive, x, x.nan_to_num(0, 0, 0))
+    return x if alive is None else torch.where(alive, dense(x), dense(x).nan_to_num(0, 0, 0))
 
 
 class _MaskGrad(torch.autograd.Function):

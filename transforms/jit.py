@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import gc
+import inspect
 import itertools
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ from fshard.plan.trace.mutation_checks import check_no_aliasing, check_writes
 from fshard.sharding import is_traced
 from fshard.sharding.sharded import mark_donated
 from fshard.transforms._common import is_differentiating, positions
-from fshard.utils import FshardError, leaf
+from fshard.utils import FshardError, leaf, warn
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -80,6 +80,16 @@ class Jitted(Generic[P, R]):
         self._recent: OrderedDict[_Planned, _Key] = OrderedDict()
         self._warned = False
 
+    def __get__(self, instance: object, _: object = None) -> Any:
+        """On a method, binds `self`. Any other function in a class stays as if it were static."""
+        is_method = inspect.isfunction(self._f) and "self" in inspect.signature(self._f).parameters
+        if instance is None or not is_method:
+            return self
+        unbound: Any = self
+        bound: Any = functools.partial(unbound, instance)
+        bound.plan = functools.partial(unbound.plan, instance)
+        return bound
+
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan for these arguments. Nothing runs, and no other rank takes part."""
         arguments = Arguments(args, kwargs)
@@ -88,6 +98,9 @@ class Jitted(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         arguments = Arguments(args, kwargs)
         if recorder.get() is not None or is_differentiating() or is_traced(arguments.tensors):
+            return self._f(*args, **kwargs)
+        if torch.is_anomaly_enabled():
+            warn("Anomaly detection cannot see into a plan, so jit runs the function as it is.")
             return self._f(*args, **kwargs)
         worlds = arguments.worlds()
         try:
@@ -171,7 +184,7 @@ class Jitted(Generic[P, R]):
             name = f"{leaf(arguments.paths[forms.index(max(forms))])} of the arguments"
             advice = "List a size that varies in `dynamic`; pass a number that varies as a tensor."
         title = getattr(self._f, "__name__", "a function")
-        warnings.warn(f"jit keeps recording {title}: {name} keeps changing. {advice}", stacklevel=5)
+        warn(f"jit keeps recording {title}: {name} keeps changing. {advice}")
 
 
 _REMEDY = f"{REMEDY} Under jit that takes the same function, Python arguments and Schedule."

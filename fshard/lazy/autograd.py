@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fshard.lazy.call import LazyCall
 from fshard.lazy.weight import LazyWeight, gathered
+from fshard.sharding.autograd import dense
 from fshard.sharding.gather import Gathered
 from fshard.utils import FshardError, dtype_name, torch_compat
 
@@ -72,7 +73,7 @@ class _Weight(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[None, None, None]:
         if cotangent is not None:
-            ctx.call.add_gradient(ctx.place, gathered(cotangent.detach()).to_dense())
+            ctx.call.add_gradient(ctx.place, dense(gathered(cotangent.detach())))
         return None, None, None
 
 

@@ -57,6 +57,11 @@ def link(x: Tensor, tokens: Sequence[Tensor]) -> Tensor:
     return linked
 
 
+def dense(x: Tensor) -> Tensor:
+    """An embedding's gradient may be sparse."""
+    return x if x.layout == torch.strided else x.to_dense()
+
+
 def is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
@@ -114,7 +119,7 @@ class _Linear(torch.autograd.Function):
         anchored = torch.is_grad_enabled() and recorder.get() is None
         anchor = ctx.saved_tensors[0] if anchored else None
         adjoint = _Call(ctx.call.op.adjoint(), ctx.call.layouts)
-        return None, None, *_Linear.apply(adjoint, anchor, *cotangents)[1:]
+        return None, None, *_Linear.apply(adjoint, anchor, *map(dense, cotangents))[1:]
 
     @staticmethod
     def jvp(ctx: Any, _: None, anchor: Tensor | None, *tangents: Tensor) -> Any:

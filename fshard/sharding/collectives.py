@@ -1,6 +1,7 @@
 """Differentiable collectives on plain tensors. Every rank of the job must call them."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -147,6 +148,9 @@ def _operand(name: str, x: object, mesh: Mesh) -> Tensor:
     if isinstance(x, bool | int | float):
         dtype = torch.float64 if isinstance(x, float) else None
         return torch.tensor(x, dtype=dtype, device=mesh.device)
+    if isinstance(x, torch.SymInt | torch.SymFloat):  # A dynamic size.
+        dtype = torch.int64 if isinstance(x, torch.SymInt) else torch.float64
+        return torch.full((), cast(float, x), dtype=dtype, device=mesh.device)
     if not isinstance(x, Tensor):
         raise FshardError(
             f"{name} takes a plain tensor, not a {type(x).__name__}. Pass the `.local` of a "

@@ -1,10 +1,10 @@
 """Helpers that know nothing of ranks."""
 
 from fshard.utils.errors import (
+    USE_LAZY,
     FshardError,
     FshardWarning,
     PeerError,
-    UnrecordableError,
     dtype_name,
     leaf,
     listing,

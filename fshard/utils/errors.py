@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
+USE_LAZY = "Or run without jit: fshard.fsdp(f, lazy=True) takes any function, in bounded memory."
+
 
 class FshardError(Exception):
     """Base of every error that fshard raises."""
@@ -11,10 +13,6 @@ class FshardError(Exception):
 
 class FshardWarning(UserWarning):
     """A program runs, but perhaps not as it was meant to."""
-
-
-class UnrecordableError(FshardError):
-    """`jit` cannot record a function that may well run without it."""
 
 
 class PeerError(FshardError):

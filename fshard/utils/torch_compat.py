@@ -23,6 +23,8 @@ NAMES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "CheckpointNode": "torch.utils.checkpoint:CheckpointFunction._backward_cls",
     "AccumulateGrad": "torch._C:_functions.AccumulateGrad",
+    "CondOp": "torch._higher_order_ops.cond:CondOp",
+    "FlexAttentionOp": "torch._higher_order_ops.flex_attention:FlexAttentionHOP",
     "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "DataDependentGuard": "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode",
     "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
@@ -61,6 +63,7 @@ NAMES = {
     "no_autocast": "torch._C:_DisableAutocast",
     "no_dispatch_modes": "torch._C:_DisableTorchDispatch",
     "no_torch_function": "torch._C:_disabled_torch_function_impl",
+    "no_torch_function_modes": "torch._C:DisableTorchFunction",
     "no_transforms": "torch._C:_DisableFuncTorch",
     "profiler_enabled": "torch._C._autograd:_profiler_enabled",
     "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
@@ -70,6 +73,8 @@ NAMES = {
     "GetAttrKey": "torch.utils._pytree:GetAttrKey",
     "shapes_log": "torch.fx.experimental.symbolic_shapes:log",
     "statically_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "tensor_check_function": "torch:_check_tensor_all_with",
+    "unfused_flex_attention": "torch._higher_order_ops.flex_attention:math_attention",
     "unflatten_tensors": "torch._C._nn:unflatten_dense_tensors",
     "transforms_active": "torch._C:_are_functorch_transforms_active",
     "wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
@@ -209,6 +214,21 @@ def backward_on_this_thread() -> tuple[Any, str, Callable[..., Any]]:
     return torch.autograd, "_engine_run_backward", single_threaded
 
 
+def tensor_check() -> tuple[Any, str]:
+    """Where to patch the function through which torch checks a tensor of conditions."""
+    return torch, _self.tensor_check_function.__name__
+
+
+def open_block_mask(mask: Any) -> tuple[list[Any], Any]:
+    """The tensors of a `BlockMask`, with those that its function closes over, and all the rest."""
+    tensors, context = mask._flatten()
+    return list(tensors), (type(mask), context)
+
+
+def close_block_mask(tensors: Any, rest: Any) -> Any:
+    return rest[0]._unflatten(tuple(tensors), rest[1])
+
+
 def kernel(op: Any) -> Any:
     """The callable under an operator overload, without its Python wrapper."""
     return getattr(op, "_op", op)
@@ -233,9 +253,9 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers, module._modules
 
 
-def count_hooks(module: torch.nn.Module) -> int:
-    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
+def module_hooks(module: torch.nn.Module) -> list[Any]:
+    forward = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return [*forward, *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
 
 
 @functools.cache

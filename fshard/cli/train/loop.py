@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import math
 import os
@@ -91,7 +92,7 @@ def _prepare(mesh: Mesh, settings: Settings) -> tuple[_Run, State, int]:
     model, params, frozen = (pretrained if settings.model else built_in)(settings, mesh)
     with all_or_none(mesh, "tokenizing"):
         corpus = dataloader.cut(model.encode(documents), settings.length)
-    trainer = Trainer(model, settings, mesh)
+    trainer = Trainer(model, settings, mesh, functools.partial(display.warn, "no plan"))
     state, done = trainer.start(params, frozen), 0
     del params, frozen
     if settings.out and found:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from fshard import Mesh, optim
 from fshard.cli.llama import cross_entropy
 from fshard.cli.train.config import Settings
 from fshard.cli.train.model import LanguageModel
+from fshard.distributed.consistency import on_any_rank
 from fshard.optim.base import Optimizer
 from fshard.sharding import Tree
+from fshard.utils import USE_LAZY
 
 _NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -49,8 +51,15 @@ class Trainer:
     second copy of the state.
     """
 
-    def __init__(self, model: LanguageModel, settings: Settings, mesh: Mesh) -> None:
-        self._settings, self._mesh = settings, mesh
+    def __init__(
+        self,
+        model: LanguageModel,
+        settings: Settings,
+        mesh: Mesh,
+        say: Callable[[str], None] = print,
+    ) -> None:
+        self._settings, self._mesh, self._say = settings, mesh, say
+        self._recordable: dict[object, bool] = {}
         self._scaled = settings.precision == "fp16"
         self._max_norm = settings.clip or math.inf
         self._optimizer = _adamw(settings)
@@ -74,7 +83,7 @@ class Trainer:
         """Spends `state`. Its parameters stay as they were unless the outcome is finite."""
         params, moments, frozen = state
         scale = moments["scale"] if self._scaled else torch.ones(())
-        loss, grads, norm = self.gradient(params, self._own(rows), frozen, scale)
+        loss, grads, norm = self._call(self.gradient, params, self._own(rows), frozen, scale)
         outcome = Outcome(float(loss), float(norm), float(scale))
         if outcome.finite or outcome.overflowed:  # Then loss_scaled only lowers its scale.
             params, moments = self.update(params, grads, moments)
@@ -88,7 +97,9 @@ class Trainer:
         # Every rank must make the same calls, so the last piece is filled with repeats.
         filled = rows[torch.arange(math.ceil(len(rows) / piece) * piece) % len(rows)]
         params, _, frozen = state
-        losses = [self._losses(params, frozen, self._own(x)) for x in filled.split(piece)]
+        losses = [
+            self._call(self._losses, params, frozen, self._own(x)) for x in filled.split(piece)
+        ]
         return float(torch.cat(losses)[: len(rows)].mean())
 
     @torch.no_grad()
@@ -101,11 +112,26 @@ class Trainer:
             # The model is causal, so padding on the right changes nothing, and one plan serves.
             seen = tokens[-length:]
             window, last = tensor([seen + [0] * (length - len(seen))]), tensor([len(seen) - 1])
-            logits = self._next(state.params, state.frozen, window, last).cpu().nan_to_num()
+            logits = self._call(self._next, state.params, state.frozen, window, last)
+            logits = logits.cpu().nan_to_num()
             best, which = logits.topk(min(40, len(logits)))
             drawn = torch.multinomial(((best - best[0]) / 0.7).exp(), 1, generator=generator)
             tokens.append(int(which[drawn]))
         return tokens[len(prompt) :]
+
+    def _call(self, jitted: Any, *args: Any) -> Any:
+        """Without `jit`, and so with lazy gathering, if any rank cannot record the model."""
+        if jitted not in self._recordable:
+            cause = ""
+            try:
+                jitted.plan(*args)
+            except Exception as error:  # If the fault is not jit's, it comes up again below.
+                cause = f" The cause: {str(error).removesuffix(USE_LAZY).strip()}"
+            recordable = not on_any_rank(self._mesh, "whether jit refuses", bool(cause))
+            if not recordable and all(self._recordable.values()):
+                self._say(f"jit cannot record this model, so it runs with lazy gathering.{cause}")
+            self._recordable[jitted] = recordable
+        return (jitted if self._recordable[jitted] else jitted.__wrapped__)(*args)
 
     def _own(self, rows: Tensor) -> Tensor:
         return rows.tensor_split(self._mesh.size)[self._mesh.rank].to(self._mesh.device, copy=True)
@@ -143,7 +169,7 @@ class Trainer:
 def _transformed(logits: Callable[..., Tensor], settings: Settings) -> Callable[..., Tensor]:
     if settings.precision in _NARROW:
         logits = fshard.cast(logits, _NARROW[settings.precision], argnums=(0, 1))
-    logits = fshard.fsdp(logits)
+    logits = fshard.fsdp(logits, lazy=True)
     return logits if settings.offload == "none" else fshard.offload(logits)
 
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from fshard.checkpoint import Fill, Stored, copier
 from fshard.interop.hf import compat, hub
 from fshard.interop.hf.conversion import Source, sources
 from fshard.interop.nn.meta_init import is_unset, seeded, unset
-from fshard.utils import FshardError, listing
+from fshard.utils import FshardError, listing, warn
 
 _STALE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 """Tables that older releases of transformers saved, and that models now compute."""
@@ -67,7 +66,7 @@ def _report(model: Any, missing: list[str], misshapen: list[str], unused: list[s
             'saved from, or name new submodules, as in fresh=["classifier"].'
         )
     if unused:
-        warnings.warn(f"{files} hold {listing(unused)}, which {cls} does not use.", stacklevel=4)
+        warn(f"{files} hold {listing(unused)}, which {cls} does not use.")
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -78,7 +78,9 @@ def _settings(part: nn.Module, names: list[str]) -> list[Any]:
     state = vars(part)
     values = [x if isinstance(x, SCALARS) else _frozen(x) for x in map(state.get, names)]
     children = sum(map(id, torch_compat.module_tables(part)[2].values()))
-    return [*values, children, torch_compat.count_hooks(part)]
+    # transformers adds its own when the module is first called, and so does each copy.
+    owners = (getattr(hook, "__module__", None) or "" for hook in torch_compat.module_hooks(part))
+    return [*values, children, sum(not name.startswith("transformers.") for name in owners)]
 
 
 def _frozen(x: Any) -> str:

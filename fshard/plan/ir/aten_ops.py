@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fshard.plan.ir.graph import Op
-from fshard.utils import FshardError, torch_compat, user_frame
+from fshard.utils import USE_LAZY, FshardError, torch_compat, user_frame
 
 aten = torch.ops.aten
 
@@ -39,7 +39,7 @@ def view_for(op: Any) -> Any:
 def base_of(op: Any, operands: Sequence[Any], results: Sequence[Any]) -> int | None:
     """Which of `operands` the results of `op` are views of, if any."""
     if op.is_view or op.__name__.startswith(_UNDECLARED_VIEWS):
-        return 0
+        return 0 if operands else None  # A Python number can stand in for the tensor.
     made = {torch_compat.storage_id(x) for x in results if isinstance(x, Tensor)}
     tensors = ((i, x) for i, x in enumerate(operands) if isinstance(x, Tensor))
     return next((i for i, x in tensors if torch_compat.storage_id(x) in made), None)
@@ -79,7 +79,7 @@ def check_traceable(op: Any, kwargs: Mapping[str, Any]) -> None:
         why = "a plan cannot follow `set_`. Use the other tensor, or copy from it."
     else:
         return
-    raise FshardError(f"{user_frame()}: {why}")
+    raise FshardError(f"{user_frame()}: {why} {USE_LAZY}")
 
 
 def check_plain_dense(x: Tensor, subject: str) -> None:
@@ -87,5 +87,5 @@ def check_plain_dense(x: Tensor, subject: str) -> None:
     if not plain or x.layout != torch.strided or x.is_nested or x.is_quantized:
         raise FshardError(
             f"{subject} is a {type(x).__name__} with layout {x.layout}, and jit records only "
-            "plain dense tensors. Convert it, or run the function without jit."
+            f"plain dense tensors. Convert it. {USE_LAZY}"
         )

@@ -85,6 +85,8 @@ class Op(NamedTuple):
     remat_scope: int = 0
     """Which call of `remat` it belongs to, if any."""
     line: str = ""
+    ranges: tuple[str, ...] = ()
+    """The `record_function` ranges that it was recorded in, outermost first."""
 
     @property
     def backward(self) -> bool:
@@ -125,7 +127,8 @@ class Op(NamedTuple):
 
     def sibling(self, target: "Target", reads: Iterable[Value], outs: Iterable[Value] = ()) -> "Op":
         """Another operation, attributed to the same pass and line."""
-        return Op(target, tuple(reads), tuple(outs), phase=self.phase, line=self.line)
+        reads, outs = tuple(reads), tuple(outs)
+        return Op(target, reads, outs, phase=self.phase, line=self.line, ranges=self.ranges)
 
 
 @dataclass(frozen=True, eq=False)

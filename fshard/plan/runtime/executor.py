@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from fshard.core import CommOp, Fingerprint
 from fshard.distributed import agree, digest, transport
@@ -16,6 +17,7 @@ from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Start, Wait
+from fshard.plan.runtime import views
 from fshard.plan.runtime.codegen import Source
 from fshard.plan.runtime.inductor import compile_regions
 from fshard.utils import FshardError, PeerError, torch_compat
@@ -41,8 +43,15 @@ class Executable:
         """What ranks must agree on before they run it. Symbolic sizes are compared later."""
         self.digest = digest(self.fingerprints).hex()
         gated = branches.cases(program.ops).__contains__
-        lines = [source.line(self._lowered(op), branches.condition(op, gated)) for op in self._ops]
-        self._run = source.define(source.reporting(program.inputs, lines))
+        ops = map(views.tolerant(flow), map(self._lowered, self._ops))
+        guards = (branches.condition(op, gated) for op in self._ops)
+        lines = list(map(source.line, ops, guards))
+        self._run = self._profiled = source.define(source.reporting(program.inputs, lines))
+        self._ranges = _Ranges()
+        if any(op.ranges for op in self._ops):
+            enter, pairs = source.constant(self._ranges.move_to), zip(self._ops, lines, strict=True)
+            lines = [f"{enter}({op.ranges!r}); {line}" for op, line in pairs]
+            self._profiled = source.define(source.reporting(program.inputs, lines))
 
     def __call__(self, *inputs: Any, on_clobbered: Callable[[], None] = lambda: None) -> list[Any]:
         """The outputs. If it fails after writing to an input, `on_clobbered` is called."""
@@ -55,7 +64,11 @@ class Executable:
                 if not isinstance(error, FshardError):
                     error.add_note(f"jit recorded this operation at {self._ops[step].line}")
 
-        outputs: list[Any] = self._run(failed, *inputs)
+        run = self._profiled if torch_compat.profiler_enabled() else self._run
+        try:
+            outputs: list[Any] = run(failed, *inputs)
+        finally:
+            self._ranges.move_to(())
         return outputs
 
     def _lowered(self, op: Op) -> Op:
@@ -67,6 +80,18 @@ class Executable:
         if isinstance(op.target, Program):
             return op._replace(target=self._subgraphs[op.target])
         return op
+
+
+class _Ranges:
+    """The profiler's ranges that are open. One that the passes have split is entered again."""
+
+    def __init__(self) -> None:
+        self._open: list[record_function] = []
+
+    def move_to(self, names: tuple[str, ...]) -> None:
+        while tuple(x.name for x in self._open) != names[: len(self._open)]:
+            self._open.pop().__exit__(None, None, None)
+        self._open += [record_function(name).__enter__() for name in names[len(self._open) :]]
 
 
 def _fingerprints(op: Op) -> Iterator[Fingerprint]:

@@ -53,7 +53,9 @@ class Attention:
         **options: Any,
     ) -> Tensor:
         attend = functools.partial(self._real, dropout_p=dropout_p, is_causal=is_causal, **options)
-        if attn_mask is None or is_causal or not _may_drop(attn_mask, query, key, value):
+        if attn_mask is None or is_causal or self._graph.in_branch:
+            return attend(query, key, value, attn_mask)
+        if not _may_drop(attn_mask, query, key, value):
             return attend(query, key, value, attn_mask)
         square = _same(query.shape[2:3], key.shape[2:3])
         pattern = self._pattern(attn_mask, square)

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import linecache
-import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,16 +13,17 @@ from torch import Tensor, nn
 from fshard.core import TensorMeta, World, recorder
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import RETURN, Op, Program
-from fshard.plan.trace import gpu_kernels, symbolic_shapes
+from fshard.plan.trace import gpu_kernels, higher_order, stand_ins, symbolic_shapes
 from fshard.plan.trace.attention import Attention
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.inputs import Arguments
 from fshard.plan.trace.outputs import Results, outline
 from fshard.plan.trace.patches import patched
+from fshard.plan.trace.refusals import explaining, warn_of_unused_items
 from fshard.plan.trace.rng import recorded_generators
 from fshard.plan.trace.tracer import Tracer
 from fshard.sharding import Sharded
-from fshard.utils import FshardError, dispatch, is_user_file, reachable, torch_compat
+from fshard.utils import FshardError, dispatch, reachable, torch_compat
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,16 @@ def record(f: Callable[..., Any], arguments: Arguments, worlds: dict[World, None
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), recorded_generators(f):
         leaves, fakes, sizes = _fake_arguments(graph, arguments)
         inputs = [graph.value(x) for x in fakes]
+        graph.arguments = set(map(id, fakes))
         args, kwargs = arguments.structure.unflatten(leaves)
-        with _explaining(f), _recording(graph, worlds, symbolic=bool(sizes)):
+        with explaining(f), _recording(graph, worlds, symbolic=bool(sizes)):
             results, outputs = outline(f(*args, **kwargs))
             end = Op(RETURN, tuple(map(graph.value, outputs)), impure=True)
     _check_no_stored_grads(graph)
+    for x in fakes:
+        graph.value(x)  # Raises if its `.data` was assigned.
+    higher_order.check_joined([*graph.ops, end])
+    warn_of_unused_items([*graph.ops, end])
     end = end._replace(phase=graph.ops[-1].phase if graph.ops else 0)
     fits, same_modes = symbolic_shapes.guard(graph.env, sizes), _mode_guard(f)
     return Recording(
@@ -111,9 +115,11 @@ def _recording(graph: GraphBuilder, worlds: dict[World, None], *, symbolic: bool
             stack.callback(setattr, logger, "disabled", logger.disabled)
             logger.disabled = True
         stack.enter_context(torch_compat.compiling())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
         # A device's own thread would not see `recorder`, and would race the CPU's for the graph.
         stack.enter_context(patched([torch_compat.backward_on_this_thread()]))
-        stack.enter_context(patched([(Tensor, "tolist", _tolist)]))
+        stack.enter_context(patched([*stand_ins.patches(graph), *higher_order.patches(graph)]))
         if any(world.device.type == "meta" for world in worlds):
             stack.enter_context(patched(gpu_kernels.PATCHES))
         stack.enter_context(patched(Attention(graph, tracer.wrote).patches()))
@@ -122,50 +128,6 @@ def _recording(graph: GraphBuilder, worlds: dict[World, None], *, symbolic: bool
         stack.enter_context(graph.fake_mode)
         stack.enter_context(dispatch.intercept(tracer.handle))
         yield
-
-
-def _tolist(x: Tensor, real: Callable[[Tensor], Any] = Tensor.tolist) -> Any:
-    """`tolist` reads a closed-over tensor's memory directly, which would freeze its values."""
-    return real(x) if torch_compat.layers(x)[-1] is not x else x.detach().tolist()
-
-
-@contextlib.contextmanager
-def _explaining(f: Callable[..., Any]) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, TypeError) as error:
-        needs_data = torch_compat.DataDependentGuard | torch_compat.DataDependentOutput
-        needs_data |= torch_compat.DynamicOutputShape
-        if isinstance(error, needs_data) or any(word in str(error) for word in _NEEDS_DATA):
-            why = (
-                "needs a tensor's values in Python, to branch on or to convert, and jit records "
-                "without values. Use torch.where or a mask, pass the choice as a Python argument, "
-                "or run without jit, where remat(fsdp(block)) bounds memory."
-            )
-        elif "fake impl" in str(error) or isinstance(error, torch_compat.UnsupportedOperator):
-            why = (
-                "calls an operator whose result's shape is unknown without running it. Give it "
-                "one with torch.library.register_fake, or run without jit."
-            )
-        elif "on tensor with symbolic sizes" in str(error):
-            why = (
-                "calls an operator that torch cannot record with a dynamic size (dropout under "
-                "torch.func is one). Use fshard.grad, or leave this size out of `dynamic`."
-            )
-        else:
-            raise
-        raise FshardError(f"{_blame(error, f)} {why}") from error
-
-
-_NEEDS_DATA = (".numpy() is not supported", "data pointer of", "unhashable type: non-nested SymInt")
-
-
-def _blame(error: BaseException, f: Callable[..., Any]) -> str:
-    places = [(at.f_code.co_filename, line) for at, line in traceback.walk_tb(error.__traceback__)]
-    for filename, line in reversed(places):
-        if is_user_file(filename):
-            return f"{filename}:{line}: `{linecache.getline(filename, line).strip()}`"
-    return getattr(f, "__name__", "The function")
 
 
 def _check_no_stored_grads(graph: GraphBuilder) -> None:

@@ -13,7 +13,7 @@ from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Op, Ref, Target, Value
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.utils import FshardError, torch_compat, user_frame
+from fshard.utils import USE_LAZY, FshardError, torch_compat, user_frame
 
 
 class GraphBuilder:
@@ -33,7 +33,10 @@ class GraphBuilder:
         self.checks: dict[Callable[[], None], None] = {}
         self._assumed: set[Any] = set()
         self.remat_scope = self.phase = 0
-        self.paused = False
+        self.paused = self.in_branch = False
+        self.arguments: set[int] = set()
+        self.ranges: tuple[str, ...] = ()
+        """The names of the profiler's ranges that are open."""
 
     def new_fake(
         self, like: Any, stride: Sequence[int] | None = None, offload: OffloadTarget | None = None
@@ -69,11 +72,25 @@ class GraphBuilder:
                 "as one that an earlier call stored. Return tensors instead of storing them."
             )
         if self._storages[id(x)] != torch_compat.storage_id(x):
-            raise FshardError(
-                f"{user_frame()}: this uses a tensor whose `.data` was assigned, which a plan "
-                "cannot follow. Use the other tensor, or copy from it."
-            )
+            return self._reassigned(x)
         return found
+
+    def _reassigned(self, x: Tensor) -> Value:
+        """After `x.data = y`, `x` stands for what `y` does."""
+
+        def place(y: Any) -> object:
+            return str((y.shape, y.stride(), y.storage_offset(), y.dtype))
+
+        storage = torch_compat.storage_id(x)
+        sources = (y for y in reversed(self._alive) if self._storages[id(y)] == storage)
+        source = next((y for y in sources if place(y) == place(x)), None)
+        if source is None or id(x) in self.arguments:
+            raise FshardError(
+                f"{user_frame()}: the `.data` of an argument was assigned, which a plan cannot "
+                "follow. Return the other tensor, or copy from it."
+            )
+        self._values[id(x)], self._storages[id(x)] = self._values[id(source)], storage
+        return self._values[id(x)]
 
     def bind_sizes(self, x: Tensor) -> None:
         """Reads from `x`, when the plan runs, each symbol that first appears among its sizes."""
@@ -85,6 +102,7 @@ class GraphBuilder:
     def emit(self, target: Target, reads: Any, outs: Any, call: Call | None, **traits: Any) -> None:
         self.phase += torch_compat.in_backward() != self.phase % 2
         traits.update(phase=self.phase, remat_scope=self.remat_scope, line=user_frame())
+        traits["ranges"] = self.ranges
         self.ops.append(Op(target, tuple(reads), tuple(outs), call, **traits))
 
     def fake(self, x: Tensor) -> Tensor:
@@ -99,8 +117,6 @@ class GraphBuilder:
     def define(self, x: Any, offload: OffloadTarget | None = None) -> Value:
         if isinstance(x, SYMBOLIC):
             return self.numbers.setdefault(torch_compat.raw_expression(x), Value())
-        if x.layout != torch.strided:
-            aten_ops.check_plain_dense(x, f"{user_frame()}: the result")
         shape, stride = tuple(x.shape), x.stride()
         symbolic = not all(type(n) is int for n in (*shape, *stride))
         if symbolic:
@@ -126,7 +142,7 @@ class GraphBuilder:
             if expression.is_Symbol:
                 raise FshardError(
                     f"{user_frame()}: this uses a size or truth value that depends on data in a "
-                    "way that jit cannot follow. Keep it in a tensor, or run without jit."
+                    f"way that jit cannot follow. Keep it in a tensor. {USE_LAZY}"
                 )
             evaluate, free = symbolic_shapes.formula(expression)
             reads, out = [self._number(symbol) for symbol in free], Value()

@@ -14,7 +14,7 @@ from torch import Tensor
 from fshard.core import Mesh, World
 from fshard.sharding import pytree
 from fshard.sharding.sharded import Sharded, any_donated, check_not_donated, is_array
-from fshard.utils import FshardError, leaf
+from fshard.utils import FshardError, leaf, torch_compat
 
 Dynamic = Callable[[str, Tensor], Iterable[int] | int | None]
 
@@ -25,6 +25,22 @@ _BY_IDENTITY = (
 )
 
 
+class _Opened:
+    """Holds a `BlockMask` as a tree, which it is for `jit` alone. It unflattens to the mask."""
+
+    def __init__(self, mask: Any) -> None:
+        self.mask = mask
+
+
+torch_compat.register_pytree_node(
+    _Opened, lambda x: torch_compat.open_block_mask(x.mask), torch_compat.close_block_mask
+)
+
+
+def _is_block_mask(x: object) -> bool:
+    return type(x).__name__ == "BlockMask" and type(x).__module__.startswith("torch.")
+
+
 class Arguments:
     """A call's arguments, flattened. `tensors` has the stored tensor of each leaf at `places`."""
 
@@ -33,6 +49,10 @@ class Arguments:
         self._orders: list[object] = []
         self.leaves, self.structure = pytree.flatten((args, kwargs), self._note_order)
         self.places = [i for i, x in enumerate(self.leaves) if type(x) is Sharded or is_array(x)]
+        if len(self.places) < len(self.leaves) and any(map(_is_block_mask, self.leaves)):
+            opened = pytree.replace((args, kwargs), _is_block_mask, lambda xs: map(_Opened, xs))
+            self.leaves, self.structure = pytree.flatten(opened)
+            self.places = [i for i, x in enumerate(self.leaves) if is_array(x)]
         self._arrays = [self.leaves[i] for i in self.places]
         self.tensors = [x._local_tensor if type(x) is Sharded else x for x in self._arrays]
         self.layouts = [x.layout for x in self._arrays if type(x) is Sharded]

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from fshard.core import TensorMeta, recorder
 from fshard.plan.trace.patches import Patch, patched
-from fshard.utils import FshardError, reachable
+from fshard.utils import USE_LAZY, FshardError, reachable
 from fshard.utils.rng_state import generator_states, set_generators
 
 _CPU = torch.device("cpu")
@@ -111,7 +111,7 @@ def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
         whose = "Python's `random`" if pythons else "NumPy's or the system's random generator"
         raise FshardError(
             f"{name} drew from {whose} while jit recorded it, so every call would repeat that "
-            "draw. Use torch's generator, pass the draw as an argument, or run without jit."
+            f"draw. Use torch's generator, or pass the draw as an argument. {USE_LAZY}"
         )
     if not all(torch.equal(state, generator.get_state()) for generator, state in torchs):
         set_generators(torchs)

@@ -9,6 +9,7 @@ from torch import Tensor
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import RETURN, Op, Program, Value
 from fshard.plan.trace.graph_builder import GraphBuilder
+from fshard.plan.trace.higher_order import check_joined
 from fshard.sharding import pytree
 
 
@@ -41,6 +42,7 @@ def _subgraph(
     """`body` as a program of the row's tensors and the outer values it uses; its result."""
     outer = graph.ops, graph.numbers, graph.masks
     graph.ops, graph.numbers, graph.masks = [], dict(graph.numbers), dict(graph.masks)
+    ranges, graph.ranges = graph.ranges, ()
     try:
         row = _fakes_like(graph, row)
         own = [graph.value(x) for x in pytree.leaves(row) if isinstance(x, Tensor)]
@@ -50,6 +52,8 @@ def _subgraph(
         ops = (*graph.ops, Op(RETURN, tuple(made), impure=True, phase=graph.phase))
     finally:
         graph.ops, graph.numbers, graph.masks = outer
+        graph.ranges = ranges
+    check_joined(ops)
     inside = {*own, *(v for op in ops for v in op.outs)}
     shared = list(dict.fromkeys(v for op in ops for v in op.reads if v not in inside))
     return Program((*own, *shared), ops), shared, output

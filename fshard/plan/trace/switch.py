@@ -17,14 +17,18 @@ def switch(
     graph: GraphBuilder, chosen: Value, branches: Sequence[Callable[..., Tensor]], *operands: Tensor
 ) -> Tensor:
     """`branches[chosen](*operands)`, where `chosen` will be a Python int."""
-    choice = _Choice(graph, chosen, len(branches))
-    gated = zip(*(_Fork.apply(choice, x) for x in operands), strict=True)
+    choice = Choice(graph, chosen, len(branches))
+    gated = zip(*(choice.forked(x) for x in operands), strict=True)
     return choice.joined([branch(*xs) for branch, xs in zip(branches, gated, strict=True)])
 
 
-class _Choice:
+class Choice:
     def __init__(self, graph: GraphBuilder, chosen: Value, count: int) -> None:
         self._graph, self._chosen, self.count = graph, chosen, count
+
+    def forked(self, x: Tensor) -> Sequence[Tensor]:
+        forks: Sequence[Tensor] = _Fork.apply(self, x)
+        return forks
 
     def joined(self, xs: Sequence[Tensor]) -> Tensor:
         """The chosen one of `xs`. What follows is recorded once, so all get the last's strides."""
@@ -48,7 +52,7 @@ class _Fork(torch.autograd.Function):
     """A tensor, once for each branch. Its adjoint is `_Join`."""
 
     @staticmethod
-    def forward(choice: _Choice, x: Tensor) -> tuple[Tensor, ...]:
+    def forward(choice: Choice, x: Tensor) -> tuple[Tensor, ...]:
         return tuple(choice.view(Gate(case), x) for case in range(choice.count))
 
     @staticmethod
@@ -60,13 +64,13 @@ class _Fork(torch.autograd.Function):
         return None, ctx.choice.joined(cotangents)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], choice: _Choice, x: Tensor) -> Any:
+    def vmap(info: Any, dims: tuple[Any, ...], choice: Choice, x: Tensor) -> Any:
         return _Fork.apply(choice, x), (dims[1],) * choice.count
 
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(choice: _Choice, *xs: Tensor) -> Tensor:
+    def forward(choice: Choice, *xs: Tensor) -> Tensor:
         return choice.view(merge, *xs)
 
     setup_context = staticmethod(_Fork.setup_context)
@@ -76,5 +80,5 @@ class _Join(torch.autograd.Function):
         return None, *_Fork.apply(ctx.choice, cotangent)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], choice: _Choice, *xs: Tensor) -> Any:
+    def vmap(info: Any, dims: tuple[Any, ...], choice: Choice, *xs: Tensor) -> Any:
         return choice.joined(batch_first(xs, dims[1:], info.batch_size)), 0

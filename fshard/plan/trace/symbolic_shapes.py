@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fshard.utils import FshardError, torch_compat
+from fshard.utils import USE_LAZY, FshardError, torch_compat
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -47,7 +47,7 @@ def require(holds: bool, assumption: str) -> None:
     if not holds:
         raise FshardError(
             f"The recording assumed {assumption} of sizes that depend on data, and this call's "
-            "data breaks that. Use a mask of fixed size, or run the function without jit."
+            f"data breaks that. If the data is right, use a mask of fixed size. {USE_LAZY}"
         )
 
 

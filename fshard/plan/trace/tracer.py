@@ -15,7 +15,7 @@ from fshard.plan.ir.graph import Call, Ref, Value
 from fshard.plan.trace import subgraphs
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.utils import dispatch, torch_compat
+from fshard.utils import dispatch, torch_compat, user_frame
 
 aten = torch.ops.aten
 _UNARY = Call((Ref(0),), {}, "{}")
@@ -31,6 +31,9 @@ class Tracer:
         self._regions = itertools.count(1)
 
     def handle(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if op.namespace == "profiler" and "record_function" in op.__name__:
+            opened = self._graph.ranges
+            self._graph.ranges = (*opened, args[0]) if "enter" in op.__name__ else opened[:-1]
         if self._graph.paused or aten_ops.is_silent(op):
             return op(*args, **kwargs)
         aten_ops.check_traceable(op, kwargs)
@@ -70,6 +73,9 @@ class Tracer:
         unpack = self._pattern(result, changed, results)
         if not results and not changed and result is not None:
             return
+        for x in results:
+            if isinstance(x, Tensor) and x.layout != torch.strided:
+                aten_ops.check_plain_dense(x, f"{user_frame()}: the result")
         base = aten_ops.base_of(op, found, results)
         call = call._replace(unpack=unpack)
         # A zero tangent has no storage, and replayed as such it could not be written.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fshard import optim
-from fshard.core import Mesh
+from fshard.core import Mesh, recorder
 from fshard.interop.nn.functional import Apply, from_module
 from fshard.interop.nn.run import Tensors
 from fshard.plan.schedule import Schedule
@@ -26,7 +26,7 @@ from fshard.transforms.fsdp import fsdp
 from fshard.transforms.grad import value_and_grad
 from fshard.transforms.jit import Jitted, jit
 from fshard.transforms.offload import offload, to_disk, to_host
-from fshard.utils import listing
+from fshard.utils import USE_LAZY, FshardError, listing
 
 _PREFIX = "model."
 
@@ -45,6 +45,7 @@ class FshardRunner:
         classes = {type(block) for block in blocks_of(model, options).values() if options.remat}
         apply, *trees = from_module(objective, remat=classes)
         params, frozen, self._buffers = (_renamed(tree, str.removeprefix) for tree in trees)
+        self._buffer_names = list(self._buffers)
         weights = shard(params | frozen, mesh)
         if options.offload:
             weights = to_host(weights) if options.offload == "host" else to_disk(weights, folder)
@@ -55,10 +56,10 @@ class FshardRunner:
 
         kept = 0 if options.reshard else math.inf
         schedule = Schedule(prefetch=options.prefetch, keep_bytes=kept)
-        self._loss = _sharded(apply, options)
+        self._loss = _sharded(apply, options, schedule)
         self._planned = jit(self._step, donate=(0, 1), schedule=schedule, compile=options.compile)
         with evaluating(objective):
-            self._evaluation = _sharded(from_module(objective)[0], options)
+            self._evaluation = _sharded(from_module(objective)[0], options, schedule)
         self._planned_evaluation = jit(self._evaluation, schedule=schedule)
 
     def evaluate(self, feed: StepData) -> Observation:
@@ -81,7 +82,7 @@ class FshardRunner:
             "gradient": gather(grads),
             "gradient norm": {} if norm is None else scalar(norm),
             "parameter": gather(self._params | self._frozen),
-            "buffer": dict(self._buffers),
+            "buffer": {name: self._buffers[name] for name in self._buffer_names},
         }
 
     def adopt(self, weights: Tensors) -> None:
@@ -117,14 +118,17 @@ class FshardRunner:
         except RunnerError as error:
             reason = str(error)
         self._jit, self.collectives = False, None
-        self.notes.append(f"fshard ran without jit, so its collectives are not listed: {reason}")
+        self.notes.append(
+            "fshard ran without jit, with lazy gathering, so its collectives are not listed: "
+            + reason.replace(USE_LAZY, "").strip()
+        )
 
     def _step(
         self, params: Tree, moments: Tree, frozen: Tree, buffers: Tree, inputs: Tree, batch: Tree
     ) -> Any:
         options = self._options
         if options.microbatches > 1 or options.weight is not None:
-            buffers = {name: x.clone() for name, x in buffers.items()}
+            buffers = {name: x.clone() if torch.is_tensor(x) else x for name, x in buffers.items()}
             value, grads = self._accumulated((params, inputs), batch, frozen, buffers)
         else:
 
@@ -140,14 +144,19 @@ class FshardRunner:
         return *self._optimizer.step(params, clipped, moments), buffers, value, *grads, norm
 
     def _accumulated(self, wrt: Tree, batch: Tree, frozen: Tree, buffers: Tensors) -> Any:
-        """Writes `buffers` in place, so that each microbatch sees the one before's updates."""
+        """Updates `buffers` in place, so that each microbatch sees the one before's updates."""
 
         def loss(wrt: Tree, numbered: Tree) -> Tensor:
             (params, inputs), (piece, numbers) = wrt, numbered
             parts = {path: x[numbers] if x.ndim else x.clone() for path, x in inputs.items()}
             value, changed = self._loss(params | frozen, buffers, substituted(piece, parts))
             for name, x in changed.items():
-                buffers[name].copy_(x.detach())
+                if recorder.get() is None:
+                    buffers[name] = x.detach() if torch.is_tensor(x) else x
+                elif torch.is_tensor(x) and getattr(buffers.get(name), "shape", None) == x.shape:
+                    buffers[name].copy_(x.detach())
+                else:
+                    raise FshardError(f"Under jit, {name} cannot pass between microbatches.")
             return value  # type: ignore[no-any-return]
 
         given = self._options.weight
@@ -156,7 +165,7 @@ class FshardRunner:
         return f(wrt, (batch, torch.arange(rows(batch), device=self._mesh.device)))
 
 
-def _sharded(apply: Apply, options: Options) -> Callable[..., Any]:
+def _sharded(apply: Apply, options: Options, schedule: Schedule) -> Callable[..., Any]:
     """The loss and the changed buffers, as a function of sharded weights, buffers and a batch."""
 
     def loss(weights: Tensors, buffers: Tensors, batch: Tree) -> tuple[Tensor, Tensors]:
@@ -164,12 +173,13 @@ def _sharded(apply: Apply, options: Options) -> Callable[..., Any]:
         wide = value.to(torch.promote_types(value.dtype, torch.float32))
         return wide, _renamed(changed, str.removeprefix)
 
+    lazy = options.jit is not False and schedule  # It takes effect if jit has to be given up.
     if options.dtype is None:
-        f = fsdp(loss)
+        f = fsdp(loss, lazy=lazy)
     elif options.narrow_reduce:
-        f = cast(fsdp(loss), options.dtype)
+        f = cast(fsdp(loss, lazy=lazy), options.dtype)
     else:
-        f = fsdp(cast(loss, options.dtype))
+        f = fsdp(cast(loss, options.dtype), lazy=lazy)
     return offload(f) if options.offload else f
 
 

@@ -1,0 +1,57 @@
+"""`debug`: look at real values from within a transformed function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core import effect
+from fshard.plan.trace.symbolic_shapes import SYMBOLIC
+from fshard.sharding import Sharded, is_array, local_tensor, pytree
+from fshard.transforms._remat_replay import is_replaying
+from fshard.utils import FshardError, torch_compat
+
+
+def debug(fn: Callable[..., object], *values: Any) -> None:
+    """Calls `fn(*values)` with real values, at this point of every call, under `jit` too.
+
+    `fn` gets detached copies, which it may keep. Under `vmap` they hold the whole batch. It is not
+    called again when `remat` recomputes, and it must not run collectives.
+
+    Args:
+        fn: Such as `print`, or a list's `append`. Its result is dropped.
+        values: Trees of tensors, sizes and other Python values.
+
+    Example:
+        >>> seen = []
+        >>> step = fshard.jit(lambda x: fshard.debug(seen.append, x.sum().item()))
+        >>> step(x), step(2 * x), seen
+        (None, None, [16.0, 32.0])
+    """
+    if not callable(fn):
+        raise FshardError(f"debug takes a function first, not a {type(fn).__name__}. Try print.")
+    if is_replaying():
+        return
+    leaves, structure = pytree.flatten(values)
+    places = [i for i, x in enumerate(leaves) if is_array(x) or isinstance(x, SYMBOLIC)]
+    copies = [_copied(leaves[i]) for i in places]
+    layouts = {i: x.layout for i, x in enumerate(leaves) if isinstance(x, Sharded)}
+    others = [None if i in places else x for i, x in enumerate(leaves)]
+
+    def call(*found: Any) -> None:
+        filled = list(others)
+        for i, x in zip(places, found, strict=True):
+            filled[i] = Sharded(x, layouts[i]) if i in layouts else x
+        with torch_compat.no_transforms():
+            fn(*structure.unflatten(filled))
+
+    effect(call, *copies)
+
+
+def _copied(x: Any) -> Any:
+    if not is_array(x):
+        return x
+    bare: Tensor = torch_compat.layers(local_tensor(x))[-1]
+    with torch_compat.no_transforms(), torch.no_grad():
+        return bare.detach().clone()
