@@ -1,0 +1,320 @@
+"""State that a module keeps, changes to it after `from_module`, and gradients outside the graph."""
+
+import copy
+import itertools
+import warnings
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import fshard
+
+from support.oracle import F64, close, eager, lazy, randn, refused
+from support.pool import on, on_both
+
+WAYS = [(eager, fshard.fsdp), (fshard.jit, fshard.fsdp), (eager, lazy)]
+
+
+class Stateful(nn.Linear):
+    """`update(self, x)` changes its state, and returns what to add to `x`."""
+
+    def __init__(self, update):
+        super().__init__(2, 2, dtype=F64)
+        self.update, self.calls, self.history, self.last = update, 0, [], None
+        self.register_buffer("centre", None)
+        self.register_buffer("code", torch.zeros(2, dtype=F64))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("alias", self.code)
+
+    def forward(self, x):
+        return super().forward(x + self.update(self, x)).sin()
+
+
+def none_then_tensor(m, x):
+    m.centre = x if m.centre is None else (m.centre + x) / 2
+    return m.centre
+
+
+def tensor_then_none(m, x):
+    before, m.code = m.code, x if m.code is None else None
+    return 1 if before is None else before
+
+
+def assigned_data(m, x):
+    before = m.code + 0
+    m.code.data = x + 1
+    return before
+
+
+def integer_data(m, x):
+    m.count.data.add_(1)
+    return m.count
+
+
+def growing_data(m, x):
+    m.code.data = torch.cat([m.code, x])
+    return m.code.sum()
+
+
+def alias_left_behind(m, x):
+    m.code = m.code + x
+    return m.code + 3 * m.alias
+
+
+def counter(m, x):
+    m.calls += 1
+    return m.calls
+
+
+def history(m, x):
+    m.history.append({"x": x})
+    return sum(entry["x"] for entry in m.history)
+
+
+def attribute(m, x):
+    before, m.last = m.last, x
+    return 0 if before is None else before
+
+
+def new_attribute(m, x):
+    m.total = getattr(m, "total", 0) + x
+    return m.total
+
+
+def new_buffer(m, x):
+    m.register_buffer("seen", getattr(m, "seen", 0) + x, persistent=False)
+    return m.seen
+
+
+UPDATES = [
+    *(none_then_tensor, tensor_then_none, assigned_data, integer_data, growing_data),
+    *(alias_left_behind, counter, history, attribute, new_attribute, new_buffer),
+]
+
+
+def gradient_of(apply, jit, fsdp):
+    def loss(params, buffers, x):
+        y, changed = apply(params, buffers, x)
+        return y.sum(), changed
+
+    return jit(fshard.grad(fsdp(loss), has_aux=True))
+
+
+def follows(mesh, module, ways=WAYS, **options):
+    for jit, fsdp in ways:
+        apply, params, _, buffers = fshard.from_module(copy.deepcopy(module), **options)
+        reference, gradient = copy.deepcopy(module), gradient_of(apply, jit, fsdp)
+        p = fshard.shard(params, mesh)
+        for step in range(3):
+            reference.zero_grad()
+            reference(x := randn(2, seed=step)).sum().backward()
+            grads, changed = gradient(p, buffers, x)
+            buffers = buffers | changed
+            close(grads, {name: w.grad for name, w in reference.named_parameters()})
+
+
+@pytest.mark.parametrize("update", UPDATES)
+@on(2, pytest.param("sim 2", marks=pytest.mark.long))
+def test_state_of_every_kind_is_carried(mesh, update):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", fshard.FshardWarning)
+        for remat in ((), Stateful):
+            follows(mesh, nn.Sequential(Stateful(update)).to(mesh.device), remat=remat)
+
+
+def test_a_call_is_pure_and_a_misspelt_name_is_refused():
+    module, x = Stateful(history), randn(2, seed=0)
+    apply, params, _, buffers = fshard.from_module(module)
+    buffers |= apply(params, buffers, x)[1]
+    close(apply(params, buffers, x), apply(params, buffers, x))
+    assert (len(buffers["history"]), module.history) == (1, [])
+    for name in ("histor", "nobody.history"):
+        with refused(name):
+            apply(params, buffers | {name: []}, x)
+
+
+def test_a_weight_that_a_hook_derives_is_not_state():
+    module = nn.Sequential(nn.utils.spectral_norm(nn.Linear(2, 2)))
+    apply, params, _, buffers = fshard.from_module(module)
+    assert set(apply(params, buffers, torch.ones(2))[1]) == {"0.weight_u", "0.weight_v"}
+
+
+def new_submodule(m, x):
+    if not m.calls:
+        m.calls, m.activation = 1, nn.Tanh()
+    return m.activation(x)
+
+
+def cached_view(m, x):
+    m.last = m.weight[0] if m.last is None else m.last
+    return m.last
+
+
+def replaced_weight(m, x):
+    m.bias.data = m.bias.data.clamp(0, 0.1)
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("update", "name"),
+    [
+        (new_submodule, 'submodule "activation"'),
+        (cached_view, '"last"'),
+        (replaced_weight, '"bias"'),
+    ],
+)
+@on(1)
+def test_what_cannot_be_carried_is_named_once_and_made_again(mesh, update, name):
+    for way in WAYS[: 2 if update is replaced_weight else 3]:
+        with pytest.warns(fshard.FshardWarning, match=name) as caught:
+            follows(mesh, Stateful(update), [way])
+        assert len(caught) == 1
+
+
+def test_big_bird_says_that_it_swaps_its_attention_for_good():
+    """On a short batch it replaces its sparse attention, and in PyTorch never goes back."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    model = hf.BigBirdModel(hf.BigBirdConfig(**sizes, num_hidden_layers=1, block_size=2)).eval()
+    apply, params, _, buffers = fshard.from_module(model)
+    ids = torch.ones(1, 4, dtype=torch.int64)
+    with pytest.warns(fshard.FshardWarning, match="attention.self.*attention_type"):
+        first, changed = apply(params, buffers, ids)
+    close(apply(params, buffers | changed, ids)[0].last_hidden_state, first.last_hidden_state, 0)
+
+
+def test_transformers_still_captures_hidden_states_on_a_second_call():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    model = hf.LlamaModel(hf.LlamaConfig(**sizes, num_hidden_layers=2))
+    apply, params, _, buffers = fshard.from_module(model)
+    ids = torch.ones(1, 4, dtype=torch.int64)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", fshard.FshardWarning)
+        for _ in range(2):
+            output, changed = apply(params, buffers, ids, output_hidden_states=True)
+            buffers |= changed
+            close(output.hidden_states, model(ids, output_hidden_states=True).hidden_states, 1e-6)
+
+
+def adapted():
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    return peft.get_peft_model(nn.Sequential(nn.Linear(2, 2)), config).double()
+
+
+def test_a_change_after_from_module_is_pointed_out_once():
+    x = randn(2, seed=0)
+    for jit in (eager, fshard.jit):
+        apply, params, frozen, buffers = fshard.from_module(model := adapted())
+        f = jit(lambda weights: apply(weights, buffers, x)[0])
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", fshard.FshardWarning)
+            model.eval()
+            f(params | frozen)
+        with pytest.warns(fshard.FshardWarning, match="apply.method") as caught:
+            with model.disable_adapter():
+                f(params | frozen), f(params | frozen)
+        assert len(caught) == 1
+    with pytest.warns(fshard.FshardWarning, match="context manager"):
+        apply.method("disable_adapter")(params | frozen, buffers)
+
+
+@on_both(2)
+def test_method_takes_a_function_of_the_module_or_a_dotted_name(mesh):
+    def distance(model, x):
+        with model.disable_adapter():
+            base = model(x)
+        return (model(x) * base).sum()
+
+    model, x = adapted().to(mesh.device), randn(2, seed=0)
+    apply, params, frozen, buffers = fshard.from_module(model)
+    expected = torch.autograd.grad(distance(model, x), [model.get_parameter(k) for k in params])
+    p, q = fshard.shard((params, frozen), mesh)
+    for (jit, fsdp), grad in itertools.product(WAYS, (fshard.grad, torch.func.grad)):
+        loss = fsdp(lambda p, q: apply.method(distance)(p | q, buffers, x)[0])
+        close(jit(grad(loss))(p, q), dict(zip(params, expected, strict=True)))
+    inner = apply.method("base_model.model.0.base_layer")(params | frozen, buffers, x)[0]
+    close(inner, model.base_model.model[0].base_layer(x))
+    assert not any(map(vars, params.values()))
+
+
+@pytest.mark.parametrize("remat", [False, True])
+@on(2)
+def test_lora_on_experts(mesh, remat):
+    import peft
+
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    base = hf.Qwen3MoeForCausalLM(
+        hf.Qwen3MoeConfig(**sizes, **heads, num_experts=4, num_experts_per_tok=2)
+    )
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = peft.LoraConfig(
+        r=2, target_modules=[], target_parameters=experts, init_lora_weights=False
+    )
+    model, ids = peft.get_peft_model(base, config), torch.randint(9, (2, 5))
+    batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+    blocks = [type(base.model.layers[0])] * remat
+    apply, params, frozen, buffers = fshard.from_module(model, remat=blocks)
+    expected = torch.autograd.grad(model(**batch).loss, [model.get_parameter(k) for k in params])
+    for jit, fsdp in WAYS:
+        gradient = fshard.grad(fsdp(lambda p, q: apply(p | q, buffers, **batch)[0].loss))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", fshard.FshardWarning)
+            grads = jit(gradient)(*fshard.shard((params, frozen), mesh))
+        close(grads, dict(zip(params, expected, strict=True)), 1e-6)
+
+
+class Chunked(nn.Linear):
+    def forward(self, x):
+        for scale in (1, 2):
+            super().forward(scale * x).sin().sum().backward()
+        return self.bias.square()
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.bags = nn.Embedding(5, 2, sparse=True), nn.EmbeddingBag(5, 2, sparse=True)
+
+    def forward(self, x):
+        ids = (x > 0).long()[None]
+        return (self.rows(ids) * self.bags(ids + 2)).sin()
+
+
+@pytest.mark.parametrize("make", ["chunked", "lookup"])
+@on_both(2)
+def test_an_inner_backward_and_sparse_gradients_count(mesh, make):
+    module = {"chunked": Chunked(2, 2), "lookup": Lookup()}[make].to(mesh.device, F64)
+    apply, params, _, buffers = fshard.from_module(module)
+    xs, p = randn(3, 2, seed=1), fshard.shard(params, mesh)
+    for x in xs:
+        module(x).sum().backward()
+    expected = {name: w.grad.to_dense() / 3 for name, w in module.named_parameters()}
+    for (jit, fsdp), reduce in itertools.product(WAYS, ("each", "once")):
+        loss = fsdp(lambda p, x: sum(apply(p, buffers, row)[0].sum() for row in x) / len(x))
+        if make == "lookup":  # Pieces of two rows and of one.
+            close(jit(fshard.accumulate(loss, 2, reduce=reduce))(p, xs)[1], expected)
+        options = {"reduce": reduce, "weight": lambda x: 2.0}
+        close(jit(fshard.accumulate(loss, 3, **options))(p, xs)[1], expected)
+
+
+def test_an_inner_backward_that_would_go_astray_is_refused():
+    w = torch.ones(2, requires_grad=True)
+    with refused("calls backward", "Detach"):
+        fshard.grad(lambda w: (w.sum().backward(), w.sum())[1])(w)
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_hook_on_a_weight_is_refused_when_a_gradient_is_taken(register, late):
+    module, x = nn.Linear(2, 2), torch.ones(2)
+    early = fshard.from_module(module)
+    getattr(module.bias, register)(lambda _: None)
+    apply, params, _, buffers = early if late else fshard.from_module(module)
+    close(apply(params, buffers, x)[0], module(x))
+    for jit in (eager, fshard.jit):
+        with refused("hook on bias", "tree.map"):
+            jit(fshard.grad(lambda p: apply(p, buffers, x)[0].sum()))(params)
