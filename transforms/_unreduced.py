@@ -11,6 +11,7 @@ from fshard.core import Layout
 from fshard.sharding import Sharded, is_transformed
 from fshard.sharding.autograd import dense
 from fshard.sharding.gather import Gathered, Gathering, GatherMode, gather_at_once
+from fshard.utils import torch_compat
 
 
 class MicrobatchMode(GatherMode):
@@ -72,10 +73,13 @@ class _MaskGrad(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
         ctx.save_for_backward(inputs[1])
         ctx.save_for_forward(inputs[1])
+        # A backward() within the loss frees saved tensors. Only a transform's must be saved.
+        ctx.alive = inputs[1] if len(torch_compat.layers(inputs[1])) == 1 else None
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        return mask_nonfinite(cotangent, ctx.saved_tensors[0]), None
+        alive = ctx.saved_tensors[0] if ctx.alive is None else ctx.alive
+        return mask_nonfinite(cotangent, alive), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fshard.core import recorder
 from fshard.distributed import host_memory
 from fshard.sharding import Sharded, Tree, local_tensor, pmean, with_local
-from fshard.sharding.autograd import apply, is_traced
+from fshard.sharding.autograd import apply, dense, is_traced
 from fshard.sharding.gather import gather_mode, offload_shards
 from fshard.sharding.primitives import Scatter
 from fshard.transforms._common import is_differentiating, named_after, set_context_var
@@ -113,6 +113,7 @@ class _Sums:
         for i, grad in enumerate(grads):
             if grad is None:
                 continue
+            grad = dense(grad)
             if i < len(self._leaves) and isinstance(self._leaves[i], Tensor):
                 grad = mask_nonfinite(grad, alive)
             self._used.add(i)

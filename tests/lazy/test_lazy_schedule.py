@@ -86,7 +86,7 @@ def test_live_weights_and_gradients_do_not_grow_with_depth(mesh, wrap):
     rested = fshard.to_host if wrap == "offload" else lambda p: p
     kinds = ("all_gather", "fetch")
     shallow, deep = peak(8, WRAPS[wrap], kinds), peak(48, WRAPS[wrap], kinds)
-    assert 0 < deep <= max(shallow, 4 * 4096)
+    assert 0 < deep <= max(shallow, 4 * 4096), (shallow, deep)
     assert peak(48, lambda f: fshard.offload(fshard.fsdp(f))) >= 48 * 16 * 16 * 8
 
 
@@ -118,8 +118,8 @@ def test_prefetch_follows_the_order_of_the_last_call_by_buckets(mesh):
         rounds = mock.patch.object(consistency, "request", wraps=consistency.request)
         with moves() as seen, torch.no_grad(), rounds as requests:
             lazy(loss, prefetch=prefetch)(p, x)
-        assert at_first_use in (None, events[0])
-    assert events[-1] == list("20310") and requests.call_count == len(ORDER)
+        assert at_first_use in (None, events[0]), events
+    assert events[-1] == list("20310") and requests.call_count == len(ORDER), (events, requests.call_count)
 
 
 @on(2)
@@ -150,7 +150,7 @@ def test_prefetching_across_no_grad_cuts_no_weight_off_from_its_gradient(mesh):
                 p, xs[mesh.rank]
             )
         close(found, expected)
-        assert set("".join(carried(seen, "reduce_scatter"))) == {"0", "3"}
+        assert set("".join(carried(seen, "reduce_scatter"))) == {"0", "3"}, carried(seen, "reduce_scatter")
 
 
 @on_both(2)
@@ -189,7 +189,7 @@ def test_recomputed_blocks_may_be_compiled_and_share_a_gather_with_their_backwar
         with moves() as seen:
             found = fshard.value_and_grad(lazy(loss))(p, xs[mesh.rank])
         close(found, expected)
-    assert "".join(carried(seen, "all_gather")) == "012345" + "543210"
+    assert "".join(carried(seen, "all_gather")) == "012345" + "543210", carried(seen, "all_gather")
 
 
 @on_both(2)

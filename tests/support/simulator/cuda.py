@@ -59,9 +59,9 @@ def _clone(storage, on_host=torch.UntypedStorage.clone):
     return raw.set_(storage, 0, (storage.nbytes(),)).clone().untyped_storage()
 
 
-def _compile(fn, *, dynamic=None, options=None, real=torch.compile):
+def _compile(fn, *, backend="aot_eager", options=None, real=torch.compile, **settings):
     """There is no Triton, so what Inductor would be given is traced and then run as it is."""
-    return real(fn, dynamic=dynamic, backend="aot_eager")
+    return real(fn, backend="aot_eager" if backend == "inductor" else backend, **settings)
 
 
 def _nothing(*_, **__):
