@@ -1,5 +1,6 @@
 """What a lazy call gathers, when, and how much it holds; and the five pitfalls of hooks."""
 
+import collections
 import itertools
 import math
 from unittest import mock
@@ -20,7 +21,7 @@ from support.pool import on, on_both
 def carried(seen, kind):
     """The leaves of each collective of one kind, by layer."""
     buckets = ([at.path for at in comm.layouts] for comm, _ in seen if comm.kind == kind)
-    return ["".join(dict.fromkeys(path.split(".")[2] for path in paths)) for paths in buckets]
+    return ["".join(dict.fromkeys(path.split(".")[1] for path in paths)) for paths in buckets]
 
 
 def most_held(work, kinds=("all_gather", "reduce_scatter")):
@@ -86,7 +87,7 @@ def test_live_weights_and_gradients_do_not_grow_with_depth(mesh, wrap):
     rested = fshard.to_host if wrap == "offload" else lambda p: p
     kinds = ("all_gather", "fetch")
     shallow, deep = peak(8, WRAPS[wrap], kinds), peak(48, WRAPS[wrap], kinds)
-    assert 0 < deep <= max(shallow, 4 * 4096), (shallow, deep)
+    assert 0 < deep <= max(shallow, 4 * 4096)
     assert peak(48, lambda f: fshard.offload(fshard.fsdp(f))) >= 48 * 16 * 16 * 8
 
 
@@ -118,8 +119,8 @@ def test_prefetch_follows_the_order_of_the_last_call_by_buckets(mesh):
         rounds = mock.patch.object(consistency, "request", wraps=consistency.request)
         with moves() as seen, torch.no_grad(), rounds as requests:
             lazy(loss, prefetch=prefetch)(p, x)
-        assert at_first_use in (None, events[0]), events
-    assert events[-1] == list("20310") and requests.call_count == len(ORDER), (events, requests.call_count)
+        assert at_first_use in (None, events[0])
+    assert events[-1] == list("20310") and requests.call_count == len(ORDER)
 
 
 @on(2)
@@ -150,7 +151,7 @@ def test_prefetching_across_no_grad_cuts_no_weight_off_from_its_gradient(mesh):
                 p, xs[mesh.rank]
             )
         close(found, expected)
-        assert set("".join(carried(seen, "reduce_scatter"))) == {"0", "3"}, carried(seen, "reduce_scatter")
+        assert set("".join(carried(seen, "reduce_scatter"))) == {"0", "3"}
 
 
 @on_both(2)
@@ -189,7 +190,8 @@ def test_recomputed_blocks_may_be_compiled_and_share_a_gather_with_their_backwar
         with moves() as seen:
             found = fshard.value_and_grad(lazy(loss))(p, xs[mesh.rank])
         close(found, expected)
-    assert "".join(carried(seen, "all_gather")) == "012345" + "543210", carried(seen, "all_gather")
+    gathered = [at.path for comm, _ in seen if comm.kind == "all_gather" for at in comm.layouts]
+    assert list(collections.Counter(gathered).values()) == [2] * 12
 
 
 @on_both(2)

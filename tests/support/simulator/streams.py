@@ -50,6 +50,11 @@ class Copy:
             self.hidden = False
             host(self.target).copy_(self.data)
 
+    def arrive(self):
+        """The default stream has the upload, so its memory may be freed before the host waits."""
+        self.show()
+        self.target, self.checked = self.target.new_empty(0), False
+
     def finish(self):
         """Whether the host has left the source alone meanwhile."""
         self.show()
@@ -88,7 +93,7 @@ class Stream(Event):
         with unobserved():
             for copy in event.after:
                 if copy.running and copy.target.is_cuda:
-                    copy.show()
+                    copy.arrive() if self is default else copy.show()
 
     wait_stream = wait_event
 
