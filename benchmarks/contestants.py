@@ -3,13 +3,18 @@
 import functools
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import fshard
+from fshard.core import CommOp
+from fshard.distributed import transport
+from fshard.distributed.transport.base import Work
+from fshard.plan.analysis.cost_model import sent_bytes
 from fshard.sharding import Tree
 
 Step = Callable[[Tensor], Tensor]
@@ -17,6 +22,25 @@ Step = Callable[[Tensor], Tensor]
 RATE = 3e-4
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16}
 """What each computes in. Parameters, moments and reductions are always float32."""
+
+
+def functional(
+    model: nn.Module,
+    mesh: fshard.Mesh,
+    dtype: torch.dtype | None,
+    *,
+    remat: tuple[type, ...] = (),
+    lazy: bool = False,
+) -> tuple[Callable[..., tuple[Tensor, Tree]], Tree]:
+    """The function that gives the loss and its gradients, and the sharded parameters."""
+    apply, params, _, buffers = fshard.from_module(model, remat=remat)
+    buffers = {name: x.to(mesh.device) for name, x in buffers.items()}
+
+    def forward(params: Tree, tokens: Tensor) -> Tensor:
+        return apply(params, buffers, tokens)[0]
+
+    loss = fshard.fsdp(fshard.cast(forward, dtype) if dtype else forward, lazy=lazy)
+    return fshard.value_and_grad(loss), fshard.shard(params, mesh)
 
 
 def planned_step(
@@ -27,14 +51,8 @@ def planned_step(
     remat: tuple[type, ...] = (),
     **options: Any,
 ) -> Step:
-    apply, params, _, buffers = fshard.from_module(model, remat=remat)
-    params, adamw = fshard.shard(params, mesh), fshard.optim.adamw(RATE)
-    buffers = {name: x.to(mesh.device) for name, x in buffers.items()}
-
-    def forward(params: Tree, tokens: Tensor) -> Tensor:
-        return apply(params, buffers, tokens)[0]
-
-    gradient = fshard.value_and_grad(fshard.fsdp(fshard.cast(forward, dtype) if dtype else forward))
+    gradient, params = functional(model, mesh, dtype, remat=remat)
+    adamw = fshard.optim.adamw(RATE)
 
     def train(params: Tree, moments: Tree, tokens: Tensor) -> tuple[Tree, Tensor]:
         loss, grads = gradient(params, tokens)
@@ -48,6 +66,34 @@ def planned_step(
         return loss
 
     step.plan = lambda tokens: planned.plan(*state, tokens)
+    step.sent = lambda tokens: [one.sent_bytes for one in step.plan(tokens).collectives]
+    return step
+
+
+def lazy_step(model: nn.Module, mesh: fshard.Mesh, *, dtype: torch.dtype | None) -> Step:
+    """The model runs eagerly. Only the update is planned, so that it is made in place."""
+    gradient, params = functional(model, mesh, dtype, lazy=True)
+    adamw = fshard.optim.adamw(RATE)
+    update, moments = fshard.jit(adamw.step, donate=(0, 2)), adamw.init(params)
+
+    def step(tokens: Tensor) -> Tensor:
+        nonlocal params, moments
+        loss, grads = gradient(params, tokens)
+        params, moments = update(params, grads, moments)
+        return loss
+
+    def sent(tokens: Tensor) -> list[int]:
+        counts, start = [], transport.start
+
+        def counting(comm: CommOp, xs: Sequence[Tensor]) -> Work:
+            counts.append(sent_bytes(comm, xs))
+            return start(comm, xs)
+
+        with mock.patch.object(transport, "start", counting):
+            gradient(params, tokens)
+        return counts
+
+    step.sent = sent
     return step
 
 
@@ -133,6 +179,7 @@ CONTESTANTS = {
     "fshard": planned_step,
     "fshard compiled": functools.partial(planned_step, compile=True),
     "fshard, sockets": over_sockets,
+    "fshard lazy": lazy_step,
     "FSDP2": fsdp2,
     "FSDP2 compiled": functools.partial(fsdp2, compile=True),
     "FSDP1": fsdp1,

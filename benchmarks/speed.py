@@ -68,8 +68,8 @@ def compete(
         timed()
     sent = (gauges.loopback_bytes() - sent) / WARM_UP / mesh.size
     example = batch(size, 0, mesh.rank).to(mesh.device)
-    if hasattr(step, "plan"):  # The loopback device does not see shared memory.
-        sent = max(sent, sum(one.sent_bytes for one in step.plan(example).collectives))
+    if hasattr(step, "sent"):  # The loopback device does not see shared memory.
+        sent = max(sent, sum(step.sent(example)))
 
     answer, crowded = "ready", workload in CROWDED and mesh.device.type == "cpu"
     while True:
@@ -96,8 +96,8 @@ def compete(
 
 
 def collectives(step: Step, tokens: Tensor) -> int:
-    if hasattr(step, "plan"):
-        return len(step.plan(tokens).collectives)
+    if hasattr(step, "sent"):
+        return len(step.sent(tokens))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step(tokens)
     return sum(event.name.startswith("c10d::") for event in profile.events())

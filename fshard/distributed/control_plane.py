@@ -34,7 +34,7 @@ def unanimous(net: Connections, digest: bytes) -> bool:
     """Whether all ranks hold the same `digest`, going by 62 of its bits.
 
     The others count a vote even if an interrupt kept us from it, so that one is counted first. If
-    it failed, they are waiting to `all_gather_json`.
+    it failed, they are waiting to exchange their descriptions.
     """
     mine = int.from_bytes(digest[:8]) >> 1 | 1
     outcome = _finish(net)

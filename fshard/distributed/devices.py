@@ -2,7 +2,6 @@
 
 import os
 import socket
-import warnings
 from collections import Counter
 
 import torch
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from fshard.core import Mesh
 from fshard.distributed import launchers
 from fshard.distributed.consistency import all_gather_json
-from fshard.utils import FshardError
+from fshard.utils import FshardError, warn
 
 _CPU = torch.device("cpu")
 
@@ -71,9 +70,8 @@ def _identity(gpu: torch.device) -> str:
 
 
 def _fall_back(cause: str, remedy: str) -> torch.device:
-    warnings.warn(
+    warn(
         f"fshard is using the CPU on a host with GPUs, because {cause}. {remedy}, or ask for the "
-        'device "cpu".',
-        stacklevel=2,
+        'device "cpu".'
     )
     return _CPU

@@ -63,7 +63,9 @@ class LazyWeight(Tensor):
         kwargs = kwargs or {}
         for x in dispatch.written(op, args, kwargs):
             if type(x) is cls:
-                x.refuse_write()
+                if not _is_idle_clamp(op, args, kwargs):
+                    x.refuse_write()
+                return x
         if _is_composite_view(op):  # Inference mode leaves these whole, and they may copy.
             return op.decompose(*args, **kwargs)
         if args and type(args[0]) is cls and _is_deferred(op, args, kwargs):
@@ -110,7 +112,7 @@ class LazyWeight(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined, no-any-return]
 
     @data.setter
     def data(self, _: Tensor) -> None:
@@ -144,6 +146,14 @@ def gathered(x: Any) -> Any:
     if type(x) is LazyWeight:
         return x.gathered()
     return [gathered(member) for member in x] if type(x) in (list, tuple) else x
+
+
+def _is_idle_clamp(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Some models guard a weight with a clamp on each call, which as a rule changes nothing."""
+    if op is not aten.clamp_.default:
+        return False
+    x = gathered(args[0])
+    return bool(x.clamp(*args[1:], **kwargs).equal(x))
 
 
 @functools.cache

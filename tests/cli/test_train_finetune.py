@@ -18,6 +18,9 @@ from support.training import SHORT, on_pool, on_rank, plain_losses
 WORDS = ["<end>", *["the", "a", "rank", "shard", "step", "saves", "gathers", "loads"]]
 TEXTS = [" ".join(WORDS[1 + i * j % 8] for j in range(9 + i % 5)) for i in range(60)]
 FLAGS = [*SHORT, "--lr", 0.01, "--steps", 4]
+TOKENS = [WORDS.index(word) for text in TEXTS for word in [*text.split(), "<end>"]]
+ROWS = [dataloader.batch_at(dataloader.cut(torch.tensor(TOKENS), 16), 6, 0, i) for i in range(1, 5)]
+RATES = [5e-3, *[0.01] * 3]
 
 
 @pytest.fixture(scope="module")
@@ -53,19 +56,31 @@ def test_losses_and_the_exported_model_are_those_of_plain_training(lora, base, t
         torch.manual_seed(0)
         config = peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear")
         model = peft.get_peft_model(model, config).eval()
-    tokens = [WORDS.index(word) for text in TEXTS for word in [*text.split(), "<end>"]]
-    corpus = dataloader.cut(torch.tensor(tokens), 16)
-    rows = [dataloader.batch_at(corpus, 6, 0, step) for step in range(1, 5)]
-    expected = plain_losses(
-        lambda x: model(x).logits, model.parameters(), rows, [5e-3, *[0.01] * 3]
-    )
+    expected = plain_losses(lambda x: model(x).logits, model.parameters(), ROWS, RATES)
     assert result.losses == pytest.approx(expected, rel=1e-5)
 
     out = tmp_path / "out"
     exported = peft.PeftModel.from_pretrained(load(base), out) if lora else load(out)
-    probe = rows[0][:, :-1]
+    probe = ROWS[0][:, :-1]
     torch.testing.assert_close(exported(probe).logits, model(probe).logits, atol=1e-4, rtol=0)
     assert transformers.AutoTokenizer.from_pretrained(out)("a rank")["input_ids"] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "flags", ["", pytest.param("--remat --microbatches 3 --offload host", marks=pytest.mark.long)]
+)
+def test_a_model_that_jit_refuses_trains_lazily_and_says_so_once(flags, base, tmp_path):
+    shutil.copytree(base, folder := tmp_path / "dynamic")
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS), num_hidden_layers=2, rope_parameters=rope, **sizes
+    )
+    (model := transformers.LlamaForCausalLM(config)).save_pretrained(folder)
+    result = tune(folder, tmp_path / "metrics", "--sample", 3, *flags.split())
+    assert result.status == 0 and " ".join(result.output.split()).count("lazy gathering") == 1
+    expected = plain_losses(lambda x: model(x).logits, model.parameters(), ROWS, RATES)
+    assert result.losses == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.long

@@ -213,9 +213,9 @@ def test_a_change_after_from_module_is_pointed_out_once():
             warnings.simplefilter("error", fshard.FshardWarning)
             model.eval()
             f(params | frozen)
-        with pytest.warns(fshard.FshardWarning, match="apply.method") as caught:
-            with model.disable_adapter():
-                f(params | frozen), f(params | frozen)
+        warned = pytest.warns(fshard.FshardWarning, match="apply.method")
+        with warned as caught, model.disable_adapter():
+            f(params | frozen), f(params | frozen)
         assert len(caught) == 1
     with pytest.warns(fshard.FshardWarning, match="context manager"):
         apply.method("disable_adapter")(params | frozen, buffers)

@@ -186,7 +186,20 @@ WRITES = [
     *(lambda w: w.add_(1), lambda w: w.t()[0].zero_(), lambda w: w.data.mul_(2), assign_data),
     *(lambda w: w.float().neg_(), lambda w: torch.neg(w, out=w), lambda w: w.__setitem__(0, 1.0)),
     lambda w: F.embedding(torch.tensor([0], device=w.device), w, max_norm=0.1),
+    lambda w: w.data.clamp_(-0.01, 0.01),
 ]
+
+
+@on_both(2)
+def test_a_clamp_that_changes_nothing_is_no_write(mesh):
+    def guarded(params, x):
+        first = mlp_loss(params, x)
+        params["layers"][1]["w"].data.clamp_(-120, 120)
+        return first + mlp_loss(params, 2 * x)
+
+    params, xs = mlp(), batches(mesh)
+    found = fshard.value_and_grad(lazy(guarded))(fshard.shard(params, mesh), xs[mesh.rank])
+    close(found, autograd(over(guarded, xs), params))
 
 
 @on_both(2, quick=2)

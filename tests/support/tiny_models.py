@@ -32,6 +32,7 @@ SIZES = {
     r"mamba_(d_head|headdim|head_dim)": 32,
     r"mamba_num_heads": 2,
     r"num_kv_shared_layers": 0,
+    r"block_size|num_random_blocks": 1,
 }
 """By pattern, the settings that are made small."""
 

@@ -99,11 +99,32 @@ class Experts(nn.Module):
 def test_a_model_that_branches_on_data_is_compared_without_jit(mesh):
     data = [torch.full((1, 3), mesh.rank - 0.25) * (1 + torch.rand(1, 3))]
     report = assert_matches(Experts, squares, data, mesh, peer="single")
-    assert "fshard" not in report.collectives and "without jit" in report.notes[0]
+    assert "fshard" not in report.collectives and "lazy gathering" in report.notes[0]
+    assert len(report.notes) == 1
     # Each rank of FSDP2 gathers its own expert from the shards of two different ones.
     assert compare(Experts, squares, data, mesh).first_divergence.wrong == "fsdp2"
     found = compare(Experts, squares, data, mesh, peer="single", jit=True).first_divergence
     assert (found.quantity, found.wrong) == ("exception", "fshard")
+
+
+class Centred(nn.Linear):
+    """It makes a buffer on its first call, and counts its calls."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("centre", None)
+        self.calls = 0
+
+    def forward(self, x):
+        self.centre = x.mean(0).detach() if self.centre is None else self.centre / 2
+        self.calls += 1
+        return super().forward(x - self.centre) * self.calls
+
+
+@pytest.mark.parametrize("peer", ["fsdp2", "single"])
+@on(2)
+def test_state_that_a_call_makes_is_each_ranks_own(mesh, peer):
+    assert_matches(Centred, squares, batches(mesh, 3), mesh, peer=peer)
 
 
 @on(2)

@@ -286,7 +286,7 @@ def test_anomaly_detection_blames_only_a_step_that_is_at_fault():
     with pytest.warns(fshard.FshardWarning, match="Anomaly"), torch.autograd.detect_anomaly():
         close(step(x), 0 * x)
         step.plan(x[:1])
-        with pytest.raises(RuntimeError, match="SqrtBackward0.*nan"):
+        with pytest.raises(RuntimeError, match=r"SqrtBackward0.*nan"):
             step(0 * x)
 
 

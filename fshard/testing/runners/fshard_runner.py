@@ -11,6 +11,7 @@ from fshard import optim
 from fshard.core import Mesh, recorder
 from fshard.interop.nn.functional import Apply, from_module
 from fshard.interop.nn.run import Tensors
+from fshard.interop.nn.state import BUFFER
 from fshard.plan.schedule import Schedule
 from fshard.sharding import Tree
 from fshard.sharding.gather import from_local, gather
@@ -26,7 +27,7 @@ from fshard.transforms.fsdp import fsdp
 from fshard.transforms.grad import value_and_grad
 from fshard.transforms.jit import Jitted, jit
 from fshard.transforms.offload import offload, to_disk, to_host
-from fshard.utils import USE_LAZY, FshardError, listing
+from fshard.utils import USE_LAZY, FshardError, listing, torch_compat
 
 _PREFIX = "model."
 
@@ -45,7 +46,12 @@ class FshardRunner:
         classes = {type(block) for block in blocks_of(model, options).values() if options.remat}
         apply, *trees = from_module(objective, remat=classes)
         params, frozen, self._buffers = (_renamed(tree, str.removeprefix) for tree in trees)
-        self._buffer_names = list(self._buffers)
+        self._buffer_names = set(self._buffers) | {
+            f"{path}.{name}".lstrip(".")
+            for path, part in model.named_modules()
+            for name, x in torch_compat.module_tables(part)[1].items()
+            if x is None
+        }
         weights = shard(params | frozen, mesh)
         if options.offload:
             weights = to_host(weights) if options.offload == "host" else to_disk(weights, folder)
@@ -82,7 +88,11 @@ class FshardRunner:
             "gradient": gather(grads),
             "gradient norm": {} if norm is None else scalar(norm),
             "parameter": gather(self._params | self._frozen),
-            "buffer": {name: self._buffers[name] for name in self._buffer_names},
+            "buffer": {
+                name.removesuffix(BUFFER): x
+                for name, x in self._buffers.items()
+                if x is not None and (name in self._buffer_names or name.endswith(BUFFER))
+            },
         }
 
     def adopt(self, weights: Tensors) -> None:

@@ -13,6 +13,7 @@ from fshard.sharding import Tree, pytree
 from fshard.testing.batches import Observation, StepData, moved, rows, scalar
 from fshard.testing.models import Loss, Objective, evaluating
 from fshard.testing.options import Options
+from fshard.testing.runners.module_state import ModuleState
 from fshard.transforms._microbatches import has_rows
 from fshard.utils import FshardError
 
@@ -30,7 +31,7 @@ class ReferenceRunner:
         self._weights = {name: x.detach().clone() for name, x in model.named_parameters()}
         self._trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
         self._optimizer = options.torch_optimizer(self._weights[name] for name in self._trained)
-        self._buffers = [self._read_buffers()] * mesh.size
+        self._states = [ModuleState(model)] * mesh.size
         self.in_turn: str | None = None
         """Why the batches are not joined."""
 
@@ -38,7 +39,7 @@ class ReferenceRunner:
         self._load_weights()
         total = 0.0
         for rank in range(self._mesh.size):
-            self._load_buffers(rank)
+            self._states[rank].restore()
             with feed.seeded(rank), evaluating(self._model):
                 total += float(self._value(feed.batch(rank)))
         return {"evaluation loss": scalar(total / self._mesh.size)}
@@ -59,7 +60,7 @@ class ReferenceRunner:
             "gradient": grads,
             "gradient norm": norm,
             "parameter": moved(self._weights, self._mesh.device),
-            "buffer": dict(self._buffers[self._mesh.rank]),
+            "buffer": self._buffers_of(self._mesh.rank),
         }
 
     def adopt(self, weights: Tensors) -> None:
@@ -72,15 +73,17 @@ class ReferenceRunner:
             self.in_turn = "the batches cannot be joined along dim 0"
             return None
         self._optimizer.zero_grad()
-        self._load_buffers(0)
-        batch, inputs = feed.tracked(full)
+        before = self._buffers_of(0)
+        snapshot, (batch, inputs) = ModuleState(self._model), feed.tracked(full)
         self.in_turn = "the loss raises on the joined batch"
         with contextlib.suppress(Exception), feed.seeded(0) as has_drawn:
             value = self._backward(batch, 1)
-            before, after = self._buffers[0], self._read_buffers()
+            after = dict(self._model.named_buffers())
             self.in_turn = "the model draws random numbers" if has_drawn() else None
             if any(name not in before or not x.equal(before[name]) for name, x in after.items()):
                 self.in_turn = "the model updates its buffers"
+            elif not snapshot.has_same_values(ModuleState(self._model)):
+                self.in_turn = "the model updates its attributes"
             if not all(map(has_rows, inputs.values())):
                 self.in_turn = "a floating input has no rows"
         if self.in_turn:
@@ -96,18 +99,18 @@ class ReferenceRunner:
         weights, value, grads = feed.weights(), 0.0, []
         total = sum(map(sum, weights))
         for rank in range(self._mesh.size):
-            self._load_buffers(rank)
+            self._states[rank].restore()
             batch, inputs = feed.tracked(feed.batch(rank))
             with feed.seeded(rank):
                 for piece, weight in zip(feed.pieces(batch), weights[rank], strict=True):
                     value += self._backward(piece, weight / total) if weight else 0
-            self._buffers[rank] = self._read_buffers()
+            self._states[rank] = ModuleState(self._model)
             grads.append({path: x.grad for path, x in inputs.items()})
         return value, grads[self._mesh.rank]
 
-    def _backward(self, batch: Tree, all_gather_json: float) -> float:
+    def _backward(self, batch: Tree, share: float) -> float:
         self._model.zero_grad()
-        value = self._value(batch).double() * all_gather_json
+        value = self._value(batch).double() * share
         value.backward()
         for name, x in self._trained.items():
             if x.grad is not None:
@@ -128,20 +131,16 @@ class ReferenceRunner:
     def _load_weights(self) -> None:
         """Gives the model the stored weights, rounded. Batch norm takes them in its own dtype."""
         for name, x in self._model.named_parameters():
-            local_tensor = self._weights[name]
-            narrow = self._options.dtype if local_tensor.is_floating_point() else None
+            stored = self._weights[name]
+            narrow = self._options.dtype if stored.is_floating_point() else None
             owner = self._model.get_submodule(name.rpartition(".")[0])
             like = getattr(owner, "running_mean", None)
-            rounded = local_tensor.to(narrow or local_tensor.dtype, copy=True)
+            rounded = stored.to(narrow or stored.dtype, copy=True)
             x.data = rounded if like is None else rounded.to(like.dtype)
 
-    def _read_buffers(self) -> Tensors:
+    def _buffers_of(self, rank: int) -> Tensors:
+        self._states[rank].restore()
         return {name: x.detach().clone() for name, x in self._model.named_buffers()}
-
-    def _load_buffers(self, rank: int) -> None:
-        for name, x in self._buffers[rank].items():
-            owner, _, own_name = name.rpartition(".")
-            getattr(self._model.get_submodule(owner), own_name).data = x.clone()
 
 
 def _joined(batches: Sequence[Tree]) -> Tree | None:

@@ -114,10 +114,10 @@ class TorchRunner(abc.ABC):
 
     def _backward(self, pieces: list[Tree], shares: list[float]) -> float:
         total = 0.0
-        for number, (piece, all_gather_json) in enumerate(zip(pieces, shares, strict=True), 1):
+        for number, (piece, share) in enumerate(zip(pieces, shares, strict=True), 1):
             syncs = self.options.reduce == "each" or number == len(pieces)
             with contextlib.nullcontext() if syncs else self.without_sync():
-                value = self.value(piece).double() * all_gather_json
+                value = self.value(piece).double() * share
                 value.backward()
             total += value.item()
         return total
