@@ -14,7 +14,7 @@ TASKS = {
     "vision": ["AutoModelForImageClassification", "AutoModelForSemanticSegmentation"],
     "audio": ["AutoModelForCTC", "AutoModelForAudioClassification", "AutoModelForSpeechSeq2Seq"],
 }
-VOCABULARY, MOST_PARAMETERS = 64, 12_000_000
+VOCABULARY, MOST_PARAMETERS = 64, 25_000_000
 
 SIZES = {
     r"vocab_size(_per_layer_input)?": VOCABULARY,
@@ -32,9 +32,34 @@ SIZES = {
     r"mamba_(d_head|headdim|head_dim)": 32,
     r"mamba_num_heads": 2,
     r"num_kv_shared_layers": 0,
-    r"block_size|num_random_blocks": 1,
 }
 """By pattern, the settings that are made small."""
+
+
+UNSET = {"head_dim": 16, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4}
+UNSET |= {"n_shared_experts": 1, "vocab_size": VOCABULARY}
+"""Settings that some configs leave as None, and their models need."""
+BY_TYPE = {
+    "bailing_hybrid": {"n_group": 1, "num_experts": 16},
+    "big_bird": {"block_size": 1, "num_random_blocks": 1},  # Else it swaps its attention, and warns.
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "deit": {"architectures": ["DeiTForImageClassification"]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "attention_layers": ["global", "local"]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "hiera": {"image_size": [64, 64]},
+    "kolibri1_1": {"index_num_heads": 1},
+    "levit": {"architectures": ["LevitForImageClassification"], "image_size": 224},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "pegasus_x": {"block_size": 4, "num_global_tokens": 2},
+    "qwen4_moe_text": {"indexer_kv_heads": 1},
+    "qwen4_text": {"indexer_kv_heads": 1},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def types_of(task):
@@ -63,8 +88,9 @@ def _shrunk(config, sizes, depth):
             changes[name] = [min(n, 32) for n in value]
         elif name == "image_size" and type(value) is int and sizes:
             changes[name] = 64
-    known = {"pad_token_id": 1, "decoder_start_token_id": 1, "is_decoder": None}
-    return {k: x for k, x in known.items() if x and getattr(config, k, 0) is None} | changes
+    known = {"pad_token_id": 1, "decoder_start_token_id": 1} | (UNSET if sizes is SIZES else {})
+    unset = {k: x for k, x in known.items() if getattr(config, k, 0) is None}
+    return unset | changes | BY_TYPE.get(config.model_type, {})
 
 
 def candidates(kind, auto):
@@ -92,7 +118,7 @@ def batch_for(model, seed):
         shape = 2, getattr(config, "num_channels", 3), side, side
     elif name == "input_values":
         shape = (
-            (2, config.max_length, config.num_mel_bins) if "num_mel_bins" in config else (2, 4000)
+            (2, config.max_length, config.num_mel_bins) if "max_length" in config else (2, 4000)
         )
     elif name == "input_features":
         inner = getattr(config, "encoder_config", config)

@@ -305,3 +305,16 @@ def test_the_profiler_sees_the_ranges_of_a_planned_step():
     parents = {e.name: e.cpu_parent and e.cpu_parent.name for e in profile.events()}
     expected = {"aten::sin": "outer", "aten::cos": "inner", "inner": "outer", "aten::exp": None}
     assert {name: parents[name] for name in expected} == expected
+
+
+@on_both(1)
+def test_code_whose_path_for_compilers_is_broken_is_recorded_on_its_other(mesh):
+    def masked(x, mask=None):
+        if mask is None and not torch.compiler.is_compiling():
+            mask = torch.ones_like(x)
+        return x * mask[:1]
+
+    x = randn(3, seed=0)
+    close(fshard.jit(masked)(x), x)
+    with pytest.raises(TypeError, match="subscriptable"):
+        fshard.jit(masked)(x, 2)

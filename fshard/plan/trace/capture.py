@@ -19,7 +19,7 @@ from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.inputs import Arguments
 from fshard.plan.trace.outputs import Results, outline
 from fshard.plan.trace.patches import patched
-from fshard.plan.trace.refusals import explaining, warn_of_unused_items
+from fshard.plan.trace.refusals import asked_whether_compiling, explaining, warn_of_unused_items
 from fshard.plan.trace.rng import recorded_generators
 from fshard.plan.trace.tracer import Tracer
 from fshard.sharding import Sharded
@@ -42,13 +42,25 @@ class Recording:
 
 def record(f: Callable[..., Any], arguments: Arguments, worlds: dict[World, None]) -> Recording:
     """Records `f`. Each job that it communicates on is added to `worlds`, even if it then fails."""
+    try:
+        return _record(f, arguments, worlds, compiling=True)
+    except (AttributeError, TypeError, UnboundLocalError) as error:
+        if not asked_whether_compiling(error):
+            raise
+        return _record(f, arguments, worlds, compiling=False)
+
+
+def _record(
+    f: Callable[..., Any], arguments: Arguments, worlds: dict[World, None], *, compiling: bool
+) -> Recording:
     graph, grad_mode = GraphBuilder(), torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), recorded_generators(f):
         leaves, fakes, sizes = _fake_arguments(graph, arguments)
         inputs = [graph.value(x) for x in fakes]
         graph.arguments = set(map(id, fakes))
         args, kwargs = arguments.structure.unflatten(leaves)
-        with explaining(f), _recording(graph, worlds, symbolic=bool(sizes)):
+        flag = torch_compat.compiling() if compiling else contextlib.nullcontext()
+        with explaining(f), flag, _recording(graph, worlds, symbolic=bool(sizes)):
             results, outputs = outline(f(*args, **kwargs))
             end = Op(RETURN, tuple(map(graph.value, outputs)), impure=True)
     _check_no_stored_grads(graph)
@@ -114,7 +126,6 @@ def _recording(graph: GraphBuilder, worlds: dict[World, None], *, symbolic: bool
         for logger in (torch_compat.fake_tensor_log, torch_compat.shapes_log):
             stack.callback(setattr, logger, "disabled", logger.disabled)
             logger.disabled = True
-        stack.enter_context(torch_compat.compiling())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         # A device's own thread would not see `recorder`, and would race the CPU's for the graph.

@@ -33,6 +33,16 @@ def explaining(f: Callable[..., Any]) -> Iterator[None]:
         raise FshardError(f"{_blame(error, f)} {why}") from error
 
 
+def asked_whether_compiling(error: Exception) -> bool:
+    """Whether it came through code that may have skipped a step because a compiler seemed to run.
+
+    LongT5, for one, then leaves out a default mask that it goes on to use.
+    """
+    codes = (at.f_code for at, _ in traceback.walk_tb(error.__traceback__))
+    names = (name for code in codes for name in code.co_names)
+    return any(name.startswith("is_") and name.endswith("compiling") for name in names)
+
+
 def _reason(error: Exception) -> str | None:
     text, needs_data = str(error), torch_compat.DataDependentGuard | torch_compat.DynamicOutputShape
     needs_data |= torch_compat.DataDependentOutput
