@@ -96,36 +96,52 @@ def pull_back(
         inputs = [x.view_as(x) if nested and x.requires_grad else _fresh_leaf(x) for x in xs]
         # What backward runs again, such as `remat`, must see our context variables.
         one_thread = torch.autograd.set_multithreading_enabled(False)
-        with one_thread, set_context_var(_nested, nested), differentiating():
-            with _refusing_backward_through([x for x in inputs if not x.is_leaf]):
-                loss, aux = fn(*inputs)
-            inner = [x.grad if x.is_leaf else None for x in inputs]
+        guarded = _refusing_backward_through([x for x in inputs if not x.is_leaf])
+        with one_thread, set_context_var(_nested, nested), differentiating(), guarded:
+            loss, aux = fn(*inputs)
+            in_forward = list(map(_take_grad, inputs))
             grads = _backward(loss, inputs, seed, nested)
-        grads = [_with_inner(x, y, seed) for x, y in zip(grads, inner, strict=True)]
+        # A `backward()` of the function's own stores a gradient: in forward, as in a chunked loss,
+        # or in backward, as in a reversible layer.
+        grads = [
+            _plus(_plus(grad, _take_grad(x)), stored, seed)
+            for grad, x, stored in zip(grads, inputs, in_forward, strict=True)
+        ]
     return (loss, aux, grads) if nested else (loss.detach(), [x.detach() for x in aux], grads)
 
 
-def _with_inner(outer: Tensor | None, inner: Tensor | None, seed: Tensor | None) -> Tensor | None:
-    """Adds what a `backward()` within the function has stored, as a chunked loss does."""
-    if inner is None:
-        return outer
-    inner = inner if seed is None else inner * seed.to(inner.device, inner.dtype)
-    return inner if outer is None else outer + inner
+def _take_grad(x: Tensor) -> Tensor | None:
+    if not x.is_leaf:
+        return None
+    grad, x.grad = x.grad, None
+    return grad
+
+
+def _plus(total: Tensor | None, x: Tensor | None, scale: Tensor | None = None) -> Tensor | None:
+    if x is None:
+        return total
+    x = x if scale is None else x * scale.to(x.device, x.dtype)
+    return x if total is None else total + x
 
 
 @contextlib.contextmanager
 def _refusing_backward_through(xs: Sequence[Any]) -> Iterator[None]:
-    def check(_: object) -> None:
-        if torch_compat.backward_stores_grads():
-            raise FshardError(
-                "The function calls backward(), but its arguments are being differentiated from "
-                "outside too, so that gradient would go astray. Detach the arguments, or return "
-                "the sum of the losses, with fshard.remat around each to save memory."
-            )
+    def refuse(_: object) -> None:
+        raise FshardError(
+            "The function calls backward(), but its arguments are being differentiated from "
+            "outside too, so that gradient would go astray. Detach the arguments, or return "
+            "the sum of the losses, with fshard.remat around each to save memory."
+        )
+
+    def guard_leaves(start: Any, _: object) -> None:
+        """A leaf's node runs only to store its gradient, and so not under `autograd.grad`."""
+        for node in graph_nodes([start]):
+            if not node.next_functions:
+                stack.callback(node.register_prehook(refuse).remove)
 
     with contextlib.ExitStack() as stack:
-        for x in xs:
-            stack.callback(x.grad_fn.register_prehook(check).remove)
+        for node in (x.grad_fn for x in xs):
+            stack.callback(node.register_prehook(functools.partial(guard_leaves, node)).remove)
         yield
 
 
@@ -140,10 +156,8 @@ def _backward(
         return [None] * len(inputs)
     seed = None if seed is None else seed.to(loss.dtype)
     if not nested and _has_reentrant_checkpoint(loss):
-        for x in inputs:
-            x.grad = None
         loss.backward(seed)
-        return [x.grad for x in inputs]
+        return list(map(_take_grad, inputs))
     return list(torch.autograd.grad(loss, inputs, seed, create_graph=nested, allow_unused=True))
 
 

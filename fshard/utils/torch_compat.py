@@ -39,7 +39,6 @@ NAMES = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TransformType": "torch._C._functorch:TransformType",
     "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
-    "backward_stores_grads": "torch.autograd:_is_checkpoint_valid",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "compiling_flag": "torch.compiler:_is_compiling_flag",
     "compiled_call": "torch.nn:Module._compiled_call_impl",

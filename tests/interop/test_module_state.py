@@ -274,6 +274,26 @@ class Chunked(nn.Linear):
         return self.bias.square()
 
 
+class Replayed(torch.autograd.Function):
+    """A hand-written checkpoint, whose weights get their gradients by a backward in backward."""
+
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.x, ctx.layer = x.detach(), layer
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        with torch.enable_grad():
+            ctx.layer(x := ctx.x.detach().requires_grad_()).backward(cotangent)
+        return x.grad, None
+
+
+class Reversible(nn.ModuleList):
+    def forward(self, x):
+        return self[2](Replayed.apply(self[0](x), self[1]).sin())
+
+
 class Lookup(nn.Module):
     def __init__(self):
         super().__init__()
@@ -284,10 +304,19 @@ class Lookup(nn.Module):
         return (self.rows(ids) * self.bags(ids + 2)).sin()
 
 
-@pytest.mark.parametrize("make", ["chunked", "lookup"])
 @on_both(2)
-def test_an_inner_backward_and_sparse_gradients_count(mesh, make):
-    module = {"chunked": Chunked(2, 2), "lookup": Lookup()}[make].to(mesh.device, F64)
+def test_an_inner_backward_counts(mesh):
+    check_accumulated(mesh, Chunked(2, 2))
+    check_accumulated(mesh, Reversible(nn.Linear(2, 2) for _ in range(3)))
+
+
+@on(2)  # The simulated GPU has no sparse tensors.
+def test_sparse_gradients_count(mesh):
+    check_accumulated(mesh, Lookup())
+
+
+def check_accumulated(mesh, module):
+    module.to(mesh.device, F64)
     apply, params, _, buffers = fshard.from_module(module)
     xs, p = randn(3, 2, seed=1), fshard.shard(params, mesh)
     for x in xs:
@@ -295,7 +324,7 @@ def test_an_inner_backward_and_sparse_gradients_count(mesh, make):
     expected = {name: w.grad.to_dense() / 3 for name, w in module.named_parameters()}
     for (jit, fsdp), reduce in itertools.product(WAYS, ("each", "once")):
         loss = fsdp(lambda p, x: sum(apply(p, buffers, row)[0].sum() for row in x) / len(x))
-        if make == "lookup":  # Pieces of two rows and of one.
+        if isinstance(module, Lookup):  # Pieces of two rows and of one.
             close(jit(fshard.accumulate(loss, 2, reduce=reduce))(p, xs)[1], expected)
         options = {"reduce": reduce, "weight": lambda x: 2.0}
         close(jit(fshard.accumulate(loss, 3, **options))(p, xs)[1], expected)
@@ -305,6 +334,8 @@ def test_an_inner_backward_that_would_go_astray_is_refused():
     w = torch.ones(2, requires_grad=True)
     with refused("calls backward", "Detach"):
         fshard.grad(lambda w: (w.sum().backward(), w.sum())[1])(w)
+    with refused("calls backward", "Detach"):
+        fshard.grad(lambda w: Replayed.apply(w, lambda x: x * w).sum())(w)
 
 
 @pytest.mark.parametrize("late", [False, True])

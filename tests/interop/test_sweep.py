@@ -92,7 +92,7 @@ def outcome(mesh, kind, auto):
             check(fshard.jit(gradient))
             way = "jit and lazy"
         except fshard.FshardError as error:
-            assert "lazy=True" in str(error)
+            assert "lazy=True" in str(error) or "wrote in place" in str(error), error
             way = "lazy"
     return way, sorted({str(one.message) for one in caught if one.category is fshard.FshardWarning})
 

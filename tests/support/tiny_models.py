@@ -41,10 +41,16 @@ UNSET |= {"n_shared_experts": 1, "vocab_size": VOCABULARY}
 """Settings that some configs leave as None, and their models need."""
 BY_TYPE = {
     "bailing_hybrid": {"n_group": 1, "num_experts": 16},
-    "big_bird": {"block_size": 1, "num_random_blocks": 1},  # Else it swaps its attention, and warns.
+    "big_bird": {
+        "block_size": 1,
+        "num_random_blocks": 1,
+    },  # Else it swaps its attention.
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "deit": {"architectures": ["DeiTForImageClassification"]},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "attention_layers": ["global", "local"]},
+    "gpt_neo": {
+        "attention_types": [[["global", "local"], 1]],
+        "attention_layers": ["global", "local"],
+    },
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "hiera": {"image_size": [64, 64]},
     "kolibri1_1": {"index_num_heads": 1},
@@ -55,7 +61,9 @@ BY_TYPE = {
     "pegasus_x": {"block_size": 4, "num_global_tokens": 2},
     "qwen4_moe_text": {"indexer_kv_heads": 1},
     "qwen4_text": {"indexer_kv_heads": 1},
-    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    # It seeds its dropout from the system, so no two runs would agree.
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * 2}
+    | {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},
     "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
@@ -117,9 +125,7 @@ def batch_for(model, seed):
         side = side if isinstance(side, int) else 64
         shape = 2, getattr(config, "num_channels", 3), side, side
     elif name == "input_values":
-        shape = (
-            (2, config.max_length, config.num_mel_bins) if "max_length" in config else (2, 4000)
-        )
+        shape = (2, config.max_length, config.num_mel_bins) if "max_length" in config else (2, 4000)
     elif name == "input_features":
         inner = getattr(config, "encoder_config", config)
         names = ["feature_projection_input_dim", "input_feat_per_channel", "num_mel_bins"]

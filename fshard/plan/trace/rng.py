@@ -117,7 +117,7 @@ def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
         set_generators(torchs)
         raise FshardError(
             f"{name} set the state of torch's generator in a way that jit cannot record. "
-            "Call torch.manual_seed or torch.set_rng_state, or do it outside jit."
+            f"Call torch.manual_seed or torch.set_rng_state. {USE_LAZY}"
         )
 
 
