@@ -87,6 +87,12 @@ def _layout(path: str, x: object, mesh: Mesh, rule: Rule) -> Layout | None:
         return None
     if x.layout != torch.strided or x.is_nested or x.is_quantized:
         raise FshardError(f"Cannot shard {leaf(path)}, which is not dense. Make it dense first.")
+    if hasattr(x, "__tensor_flatten__") and type(x.clone()) is not Tensor:
+        raise FshardError(
+            f"Cannot shard {leaf(path)}, a {type(x).__name__}, which wraps other tensors. Convert "
+            "it to a plain tensor, or if it is frozen, pass it without sharding it. For a DTensor, "
+            "use fshard.from_dtensor."
+        )
     return make_layout(mesh, path, x.shape, rule(path, x))
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fshard
 
@@ -328,6 +329,26 @@ def check_accumulated(mesh, module):
             close(jit(fshard.accumulate(loss, 2, reduce=reduce))(p, xs)[1], expected)
         options = {"reduce": reduce, "weight": lambda x: 2.0}
         close(jit(fshard.accumulate(loss, 3, **options))(p, xs)[1], expected)
+
+
+class Scaled(nn.Parameter):
+    """As in bitsandbytes, the layer reads an attribute of its weight."""
+
+    scale = 2.0
+
+
+@on(2)
+def test_weights_that_are_not_plain_work_or_name_the_cause(mesh):
+    module, x = nn.Linear(2, 2), torch.ones(2)
+    module.weight = Scaled(torch.ones(2, 2), requires_grad=False)
+    apply, _, frozen, buffers = fshard.from_module(module)
+    for jit, fsdp in WAYS:
+        p = fshard.shard({"weight": frozen["weight"], "bias": torch.zeros(2)}, mesh)
+        close(jit(fsdp(lambda p: apply(p, buffers, x)[0]))(p), 2 * x)
+        with refused('"weight" was a Scaled', "scale", "Dequantize"):
+            jit(fsdp(lambda p: apply.method(lambda m: m.weight.scale)(p, buffers)))(p)
+    with refused('"w"', "TwoTensor", "without sharding"):
+        fshard.shard({"w": TwoTensor(x, x.clone())}, mesh)
 
 
 def test_an_inner_backward_that_would_go_astray_is_refused():

@@ -53,7 +53,8 @@ class Apply:
                 return operator.attrgetter(self._method)(module)(*args, **kwargs)
             return self._method(module, *args, **kwargs)
 
-        output, changed, lost, _ = run(self._template, weights, buffers, call, prepare)
+        with self._original.blaming_subclasses():
+            output, changed, lost, _ = run(self._template, weights, buffers, call, prepare)
         self._original.state.update(changed)
         if lost:
             self._warn(

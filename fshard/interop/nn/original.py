@@ -1,8 +1,10 @@
 """Watches the module that `from_module` was given, since `apply` does not follow it."""
 
+import contextlib
 import operator
+import traceback
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +27,9 @@ class Original:
         weights = dict(module.named_parameters())
         self._weights = {name: weakref.ref(x) for name, x in weights.items()}
         self._hooked = {name for name, x in weights.items() if torch_compat.has_grad_hooks(x)}
+        self._subclasses = {
+            name: type(x) for name, x in weights.items() if nn.Parameter in type(x).__mro__[1:]
+        }
 
     def warn_if_changed(self) -> None:
         """Warns at most once. A module that has been dropped can no longer change."""
@@ -48,6 +53,23 @@ class Original:
                         "call from_module again."
                     )
                     return
+
+    @contextlib.contextmanager
+    def blaming_subclasses(self) -> Iterator[None]:
+        """Explains an error from the library whose kind of `Parameter` a weight used to be."""
+        try:
+            yield
+        except (AttributeError, RuntimeError, TypeError) as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            library = frame.f_globals.get("__name__", "").partition(".")[0]
+            for name, cls in self._subclasses.items():
+                if cls.__module__.partition(".")[0] == library:
+                    raise FshardError(
+                        f'"{name}" was a {cls.__name__}, and {library} cannot use the tensor that '
+                        f"apply gives it in its place ({error}). Dequantize the layer, or keep it "
+                        "out of the module and call it directly, without jit."
+                    ) from error
+            raise
 
     def check_no_hooks(self, given: Mapping[str, Tensor]) -> None:
         if not torch.is_grad_enabled():
