@@ -277,7 +277,7 @@ def test_a_hostile_manifest_is_refused(folder):
         (["leaves", "a", "cuts"], [[0, 10**12, 1]], "placements"),
         (["leaves", "a", "cuts"], [[0, 2, 1]] * 60, "placements"),
         (["leaves", "a", "cuts"], [[0, 2, 0]], "placements"),
-        (["leaves", "a", "cuts"], [[1, 2, 1]], "lacks the piece"),
+        (["leaves", "a", "cuts"], [[1, 2, 1]], "lacks the chunk"),
         (["leaves", "generation", "value"], [[1]], "neither a tensor nor a value"),
     ]
     for route, value, words in cases:

@@ -107,14 +107,19 @@ def test_a_closed_over_module_and_list_of_values_are_not_frozen():
     assert f(x) == 4
 
 
-def test_assigning_data_is_refused():
+def test_assigning_data_is_followed_except_on_an_argument():
     def f(x):
         y = x * 1
         y.data = x * 5
         return y + 1
 
+    def g(x):
+        x.data = x * 5
+        return x + 1
+
+    assert fshard.jit(f)(torch.ones(1)) == 6
     with refused("test_jit.py", "`.data`"):
-        fshard.jit(f)(torch.ones(1))
+        fshard.jit(g)(torch.ones(1))
 
 
 @on_both(2)

@@ -227,6 +227,9 @@ def test_batch_norm_dropout_and_python_state_in_a_modules_blocks(mesh, how):
         grads, changed = mode(gradient(loss, has_aux=True))(
             fshard.shard(params, mesh), buffers, xs[mesh.rank]
         )
-        close((grads, changed), (expected, dict(twins[mesh.rank].named_buffers())))
+        kept = {name: changed[name] for name in buffers}
+        close((grads, kept), (expected, dict(twins[mesh.rank].named_buffers())))
+        calls = apply.method(lambda net: net.first.calls)(params, buffers | changed)[0]
+        assert calls == twins[mesh.rank].first.calls == 2
     with refused("Conv1d", "Block"):
         fshard.from_module(model, remat=[nn.Conv1d])

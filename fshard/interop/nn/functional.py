@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fshard.core import recorder
+from fshard.interop.nn import state
 from fshard.interop.nn.original import Original
 from fshard.interop.nn.recompute import RecomputedForward, outermost
 from fshard.interop.nn.run import State, Tensors, run
 from fshard.interop.nn.template import ModuleTemplate
-from fshard.sharding import Sharded
+from fshard.sharding import Sharded, is_transformed
 from fshard.utils import FshardError, listing, warn
 
 Method = str | Callable[..., Any]
@@ -38,6 +39,7 @@ class Apply:
     ) -> tuple[Any, State]:
         _check("weights", weights, self._shapes, "Pass params | frozen as the first argument.")
         _check("buffers", buffers, self._buffers, "Pass buffers | changed as the second argument.")
+        buffers = {name: state.unboxed(x) for name, x in buffers.items()}
         _check_no_meta({**weights, **buffers})
         self._original.check_no_hooks(weights)
         self._original.warn_if_changed()
@@ -67,6 +69,8 @@ class Apply:
                 "This call returned a context manager, which acts on a copy of the module that no "
                 "other call sees. Enter it within the call, with apply.method(lambda module: ...)."
             )
+        if is_transformed():
+            changed = {name: state.boxed(x) for name, x in changed.items()}
         return output, changed
 
     def method(self, name: Method) -> "Apply":

@@ -8,9 +8,11 @@ import enum
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +25,29 @@ SCALARS = (bool, int, float, complex, str, bytes, types.NoneType, torch.dtype, t
 _VALUES = (*SCALARS, *SYMBOLIC, Tensor, enum.Enum, np.ndarray, np.generic)
 _MUTABLE = (list, dict, OrderedDict, set)
 _GONE = object()
+
+
+@dataclass(frozen=True)
+class Static:
+    """Takes a Python value through `torch.func`, whose `aux` may hold only tensors."""
+
+    value: Any
+
+
+torch_compat.register_pytree_node(Static, lambda x: ([], x), lambda _, x: x)
+
+
+def boxed(value: Any) -> Any:
+    if not any(map(torch.is_tensor, pytree.leaves(value))):
+        return Static(value)
+    return pytree.map_leaves(lambda x: x if isinstance(x, Tensor) else Static(x), value)
+
+
+def unboxed(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value
+    leaves, structure = optree.tree_flatten(value)  # To optree itself, a `Static` is a leaf.
+    return structure.unflatten(x.value if isinstance(x, Static) else x for x in leaves)
 
 
 class Change(NamedTuple):
