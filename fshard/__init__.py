@@ -26,7 +26,7 @@ from fshard.transforms.grad import grad, value_and_grad
 from fshard.transforms.jit import jit
 from fshard.transforms.offload import offload, to_disk, to_host
 from fshard.transforms.remat import remat
-from fshard.utils.errors import FshardError, FshardWarning
+from fshard.utils.errors import FshardError, FshardWarning, PeerError
 
 __version__ = "0.1.0"
 
@@ -34,6 +34,7 @@ __all__ = [
     "FshardError",
     "FshardWarning",
     "Mesh",
+    "PeerError",
     "Plan",
     "Schedule",
     "Sharded",

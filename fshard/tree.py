@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fshard.core import Mesh
 from fshard.distributed import host_memory
-from fshard.sharding import Sharded, Tree, check_alike, is_array, psum, pytree
+from fshard.sharding import Sharded, Tree, adjoints, check_alike, is_array, psum, pytree
 from fshard.sharding.gather import check_not_mixed, from_local, is_sharded, local_shards
-from fshard.utils import FshardError, dispatch, leaf, torch_compat
+from fshard.sharding.sharded import dated_like
+from fshard.utils import FshardError, dispatch, leaf, torch_compat, warn
 
 __all__ = ["map", "norm", "vdot"]
 
@@ -51,26 +52,44 @@ def _map_one(fn: Callable[..., Any], path: str, row: Sequence[Any], parts: Seque
         if is_sharded(other) or (isinstance(other, Tensor) and other.ndim):
             check_alike(path, like, other, broadcast=True)
     replicas = like.layout.replicas
-    result, drew = _watching_draws(fn, parts) if replicas.size > 1 else (fn(*parts), False)
+    result, drew, mixing = _watched(fn, parts, like)
     host_memory.release(*(x.local_tensor for x in row if is_sharded(x) and x.layout.offload))
 
     def wrap(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        return from_local(_first_replica(x, replicas) if drew else x, like)
+        made = from_local(_first_replica(x, replicas) if drew else x, like)
+        if mixing:
+            warn(
+                f"The function given to tree.map runs {mixing} across a sharded dim, and so sees "
+                "only this rank's shard. Use fshard.tree.norm or vdot, psum the result, or work "
+                "on full tensors with fshard.fsdp."
+            )
+        return dated_like(made, *row)
 
     return pytree.map_leaves(wrap, result)
 
 
-def _watching_draws(fn: Callable[..., Any], parts: Sequence[Any]) -> tuple[Any, bool]:
-    draws = []
+def _watched(
+    fn: Callable[..., Any], parts: Sequence[Any], like: Sharded
+) -> tuple[Any, bool, str | None]:
+    """`fn(*parts)`, whether it drew, and any operator that took a shard for the full tensor."""
+    if like.layout.mesh.size == 1:
+        return fn(*parts), False, None
+    draws, mixing = [], []
+    split = {dim for _, dim in like.layout.placements} if like.layout.shards.size > 1 else set()
 
     def note(op: Any, args: Any, kwargs: Any) -> Any:
         draws.append(dispatch.is_random(op))
+        if split and (along := dispatch.mixed_dims(op, args, kwargs)):
+            in_shape = args[0].ndim >= like.ndim
+            if split & along if in_shape else len(along) == args[0].ndim:
+                mixing.append(op.__name__.partition(".")[0].lstrip("_"))
         return op(*args, **kwargs)
 
-    with dispatch.intercept(note):
-        return fn(*parts), any(draws)
+    with dispatch.intercept(note), adjoints.watching() as collectives:
+        result = fn(*parts)
+    return result, any(draws), None if collectives else next(iter(mixing), None)
 
 
 def _first_replica(x: Tensor, replicas: Mesh) -> Tensor:

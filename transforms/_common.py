@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fshard.lazy.call import differentiating
-from fshard.sharding import is_array, is_inexact, is_transformed, local_tensor, pytree
+from fshard.sharding import adjoints, is_array, is_inexact, is_transformed, local_tensor, pytree
 from fshard.utils import FshardError, torch_compat
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -98,9 +98,13 @@ def pull_back(
         one_thread = torch.autograd.set_multithreading_enabled(False)
         guarded = _refusing_backward_through([x for x in inputs if not x.is_leaf])
         with one_thread, set_context_var(_nested, nested), differentiating(), guarded:
-            loss, aux = fn(*inputs)
+            with adjoints.watching() as collectives:
+                loss, aux = fn(*inputs)
             in_forward = list(map(_take_grad, inputs))
-            grads = _backward(loss, inputs, seed, nested)
+            tokens = adjoints.extra_roots(
+                collectives, lambda more: graph_nodes(x.grad_fn for x in (loss, *more))
+            )
+            grads = _backward(loss, tokens, inputs, seed, nested)
         # A `backward()` of the function's own stores a gradient: in forward, as in a chunked loss,
         # or in backward, as in a reversible layer.
         grads = [
@@ -150,15 +154,17 @@ def _fresh_leaf(x: Tensor) -> Tensor:
 
 
 def _backward(
-    loss: Tensor, inputs: Sequence[Tensor], seed: Tensor | None, nested: bool
+    loss: Tensor, tokens: list[Tensor], inputs: Sequence[Tensor], seed: Tensor | None, nested: bool
 ) -> list[Tensor | None]:
-    if not loss.requires_grad or not inputs:
+    seeds: list[Any] = list(map(torch.zeros_like, tokens))
+    roots = [*tokens, loss] if loss.requires_grad else tokens
+    seeds += [None if seed is None else seed.to(loss.dtype)] * loss.requires_grad
+    if not roots or not inputs:
         return [None] * len(inputs)
-    seed = None if seed is None else seed.to(loss.dtype)
     if not nested and _has_reentrant_checkpoint(loss):
-        loss.backward(seed)
+        torch.autograd.backward(roots, seeds)
         return list(map(_take_grad, inputs))
-    return list(torch.autograd.grad(loss, inputs, seed, create_graph=nested, allow_unused=True))
+    return list(torch.autograd.grad(roots, inputs, seeds, create_graph=nested, allow_unused=True))
 
 
 def graph_nodes(start: Iterable[Any], stop: Iterable[Any] = ()) -> Iterator[Any]:

@@ -72,7 +72,7 @@ class Lazy:
                 result = self._f(*args, **kwargs)
             result = pytree.replace(result, is_ours, lambda xs: map(torch.clone, xs))
             call.end_forward()
-        except Exception as error:
+        except BaseException as error:
             call.fail(error)
             raise
         if not call.differentiable:

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.sharding import is_array, local_tensor, pytree
+from fshard.sharding import is_array, is_inexact, local_tensor, pytree
 from fshard.sharding.gather import gather_mode
 from fshard.transforms._common import set_context_var
+from fshard.transforms._remat_steps import Observer, Steps
 from fshard.utils import FshardError, dispatch, torch_compat
 from fshard.utils.rng_state import generator_states, set_generators
 
 _DEVICES = ("cpu", "cuda")
+_SUMS = 61
 _replaying = ContextVar("fshard.replaying", default=False)
 
 
@@ -36,24 +38,28 @@ class Replay:
         ]
         self._gather_mode = gather_mode.get()
         self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self._steps = Steps()
         self._traces: list[Tensor] | None = None
 
     def __call__(self, *inputs: Tensor) -> Any:
         if self._traces is None:
-            with _logging_writes(self._overwritten):
+            with _logging_writes(self._overwritten, self._steps.observer(inputs)):
                 result = self._fn(*inputs)
             self._traces = _traces(result)
             return result
+        steps = Steps()
         try:
-            with self._as_at_first():
+            with self._as_at_first(steps.observer(inputs)):
                 result = self._fn(*inputs)
-                traces = _traces(result)
         except (RuntimeError, LookupError, ValueError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise self._refusal(f"the error `{str(error).partition(chr(10))[0]}`") from error
+        traces = _traces(result)
         if len(traces) != len(self._traces) or not all(map(_alike, traces, self._traces)):
             raise self._refusal("another result")
+        if difference := self._steps.difference(steps):
+            raise self._refusal(difference)
         return result
 
     def _refusal(self, outcome: str) -> FshardError:
@@ -64,7 +70,7 @@ class Replay:
         )
 
     @contextlib.contextmanager
-    def _as_at_first(self) -> Iterator[None]:
+    def _as_at_first(self, observe: Observer) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.callback(set_generators, generator_states())
             set_generators(self._generators)
@@ -77,12 +83,12 @@ class Replay:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             stack.enter_context(set_context_var(gather_mode, self._gather_mode))
             stack.enter_context(set_context_var(_replaying, True))
-            stack.enter_context(_logging_writes(undo))
+            stack.enter_context(_logging_writes(undo, observe))
             yield
 
 
 @contextlib.contextmanager
-def _logging_writes(log: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
+def _logging_writes(log: list[tuple[Tensor, Tensor]], observe: Observer) -> Iterator[None]:
     """Logs each tensor from outside that is written within, with its contents beforehand."""
     ours: set[int] = set()
 
@@ -93,6 +99,7 @@ def _logging_writes(log: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
                 log.append((x.data, x.clone()))
         result = op(*args, **kwargs)
         made = [y for y in dispatch.tensors_in(result) if y.layout == torch.strided]
+        observe(op, [*args, *kwargs.values()], made)
         if not op.is_view or op is torch.ops.aten.lift_fresh.default:
             ours.update(torch_compat.storage_id(y) for y in made if id(y) not in map(id, written))
         return result
@@ -114,17 +121,23 @@ def _restore(log: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 
 def _traces(result: Any) -> list[Tensor]:
-    """A few numbers for each tensor in `result`, that almost any change to it would move."""
+    """A few sums for each tensor in `result`, to which every element adds, and then its norm."""
     bare = [torch_compat.layers(local_tensor(x))[-1] for x in pytree.leaves(result) if is_array(x)]
-    with torch_compat.no_transforms(), torch.no_grad():
-        flats = [x.reshape(-1) for x in bare if x.is_floating_point() and x.numel()]
-        return [torch.cat([x[:: len(x) // 61 + 1], x.abs().mean()[None]]) for x in flats]
+    with torch_compat.no_transforms(), torch.no_grad(), torch_compat.no_autocast():
+        return [_trace(x) for x in bare if is_inexact(x) and x.numel()]
+
+
+def _trace(x: Tensor) -> Tensor:
+    flat = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(-1)
+    wide, end = torch.promote_types(flat.dtype, torch.float32), len(flat) - len(flat) % _SUMS
+    sums = flat[:end].view(-1, _SUMS).sum(0, dtype=wide)
+    # Some GPU kernels round differently from run to run.
+    slack = torch.linalg.vector_norm(flat, dtype=wide) * (2 * torch.finfo(flat.dtype).eps)
+    return torch.cat([sums, flat[end:].to(wide), slack[None]])
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:
-    # Some GPU kernels round differently from run to run.
-    slack = 0 if a.is_cpu else 8 * torch.finfo(a.dtype).eps
     with torch_compat.no_transforms():
         if a.shape != b.shape or a.dtype != b.dtype:
             return False
-        return torch.allclose(a, b, slack, slack and slack * float(a[-1].nan_to_num()), True)
+        return torch.allclose(a, b, 0, 0 if a.is_cpu else float(a[-1].nan_to_num(posinf=0)), True)

@@ -41,6 +41,9 @@ class MicrobatchMode(GatherMode):
 
     def _intercepted(self, x: Tensor, sink: Tensor | None) -> Any:
         x = x if sink is None else _Divert.apply(x, sink)
+        return self.masked(x)
+
+    def masked(self, x: Tensor) -> Any:
         masked = self._alive is not None and x.is_floating_point()
         return _MaskGrad.apply(x, self._alive) if masked else x
 

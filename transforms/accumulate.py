@@ -6,10 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fshard.core import recorder
+from fshard.core import Mesh, recorder
 from fshard.distributed import host_memory
+from fshard.distributed.failure import spreading
 from fshard.sharding import Sharded, Tree, local_tensor, pmean, with_local
-from fshard.sharding.autograd import apply, dense, is_traced
+from fshard.sharding.autograd import apply, cotangent_filter, dense, is_traced
 from fshard.sharding.gather import gather_mode, offload_shards
 from fshard.sharding.primitives import Scatter
 from fshard.transforms._common import is_differentiating, named_after, set_context_var
@@ -53,7 +54,12 @@ def accumulate(
     @named_after(f)
     def transformed(params: Tree, batch: Tree, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = differentiable_leaves(params)
-        mesh = mesh_of(leaves)
+        with spreading(mesh := mesh_of(leaves)):
+            return accumulated(leaves, structure, mesh, batch, args, kwargs)
+
+    def accumulated(
+        leaves: list[Any], structure: Any, mesh: Mesh | None, batch: Tree, args: Any, kwargs: Any
+    ) -> Any:
         pieces = split(batch, microbatches)
         factors = scales(pieces, weight, mesh)
         sums = _Sums(leaves, once=reduce == "once", count=microbatches)
@@ -66,7 +72,8 @@ def accumulate(
                 mode.divert(zip((xs[i] for i in sums.deferred), xs[len(leaves) :], strict=True))
                 return f(structure.unflatten(map(with_local, leaves, xs)), piece, *args, **kwargs)
 
-            with set_context_var(gather_mode, mode := MicrobatchMode(alive)):
+            mode = MicrobatchMode(alive)
+            with set_context_var(gather_mode, mode), set_context_var(cotangent_filter, mode.masked):
                 value, aux, grads = gradients(loss, sums.inputs(), has_aux, factor)
             sums.add(grads, alive)
             value = value.to(torch.promote_types(value.dtype, torch.float32))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from fshard.core import recorder
+from fshard.distributed.failure import spreading
 from fshard.plan.schedule import Schedule
 from fshard.sharding import Sharded, local_tensor, pytree, with_local
 from fshard.sharding.autograd import link
@@ -55,8 +56,11 @@ def fsdp(f: Callable[..., R], *, lazy: bool | Schedule = False) -> Callable[...,
             return fulls
 
         args, kwargs = map_arguments(args, kwargs, is_sharded, gather)
-        result = f(*args, **kwargs)
-        _check_not_written(gathered)
+        # The others are bound for a reduction. A checkpoint ends its recomputation by raising.
+        awaited = tokens and not torch_compat.in_backward()
+        with spreading(gathered[0][0].layout.mesh if awaited else None):
+            result = f(*args, **kwargs)
+            _check_not_written(gathered)
         if not tokens:
             return result
         # Backward then reduces even on a rank whose branch used no weight, as the others expect.

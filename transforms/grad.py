@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.core import Mesh
+from fshard.distributed.failure import spreading
 from fshard.sharding import Sharded, Tree, is_array, local_tensor, pytree, with_local
 from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import offload_shards
@@ -78,9 +79,10 @@ def _differentiate(
         swaps = dict(zip(chosen, [tree] if isinstance(argnums, int) else tree, strict=True))
         return f(*(swaps.get(i, x) for i, x in enumerate(args)), **kwargs)
 
-    loss, aux, grads = gradients(at, [local_tensor(x) for x in leaves], has_aux)
+    with spreading(mesh := mesh_of(leaves)):
+        loss, aux, grads = gradients(at, [local_tensor(x) for x in leaves], has_aux)
     filled = map(lambda x, g: zeros_like(x) if g is None else with_local(x, g), leaves, grads)
-    return loss, aux, structure.unflatten(filled), mesh_of(leaves)
+    return loss, aux, structure.unflatten(filled), mesh
 
 
 def gradients(

@@ -4,29 +4,26 @@ import contextlib
 import functools
 import gc
 import inspect
-import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
-from torch import Tensor
 
 from fshard.core import World, recorder
-from fshard.distributed import agree, digest, progress, report_failure, transport
-from fshard.distributed.eager import REMEDY
+from fshard.distributed import job_wide, report_failure
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.passes.pipeline import run_passes
 from fshard.plan.report.plan import Plan, summarize
 from fshard.plan.runtime import executor
 from fshard.plan.schedule import Schedule
-from fshard.plan.trace.capture import Recording, record
+from fshard.plan.trace.capture import record
 from fshard.plan.trace.inputs import Arguments, Dynamic
-from fshard.plan.trace.mutation_checks import check_no_aliasing, check_writes
-from fshard.sharding import is_traced
-from fshard.sharding.sharded import mark_donated
+from fshard.plan.trace.mutation_checks import check_captured, check_no_aliasing, check_writes
+from fshard.plan.trace.recheck import check_same
+from fshard.sharding import is_traced, is_transformed
 from fshard.transforms._common import is_differentiating, positions
+from fshard.transforms._jit_run import CAPTURED, DONATED, Planned, agree_on, run
 from fshard.utils import FshardError, leaf, warn
 
 P = ParamSpec("P")
@@ -51,19 +48,8 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@dataclass(frozen=True, eq=False)
-class _Planned:
-    recording: Recording
-    plan: Plan
-    executable: executor.Executable
-    worlds: dict[World, None]
-    donated: tuple[int, ...]
-    changed: set[int]
-    """The inputs that running it may overwrite."""
-
-
 class Jitted(Generic[P, R]):
-    """What `jit` returns. Its only state is the cache of plans."""
+    """What `jit` returns. Its state is a cache of plans."""
 
     def __init__(
         self,
@@ -72,12 +58,15 @@ class Jitted(Generic[P, R]):
         dynamic: Dynamic | None,
         schedule: Schedule,
         compiled: bool,
+        check: bool,
     ) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._donate, self._dynamic = f, donate, dynamic
-        self._schedule, self._compiled = schedule, compiled
-        self._plans: dict[_Key, list[_Planned]] = {}
-        self._recent: OrderedDict[_Planned, _Key] = OrderedDict()
+        self._schedule, self._compiled, self._check = schedule, compiled, check
+        self._forced = frozenset[str]()
+        """The adjoints that this rank runs only because another needs them."""
+        self._plans: dict[_Key, list[Planned]] = {}
+        self._recent: OrderedDict[Planned, _Key] = OrderedDict()
         self._warned = False
 
     def __get__(self, instance: object, _: object = None) -> Any:
@@ -93,60 +82,68 @@ class Jitted(Generic[P, R]):
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan for these arguments. Nothing runs, and no other rank takes part."""
         arguments = Arguments(args, kwargs)
-        return self._planned(arguments, arguments.worlds()).plan
+        return self._planned(arguments, arguments.worlds(), self._forced).plan
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         arguments = Arguments(args, kwargs)
-        if recorder.get() is not None or is_differentiating() or is_traced(arguments.tensors):
+        if recorder.get() is not None or is_differentiating() or is_transformed():
             return self._f(*args, **kwargs)
         if torch.is_anomaly_enabled():
             warn("Anomaly detection cannot see into a plan, so jit runs the function as it is.")
             return self._f(*args, **kwargs)
+        forced = self._forced
+        while not is_traced(arguments.tensors):
+            planned = self._ready(arguments, forced)
+            if planned.recording.differentiable:
+                break
+            with job_wide(planned.meshes):
+                stops, needed = agree_on(planned, arguments, forced)
+                if needed == forced:
+                    self._forced = forced
+                    return cast(R, run(planned, arguments, stops))
+            forced = needed
+        if arguments.layouts:
+            warn(
+                f"jit is off for this call of {self._title}, because an argument or a tensor that "
+                "it closes over requires a gradient. So fsdp gathers the whole model at once. "
+                "Detach that tensor, or take the gradient inside jit."
+            )
+        return self._f(*args, **kwargs)
+
+    @property
+    def _title(self) -> str:
+        return getattr(self._f, "__name__", "a function")
+
+    def _ready(self, arguments: Arguments, forced: frozenset[str]) -> Planned:
+        """The plan, once it is known to be safe for these arguments."""
         worlds = arguments.worlds()
         try:
-            planned = self._planned(arguments, worlds)
+            planned = self._planned(arguments, worlds, forced)
+            check_captured(planned.recording.captured)
             if planned.changed:
                 check_no_aliasing(arguments, planned.recording.captured, planned.changed)
-        except Exception as error:
+        except BaseException as error:
             for world in worlds:
                 report_failure(world.full_mesh, error)
             raise
-        if planned.recording.differentiable:
-            return self._f(*args, **kwargs)
-
-        origins = hash(tuple([layout.tree_id for layout in arguments.layouts]))
-        trees = ("the hash of the shard calls that made the arguments", f"{origins:x}")
-        for world in planned.worlds:
-            begun = progress(world.full_mesh)
-            known = digest([begun, trees, ("the plan", planned.executable.digest)])
-            claims = itertools.chain([begun], planned.executable.fingerprints, [trees])
-            agree(world.full_mesh, claims, _REMEDY, known=known)
-        transport.connect(planned.executable.meshes)
-        return cast(R, self._run(planned, arguments))
-
-    def _run(self, planned: _Planned, arguments: Arguments) -> Any:
-        def mark_clobbered() -> None:
-            mark_donated([arguments.tensors[i] for i in planned.donated])
-
-        inputs = [*arguments.tensors, *planned.recording.captured]
-        outputs = executor.run(planned.executable, inputs, mark_clobbered)
-        mark_clobbered()
-        if planned.donated:  # Results in donated memory must not carry the mark.
-            outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
-        return planned.recording.results.build(outputs, arguments.leaves)
+        return planned
 
     @_collector_paused()
-    def _planned(self, arguments: Arguments, worlds: dict[World, None]) -> _Planned:
+    def _planned(
+        self, arguments: Arguments, worlds: dict[World, None], forced: frozenset[str]
+    ) -> Planned:
         if self._dynamic is not None:
             arguments.mark_dynamic(self._dynamic)
-        key, sizes = (arguments.context(), *arguments.describe()), arguments.sizes()
+        key, sizes = ((arguments.context(), forced), *arguments.describe()), arguments.sizes()
         for found in self._plans.get(key, ()):
             if found.recording.accepts(sizes):
                 self._recent.move_to_end(found)
                 for check in found.recording.checks:
                     check()
+                if self._check:
+                    check_same(found.recording, record(self._f, arguments, dict(worlds), forced))
                 return found
-        found = self._make(arguments, worlds)
+        found = self._make(arguments, worlds, forced)
         self._plans.setdefault(key, []).append(found)
         self._recent[found] = key
         if len(self._recent) > MOST_PLANS:
@@ -157,18 +154,24 @@ class Jitted(Generic[P, R]):
         self._warn_of_changes(key, arguments)
         return found
 
-    def _make(self, arguments: Arguments, worlds: dict[World, None]) -> _Planned:
+    def _make(
+        self, arguments: Arguments, worlds: dict[World, None], forced: frozenset[str]
+    ) -> Planned:
         count = len(arguments.structure.child(0).children())
         given = positions(self._donate, count, "donate")
         donated = tuple(i for i, position in enumerate(arguments.positions) if position in given)
-        recording = record(self._f, arguments, worlds)
+        recording = record(self._f, arguments, worlds, forced)
         inputs, flow = recording.program.inputs, Flow(recording.program)
         check_writes(recording.program, arguments, frozenset(donated))
-        changed = {*donated, *(i for i, value in enumerate(inputs) if flow.is_written(value))}
+        written = {i for i, value in enumerate(inputs) if flow.is_written(value)}
+        kinds = dict.fromkeys(inputs[len(arguments.tensors) :], CAPTURED)
+        kinds.update((inputs[i], DONATED) for i in donated)
         with torch.inference_mode(False):
             program = run_passes(recording.program, self._schedule, {inputs[i] for i in donated})
-            executable = executor.Executable(program, compiled=self._compiled)
-        return _Planned(recording, summarize(program), executable, worlds, donated, changed)
+            executable = executor.Executable(program, kinds, compiled=self._compiled)
+        reused = tuple(i for i in donated if i not in written and inputs[i] in executable.written)
+        changed = {*donated, *written}
+        return Planned(recording, summarize(program), executable, worlds, donated, changed, reused)
 
     def _warn_of_changes(self, key: _Key, arguments: Arguments) -> None:
         alike, variants = [k for k in self._plans if k[0] == key[0]], len(self._plans[key])
@@ -183,11 +186,7 @@ class Jitted(Generic[P, R]):
         else:
             name = f"{leaf(arguments.paths[forms.index(max(forms))])} of the arguments"
             advice = "List a size that varies in `dynamic`; pass a number that varies as a tensor."
-        title = getattr(self._f, "__name__", "a function")
-        warn(f"jit keeps recording {title}: {name} keeps changing. {advice}")
-
-
-_REMEDY = f"{REMEDY} Under jit that takes the same function, Python arguments and Schedule."
+        warn(f"jit keeps recording {self._title}: {name} keeps changing. {advice}")
 
 
 def jit(
@@ -197,6 +196,7 @@ def jit(
     dynamic: Dynamic | None = None,
     schedule: Schedule = Schedule(),  # noqa: B008 (it is frozen)
     compile: bool = False,
+    check: bool = False,
 ) -> Jitted[P, R]:
     """Records a whole step once for each signature of its arguments, and runs it from a plan.
 
@@ -210,6 +210,8 @@ def jit(
             path begins with the argument's position or keyword.
         schedule: How to trade memory for speed.
         compile: Whether to hand the computation to Inductor.
+        check: Whether to record on every call, and raise at the first operation that differs from
+            the plan. That is slow, and finds Python state that the plan has frozen.
 
     Returns:
         A function with the same results. Its method `plan` gives the `Plan` and runs nothing.
@@ -222,4 +224,4 @@ def jit(
     if not isinstance(schedule, Schedule):
         raise FshardError(f"schedule is {schedule!r}. Pass an fshard.Schedule.")
     given = (donate,) if isinstance(donate, int) else tuple(donate)
-    return Jitted(f, given, dynamic, schedule, compile)
+    return Jitted(f, given, dynamic, schedule, compile, check)

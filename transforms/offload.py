@@ -10,6 +10,7 @@ from fshard.sharding.gather import fetch, is_sharded, relocated
 from fshard.transforms._common import map_arguments, named_after
 from fshard.transforms._lazy import Lazy
 from fshard.utils import FshardError
+from fshard.utils.paths import local_path
 
 R = TypeVar("R")
 
@@ -43,7 +44,7 @@ def to_disk(tree: Tree, directory: str | os.PathLike[str]) -> Tree:
     Example:
         >>> on_disk = fshard.to_disk(params, "scratch")
     """
-    return _move(tree, OffloadTarget(os.path.abspath(directory)))
+    return _move(tree, OffloadTarget(os.path.abspath(local_path(directory))))
 
 
 def _move(tree: Tree, target: OffloadTarget) -> Tree:

@@ -14,8 +14,6 @@ from typing import Any
 
 from fshard.utils import FshardError
 
-StrPath = str | os.PathLike[str]
-
 TEMPORARY = r"\.[0-9a-f]{16}\.partial"
 """How the name of an uncommitted file ends."""
 
@@ -74,6 +72,8 @@ class AtomicFile:
     """A file that takes the place of `path` when it is committed, and is otherwise removed."""
 
     def __init__(self, path: Path) -> None:
+        if os.path.isdir(path):
+            raise FshardError(f"Cannot write {path}, which is a folder. Name a file in it.")
         self.path = path
         self._temporary = path.with_name(f"{path.name}.{secrets.token_hex(8)}.partial")
         with writing(path):
@@ -91,6 +91,8 @@ class AtomicFile:
 
     def commit(self) -> None:
         with writing(self.path):
+            with contextlib.suppress(OSError):  # What it replaces may have been made private.
+                os.fchmod(self._descriptor, stat.S_IMODE(self.path.stat().st_mode))
             os.fsync(self._descriptor)
             os.replace(self._temporary, self.path)
             sync_directory(self.path.parent)

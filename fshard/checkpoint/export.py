@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.checkpoint.atomic_io import AtomicFile, StrPath
+from fshard.checkpoint.atomic_io import AtomicFile
 from fshard.checkpoint.metadata import agreed_contents, named_leaves, resolve_mesh
 from fshard.checkpoint.safetensors_io import make_header
 from fshard.core import Mesh
-from fshard.distributed import all_or_none
+from fshard.distributed import all_or_none, job_wide
 from fshard.sharding import Tree, is_array
 from fshard.sharding.gather import gather
 from fshard.utils import FshardError, raw
+from fshard.utils.paths import StrPath, local_path
 
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
@@ -42,14 +43,16 @@ def export(path: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
                 f'export writes only tensors, and "{name}" is a {type(x).__name__}. '
                 "Leave it out, or use fshard.save."
             )
-    write_groups(Path(path), [{name: x} for name, x in named], dict, mesh)
+    with all_or_none(mesh, "naming a file"):
+        file = local_path(path)
+    write_groups(file, [{name: x} for name, x in named], dict, mesh)
 
 
 def write_groups(
     path: Path, groups: Sequence[Mapping[str, Any]], convert: Convert, mesh: Mesh
 ) -> None:
     """Gathers each group of leaves in turn, and writes the tensors that `convert` makes of it."""
-    with contextlib.ExitStack() as held, torch.no_grad():
+    with job_wide([mesh]), contextlib.ExitStack() as held, torch.no_grad():
         with all_or_none(mesh, "opening a file"):
             made = [convert({name: meta(x) for name, x in group.items()}) for group in groups]
             header, order = make_header({name: x for some in made for name, x in some.items()})

@@ -1,71 +1,131 @@
 """`load`: the ranks verify the files between them, and then each reads the slices that it needs."""
 
+import contextlib
 import functools
-import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fshard.checkpoint import manifest
-from fshard.checkpoint.atomic_io import StrPath, damaged, reading
-from fshard.checkpoint.manifest import Array, File, Manifest, Value
-from fshard.checkpoint.materialize import box, filled
-from fshard.checkpoint.metadata import describe, named_leaves, outline, resolve_mesh
+from fshard.checkpoint import lists, locks, manifest, per_rank
+from fshard.checkpoint.atomic_io import damaged
+from fshard.checkpoint.manifest import Array, Chunk, Manifest, Value
+from fshard.checkpoint.materialize import Fill, box, filled, offsets_of
+from fshard.checkpoint.metadata import Named, describe, named_leaves, outline, resolve_mesh
 from fshard.checkpoint.safetensors_io import Stored, read_header, storable
+from fshard.checkpoint.verify import verify
 from fshard.core import Mesh
-from fshard.distributed import agree, all_or_none, digest
+from fshard.distributed import agree, all_or_none, digest, job_wide
+from fshard.distributed.consistency import on_any_rank
 from fshard.sharding import Sharded, Tree
-from fshard.utils import FshardError, leaf, listing
+from fshard.utils import FshardError, dtype_name, leaf, listing
+from fshard.utils.paths import StrPath, local_path
 
 Headers = Callable[[int], tuple[Path, dict[str, Stored]]]
+_SAME = "Pass the same directory and tree on every rank."
 
 
-def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None) -> Tree:
+def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None, strict: bool = True) -> Tree:
     """Reads a checkpoint, at any world size, mesh and rule. Every rank must call this.
 
     Args:
-        directory: Where `save` wrote it.
-        like: Gives the paths, shapes and dtypes. Its values are neither read nor changed.
+        directory: Where `save` wrote it, or the file that `export` wrote.
+        like: Gives the paths, shapes and dtypes. Its values are neither read nor changed. A list
+            that holds no tensor comes back at its saved length.
         mesh: As for `save`.
+        strict: Whether a stored key that `like` lacks is an error.
 
     Returns:
         The saved tree, with each leaf sharded and placed as its twin in `like`.
 
     Example:
         >>> fshard.save("run", {"params": params, "step": 120})
-        >>> fshard.load("run", {"params": params, "step": 0})["step"]
-        120
+        >>> fshard.load("run", {"step": 0}, strict=False)
+        {'step': 120}
     """
-    folder = Path(directory)
+    mesh = resolve_mesh("load", named_leaves(like)[0], mesh)
+    with job_wide([mesh]), contextlib.ExitStack() as held:
+        with all_or_none(mesh, "finding a checkpoint"):
+            source = local_path(directory, reading=True)
+        if on_any_rank(mesh, "whether it is a file", source.is_file()):
+            return _load_exported(source, like, mesh, strict)
+        saved = _pinned(source, mesh, held)
+        with all_or_none(mesh, "reading a manifest"):
+            named, structure = named_leaves(lists.grown(like, saved.leaves))
+        which = digest([(file.name, file.sha256) for file in saved.files]).hex()
+        _match(source / manifest.NAME, which, saved.leaves, named, mesh, strict)
+        read = {chunk.rank for path, x in named for chunk in _needed(saved.leaves[path], x)}
+        verify(source, saved, read, mesh)
+        with all_or_none(mesh, "reading a checkpoint"):
+            headers = _headers(source, saved)
+            leaves = [_leaf(path, x, saved.leaves[path], headers) for path, x in named]
+        return structure.unflatten(leaves)
+
+
+def _load_exported(file: Path, like: Tree, mesh: Mesh, strict: bool) -> Tree:
     named, structure = named_leaves(like)
-    mesh = resolve_mesh("load", named, mesh)
-    with all_or_none(mesh, "reading a manifest"):
-        wanted = describe(named)
-        if not os.path.lexists(folder / manifest.NAME):
-            raise FshardError(
-                f"There is no checkpoint in {folder}: {manifest.NAME} is missing. "
-                "Pass a directory in which fshard.save has finished."
-            )
-        saved = manifest.read(folder)
-        _check_same_tree(folder, saved.leaves, wanted)
-    which = digest([(file.name, file.sha256) for file in saved.files]).hex()
-    fingerprints = [("the checkpoint", which), *outline(wanted)]
-    agree(mesh, fingerprints, "Pass the same directory and tree on every rank.")
-    with all_or_none(mesh, "verifying a checkpoint"):
-        for file in saved.files[mesh.rank :: mesh.size]:
-            _verify(folder, file)
-    with all_or_none(mesh, "reading a checkpoint"):
-        headers = _headers(folder, saved)
-        leaves = [_leaf(path, x, saved.leaves[path], headers) for path, x in named]
+    with all_or_none(mesh, "reading a header"):
+        stored = read_header(file)
+    entries = {path: Array(dtype_name(x.dtype), x.shape, ()) for path, x in stored.items()}
+    _match(file, "a file", entries, [(path, x) for path, x in named if x is not None], mesh, strict)
+    with all_or_none(mesh, "reading a file"):
+        leaves = [None if x is None else _made(x, stored[path].fill) for path, x in named]
     return structure.unflatten(leaves)
 
 
+def _pinned(folder: Path, mesh: Mesh, held: contextlib.ExitStack) -> Manifest:
+    """The manifest, with a lock that keeps another job's save from removing its files."""
+    while True:
+        with all_or_none(mesh, "reading a manifest"):
+            saved = _read_manifest(folder)
+            with contextlib.suppress(OSError, locks.Busy):  # Either it is stale, or `verify` says.
+                first = folder / saved.files[0].name
+                held.enter_context(locks.locked(first, os.O_RDONLY, shared=True))
+        with all_or_none(mesh, "reading a manifest again"):
+            stale = _read_manifest(folder).files != saved.files
+        if not on_any_rank(mesh, "whether the manifest has changed", stale):
+            return saved
+        held.close()
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    if os.path.lexists(folder / manifest.NAME):
+        return manifest.read(folder)
+    remedy = "Pass a directory in which fshard.save has finished, or a file from fshard.export."
+    if (folder / ".metadata").exists():
+        remedy = (
+            "torch.distributed.checkpoint wrote this one: load it with that into "
+            "fshard.to_dtensor(like), and pass the result to fshard.from_dtensor."
+        )
+    elif (folder / "config.json").exists():
+        remedy = "It holds a Hugging Face model: read that with fshard.from_pretrained."
+    raise FshardError(f"There is no checkpoint in {folder}: {manifest.NAME} is missing. {remedy}")
+
+
+def _match(
+    file: Path,
+    which: str,
+    saved: Mapping[str, Array | Value],
+    named: Named,
+    mesh: Mesh,
+    strict: bool,
+) -> None:
+    """Raises unless all ranks want one tree, apart from their own keys, and `saved` has it."""
+    apart = per_rank.is_used(named, mesh)
+    others = set(range(mesh.size)) - {mesh.rank} if apart else set()
+    with all_or_none(mesh, "comparing trees"):
+        wanted = describe(named)
+        relevant = (k for k in saved if k in wanted or (strict and per_rank.owner(k) not in others))
+        _check_same_tree(file, {path: saved[path] for path in relevant}, wanted)
+    common = {path: x for path, x in wanted.items() if not apart or per_rank.owner(path) is None}
+    agree(mesh, [("the checkpoint", which), *outline(common)], _SAME)
+
+
 def _check_same_tree(
-    folder: Path, saved: Mapping[str, Array | Value], wanted: Mapping[str, Array | Value]
+    file: Path, saved: Mapping[str, Array | Value], wanted: Mapping[str, Array | Value]
 ) -> None:
     def kind(x: Array | Value) -> str:
         return f"{x.shape} {x.dtype}" if isinstance(x, Array) else "a Python value"
@@ -81,20 +141,10 @@ def _check_same_tree(
     }
     if how := [f"{words} {listing(some, 20)}." for words, some in differences.items() if some]:
         raise FshardError(
-            f"{folder / manifest.NAME} describes another tree than `like`. {' '.join(how)} "
-            "Pass a tree with the paths, shapes and dtypes that were saved."
+            f"{file} describes another tree than `like`. {' '.join(how)} "
+            "Pass a tree with the paths, shapes and dtypes that were saved. To read a part, "
+            "pass strict=False."
         )
-
-
-def _verify(folder: Path, expected: File) -> None:
-    path = folder / expected.name
-    with reading(path) as file:
-        size = os.fstat(file.fileno()).st_size
-        if size != expected.size:
-            claim = f"{manifest.NAME} says {expected.size!s:.20}"
-            raise damaged(path, f"it has {size} bytes, where {claim}")
-        if hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:
-            raise damaged(path, f"its checksum is not the one in {manifest.NAME}")
 
 
 def _headers(folder: Path, saved: Manifest) -> Headers:
@@ -109,7 +159,14 @@ def _headers(folder: Path, saved: Manifest) -> Headers:
 def _leaf(path: str, like: Any, saved: Array | Value, headers: Headers) -> Any:
     if not isinstance(saved, Array):
         return saved
-    fill = functools.partial(_fill, path, saved, headers)
+    if isinstance(like, Tensor) and like.is_meta and not saved.cuts:
+        _stored(
+            path, saved.chunks()[0], like, headers
+        )  # Its size may be the manifest's word alone.
+    return _made(like, functools.partial(_fill, path, saved, headers))
+
+
+def _made(like: Any, fill: Fill) -> Any:
     if isinstance(like, Sharded):
         return filled(like, like.layout, fill)
     with torch.inference_mode(False):
@@ -118,18 +175,37 @@ def _leaf(path: str, like: Any, saved: Array | Value, headers: Headers) -> Any:
         return out if like.is_meta else out.to(like.device)
 
 
-def _fill(path: str, saved: Array, headers: Headers, out: Tensor, offsets: Sequence[int]) -> None:
+def _needed(saved: Array | Value, like: Any) -> list[Chunk]:
+    if not isinstance(saved, Array):
+        return []
+    if not isinstance(like, Sharded):
+        return saved.chunks()
+    place = like.layout.local_shape(like.shape), offsets_of(like.shape, like.layout)
+    return [chunk for chunk, _ in _overlaps(saved, *place)]
+
+
+def _overlaps(
+    saved: Array, shape: Sequence[int], offsets: Sequence[int]
+) -> Iterator[tuple[Chunk, list[tuple[int, int]]]]:
     for chunk in saved.chunks():
-        spans = zip(offsets, out.shape, chunk.offsets, chunk.shape, strict=True)
+        spans = zip(offsets, shape, chunk.offsets, chunk.shape, strict=True)
         overlap = [(max(a, b), min(a + m, b + n)) for a, m, b, n in spans]
-        if any(start >= end for start, end in overlap):
-            continue
+        if all(start < end for start, end in overlap):
+            yield chunk, overlap
+
+
+def _stored(path: str, chunk: Chunk, like: Tensor, headers: Headers) -> Stored:
+    form = storable(torch.empty(chunk.shape, dtype=like.dtype, device="meta"))
+    file, tensors = headers(chunk.rank)
+    source = tensors.get(path)
+    if not source or (source.dtype, source.shape) != (form.dtype, form.shape):
+        raise damaged(file, f"it lacks the chunk of {leaf(path)} that {manifest.NAME} lists")
+    return source
+
+
+def _fill(path: str, saved: Array, headers: Headers, out: Tensor, offsets: Sequence[int]) -> None:
+    for chunk, overlap in _overlaps(saved, out.shape, offsets):
         into = [start - at for (start, _), at in zip(overlap, offsets, strict=True)]
         within = [start - at for (start, _), at in zip(overlap, chunk.offsets, strict=True)]
         target = storable(box(out, into, [end - start for start, end in overlap]))
-        widened = target.shape[out.ndim :]
-        file, tensors = headers(chunk.rank)
-        source = tensors.get(path)
-        if not source or (source.dtype, source.shape) != (target.dtype, (*chunk.shape, *widened)):
-            raise damaged(file, f"it lacks the chunk of {leaf(path)} that {manifest.NAME} lists")
-        source.fill(target, within + [0] * len(widened))
+        _stored(path, chunk, out, headers).fill(target, within + [0] * (target.ndim - out.ndim))

@@ -26,6 +26,10 @@ DATA_NAME = r"fshard-[0-9a-f]{16}-[0-9]{5,6}\.safetensors"
 Value = bool | int | float | str | None
 
 
+class NewerFormatError(FshardError):
+    pass
+
+
 class Placement(NamedTuple):
     """`dim` is chunked into `parts`, and the ranks that wrote them are `stride` apart."""
 
@@ -109,7 +113,7 @@ def read(directory: Path) -> Manifest:
     body = read_json(path, MAX_BYTES)
     match body:
         case {"version": int(version)} if version > VERSION:
-            raise FshardError(
+            raise NewerFormatError(
                 f"{path} has format version {version!s:.20}, and this fshard reads up to version "
                 f"{VERSION}. Upgrade fshard."
             )

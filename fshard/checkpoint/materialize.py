@@ -16,15 +16,20 @@ Fill = Callable[[Tensor, Sequence[int]], None]
 
 def filled(like: Any, layout: Layout, fill: Fill) -> Sharded:
     """A value with the global shape and dtype of `like`, in fresh memory as `layout` says."""
-    offsets = [0] * len(like.shape)
-    for dim, start, _ in layout.block(like.shape):
-        offsets[dim] = start
     with torch.inference_mode(False):
         blank = torch.empty(layout.local_shape(like.shape), dtype=like.dtype, device="meta")
         part = host_memory.allocate(blank, layout)
-        fill(part, offsets)
+        fill(part, offsets_of(like.shape, layout))
     host_memory.release(part)
     return Sharded(part, layout)
+
+
+def offsets_of(shape: Sequence[int], layout: Layout) -> list[int]:
+    """Where this rank's shard begins."""
+    offsets = [0] * len(shape)
+    for dim, start, _ in layout.block(shape):
+        offsets[dim] = start
+    return offsets
 
 
 def box(x: Tensor, offsets: Sequence[int], shape: Sequence[int]) -> Tensor:

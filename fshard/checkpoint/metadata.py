@@ -10,17 +10,25 @@ from torch import Tensor
 
 from fshard.checkpoint.manifest import Array, Placement, Value
 from fshard.core import Fingerprint, Layout, Mesh, members, recorder
+from fshard.distributed import background
 from fshard.distributed.connect import live_meshes, make_mesh
-from fshard.distributed.consistency import SAME_CALLS, agree, all_gather_json, all_or_none
+from fshard.distributed.consistency import agree, all_gather_json, meet
+from fshard.distributed.failure import all_or_none
 from fshard.sharding import Sharded, Tree, is_array, is_transformed, local_tensor, pytree
+from fshard.sharding.donation import is_torn
 from fshard.sharding.gather import is_sharded
+from fshard.sharding.sharded import made_at
 from fshard.utils import FshardError, dtype_name, leaf, raw
 
 Named = Sequence[tuple[str, Any]]
 
 _KEEP_OR_AVERAGE = (
     "A file holds one value for all ranks. Average a tensor with fshard.pmean(x, mesh), or keep "
-    "every rank's with fshard.all_gather(x[None], mesh)."
+    'each rank\'s: under a key such as f"rank{mesh.rank}", or by fshard.all_gather(x[None], mesh).'
+)
+_UNEVEN = (
+    "This is no finished step's state, and any earlier checkpoint is kept. Save the values from "
+    "before the step that was interrupted, or go on from that checkpoint."
 )
 
 
@@ -44,7 +52,8 @@ def resolve_mesh(what: str, named: Named, mesh: Mesh | None) -> Mesh:
         mesh = next(iter(live_meshes()), None) or make_mesh(device="cpu")
     if not isinstance(mesh, Mesh):
         raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
-    agree(mesh, [("the next step", what)], SAME_CALLS)
+    background.wait_for_all()
+    meet(mesh, what)
     return mesh.world.full_mesh
 
 
@@ -107,10 +116,14 @@ def agreed_contents(named: Named, mesh: Mesh) -> dict[str, Array | Value]:
                 raise FshardError(
                     f"Cannot write {leaf(path)}: it is on the meta device. Give it values first."
                 )
+            if is_sharded(x) and is_torn(x.local_tensor):
+                raise FshardError(f"A step failed while it was writing {leaf(path)}. {_UNEVEN}")
     agree(mesh, outline(entries), "Pass the same tree on every rank.")
     if mesh.size > 1:
         plain = [contents(path, x) for path, x in named if not is_sharded(x)]
         agree(mesh, plain, _KEEP_OR_AVERAGE)
+        dates = [(f"the date of {leaf(p)}", str(made_at(x))) for p, x in named if is_sharded(x)]
+        agree(mesh, dates, f"So the ranks hold the results of different steps. {_UNEVEN}")
         _compare_submeshes(named, mesh)
     return entries
 

@@ -37,6 +37,16 @@ CODES = {
     torch.float64: "F64",
     torch.complex64: "C64",
 }
+_IN_CHECKPOINTS = frozenset(CODES)
+"""Format 1 stores any other dtype as bytes."""
+CODES |= {
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float4_e2m1fn_x2: "F4",
+}
+_PAIRS = "F4"
+"""torch packs two of these in an element, where the format counts each."""
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 MAX_HEADER_BYTES = 100_000_000
@@ -48,7 +58,7 @@ _PAGE, _CHUNK = 4096, 2**20
 
 def storable(x: Tensor) -> Tensor:
     """`x`, or if the format lacks its dtype, a view with each element's bytes on a new last dim."""
-    return x if x.dtype in CODES else x.resolve_conj().unsqueeze(-1).view(torch.uint8)
+    return x if x.dtype in _IN_CHECKPOINTS else x.resolve_conj().unsqueeze(-1).view(torch.uint8)
 
 
 def make_header(tensors: Mapping[str, Any]) -> tuple[bytes, list[str]]:
@@ -66,7 +76,10 @@ def make_header(tensors: Mapping[str, Any]) -> tuple[bytes, list[str]]:
                 "Convert it, or use fshard.save."
             )
         start, end = end, end + math.prod(x.shape) * x.dtype.itemsize
-        table[name] = {"dtype": CODES[x.dtype], "shape": [*x.shape], "data_offsets": [start, end]}
+        shape = (
+            [*x.shape[:-1], 2 * math.prod(x.shape[-1:])] if CODES[x.dtype] == _PAIRS else x.shape
+        )
+        table[name] = {"dtype": CODES[x.dtype], "shape": [*shape], "data_offsets": [start, end]}
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
@@ -145,6 +158,8 @@ def _entry(path: Path, name: str, entry: Any, base: int, size: int) -> Stored:
                     f"{path} holds {name!r:.200} as {code!r:.20}, which fshard cannot read. "
                     f"Convert it to one of {', '.join(_DTYPES)}."
                 )
+            if code == _PAIRS and shape:
+                shape = [*shape[:-1], shape[-1] // 2]
             if start < 0 or end - start != math.prod(shape) * _DTYPES[code].itemsize:
                 raise damaged(path, f"the offsets of {name!r:.200} do not fit its shape")
             if base + end > size:

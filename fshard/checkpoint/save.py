@@ -8,54 +8,91 @@ import hashlib
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from fshard.checkpoint import atomic_io, manifest, metadata
-from fshard.checkpoint.atomic_io import TEMPORARY, AtomicFile, StrPath
-from fshard.checkpoint.manifest import File, Manifest
+from torch import Tensor
+
+from fshard.checkpoint import atomic_io, locks, manifest, metadata, per_rank
+from fshard.checkpoint.atomic_io import TEMPORARY, AtomicFile
+from fshard.checkpoint.manifest import Array, File, Manifest, Value
 from fshard.checkpoint.safetensors_io import make_header, storable
+from fshard.checkpoint.snapshot import snapshot
 from fshard.core import Mesh
-from fshard.distributed import all_gather_json, all_or_none, host_memory
+from fshard.distributed import all_gather_json, all_or_none, host_memory, job_wide
+from fshard.distributed.background import Pending
+from fshard.distributed.connect import side_mesh
 from fshard.sharding import Tree, is_array, local_tensor
 from fshard.utils import FshardError, raw
+from fshard.utils.paths import StrPath, local_path
 
+_LOCK, _FIRST = "fshard.lock", "-00000.safetensors"
 _OURS = re.compile(f"{manifest.DATA_NAME}({TEMPORARY})?|{re.escape(manifest.NAME)}{TEMPORARY}")
 
 
-def save(directory: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
+def save(
+    directory: StrPath, tree: Tree, *, mesh: Mesh | None = None, background: bool = False
+) -> Any:
     """Writes a checkpoint, replacing any that is there in one step. Every rank must call this.
 
     Args:
         directory: One that all ranks can see.
         tree: `Sharded` values; and tensors, ints, floats, strs, bools or `None` that are equal on
-            all ranks.
+            all ranks, except under a key that names this one, such as "rank3".
         mesh: For a tree with no `Sharded` leaf, the ranks to talk over. The default is the newest
             mesh.
+        background: Whether to return as soon as the shards are copied, and write them meanwhile.
+
+    Returns:
+        With `background`, an object whose `wait()` returns once the checkpoint is in place, and
+        raises on every rank if any failed. The next save or load waits too.
 
     Example:
         >>> fshard.save("run", {"params": params, "step": 120})
+        >>> fshard.save("run", {"params": params, "step": 121}, background=True).wait()
     """
-    folder = Path(directory)
     named, _ = metadata.named_leaves(tree)
-    mesh = metadata.resolve_mesh("save", named, mesh)
-    entries = metadata.agreed_contents(named, mesh)
+    mesh = metadata.resolve_mesh("save in the background" if background else "save", named, mesh)
+    with job_wide([mesh]):
+        named = per_rank.pooled(named, mesh)
+        entries = metadata.agreed_contents(named, mesh)
+        with all_or_none(mesh, "collecting the shards"):
+            folder = local_path(directory).absolute() if background else local_path(directory)
+            held = {
+                name: x
+                for name, x in named
+                if is_array(x) and metadata.first_holder(x, mesh) == mesh.rank
+            }
+            copies = snapshot(held) if background else dict
+        if not background:
+            shards = {name: local_tensor(x).detach() for name, x in held.items()}
+            return _publish(folder, entries, shards.copy, mesh)
+        side = side_mesh(mesh)
+        return Pending(lambda: _publish(folder, entries, copies, side))
+
+
+def _publish(
+    folder: Path,
+    entries: dict[str, Array | Value],
+    shards: Callable[[], Mapping[str, Tensor]],
+    mesh: Mesh,
+) -> None:
     stamp = all_gather_json(mesh, secrets.token_hex(8))[0]
     with contextlib.ExitStack() as held:
         with all_or_none(mesh, "opening a checkpoint"):
             if mesh.rank == 0:
                 held.enter_context(_claimed(folder))
         with all_or_none(mesh, "writing a checkpoint"):
-            file = _write(folder / f"fshard-{stamp}-{mesh.rank:05}.safetensors", named, mesh)
+            file = _write(folder / f"fshard-{stamp}-{mesh.rank:05}.safetensors", shards())
         files = tuple(File(*other) for other in all_gather_json(mesh, file))
         with all_or_none(mesh, "publishing a checkpoint"), held:
             if mesh.rank == 0:
                 _commit(folder, Manifest(files, entries))
 
 
-def _write(path: Path, named: metadata.Named, mesh: Mesh) -> File:
-    held = ((n, x) for n, x in named if is_array(x) and metadata.first_holder(x, mesh) == mesh.rank)
-    ours = {name: storable(local_tensor(x).detach()) for name, x in held}
+def _write(path: Path, shards: Mapping[str, Tensor]) -> File:
+    ours = {name: storable(x) for name, x in shards.items()}
     header, order = make_header(ours)
     digest = hashlib.sha256(header)
     with AtomicFile(path) as temporary:
@@ -82,41 +119,41 @@ def _commit(folder: Path, contents: Manifest) -> None:
 @contextlib.contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
     """Keeps other writers out of `folder`, and clears it of unused files before and after."""
-    try:
-        import fcntl
-    except ImportError:
-        raise FshardError(
-            "save locks and syncs a directory, which takes Linux or macOS. On Windows, use WSL."
-        ) from None
-    with atomic_io.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, descriptor)
+    refusal = f"Another job is saving to {folder}. Give each job a directory of its own."
+    with locks.sole_writer(folder / _LOCK, refusal), contextlib.ExitStack() as held:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FshardError(
-                f"Another job is saving to {folder}. Give each job a directory of its own."
-            ) from None
-        except OSError:
-            pass  # This file system has no locks.
-        else:
-            # Closing would not unlock it if a data loader had forked meanwhile.
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            with atomic_io.writing(folder):
+                held.enter_context(locks.locked(folder, os.O_RDONLY))  # As older releases do.
+        except locks.Busy:
+            raise FshardError(refusal) from None
+        try:
+            manifest.read(folder)
+        except manifest.NewerFormatError as error:
+            raise FshardError(f"This save would replace a newer checkpoint. {error}") from None
+        except FshardError:
+            pass  # There is none, or it is damaged.
         _sweep(folder)
-        stack.callback(_sweep, folder)
+        held.callback(_sweep, folder)
         yield
 
 
 def _sweep(folder: Path) -> None:
-    """Removes files of ours that the manifest does not name; none, if it cannot be read."""
-    with contextlib.suppress(FshardError, OSError):
+    """Removes files of ours that the manifest does not name; none, if it cannot be read.
+
+    Those of a checkpoint that some job is loading are left for the next save.
+    """
+    with contextlib.suppress(FshardError, OSError), contextlib.ExitStack() as held:
         names = set(os.listdir(folder))
         if manifest.NAME in names:
             names -= {file.name for file in manifest.read(folder).files}
-        atomic_io.sync_directory(
-            folder
-        )  # Else a power cut could bring back the manifest before this one.
+        # Else a power cut could bring back the manifest before this one.
+        atomic_io.sync_directory(folder)
+        for first in [name for name in names if _OURS.fullmatch(name) and name.endswith(_FIRST)]:
+            try:
+                held.enter_context(locks.locked(folder / first, os.O_RDWR))
+            except locks.Busy:
+                names = {name for name in names if not name.startswith(first.removesuffix(_FIRST))}
+            except PermissionError:
+                pass
         for name in sorted(filter(_OURS.fullmatch, names)):
             os.unlink(folder / name)

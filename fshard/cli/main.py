@@ -2,11 +2,12 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
 from fshard.distributed.launchers import local_rank
-from fshard.utils.errors import FshardError, PeerError, RankError
+from fshard.utils.errors import FshardError, PeerLostError, RankError
 
 _COMMANDS = {
     "train": "train a language model on a text file",
@@ -27,9 +28,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(words)
     try:
         status: int = module.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `fshard plan | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except FshardError as error:
         # Under a launcher each rank gets here with the same error, unless one has gone.
-        if not local_rank() or isinstance(error, PeerError):
+        if not local_rank() or isinstance(error, PeerLostError):
             brief = error.brief if isinstance(error, RankError) else None
             print(f"fshard: {brief or error}", file=sys.stderr)
         return 1

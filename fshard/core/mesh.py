@@ -17,6 +17,8 @@ class World:
     def __init__(self, axes: Axes, rank: int, device: torch.device, *, abstract: bool) -> None:
         self.axes, self.rank, self.device, self.abstract = axes, rank, device, abstract
         self.size = math.prod(size for _, size in axes)
+        self.clock = 0
+        """Rises, alike on all ranks, with each step. Shards note it when they are made."""
         self._meshes: dict[frozenset[str], Mesh] = {}
 
     def mesh(self, names: frozenset[str]) -> "Mesh":

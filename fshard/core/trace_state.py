@@ -18,6 +18,14 @@ class TensorMeta(NamedTuple):
 
 
 class Recorder(Protocol):
+    adjoints: list[str]
+    """The plain collectives that backward has undone, by their counts."""
+    forced_adjoints: frozenset[str]
+    """Those that it must undo, since another rank's does."""
+
+    def count_collective(self) -> int:
+        """A number for a plain collective that has just been recorded."""
+
     def call(
         self,
         target: Any,
@@ -37,7 +45,7 @@ class Recorder(Protocol):
         """Marks the steps recorded within as ones to run again in backward."""
 
     def repeat(self, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
-        """Records `[body(row) for row in rows]`, running `body` once for rows that look alike."""
+        """Records `[body(row) for row in rows]`, with one subgraph for those that run alike."""
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("fshard.recorder", default=None)

@@ -1,10 +1,13 @@
 """Making a mesh out of the processes of a `torch.distributed` job."""
 
 import atexit
+import gc
 import math
 import os
 import sys
+import weakref
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -13,18 +16,30 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from fshard.core.mesh import Axes, Mesh, World, checked_axes
-from fshard.distributed import control_plane, cpu_tuning
-from fshard.distributed.connections import by_world, connections
-from fshard.distributed.consistency import agree
+from fshard.distributed import control_plane, cpu_tuning, groups
+from fshard.distributed.connections import Connections, by_world, connections
+from fshard.distributed.consistency import agree, all_gather_json
 from fshard.distributed.devices import proposed_device, settled_device
+from fshard.distributed.forks import opening_connections
 from fshard.distributed.launchers import Task, current_task
 from fshard.distributed.rendezvous import fresh_store, start_default_group
 from fshard.distributed.shm.discovery import find_shm_peers
 from fshard.utils import FshardError, torch_compat
 
-# Each mesh with the default group that it was made under. Weak references would not do: ranks
-# collect their garbage at different times, and would then see different lists.
-_made: list[tuple[Mesh, object]] = []
+
+@dataclass(frozen=True, eq=False)
+class _Made:
+    """A world, the default group that it was made under, and its connections, which outlive it."""
+
+    world: "weakref.ref[World]"
+    default: object
+    net: Connections
+
+
+_made: list[_Made] = []
+# Ranks collect their garbage at different times, so only these can be relied on to be found again.
+_newest: dict[tuple[Axes, str], tuple[Mesh, object]] = {}
+_LONGEST_SECONDS = 365 * 86400
 
 
 def make_mesh(
@@ -71,7 +86,7 @@ def join(
         raise FshardError(f"timeout is {timeout!r}. Pass a positive number of seconds.")
     world = World(fitted_axes(axes, task.size), task.rank, proposed_device(device), abstract=False)
     if timeout is not None:
-        connections(world.full_mesh).timeout = timedelta(seconds=timeout)
+        connections(world.full_mesh).timeout = timedelta(seconds=min(timeout, _LONGEST_SECONDS))
     if world.size > 1:
         world = _connected(world.full_mesh, store, insist=device is not None)
     if world.device.type == "cpu":
@@ -82,15 +97,54 @@ def join(
         # would run the collectives of a higher derivative in different orders.
         torch.autograd.set_multithreading_enabled(False)
     if store is not None and not dist.is_initialized():
-        start_default_group(store, task, world.device)
-    default = dist.group.WORLD
-    _made[:] = [(world.full_mesh, default), *(entry for entry in _made if entry[1] is default)]
+        with opening_connections():
+            start_default_group(store, task, world.device)
+    default, kind = dist.group.WORLD, (world.axes, world.device.type)
+    replaces = _newest.pop(kind, (None, None))[1] is default
+    _newest[kind] = world.full_mesh, default
+    _made[:] = [made for made in _made if made.default is default]
+    if world.size > 1:
+        if replaces:
+            _close_unused(world.full_mesh)
+        _made.append(_Made(weakref.ref(world), default, connections(world.full_mesh)))
     return world.full_mesh
 
 
 def live_meshes() -> list[Mesh]:
-    """The meshes made under the present default process group, newest first."""
-    return [mesh for mesh, default in _made if default is dist.group.WORLD]
+    """The newest mesh of each shape under the present default process group, newest first."""
+    for kind in [kind for kind, (_, default) in _newest.items() if default is not dist.group.WORLD]:
+        del _newest[kind]
+    return [mesh for mesh, _ in reversed(_newest.values())]
+
+
+def _close_unused(mesh: Mesh) -> None:
+    """Closes the connections of each world that every rank has dropped."""
+    gc.collect()
+    dropped = all_gather_json(mesh, [made.world() is None for made in _made])
+    for made, *votes in zip(list(_made), *dropped, strict=False):
+        if all(votes):
+            _made.remove(made)
+            groups.destroy(made.net)
+
+
+def side_mesh(mesh: Mesh) -> Mesh:
+    """The same ranks with connections of their own, for another thread. All ranks call this."""
+    net = connections(mesh)
+    if net.side is None:
+        side = World(
+            mesh.world.axes, mesh.world.rank, torch.device("cpu"), abstract=False
+        ).full_mesh
+        connections(side).timeout = net.timeout
+        if side.size > 1:
+            net.rounds.submit(lambda: _link(side, PrefixStore("side", net.store))).result()
+        net.side = side
+    return net.side
+
+
+def _link(mesh: Mesh, store: Any) -> None:
+    connections(mesh).store = store
+    with cpu_tuning.sched_batch(), opening_connections():
+        control_plane.connect(connections(mesh), store)
 
 
 @atexit.register
@@ -99,11 +153,14 @@ def _end_gloo_threads() -> None:
 
     Dropping a group joins its threads. After an error they may be stuck, and are left.
     """
-    for net in map(connections, live_meshes()):
+    for net in [made.net for made in _made if made.default is dist.group.WORLD]:
         if net.process == os.getpid() and not hasattr(sys, "last_value"):
             for group in net.groups.values():
                 if dist.get_backend(group) == "gloo":
                     dist.destroy_process_group(group)
+            net.side = None
+            net.rounds.stop()
+            net.waits.stop()
             net.links.clear()
             net.groups.clear()
 
@@ -125,11 +182,13 @@ def _connected(mesh: Mesh, store: Any, *, insist: bool) -> World:
     serial, timeout = store.add(f"fshard/meshes/{net.rank}", 1), net.timeout
     if not dist.is_initialized():  # New processes take different times to start.
         net.timeout = max(timeout, store.timeout)
-    with cpu_tuning.sched_batch():
-        control_plane.connect(net, PrefixStore(f"fshard/links/{serial}", store))
+    _link(mesh, PrefixStore(f"fshard/links/{serial}", store))
     claim = "the mesh", f"{dict(mesh.axes)} on {mesh.device.type}"
     agree(mesh, [claim], "Pass the same arguments to make_mesh on every rank.")
     device = settled_device(mesh, insist=insist) if mesh.device.type == "cuda" else mesh.device
-    net.timeout, net.shm = timeout, find_shm_peers(mesh) if device.type == "cpu" else None
+    with opening_connections():
+        net.shm = find_shm_peers(mesh) if device.type == "cpu" else None
+    net.timeout, net.device = timeout, device.type
+    del by_world[mesh.world]
     by_world[world := World(mesh.axes, mesh.rank, device, abstract=False)] = net
     return world

@@ -2,8 +2,8 @@
 
 import itertools
 import os
+import threading
 import weakref
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -11,11 +11,13 @@ from fshard.core import Mesh, World
 from fshard.distributed.links import SocketLink
 from fshard.distributed.shm.arena import Arena
 from fshard.distributed.shm.pipes import PipeChannel
+from fshard.distributed.worker import Worker
 
 
 class Connections:
     def __init__(self, world: World) -> None:
         self.rank, self.size, self.process = world.rank, world.size, os.getpid()
+        self.device = world.device.type
         self.timeout = timedelta(minutes=10)
         self.links: dict[int, SocketLink] = {}
         """To a few other ranks, for agreement."""
@@ -25,10 +27,21 @@ class Connections:
         """Each rank's shared memory and the pipes to it, if all are CPU ranks of one host."""
         self.begun = 0
         """How many collectives this rank has begun. If one was cut short, no rank has the same."""
-        self.unfinished: Callable[[], Any] | None = None
-        """Gives the outcome of the round of agreement that this rank has begun and not ended."""
-        self.lost: tuple[int, bool] | None = None
-        """The rank that a round of agreement missed, and whether it was only late."""
+        self.rounds, self.waits = Worker("agreement"), Worker("waits")
+        self.in_use = threading.RLock()
+        self.votes = 0
+        self.owes_claims = False
+        """Whether a vote has failed, and the others are waiting to exchange their claims."""
+        self.abandoned: Any = None
+        """The last round, if an interrupt kept its caller from the outcome."""
+        self.epoch = 0
+        """Changes when the data's connections are made anew."""
+        self.lost: tuple[int | None, bool] | None = None
+        """The rank that this one has missed, and whether it was only late."""
+        self.store: Any = None
+        """The job's store, under a prefix of this world's own."""
+        self.side: Mesh | None = None
+        """The mesh of background saves."""
         self.tree_ids, self.server_ids = itertools.count(1), itertools.count(1)
         self.servers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The lazy calls for which another rank may yet make a request."""

@@ -8,28 +8,19 @@ serve it. So no rank can wait here for one that is waiting for a weight.
 """
 
 import contextlib
-import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
 from fshard.core import Fingerprint, Mesh
-from fshard.distributed import control_plane
 from fshard.distributed.connections import connections
-from fshard.utils import FshardError, PeerError
+from fshard.distributed.rounds import CUT_OFF, FAILED, Reports, Round, digest, mark_told
+from fshard.utils import FshardError, PeerError, PeerLostError
 
 SAME_CALLS = "Make the same calls on every rank."
-_FAILED, _ENDED, _REQUEST = "failed", "ended", "request"
-_ON_ALL_RANKS = "_fshard_on_all_ranks"
-"""Marks an error that every rank has raised, or has been told of."""
-
-
-def digest(fingerprints: Sequence[Fingerprint]) -> bytes:
-    return hashlib.blake2b(
-        repr([fingerprint[:2] for fingerprint in fingerprints]).encode(), digest_size=16
-    ).digest()
+_ENDED, _REQUEST, _VALUE = "ended", "request", "a value"
 
 
 def agree(
@@ -39,33 +30,29 @@ def agree(
 
     `known` stands in for their digest: it must be equal on two ranks only if the fingerprints are.
     """
-    reports = _compare(mesh, fingerprints, known)
+    reports = compare(mesh, fingerprints, known)
     if reports is not None:
-        _check_reports(reports, remedy)
+        check_reports(reports, remedy)
 
 
-def _check_reports(reports: list[Any], remedy: str = SAME_CALLS) -> None:
+def meet(mesh: Mesh, what: str) -> None:
+    """`agree`, which waits for ranks that still have a step's failure to report."""
+    while reports := compare(mesh, [("the next step", what)], None):
+        if not any(claims and claims[0][0] in (FAILED, CUT_OFF) for claims in reports):
+            return check_reports(reports)
+
+
+def check_reports(reports: list[Any], remedy: str = SAME_CALLS) -> None:
     difference = None if (failure := _failure(reports)) else _difference(reports)
     if failure or difference:
-        error = FshardError(failure or f"{difference} {remedy}")
-        setattr(error, _ON_ALL_RANKS, True)
+        error = PeerError(failure) if failure else FshardError(f"{difference} {remedy}")
+        mark_told(error)
         raise error
 
 
-def report_failure(mesh: Mesh, error: BaseException) -> None:
-    """Takes the place of `agree` on a rank that has failed, so that the others raise its error."""
-    text = str(error) if isinstance(error, FshardError) else f"{type(error).__name__}: {error}"
-    if not isinstance(error, PeerError) and not mesh.world.abstract:
-        _compare(mesh, [(_FAILED, text)], None)
-    setattr(error, _ON_ALL_RANKS, True)
-
-
-def report_once(mesh: Mesh, error: BaseException) -> None:
-    """`report_failure`, unless the other ranks know of this error or its cause already."""
-    if error.__cause__ is not None and hasattr(error.__cause__, _ON_ALL_RANKS):
-        setattr(error, _ON_ALL_RANKS, True)
-    if not hasattr(error, _ON_ALL_RANKS):
-        report_failure(mesh, error)
+def tick(mesh: Mesh) -> None:
+    """Notes that a step has been taken. Call it just after the ranks agree."""
+    mesh.world.clock = connections(mesh).votes
 
 
 def add_server(mesh: Mesh, server: Any) -> int:
@@ -78,11 +65,11 @@ def add_server(mesh: Mesh, server: Any) -> int:
 def request(mesh: Mesh, server: int, wish: Any) -> None:
     """Has every rank call `serve` on its own `server`, with the JSON wishes of all that ask now."""
     text = json.dumps([server, wish, connections(mesh).begun])
-    reports = _compare(mesh, [(_REQUEST, text)], None)
+    reports = compare(mesh, [(_REQUEST, text)], None)
     if reports is None:
         _serve(mesh, [json.loads(text)])
     else:
-        _check_reports(reports)
+        check_reports(reports)
 
 
 def _serve(mesh: Mesh, requests: Sequence[Any]) -> None:
@@ -93,47 +80,42 @@ def _serve(mesh: Mesh, requests: Sequence[Any]) -> None:
     net.begun = begun  # Ranks that are waiting to agree have stated the count already.
 
 
-@contextlib.contextmanager
-def all_or_none(mesh: Mesh, what: str) -> Iterator[None]:
-    """A block of local work that raises on every rank if it raises on any."""
-    try:
-        yield
-    except Exception as error:
-        report_failure(mesh, error)
-        raise
-    agree(mesh, [("the next step", what)], SAME_CALLS)
-
-
 def announce_end(mesh: Mesh) -> None:
     """Waits for all ranks to finish, however long they take, and tells any that is waiting in a
     collective that this one will never come. A mesh that has lost a rank is left as it is."""
     net = connections(mesh)
     patience, net.timeout = net.timeout, timedelta(days=365)
     try:
-        with contextlib.suppress(PeerError):
-            while _compare(mesh, [(_ENDED, "")], None) is not None:
+        with contextlib.suppress(PeerLostError):
+            while compare(mesh, [(_ENDED, "")], None) is not None:
                 pass
     finally:
         net.timeout = patience
 
 
 def all_gather_json(mesh: Mesh, value: Any) -> list[Any]:
-    """Each rank's JSON `value`, for every rank of the job. Call it just after they agree."""
-    return control_plane.all_gather_json(connections(mesh), value)
+    """Each rank's JSON `value`, for every rank of the job."""
+    text = json.dumps(value)
+    reports = compare(mesh, [(_VALUE, text)], None) or [[(_VALUE, text)]] * mesh.world.size
+    if any(not claims or claims[0][0] != _VALUE for claims in reports):
+        check_reports([[(_VALUE, "") if c[0] == _VALUE else c for c in some] for some in reports])
+    values = {text: json.loads(text) for text in {claims[0][1] for claims in reports}}
+    return [values[claims[0][1]] for claims in reports]
 
 
 def on_any_rank(mesh: Mesh, what: str, flag: bool) -> bool:
     """Whether `flag` is set on some rank. While all hold the same, this costs one agreement."""
-    reports = _compare(mesh, [(what, str(flag))], None)
+    reports = compare(mesh, [(what, str(flag))], None)
     if reports is None:
         return flag
-    _check_reports(
+    check_reports(
         [[(what, "asked") if f[0] == what else f for f in fingerprints] for fingerprints in reports]
     )
     return [[what, "True"]] in reports
 
 
-def _compare(mesh: Mesh, claims: Iterable[Fingerprint], known: bytes | None) -> list[Any] | None:
+def compare(mesh: Mesh, claims: Iterable[Fingerprint], known: bytes | None) -> Reports:
+    """Each rank's claims, or `None` if all have the same."""
     if mesh.world.abstract:
         raise FshardError(
             f"{mesh.world.full_mesh} has no processes: it is abstract, or came from another "
@@ -142,8 +124,9 @@ def _compare(mesh: Mesh, claims: Iterable[Fingerprint], known: bytes | None) -> 
     if mesh.world.size == 1:
         return None
     net = connections(mesh)
-    while not control_plane.unanimous(net, known or digest(claims := list(claims))):
-        reports = all_gather_json(mesh, claims := list(claims))
+    vote = known or digest(claims := list(claims))
+    while reports := Round(net, claims, vote).result():
+        claims = reports[net.rank]
         asked = dict.fromkeys(found[0][1] for found in reports if _is_request(found))
         if not asked or _failure(reports):
             return reports
@@ -170,9 +153,12 @@ def progress(mesh: Mesh) -> Fingerprint:
 
 
 def _failure(reports: list[Any]) -> str | None:
-    for rank, fingerprints in enumerate(reports):
-        if fingerprints and fingerprints[0][0] == _FAILED:
-            return f"Rank {rank} failed: {fingerprints[0][1]}"
+    firsts = [(claims[0], rank) for rank, claims in enumerate(reports) if claims]
+    # The rank that had begun the fewest collectives failed first. The others may have followed.
+    if failed := [(claim[2], rank, claim[1]) for claim, rank in firsts if claim[0] == FAILED]:
+        return "Rank {1} failed: {2}".format(*min(failed))
+    if cut_off := [claim[1] for claim, _ in firsts if claim[0] == CUT_OFF]:
+        return str(cut_off[0])
     for rank, fingerprints in enumerate(reports):
         if fingerprints and fingerprints[0][0] == _ENDED:
             return (

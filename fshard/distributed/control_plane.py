@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from fshard.distributed.connections import Connections
 from fshard.distributed.links import Incoming, Link, PipeLink, SocketLink, parent_and_children
-from fshard.utils import PeerError
+from fshard.utils import PeerLostError
 
 _Holders = dict[str, set[int]]
 """Each distinct JSON text, with the ranks that hold it."""
@@ -31,29 +31,30 @@ def connect(net: Connections, store: Any) -> None:
 
 
 def unanimous(net: Connections, digest: bytes) -> bool:
-    """Whether all ranks hold the same `digest`, going by 62 of its bits.
-
-    The others count a vote even if an interrupt kept us from it, so that one is counted first. If
-    it failed, they are waiting to exchange their descriptions.
-    """
+    """Whether all ranks hold the same `digest`, going by 62 of its bits."""
     mine = int.from_bytes(digest[:8]) >> 1 | 1
-    outcome = _finish(net)
-    if outcome not in (mine, _MIXED):
-        net.unfinished = _Vote(net, _quickest_links(net), mine).finish
-        outcome = _finish(net)
-    return bool(outcome == mine)
+    net.votes += 1
+    return bool(_Vote(net, _quickest_links(net), mine).finish() == mine)
 
 
 def all_gather_json(net: Connections, value: Any) -> list[Any]:
     """Each rank's JSON `value`. Ranks that hold equal values get the same object."""
-    if net.size == 1:
-        return [json.loads(json.dumps(value))]
-    _finish(net)
-    net.unfinished = _Gathering(net, net.links, {json.dumps(value): {net.rank}}).finish
     values = {}
-    for text, ranks in _finish(net).items():
+    for text, ranks in _Gathering(net, net.links, {json.dumps(value): {net.rank}}).finish().items():
         values.update(dict.fromkeys(ranks, json.loads(text)))
     return [values[rank] for rank in range(net.size)]
+
+
+def give_up(net: Connections, culprit: int | None, *, late: bool) -> None:
+    """Ends the mesh, and tells the neighbours whom to blame when they next wait for this rank."""
+    if net.lost is None:
+        net.lost = culprit, late
+        for link in _quickest_links(net).values():
+            link.send(_blame(net.rank if culprit is None else culprit, late))
+
+
+def _blame(culprit: int, late: bool) -> int:
+    return ~(2 * culprit + late)
 
 
 @contextlib.contextmanager
@@ -69,17 +70,20 @@ def _is_timeout(error: Exception) -> bool:
     return "timed out" in str(error).lower() or "timeout" in str(error).lower()
 
 
-def _peer_error(net: Connections, peer: int | None, late: bool) -> PeerError:
+def _peer_error(net: Connections, peer: int | None, late: bool) -> PeerLostError:
     who = "Another rank" if peer is None else f"Rank {peer}"
     if late:
-        return PeerError(
+        return PeerLostError(
             f"{who} did not arrive within the timeout of {net.timeout.total_seconds():g} "
             f"seconds (rank {net.rank} was waiting). Make the same calls on every rank, or "
-            "pass make_mesh a longer timeout. This mesh can no longer be used."
+            "pass make_mesh a longer timeout. This mesh can no longer be used.",
+            peer,
+            late=True,
         )
-    return PeerError(
+    return PeerLostError(
         f"{who} has ended or lost its connection (rank {net.rank} was waiting). "
-        "Look at its output for the cause, then restart the job."
+        "Look at its output for the cause, then restart the job.",
+        peer,
     )
 
 
@@ -89,24 +93,15 @@ def _quickest_links(net: Connections) -> Mapping[int, Link]:
     return {peer: PipeLink(net.shm[1], peer, net.timeout) for peer in net.links}
 
 
-def _finish(net: Connections) -> Any:
-    """The outcome of the round that this rank is in, if it is in one."""
-    if net.lost is not None:
-        raise _peer_error(net, *net.lost)
-    outcome = None if net.unfinished is None else net.unfinished()
-    net.unfinished = None
-    return outcome
-
-
 class _Vote:
     """Merges a number from each rank. A negative number on a link names a lost rank."""
 
     def __init__(self, net: Connections, links: Mapping[int, Link], mine: Any) -> None:
+        if net.lost is not None:
+            raise _peer_error(net, *net.lost)
         self._net, self._links, self._mine = net, links, mine
         self._greetings: dict[int, Incoming] = {}
         self._answers: dict[int, Incoming] = {}
-        self._told: set[int] = set()
-        self._bodies: dict[int, Any] = {}
         for peer, link in links.items():
             try:
                 if net.size > 2:
@@ -129,7 +124,7 @@ class _Vote:
         return number
 
     def finish(self) -> Any:
-        """The merged value. After an interrupt, call it again."""
+        """The merged value."""
         net, value = self._net, self._mine
         parent, children = parent_and_children(net.rank, net.size)
         for peer, greeting in self._greetings.items():
@@ -141,9 +136,7 @@ class _Vote:
                 number = self._hear(peer, self._answers[peer], patience)
                 value = self.merge(value, self.receive(peer, number))
             for peer in targets:
-                if peer not in self._told:
-                    self._told.add(peer)
-                    self.send(peer, value)
+                self.send(peer, value)
         for link in self._links.values():
             link.flush(patience)
         return value
@@ -160,7 +153,7 @@ class _Vote:
     def _give_up(self, culprit: int, late: bool, cause: Exception | None) -> NoReturn:
         self._net.lost = culprit, late
         for link in self._links.values():
-            link.send(~(2 * culprit + late))
+            link.send(_blame(culprit, late))
         raise _peer_error(self._net, culprit, late) from cause
 
 
@@ -177,9 +170,7 @@ class _Gathering(_Vote):
 
     def receive(self, peer: int, number: int) -> _Holders:
         try:
-            if peer not in self._bodies:
-                self._bodies[peer] = self._net.links[peer].expect_bytes(number)
-            body = self._bodies[peer](self._net.timeout)
+            body = self._net.links[peer].expect_bytes(number)(self._net.timeout)
         except RuntimeError as error:
             self._give_up(peer, _is_timeout(error), error)
         return {text: set(ranks) for text, ranks in json.loads(body).items()}

@@ -1,5 +1,7 @@
 """The process groups that carry a mesh's data, each made when it is first needed."""
 
+import contextlib
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -7,10 +9,12 @@ import torch.distributed as dist
 
 from fshard.core import Mesh, coordinates
 from fshard.distributed import cpu_tuning
-from fshard.distributed.connections import connections
+from fshard.distributed.connections import Connections, connections
 from fshard.distributed.control_plane import translate_peer_errors
+from fshard.distributed.forks import opening_connections
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+_UNUSED_TAG, _MOMENT = 1, timedelta(milliseconds=1)
 
 
 def process_group(mesh: Mesh, device: str | None = None) -> Any:
@@ -20,9 +24,45 @@ def process_group(mesh: Mesh, device: str | None = None) -> Any:
     """
     net, key = connections(mesh), (mesh.members, device or mesh.device.type)
     if key not in net.groups:
-        with translate_peer_errors(net, None), cpu_tuning.sched_batch():
-            net.groups[key] = _new_group(mesh, key[1])
+
+        def make() -> None:
+            with translate_peer_errors(net, None), cpu_tuning.sched_batch(), opening_connections():
+                net.groups[key] = _new_group(mesh, key[1])
+
+        # An interrupt must not leave the others waiting. NCCL needs this thread's current device.
+        net.rounds.submit(make).result() if key[1] == "cpu" else make()
     return net.groups[key]
+
+
+def hang_up(net: Connections) -> bool:
+    """Makes every wait for this rank's data fail. False on GPUs, where that cannot be undone."""
+    if net.device != "cpu":
+        return False
+    net.epoch, net.begun = net.epoch + 1, -1 - net.rank
+    if net.shm is not None:
+        net.shm[1].hang_up()
+    for (members, _), group in net.groups.items():
+        for peer in (i for i, rank in enumerate(members) if rank != net.rank):
+            with contextlib.suppress(RuntimeError):  # gloo closes a group when a wait times out.
+                group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(_MOMENT)
+    return True
+
+
+def reconnect(net: Connections) -> None:
+    """Starts afresh, after any rank has hung up. Call it when all are in one round."""
+    net.shm, shm = None, net.shm
+    hang_up(net)
+    destroy(net)
+    net.shm, net.begun = shm, 0
+    if shm is not None:
+        shm[0][net.rank].clear()
+        shm[1].restart()
+
+
+def destroy(net: Connections) -> None:
+    while net.groups:
+        with contextlib.suppress(ValueError):  # It went with the default group.
+            dist.destroy_process_group(net.groups.pop(next(iter(net.groups))))
 
 
 def _new_group(mesh: Mesh, device: str) -> Any:

@@ -11,6 +11,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
@@ -21,8 +22,10 @@ import torch
 import torch.distributed as dist
 
 from fshard.core.mesh import Mesh, checked_axes
+from fshard.distributed import background
 from fshard.distributed.connect import fitted_axes, join, make_mesh
 from fshard.distributed.consistency import all_gather_json, announce_end
+from fshard.distributed.forks import keep_from_children
 from fshard.distributed.launchers import Task, current_task
 from fshard.utils.errors import FshardError, PeerError, RankError
 
@@ -88,7 +91,13 @@ def launch(
 
 
 def _run(fn: Callable[..., Result], mesh: Mesh, args: Sequence[Any]) -> Result:
-    result = fn(mesh, *args)
+    try:
+        result = fn(mesh, *args)
+    except Exception:
+        with contextlib.suppress(Exception):  # A checkpoint that is half written may yet be needed.
+            background.wait_for_all()
+        raise
+    background.wait_for_all()
     if mesh.size > 1:
         announce_end(mesh)
     return result
@@ -97,12 +106,13 @@ def _run(fn: Callable[..., Result], mesh: Mesh, args: Sequence[Any]) -> Result:
 @contextlib.contextmanager
 def _processes(ranks: int, folder: str) -> Iterator[tuple[list[BaseProcess], list[Connection]]]:
     context = multiprocessing.get_context("spawn")
+    method = multiprocessing.get_start_method(allow_none=True)
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
     try:
         for rank in range(ranks):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_rank_main, args=(rank, ranks, folder, theirs))
+            process = context.Process(target=_rank_main, args=(rank, ranks, folder, theirs, method))
             process.start()
             theirs.close()
             processes.append(process)
@@ -161,7 +171,9 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> l
 
 
 def _death(rank: int, process: BaseProcess) -> RankError:
-    process.join(10)
+    deadline = time.monotonic() + 10
+    while process.exitcode is None and time.monotonic() < deadline:
+        time.sleep(0.01)  # `join` would wait for any children that it has forked.
     code = process.exitcode or 0
     if code < 0:
         hint = " If nothing else did that, memory ran out." if code == -signal.SIGKILL else ""
@@ -171,12 +183,14 @@ def _death(rank: int, process: BaseProcess) -> RankError:
             f"Rank {rank} exited with status {code} before it returned. If it never began, "
             'call launch under `if __name__ == "__main__":`, in a file.'
         )
-    return RankError(message, message)
+    return RankError(message, message, terminated=code == -signal.SIGTERM)
 
 
-def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection) -> None:
+def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection, method: str | None) -> None:
+    multiprocessing.set_start_method(method, force=True)  # Else data loaders would be spawned too.
+    keep_from_children(pipe.fileno())
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends us.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_parent, name="fshard parent", daemon=True).start()
     _prepare_environment(rank, ranks)
     try:
         with open(os.path.join(folder, "work"), "rb") as file:

@@ -15,10 +15,9 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from fshard.distributed.shm.pipes import PipeChannel, Topic
-from fshard.utils import torch_compat
 
 Incoming = Callable[[timedelta], int]
-"""Waits, for at most so long, for one number. It may be called again, also after an interrupt."""
+"""Waits, for at most so long, for one number."""
 
 
 def parent_and_children(rank: int, size: int) -> tuple[int, list[int]]:
@@ -63,11 +62,10 @@ class SocketLink:
 
     def expect_bytes(self, count: int) -> Callable[[timedelta], bytearray]:
         data = bytearray(count)
-        works = [self._post(self._group.recv, data)]
+        work = self._post(self._group.recv, data)
 
         def wait(timeout: timedelta) -> bytearray:
-            if works:
-                works.pop().wait(timeout)  # An interrupt is raised only once gloo's wait is over.
+            work.wait(timeout)
             return data
 
         return wait
@@ -78,8 +76,7 @@ class SocketLink:
                 self._sending.pop().wait(timeout)
 
     def _post(self, act: Callable[..., Any], data: bytearray) -> Any:
-        with torch_compat.no_transforms():
-            return act([torch.frombuffer(data, dtype=torch.uint8)], self._peer, 0)
+        return act([torch.frombuffer(data, dtype=torch.uint8)], self._peer, 0)
 
 
 class PipeLink:
@@ -93,14 +90,8 @@ class PipeLink:
             self._channel.send(self._peer, Topic.DIGEST, number, self._seconds)
 
     def expect(self) -> Incoming:
-        turn, taken = self._channel.expect(self._peer, Topic.DIGEST), list[int]()
-
-        def wait(timeout: timedelta) -> int:
-            if not taken:
-                taken.append(self._channel.take(self._peer, turn, timeout.total_seconds()))
-            return taken[0]
-
-        return wait
+        turn = self._channel.expect(self._peer, Topic.DIGEST)
+        return lambda timeout: self._channel.take(self._peer, turn, timeout.total_seconds())
 
     def flush(self, timeout: timedelta) -> None:
         pass

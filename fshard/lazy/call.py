@@ -13,11 +13,12 @@ from fshard.core import CommOp, Fingerprint
 from fshard.core.comm_op import default_bucket_bytes
 from fshard.distributed import agree, consistency, progress, transport
 from fshard.distributed.eager import REMEDY
+from fshard.distributed.failure import spread, spreading
 from fshard.lazy.exchange import Exchange
 from fshard.lazy.order import Bucket, Cursor, Key, Order, bucketed
 from fshard.plan.schedule import DefaultBytes, Schedule
 from fshard.sharding import Sharded
-from fshard.utils import FshardError, PeerError, dtype_name, leaf, torch_compat
+from fshard.utils import FshardError, PeerLostError, dtype_name, leaf, torch_compat
 
 MOST_ORDERS = 256
 _orders: dict[object, Order] = {}
@@ -95,9 +96,13 @@ class LazyCall:
         else:
             window = self._forward.window(key)
             self._keep(key)
-        if window is not self._window:
-            self._hold(window)
-        return self._exchange.full(key)
+        try:
+            if window is not self._window:
+                self._hold(window)
+            return self._exchange.full(key)
+        except (PeerLostError, KeyboardInterrupt) as error:
+            self.fail(error)
+            raise
 
     def name(self, key: Key) -> str:
         return leaf(self.leaves[key[0]].layout.path)
@@ -123,7 +128,9 @@ class LazyCall:
         if self._exchange.unreduced:
             self._request([], list(self._exchange.unreduced))
         self._meet("the gradients of a lazy call")
-        totals = self._exchange.totals(self.tracked)
+        consistency.tick(self.mesh)
+        with spreading(self.mesh):
+            totals = self._exchange.totals(self.tracked)
         if self._returned:
             self._leave_backward()
         return totals
@@ -135,12 +142,15 @@ class LazyCall:
             self._ending_tasks.add(task)
             torch_compat.queue_callback(functools.partial(_end_backward, [self]))
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         """Has every rank raise, and leaves the mesh usable."""
         self._error = self._error or FshardError(f"This lazy call has failed: {error}")
-        with contextlib.suppress(PeerError):
-            consistency.report_once(self.mesh, error)
-            if not isinstance(error, PeerError):
+        try:
+            spread(self.mesh, error)
+        finally:
+            if isinstance(error, PeerLostError) or self.mesh.device.type == "cpu":
+                self._exchange.abandon()
+            else:
                 self._hold((), keeping=False)
                 self._exchange.drain()
 
@@ -229,7 +239,7 @@ def differentiating() -> Iterator[None]:
     try:
         yield
         _end_backward(calls)
-    except Exception as error:
+    except BaseException as error:
         for call in calls:
             call.fail(error)
         raise

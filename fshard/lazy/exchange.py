@@ -34,6 +34,7 @@ class Exchange:
         self._reducing: list[Generator[bool, None, None]] = []
         self.unreduced: dict[int, Tensor] = {}
         self._totals: dict[int, Tensor] = {}
+        self._abandoned = False
 
     def has(self, key: Key) -> bool:
         return key in self._fulls or key in self._arriving
@@ -80,6 +81,11 @@ class Exchange:
             transfers.settle()
         self.unreduced, self._totals = {}, {}
 
+    def abandon(self) -> None:
+        """Lets go of all that is in flight, since the connections have been closed."""
+        self._abandoned, self._fulls, self._arriving, self._reducing = True, {}, {}, []
+        self.unreduced, self._totals = {}, {}
+
     def _gather(self, bucket: Sequence[Key]) -> None:
         for keys in _grouped(bucket, lambda key: (self._layouts[key[0]].shards, key[1])):
             places, dtype = [i for i, _ in keys], getattr(torch, keys[0][1])
@@ -121,7 +127,7 @@ class Exchange:
             try:
                 yield True
             finally:
-                xs = work.wait()
+                xs = xs if self._abandoned else work.wait()
         for i, x in zip(places, self._transferred("store", places, xs), strict=True):
             self._totals[i] = self._sum(i, x) if i in self._totals else x
 

@@ -5,13 +5,19 @@ needs nothing for a leading batch dim. Each rule calls `_Linear` again, so they 
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from fshard.core import Layout, recorder
+from fshard.sharding import adjoints
 from fshard.utils import torch_compat
+
+cotangent_filter: ContextVar[Callable[[Tensor], Tensor] | None]
+cotangent_filter = ContextVar("fshard.cotangent_filter", default=None)
+"""An identity, whose backward sees each cotangent before an adjoint passes it to other ranks."""
 
 
 class LinearOp(Protocol):
@@ -25,7 +31,23 @@ class LinearOp(Protocol):
 
 
 def apply(op: LinearOp, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:
-    return apply_with_tokens(op, layouts, xs)[0]
+    return list(map(_filtered, apply_with_tokens(op, layouts, xs)[0]))
+
+
+def apply_plain(op: LinearOp, layout: Layout, x: Tensor) -> Tensor:
+    """`apply` for a collective on a plain tensor, whose result only some ranks may use."""
+    if not is_traced([x]):
+        (y,) = op.run([layout], [x])
+        adjoints.note(layout.mesh, None)
+        return y
+    token, y = _Linear.apply(call := _Call(op, [layout]), None, x)
+    call.name = adjoints.note(layout.mesh, token if is_tracked(token) else None)
+    return _filtered(y)
+
+
+def _filtered(x: Tensor) -> Tensor:
+    mask = cotangent_filter.get()
+    return mask(x) if mask is not None and x.is_floating_point() and is_tracked(x) else x
 
 
 def apply_with_tokens(
@@ -94,9 +116,8 @@ def _trackers(x: Tensor) -> tuple[bool, ...]:
 class _Call:
     """A map with its layouts, as one object that `torch.func` does not look into."""
 
-    def __init__(self, op: LinearOp, layouts: Sequence[Layout]) -> None:
-        self.op = op
-        self.layouts = layouts
+    def __init__(self, op: LinearOp, layouts: Sequence[Layout], name: str = "") -> None:
+        self.op, self.layouts, self.name = op, layouts, name
 
 
 class _Linear(torch.autograd.Function):
@@ -118,8 +139,10 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         anchored = torch.is_grad_enabled() and recorder.get() is None
         anchor = ctx.saved_tensors[0] if anchored else None
-        adjoint = _Call(ctx.call.op.adjoint(), ctx.call.layouts)
-        return None, None, *_Linear.apply(adjoint, anchor, *map(dense, cotangents))[1:]
+        name = ctx.call.name
+        adjoint = _Call(ctx.call.op.adjoint(), ctx.call.layouts, name and f"{name}'")
+        with adjoints.undoing(name):
+            return None, None, *_Linear.apply(adjoint, anchor, *map(dense, cotangents))[1:]
 
     @staticmethod
     def jvp(ctx: Any, _: None, anchor: Tensor | None, *tangents: Tensor) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.core import Layout, Mesh
-from fshard.sharding.autograd import apply, is_inexact
+from fshard.sharding.autograd import apply_plain, is_inexact
 from fshard.sharding.primitives import CollectiveOp
 from fshard.utils import FshardError
 
@@ -139,7 +139,7 @@ def ppermute(x: Tensor, mesh: Mesh, perm: Iterable[tuple[int, int]]) -> Tensor:
 
 def _run(op: CollectiveOp, x: Tensor, mesh: Mesh, dim: int | None = None) -> Tensor:
     placements = () if dim is None else tuple((axis, dim) for axis, _ in mesh.axes)
-    return apply(op, [Layout(mesh, placements, None)], [x])[0]
+    return apply_plain(op, Layout(mesh, placements, None), x)
 
 
 def _operand(name: str, x: object, mesh: Mesh) -> Tensor:

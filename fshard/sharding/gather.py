@@ -11,8 +11,8 @@ from fshard.sharding import pytree
 from fshard.sharding.autograd import apply, apply_with_tokens, is_inexact, is_transformed
 from fshard.sharding.primitives import CollectiveOp, FromLocal, Gather, Local, Scatter
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded, is_array, local_tensor
-from fshard.utils import FshardError, leaf
+from fshard.sharding.sharded import Sharded, dated_like, is_array, local_tensor
+from fshard.utils import FshardError, leaf, torch_compat
 
 Gathered = tuple[list[Tensor], list[Tensor]]
 """Full tensors, and tokens through which backward reaches their reduction."""
@@ -23,7 +23,18 @@ def gather_at_once(leaves: Sequence[Sharded]) -> Gathered:
     if is_transformed():
         for x in leaves:
             x.layout.global_shape(x.local_tensor.shape)  # Raises if vmap took the split dim.
+            _check_batch_dims(x)
     return apply_with_tokens(Gather, [x.layout for x in leaves], [x.local_tensor for x in leaves])
+
+
+def _check_batch_dims(x: Sharded) -> None:
+    """Sharded dims count from the end, so taking out a later one would shift them."""
+    first = min((dim for _, dim in x.layout.placements), default=0)
+    if any(dim >= first for dim in torch_compat.batch_dims(x.local_tensor)):
+        raise FshardError(
+            f"vmap maps over a dim of {leaf(x.layout.path)} that is sharded, or follows one that "
+            "is. Map over an earlier dim, or put vmap inside fshard.fsdp."
+        )
 
 
 class GatherMode:
@@ -156,7 +167,7 @@ def relocated(leaves: Sequence[Sharded], targets: Sequence[OffloadTarget | None]
     inward = iter(fetch([x for x, target in pairs if target is None]))
     outward = [(x.layout.offloaded_to(to), x.local_tensor) for x, to in pairs if to is not None]
     stores = iter(offload_shards([at for at, _ in outward], [part for _, part in outward]))
-    return [next(inward if target is None else stores) for target in targets]
+    return [dated_like(next(inward if to is None else stores), x) for x, to in pairs]
 
 
 def _transfer(kind: Any, layouts: Sequence[Layout], parts: Sequence[Tensor]) -> list[Tensor]:

@@ -5,7 +5,8 @@ classes registered with torch's pytree become nodes on first sight, in a namespa
 """
 
 import dataclasses
-from collections import OrderedDict, UserDict, defaultdict
+import functools
+from collections import Counter, OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,19 +20,25 @@ Tree = Any
 Structure = optree.PyTreeSpec
 
 _NAMESPACE = "fshard"
-_seen: set[type] = {Tensor, dict, OrderedDict, defaultdict}
+
+
+@functools.lru_cache(1)
+def _seen(torchs_nodes: int) -> set[type]:
+    """The types that have been looked at since a class was last registered with torch."""
+    return {Tensor, dict, OrderedDict, defaultdict}
 
 
 def flatten(tree: Tree, visit: Callable[[Any], None] | None = None) -> tuple[list[Any], Structure]:
     """The leaves of `tree` and its structure. `visit` is shown every node."""
+    seen = _seen(len(torch_compat.pytree_nodes))
 
     def is_leaf(x: Any) -> bool:
         if type(x) is Sharded:
             return True
         if visit is not None:
             visit(x)
-        if type(x) not in _seen:
-            _seen.add(type(x))
+        if type(x) not in seen:
+            seen.add(type(x))
             _register_node(type(x))
         return False
 
@@ -43,7 +50,17 @@ def leaves(tree: Tree) -> list[Any]:
 
 
 def paths(structure: Structure) -> list[str]:
-    return [".".join(map(str, path)) for path in structure.paths()]
+    """Each leaf's dotted path. Where two would have the same, odd keys such as "a.b" are quoted."""
+    keys = structure.paths()
+    found = [".".join(map(str, path)) for path in keys]
+    if len(set(found)) == len(found):
+        return found
+    counts, pairs = Counter(found), zip(found, keys, strict=True)
+    return [text if counts[text] == 1 else ".".join(map(_quoted, path)) for text, path in pairs]
+
+
+def _quoted(key: object) -> str:
+    return repr(key) if isinstance(key, str) and not key.isidentifier() else str(key)
 
 
 def items(tree: Tree) -> Iterator[tuple[str, Any]]:

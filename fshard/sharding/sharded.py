@@ -1,6 +1,5 @@
 """The pytree node that stands for a tensor spread over a mesh."""
 
-import itertools
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -10,10 +9,9 @@ from torch import Tensor
 
 from fshard.core import Layout
 from fshard.sharding.autograd import apply
+from fshard.sharding.donation import check_not_donated
 from fshard.sharding.primitives import Local
 from fshard.utils import FshardError, dtype_name, leaf, torch_compat
-
-_DONATED = "_fshard_donated"
 
 
 class Sharded:
@@ -25,12 +23,15 @@ class Sharded:
     the gradient of the mean over ranks. `local` converts to the convention of plain tensors.
     """
 
-    __slots__ = ("_local_tensor", "layout")
+    __slots__ = ("_local_tensor", "_made_at", "layout")
     _local_tensor: Tensor
+    _made_at: int
+    """The world's clock when this value was computed, which `save` compares between ranks."""
     layout: Layout
 
     def __init__(self, local_tensor: Tensor, layout: Layout) -> None:
         _set_local_tensor(self, local_tensor)
+        _set_made_at(self, layout.mesh.world.clock)
         _set_layout(self, layout)
 
     @property
@@ -77,7 +78,17 @@ class Sharded:
 
 
 # Quicker than `object.__setattr__`, and a jit call makes a Sharded for every result.
-_set_local_tensor, _set_layout = (vars(Sharded)[name].__set__ for name in Sharded.__slots__)
+_set_local_tensor, _set_made_at, _set_layout = (vars(Sharded)[x].__set__ for x in Sharded.__slots__)
+
+
+def made_at(x: Sharded) -> int:
+    return x._made_at
+
+
+def dated_like(new: Sharded, *sources: Any) -> Sharded:
+    """`new`, which was just made from `sources` alone, as old as the newest of them."""
+    _set_made_at(new, max(x._made_at for x in sources if isinstance(x, Sharded)))
+    return new
 
 
 def is_array(x: object) -> bool:
@@ -112,23 +123,6 @@ def check_alike(path: str, a: Any, b: Any, *, broadcast: bool = False) -> None:
         raise FshardError(
             f"One tree has {one} for {leaf(path)}, and another has {other}. "
             "Give them the same shape, and shard them with the same rule."
-        )
-
-
-def mark_donated(xs: Iterable[Tensor]) -> None:
-    for x in xs:
-        setattr(x, _DONATED, True)
-
-
-def any_donated(xs: Iterable[Tensor]) -> bool:
-    return any(map(hasattr, xs, itertools.repeat(_DONATED)))
-
-
-def check_not_donated(x: Tensor, path: str) -> None:
-    if hasattr(x, _DONATED):
-        raise FshardError(
-            f"The memory of {leaf(path)} was donated to a jit call, which has overwritten it. "
-            "Use the value that the call returned, or leave this argument out of `donate`."
         )
 
 

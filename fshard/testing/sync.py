@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from fshard.core import Mesh
 from fshard.distributed import process_group
-from fshard.distributed.consistency import SAME_CALLS, agree, all_gather_json, all_or_none
-from fshard.utils import FshardError, PeerError
+from fshard.distributed.consistency import SAME_CALLS, agree, all_gather_json
+from fshard.distributed.failure import all_or_none
+from fshard.utils import FshardError, PeerLostError
 
 R = TypeVar("R")
 
@@ -29,7 +30,7 @@ def attempt(mesh: Mesh, work: Callable[[], R]) -> R:
     failure = None
     try:
         result = work()
-    except PeerError:
+    except PeerLostError:
         raise
     except Exception as error:
         failure = error
@@ -47,7 +48,7 @@ def attempt(mesh: Mesh, work: Callable[[], R]) -> R:
 def _all_over(mesh: Mesh) -> bool:
     try:
         agree(mesh, [(_OVER, "no further collective")], SAME_CALLS)
-    except PeerError:
+    except PeerLostError:
         raise
     except FshardError:
         return False

@@ -5,6 +5,7 @@ from fshard.utils.errors import (
     FshardError,
     FshardWarning,
     PeerError,
+    PeerLostError,
     dtype_name,
     leaf,
     listing,

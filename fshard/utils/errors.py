@@ -16,19 +16,27 @@ class FshardWarning(UserWarning):
 
 
 class PeerError(FshardError):
-    """Another rank did not answer: it is late, has failed or has ended."""
+    """Another rank has failed, is late or has ended. The message says which, and why."""
+
+
+class PeerLostError(PeerError):
+    """A rank did not answer. `peer` is its number, if that is known."""
+
+    def __init__(self, message: str, peer: int | None = None, *, late: bool = False) -> None:
+        super().__init__(message)
+        self.peer, self.late = peer, late
 
 
 class RankError(FshardError):
     """A process started by `launch` failed.
 
     The message holds that rank's traceback. `brief` holds the cause alone if the rank raised an
-    error of ours or was killed, and is `None` otherwise.
+    error of ours or was killed, and is `None` otherwise. `terminated` is set if SIGTERM ended it.
     """
 
-    def __init__(self, message: str, brief: str | None = None) -> None:
+    def __init__(self, message: str, brief: str | None = None, *, terminated: bool = False) -> None:
         super().__init__(message)
-        self.brief = brief
+        self.brief, self.terminated = brief, terminated
 
 
 def leaf(path: str) -> str:

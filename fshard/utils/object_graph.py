@@ -9,22 +9,22 @@ from typing import Any
 import torch
 
 _OPAQUE = (type, types.ModuleType, types.FrameType, types.CodeType, torch.Tensor, str, bytes)
-_MOST_OBJECTS = 200_000
+_ATOMS = {str, bytes, int, float, bool, types.NoneType}
 
 
 def reachable(start: object, kinds: tuple[type, ...]) -> list[Any]:
-    """The instances of `kinds` under `start`, nearest first, among the first 200,000 objects.
+    """The instances of `kinds` under `start`, nearest first.
 
-    A function holds its closure, its defaults and the globals that it names.
+    A function holds its closure, its defaults and the globals that it names, in modules too.
     """
     found, seen, queue = [], {id(start)}, deque([start])
-    while queue and len(seen) < _MOST_OBJECTS:
+    while queue:
         x = queue.popleft()
         if issubclass(type(x), kinds):
             found.append(x)
         elif not issubclass(type(x), _OPAQUE):
             for member in _held_by(x) if type(x) is types.FunctionType else gc.get_referents(x):
-                if id(member) not in seen:
+                if type(member) not in _ATOMS and id(member) not in seen:
                     seen.add(id(member))
                     queue.append(member)
     return found
@@ -38,6 +38,8 @@ def _held_by(function: types.FunctionType) -> list[object]:
     if not (function.__module__ or "").startswith(("torch.", "fshard.")):
         names = _names(function.__code__)
         held += [function.__globals__[name] for name in names if name in function.__globals__]
+        modules = [vars(x) for x in held if isinstance(x, types.ModuleType)]
+        held += [module[name] for module in modules for name in names if name in module]
     return held
 
 

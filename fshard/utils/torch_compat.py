@@ -5,6 +5,7 @@ Names are looked up when first used, so one that a release has dropped breaks on
 
 import contextlib
 import functools
+import itertools
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ NAMES = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TransformType": "torch._C._functorch:TransformType",
     "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
+    "batch_dim": "torch._C._functorch:maybe_get_bdim",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "compiling_flag": "torch.compiler:_is_compiling_flag",
     "compiled_call": "torch.nn:Module._compiled_call_impl",
@@ -70,8 +72,10 @@ NAMES = {
     "register_pytree_node": "torch.utils._pytree:register_pytree_node",
     "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
     "GetAttrKey": "torch.utils._pytree:GetAttrKey",
+    "sdp_priority_order": "torch._C:_get_sdp_priority_order",
     "shapes_log": "torch.fx.experimental.symbolic_shapes:log",
     "statically_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "storage_use_count": "torch._C:_storage_Use_Count",
     "tensor_check_function": "torch:_check_tensor_all_with",
     "unfused_flex_attention": "torch._higher_order_ops.flex_attention:math_attention",
     "unflatten_tensors": "torch._C._nn:unflatten_dense_tensors",
@@ -111,6 +115,18 @@ def layers(x: Tensor) -> list[Tensor]:
     while _self.is_wrapped(found[-1]):
         found.append(_self.get_unwrapped(found[-1]))
     return found
+
+
+def batch_dims(x: Tensor) -> list[int]:
+    """The dim that each `vmap` has taken out of `x`, counted from the end."""
+    found = [(_self.batch_dim(outer), inner.ndim) for outer, inner in itertools.pairwise(layers(x))]
+    return [dim - ndim for dim, ndim in found if dim >= 0]
+
+
+def storage_users(x: Tensor) -> int:
+    """How many tensors share the memory of `x`, itself included."""
+    storage = x.untyped_storage()
+    return int(_self.storage_use_count(storage._cdata)) - 1
 
 
 def version(x: Tensor) -> int:

@@ -164,7 +164,7 @@ def test_what_cannot_be_saved_is_refused_on_every_rank(mesh, tmp_path):
         ({"seen": rank}, r'"seen" is 0 on rank 0 but 1 on rank 1'),
         ({f"key{rank}": 0}, "key0.*key1"),
         ({"odd": {1} if rank else 0}, 'the set at "odd"'),
-        ({"a.b": 0, "a": {"b": 1}}, 'Two leaves have the path "a.b"'),
+        ({Path("a"): 0, "a": 1}, 'Two leaves have the path "a"'),
         ({"x": torch.empty(2, device="meta")}, '"x".*meta device'),
         ({"x": torch.eye(2).to_sparse()}, '"x".*not dense'),
         ({"__metadata__": torch.ones(1)}, "reserves"),

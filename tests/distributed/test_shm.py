@@ -188,8 +188,7 @@ def test_ranks_that_were_interrupted_never_pair_off_the_wrong_messages(mesh, whe
     with early if mesh.rank else late, pytest.raises(KeyboardInterrupt):
         step(weights)
     for again in (fshard.gather, step):
-        with refused("interrupted, restart"):
-            again(weights)
+        close(again(weights), [torch.ones(2), torch.zeros(2)])
     fshard.save(tmp_path, weights)
     close(fshard.load(tmp_path, weights)[0].local, torch.ones(1))
 

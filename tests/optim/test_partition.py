@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -72,4 +74,4 @@ def test_mistakes_are_named():
     with pytest.raises(fshard.FshardError, match=r"lacks 'net\.bias'"):
         by_path().step(params, {"net": {}}, by_path().init(params))
     with pytest.raises(fshard.FshardError, match=r'Two leaves have the path "net\.bias"'):
-        by_path().init({**params, "net.bias": torch.ones(1)})
+        by_path().init({**params, Path("net.bias"): torch.ones(1)})

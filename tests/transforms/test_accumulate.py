@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import fshard
+from fshard.plan.ir.graph import Program
+from fshard.plan.trace.capture import record
+from fshard.plan.trace.inputs import Arguments
 
 from support import pool
 from support.oracle import (
@@ -139,21 +142,19 @@ def test_accumulated_gradients_can_be_differentiated(mesh):
             close(mode(outer(lambda p, v: fshard.tree.vdot(grads(p), v)))(p, v), expected)
 
 
-def test_a_microbatch_is_recorded_once_and_draws_afresh_each_time():
-    calls = []
-
+def test_microbatches_share_one_subgraph_and_draw_afresh_each_time():
     def loss(w, x):
-        calls.append(1)
         mask = torch.dropout(x, 0.5, True)
         return (w * mask).sum(), mask
 
     gradient, results = fshard.accumulate(loss, 32, has_aux=True), []
     for f in (gradient, fshard.jit(gradient)):
-        calls.clear()
         torch.manual_seed(0)
         results.append(f(torch.ones(64), torch.ones(32, 64)))
     close(*results, 0)
-    assert len(calls) == 1 and len({str(mask) for mask in results[1][0][1]}) == 32
+    recording = record(gradient, Arguments((torch.ones(64), torch.ones(32, 64)), {}), {})
+    assert len({op.target for op in recording.program.ops if isinstance(op.target, Program)}) == 1
+    assert len({str(mask) for mask in results[1][0][1]}) == 32
 
 
 @on_both(2)

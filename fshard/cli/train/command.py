@@ -14,9 +14,11 @@ import torch
 import fshard
 from fshard.cli.arguments import number
 from fshard.cli.train.config import Settings, flag
-from fshard.cli.train.loop import train
+from fshard.cli.train.loop import INTERRUPTED, train
 from fshard.cli.train.progress import erase_bar
 from fshard.utils import FshardError
+from fshard.utils.errors import RankError
+from fshard.utils.paths import local_path
 
 _DECODER = {"width": 96, "layers": 3, "heads": 4}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -80,6 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = section("results")
     add("--out", "for checkpoints and the trained model", **folder)
     add("--save-every", "steps between checkpoints", default=100, **count)
+    add("--keep", "checkpoints to keep, the newest first (default: 1)", **count)
     add("--resume", "continue from the checkpoint in --out, if it has one", action="store_true")
     add("--metrics", "JSON Lines, one row a step", **file)
     add("--sample", "tokens to generate at the end (default: 160; --model: 24)", **whole)
@@ -92,14 +95,19 @@ def run(options: argparse.Namespace) -> int:
         try:
             where: dict[str, Any] = {"ranks": settings.ranks, "device": settings.device}
             return fshard.launch(train, settings, **where, timeout=settings.timeout)[0]
-        except (FshardError, KeyboardInterrupt):
+        except (FshardError, KeyboardInterrupt) as error:
             erase_bar()
+            if isinstance(error, RankError) and error.terminated:
+                return INTERRUPTED
             raise
 
 
 def settings_from(options: argparse.Namespace) -> Settings:
     """The parsed flags, with the defaults that depend on model and host, unless they conflict."""
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
+    for name in ("data", "out", "metrics", "offload_dir"):
+        reading = name == "data" or options.resume
+        given[name] = given[name] and local_path(given[name], reading=reading)
     _check_conflicts(Settings(**given))
     kind = "lora" if options.lora else "pretrained" if options.model else "decoder"
     gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
@@ -116,6 +124,7 @@ def _check_conflicts(s: Settings) -> None:
         "--lora adapts a pretrained model. Name one with --model.": s.lora and not s.model,
         f"--model has its own sizes. Leave out {sizes}.": s.model and sizes,
         "--resume needs the run's folder. Name it with --out.": s.resume and not s.out,
+        "--keep needs the run's folder. Name it with --out.": s.keep and not s.out,
         "--offload-dir is only used with --offload disk. Add that, or leave it out.": (
             s.offload_dir and s.offload != "disk"
         ),

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Settings:
-    """One field for each flag. The parser in `train.py` has their meanings and defaults."""
+    """One field for each flag. The parser in `command.py` has their meanings and defaults."""
 
     data: Path | None
     field: str
@@ -41,6 +41,7 @@ class Settings:
 
     out: Path | None
     save_every: int
+    keep: int | None
     resume: bool
     metrics: Path | None
     sample: int

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import math
-import os
 import resource
 import signal
 import sys
@@ -25,8 +24,10 @@ from fshard.cli.train.dataset import read_documents
 from fshard.cli.train.hf_model import pretrained
 from fshard.cli.train.model import LanguageModel, built_in
 from fshard.cli.train.progress import Display
+from fshard.cli.train.saver import Saver
 from fshard.cli.train.step import Outcome, State, Trainer
-from fshard.distributed.consistency import agree, all_gather_json, all_or_none, on_any_rank
+from fshard.distributed.consistency import agree, all_gather_json, on_any_rank
+from fshard.distributed.failure import all_or_none
 from fshard.plan.report.text import size
 from fshard.sharding import Tree, pytree
 from fshard.utils import FshardError
@@ -46,24 +47,33 @@ class _Run:
     model: LanguageModel
     corpus: dataloader.Corpus
     trainer: Trainer
+    saver: Saver
 
 
 def train(mesh: Mesh, settings: Settings) -> int:
     """Trains until `settings.steps` or SIGTERM, and returns the exit status."""
-    with _noting_sigterm() as terminated:
-        run, state, done = _prepare(mesh, settings)
+    with _noting_sigterm() as terminated, contextlib.ExitStack() as held:
+        run, state, done = _prepare(mesh, settings, held)
+        held.enter_context(run.saver)
+        # Each rank gets its signal at its own time, or none at all.
+        if on_any_rank(mesh, "a request to stop", terminated.is_set()):
+            run.display.warn("stopped", f"by SIGTERM before step {done + 1}.")
+            return INTERRUPTED
         skips = 0
         with run.display.steps(done + 1, settings.steps) as show:
             for step in range(done + 1, settings.steps + 1):
                 state, outcome, speed = _take_step(run, state, step)
                 show(step, outcome.loss, speed)
                 skips = _count_skips(run, step, outcome, skips)
-                # Each rank gets its signal at its own time, or none at all.
                 if on_any_rank(mesh, "a request to stop", terminated.is_set()):
                     return _stop(run, state, step)
+                run.saver.poll()
                 if settings.out and (step % settings.save_every == 0 or step == settings.steps):
-                    _save(run, state, step)
-    _finish(run, state)
+                    _held_out_loss(run, state, step, 1)
+                    run.saver.start(state, step)
+        run.saver.finish()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _finish(run, state)
     return 0
 
 
@@ -77,17 +87,21 @@ def _noting_sigterm() -> Iterator[threading.Event]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _prepare(mesh: Mesh, settings: Settings) -> tuple[_Run, State, int]:
+def _prepare(mesh: Mesh, settings: Settings, held: contextlib.ExitStack) -> tuple[_Run, State, int]:
     """The run, its state, and how many steps it has taken already."""
     display = Display(speaks=mesh.rank == 0)
     with all_or_none(mesh, "reading the data"):
         _check_batch(settings, mesh)
+        if settings.metrics and mesh.rank == 0:
+            metrics.check_ours(settings.metrics)
         documents = read_documents(settings.data, settings.field)
     record = {**settings.decisive(), "the data's checksum": _checksum(documents)}
     _agree_on(mesh, settings, record)
-    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    resume = on_any_rank(mesh, "a restart", restarted) or settings.resume
-    found = settings.out is not None and run_dir.claim(settings.out, record, mesh, resume=resume)
+    resume, out = (
+        on_any_rank(mesh, "a restart", run_dir.is_restart()) or settings.resume,
+        settings.out,
+    )
+    found = out is not None and run_dir.claim(out, record, mesh, held, resume=resume)
 
     model, params, frozen = (pretrained if settings.model else built_in)(settings, mesh)
     with all_or_none(mesh, "tokenizing"):
@@ -106,7 +120,7 @@ def _prepare(mesh: Mesh, settings: Settings) -> tuple[_Run, State, int]:
         if settings.metrics and mesh.rank == 0:
             metrics.rewind(settings.metrics, done)
 
-    run = _Run(mesh, settings, display, model, corpus, trainer)
+    run = _Run(mesh, settings, display, model, corpus, trainer, Saver(mesh, settings, display))
     _introduce(run, state)
     if settings.out and resume:
         where = f"after step {done}" if found else "there is no checkpoint yet, so from the start"
@@ -194,9 +208,13 @@ def _held_out_loss(run: _Run, state: State, step: int, count: int) -> float:
     loss = run.trainer.evaluate(state, rows)
     if not math.isfinite(loss):
         raise _diverged(run, step, "the held-out loss is not finite")
+    _check_weights(run, state, step)
+    return loss
+
+
+def _check_weights(run: _Run, state: State, step: int) -> None:
     if not fshard.tree.norm(state.params).isfinite():
         raise _diverged(run, step, "the norm of the weights is not finite")
-    return loss
 
 
 def _diverged(run: _Run, step: int, cause: str) -> FshardError:
@@ -208,17 +226,12 @@ def _diverged(run: _Run, step: int, cause: str) -> FshardError:
     )
 
 
-def _save(run: _Run, state: State, step: int) -> None:
-    assert run.settings.out is not None
-    _held_out_loss(run, state, step, 1)
-    run_dir.save(run.settings.out, state, step)
-    run.display.say("saved", f"step {step} in {run.settings.out}", style="green")
-
-
 def _stop(run: _Run, state: State, step: int) -> int:
     advice = "There is no --out, so nothing was saved."
     if run.settings.out:
-        _save(run, state, step)
+        _check_weights(run, state, step)  # A launcher allows only seconds: too few to evaluate.
+        run.saver.start(state, step)
+        run.saver.finish()
         advice = "To go on, run the same command with --resume."
     run.display.warn("stopped", f"by SIGTERM after step {step}. {advice}")
     return INTERRUPTED

@@ -1,12 +1,27 @@
 """The metrics file: JSON Lines, with one row for each step, however often the run is resumed."""
 
+import contextlib
+import io
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from fshard.utils import FshardError
+
+_BEGINNING = b'{"step": '
+_ROW = re.compile(_BEGINNING + rb'[0-9]+(, "loss": .*"tokens_per_second"|[^\n]*\Z)')
+"""A row of ours, perhaps cut short."""
+
+
+def check_ours(path: Path) -> None:
+    """Raises if `rewind` would empty a file that holds something else."""
+    with contextlib.suppress(OSError), path.open("rb") if path.is_file() else io.BytesIO() as file:
+        start = file.readline(1000)
+        if not (_BEGINNING.startswith(start) or _ROW.match(start)):
+            raise FshardError(f"{path} holds something other than metrics. Name another --metrics.")
 
 
 def rewind(path: Path, step: int) -> None:

@@ -1,6 +1,7 @@
 """What `fshard train` shows: a live bar on a terminal, and plain lines anywhere else."""
 
 import contextlib
+import os
 import textwrap
 from collections.abc import Callable, Iterator
 
@@ -19,11 +20,18 @@ def erase_bar() -> None:
         print("\r\x1b[K", end="", flush=True)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Nobody is reading any more, which is no reason to lose a run."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Display:
     """Shows nothing unless `speaks`, which is true of one rank."""
 
     def __init__(self, speaks: bool) -> None:
-        self._console = Console(quiet=not speaks, highlight=False, soft_wrap=True)
+        self._console = _Console(quiet=not speaks, highlight=False, soft_wrap=True)
 
     def say(self, label: str, text: str, *, style: str = "bold cyan") -> None:
         text = text.encode(self._console.encoding, "replace").decode(self._console.encoding)

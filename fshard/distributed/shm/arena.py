@@ -49,6 +49,10 @@ class Arena:
         """Call it once torch has read the block: retaking the GIL orders those reads before it."""
         self.memory[offset - self._header + reader] = 0
 
+    def clear(self) -> None:
+        """Frees every block. Call it when no rank is reading."""
+        self._blocks, self._cursor = [], 0
+
     def _is_unread(self, block: tuple[int, int]) -> bool:
         return self.memory.find(b"\1", block[0], block[0] + self._header) >= 0
 

@@ -3,6 +3,7 @@
 A message costs a fraction of one on gloo, and a pipe still shows that its far end has died.
 """
 
+import contextlib
 import enum
 import itertools
 import os
@@ -13,6 +14,8 @@ import weakref
 from collections.abc import Mapping
 
 _MESSAGE = struct.Struct("qq")
+_EPOCH = 2**40
+"""The turns of offsets between two restarts, at most. The first of them stands for a hang-up."""
 
 
 class Topic(enum.IntEnum):
@@ -40,10 +43,29 @@ class PipeChannel:
             for _ in range(2)
         )
         self._arrived: dict[tuple[int, int], int] = {}
+        self._unread: dict[int, list[bytes]] = {peer: [] for peer in incoming}
+        self._first = -_EPOCH
+        self.restart()
+
+    def hang_up(self) -> None:
+        """Makes each peer's wait for an offset fail, until all `restart`."""
+        for peer in list(self._outgoing):
+            with contextlib.suppress(OSError):
+                self._write(peer, self._first, 0, 5)
+
+    def restart(self) -> None:
+        """Forgets the offsets so far. All ranks call it, when none is sending any."""
+        self._first += _EPOCH
+        for peer in self._unread:
+            self._sent[peer, Topic.OFFSET] = itertools.count(self._first + len(Topic), len(Topic))
+        self._arrived = {key: x for key, x in self._arrived.items() if key[1] % len(Topic)}
 
     def send(self, peer: int, topic: Topic, number: int, seconds: float) -> int:
         """Sends `number`, and returns the turn under which to `take` the peer's."""
-        seq, deadline = next(self._sent[peer, topic]), time.monotonic() + seconds
+        return self._write(peer, next(self._sent[peer, topic]), number, seconds)
+
+    def _write(self, peer: int, seq: int, number: int, seconds: float) -> int:
+        deadline = time.monotonic() + seconds
         while peer in self._outgoing:
             try:
                 os.write(self._outgoing[peer], _MESSAGE.pack(seq, number))
@@ -58,8 +80,10 @@ class PipeChannel:
 
     def take(self, peer: int, seq: int, seconds: float) -> int:
         deadline = time.monotonic() + seconds
+        self._parse(peer)
         while (peer, seq) not in self._arrived:
-            if peer not in self._outgoing or peer not in self._senders.values():
+            hung_up = seq % len(Topic) == Topic.OFFSET and (peer, self._first) in self._arrived
+            if hung_up or peer not in self._outgoing or peer not in self._senders.values():
                 raise ConnectionError
             self._listen(peer, deadline)
         return self._arrived.pop((peer, seq))
@@ -73,16 +97,23 @@ class PipeChannel:
             poller.register(self._outgoing[awaited], select.POLLOUT)
         ready = poller.poll(1000 * min(max(deadline - time.monotonic(), 0), 3600))
         if not ready and time.monotonic() >= deadline:
-            self._hang_up(awaited)  # So the late rank learns of it.
+            self._close(awaited)  # So the late rank learns of it.
             raise TimeoutError("timed out")
         for pipe in self._senders.keys() & dict(ready):
-            peer, data = self._senders[pipe], os.read(pipe, 512 * _MESSAGE.size)
+            peer = self._senders[pipe]
+            # In one call, so that no interrupt can come between reading a vote and keeping it.
+            self._unread[peer].extend(map(os.read, [pipe], [512 * _MESSAGE.size]))
+            if not self._unread[peer][-1]:
+                del self._senders[pipe]
+            self._parse(peer)
+
+    def _parse(self, peer: int) -> None:
+        for data in self._unread[peer]:
             for seq, number in _MESSAGE.iter_unpack(data):
                 self._arrived[peer, seq] = number
-            if not data:
-                del self._senders[pipe]
+        self._unread[peer].clear()
 
-    def _hang_up(self, peer: int) -> None:
+    def _close(self, peer: int) -> None:
         incoming = [pipe for pipe, sender in self._senders.items() if sender == peer]
         for pipe in [self._outgoing.pop(peer), *incoming]:
             self._senders.pop(pipe, None)

@@ -12,7 +12,7 @@ from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
 from fshard.distributed.transport import c10d, p2p, shared_memory, transfers
 from fshard.distributed.transport.base import Transport, Work
-from fshard.utils import listing, torch_compat
+from fshard.utils import FshardError, listing, torch_compat
 
 TRANSPORTS: tuple[Transport, ...] = (c10d, shared_memory, p2p)
 
@@ -44,8 +44,14 @@ def _start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     except RuntimeError:  # torch could not make a buffer, so nothing has been sent.
         net.begun = begun
         raise
-    net.begun = begun + 1
-    return work
+    net.begun, epoch = begun + 1, net.epoch
+
+    def finish() -> list[Tensor]:
+        if net.epoch != epoch:
+            raise FshardError("This collective began in a step that has since failed.")
+        return work.wait()
+
+    return Work(finish)
 
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:

@@ -61,7 +61,11 @@ def await_works(mesh: Mesh, works: Sequence[tuple[int | None, Any]], _: object) 
     net = connections(mesh)
     # Given a timeout, NCCL would block the host. Without, it only orders the streams.
     timeout = [net.timeout] if mesh.device.type == "cpu" else []
-    for peer, work in works:
-        with translate_peer_errors(net, None if peer is None else mesh.members[peer]):
-            work.wait(*timeout)
+
+    def wait() -> None:
+        for peer, work in works:
+            with translate_peer_errors(net, None if peer is None else mesh.members[peer]):
+                work.wait(*timeout)
+
+    net.waits.submit(wait).result() if timeout and works else wait()
     return []

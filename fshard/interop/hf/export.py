@@ -20,6 +20,7 @@ from fshard.interop.hf.conversion import file_groups, to_file
 from fshard.interop.hf.lora import adapter_keys, with_adapters
 from fshard.sharding import is_array
 from fshard.utils import FshardError, listing
+from fshard.utils.paths import local_path
 
 _COMPANIONS = (
     *("tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
@@ -53,7 +54,7 @@ def export_pretrained(
         >>> _, weights, frozen, buffers = fshard.from_pretrained("my-model", mesh)
         >>> fshard.export_pretrained("tuned", weights | frozen | buffers, like="my-model")
     """
-    folder = Path(directory)
+    folder = local_path(directory)
     mesh = resolve_mesh("export_pretrained", named_leaves(tree)[0], mesh)
     with all_or_none(mesh, "building a model"):
         if not isinstance(tree, Mapping) or not all(map(is_array, tree.values())):

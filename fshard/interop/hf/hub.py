@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import re
+import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,12 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fshard.checkpoint.atomic_io import StrPath, damaged, read_json
+from fshard.checkpoint.atomic_io import damaged, read_json
 from fshard.checkpoint.safetensors_io import MAX_HEADER_BYTES, Stored, read_header
 from fshard.interop.hf import compat
 from fshard.interop.hf.compat import library
 from fshard.interop.nn.meta_init import meta_module, seeded
 from fshard.utils import FshardError
+from fshard.utils.paths import StrPath
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -25,8 +27,8 @@ ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.j
 
 def folder_with(name: StrPath, patterns: Sequence[str], revision: str | None) -> Path:
     """The folder `name`, or that in which the hub's files that match `patterns` are cached."""
-    if os.path.isdir(name):
-        return Path(name)
+    if os.path.isdir(os.path.expanduser(name)):
+        return Path(name).expanduser()
     download = library("huggingface_hub").snapshot_download
     try:
         with _progress_bars(shown=any(p.endswith(".safetensors") for p in patterns)):
@@ -34,7 +36,7 @@ def folder_with(name: StrPath, patterns: Sequence[str], revision: str | None) ->
     except Exception as error:  # The hub's client has many, and they vary by release.
         raise FshardError(
             f'"{name}" is not a folder, nor a model that the Hugging Face hub gives us '
-            f"({type(error).__name__}: {_first_line(error)}). Check the name and the connection, "
+            f"({type(error).__name__}: {_cause(error)}). Check the name and the connection, "
             "and log in if the model is private."
         ) from error
 
@@ -51,8 +53,9 @@ def _progress_bars(*, shown: bool) -> Iterator[None]:
         yield
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+def _cause(error: Exception) -> str:
+    """On one line. A validator gives the reason on its second, and a list of models is cut off."""
+    return textwrap.shorten(str(error), 400, placeholder=" ...")
 
 
 def read_config(name: StrPath, revision: str | None, given: Any) -> Any:
@@ -74,7 +77,7 @@ def read_config(name: StrPath, revision: str | None, given: Any) -> Any:
         config = given or transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise FshardError(
-            f"transformers cannot read {folder / CONFIG}: {_first_line(error)} "
+            f"transformers cannot read {folder / CONFIG}: {_cause(error)} "
             "Upgrade transformers, or pass config= and model_class=."
         ) from error
     if getattr(config, "quantization_config", None):
@@ -127,7 +130,7 @@ def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
     except (ValueError, TypeError, AttributeError) as error:
         raise FshardError(
             f"{cls.__name__} cannot be built from the config of {config.name_or_path}: "
-            f"{_first_line(error)} Pass a model_class that fits it."
+            f"{_cause(error)} Pass a model_class that fits it."
         ) from error
     # Some models keep a few weights wide whatever the dtype, as transformers' own loader does.
     for pattern, wide in compat.of(model, "dtype_plan")(dtype).items():

@@ -39,7 +39,8 @@ def copy_into_donated(program: Program, donated: Collection[Value]) -> Program:
         root = flow.root(value)
         if root in flow.made and returned[root] == 1 and spent[value.meta]:
             home = homes[value] = spent[value.meta].popleft()
-            at = max(last[root], last.get(home, -1)) + 1
+            # A step count is ready at once, but written then, it would spoil a step that fails.
+            at = max(last[root], last.get(home, -1)) + 1 if value.shape else end
             before[at].append(ops[at].sibling(_overwrite, [home, value])._replace(writes=(0,)))
     return program.running(rearranged([*ops[:-1], ops[-1].reading(homes)], before))
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,34 +12,44 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from fshard.core import CommOp, Fingerprint
-from fshard.distributed import agree, digest, transport
-from fshard.distributed.eager import REMEDY
+from fshard.distributed import digest, transport
+from fshard.distributed.rounds import is_told
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
-from fshard.plan.ir.graph import Op, Program, Start, Wait
+from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
 from fshard.plan.runtime import views
 from fshard.plan.runtime.codegen import Source
 from fshard.plan.runtime.inductor import compile_regions
-from fshard.utils import FshardError, PeerError, torch_compat
+from fshard.plan.runtime.progress import Progress, current
+from fshard.utils import FshardError, PeerLostError, torch_compat
+
+_in_flight: ContextVar[list[Work]] = ContextVar("fshard.in_flight")
+"""Where a plan that fails leaves the collectives that it had begun."""
 
 
 class Executable:
-    """A program as a Python function. With `compiled`, Inductor does the computation."""
+    """A program as a Python function. With `compiled`, Inductor does the computation.
 
-    def __init__(self, program: Program, *, compiled: bool) -> None:
+    `kinds` has some of the inputs. Its `Progress` is told before the first write to each kind.
+    """
+
+    def __init__(self, program: Program, kinds: Mapping[Value, str], *, compiled: bool) -> None:
         flow, source, self.compiled = Flow(program), Source(), compiled
         subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
-        self._subgraphs = {p: Executable(p, compiled=compiled) for p in subgraphs}
+        self._subgraphs = {p: Executable(p, {}, compiled=compiled) for p in subgraphs}
         self._ops = compile_regions(program) if compiled else program.ops
-        inputs = set(program.inputs)
-        self._first_write = next(
-            (i for i, op in enumerate(self._ops) if inputs & set(map(flow.root, op.written))),
-            len(self._ops),
-        )
-        starts = [op for op in program.unrolled() if isinstance(op.target, Start)]
-        starts = [op for op in starts if not op.comm.is_transfer]
+        firsts: dict[str, int] = {}
+        self.written: set[Value] = set()
+        for i, op in enumerate(self._ops):
+            for root in filter(kinds.__contains__, map(flow.root, op.written)):
+                firsts.setdefault(kinds[root], i)
+                self.written.add(root)
+        earlier = (_starts(Program((), tuple(self._ops[:i]))) for i in firsts.values())
+        self.stops = {len(ops) for ops in earlier if ops and ops[0].comm.mesh.device.type != "cpu"}
+        """On GPUs, how many collectives have begun at each of those writes."""
+        self.starts = starts = _starts(program)
         self.meshes = tuple(dict.fromkeys(op.comm.mesh for op in starts))
         self.fingerprints = [claim for op in starts for claim in _fingerprints(op)]
         """What ranks must agree on before they run it. Symbolic sizes are compared later."""
@@ -46,6 +58,8 @@ class Executable:
         ops = map(views.tolerant(flow), map(self._lowered, self._ops))
         guards = (branches.condition(op, gated) for op in self._ops)
         lines = list(map(source.line, ops, guards))
+        for kind, i in firsts.items():
+            lines[i] = f"{source.constant(_before_writing)}({kind!r}); {lines[i]}"
         self._run = self._profiled = source.define(source.reporting(program.inputs, lines))
         self._ranges = _Ranges()
         if any(op.ranges for op in self._ops):
@@ -53,16 +67,12 @@ class Executable:
             lines = [f"{enter}({op.ranges!r}); {line}" for op, line in pairs]
             self._profiled = source.define(source.reporting(program.inputs, lines))
 
-    def __call__(self, *inputs: Any, on_clobbered: Callable[[], None] = lambda: None) -> list[Any]:
-        """The outputs. If it fails after writing to an input, `on_clobbered` is called."""
-
+    def __call__(self, *inputs: Any) -> list[Any]:
         def failed(error: BaseException, step: int, variables: dict[str, Any]) -> None:
-            if step >= self._first_write:
-                on_clobbered()
-            if isinstance(error, Exception) and not isinstance(error, PeerError):
-                _drain(list(variables.values()))
-                if not isinstance(error, FshardError):
-                    error.add_note(f"jit recorded this operation at {self._ops[step].line}")
+            if isinstance(error, Exception) and not isinstance(error, FshardError):
+                error.add_note(f"jit recorded this operation at {self._ops[step].line}")
+            _in_flight.get().extend(x for x in variables.values() if isinstance(x, Work))
+            variables.clear()
 
         run = self._profiled if torch_compat.profiler_enabled() else self._run
         try:
@@ -99,25 +109,52 @@ def _fingerprints(op: Op) -> Iterator[Fingerprint]:
     yield "the end of a bucket", f"{len(op.reads)} leaves"
 
 
+def _starts(program: Program) -> list[Op]:
+    found = (op for op in program.unrolled() if isinstance(op.target, Start))
+    return [op for op in found if not op.comm.is_transfer]
+
+
 def _start(comm: CommOp, unsure: bool, *xs: Tensor) -> list[Work]:
-    if unsure:
-        agree(comm.mesh, list(comm.fingerprints(xs)), REMEDY)
-    return [transport.start(comm, xs)]
+    if comm.is_transfer:
+        return [transport.start(comm, xs)]
+    return [current.get().start(comm, xs, unsure=unsure)]
 
 
-def _drain(values: Sequence[object]) -> None:
-    """Ends what is in flight, so that the mesh stays usable if every rank failed alike."""
-    for value in values:
-        if isinstance(value, Work):
-            with contextlib.suppress(FshardError):
-                value.drain()
-    transfers.settle()
+def _before_writing(kind: str) -> None:
+    current.get().before_writing(kind)
 
 
-def run(plan: Executable, inputs: Sequence[Tensor], on_clobbered: Callable[[], None]) -> list[Any]:
+def run(plan: Executable, inputs: Sequence[Tensor], progress: Progress) -> list[Any]:
+    """The outputs, once every rank has its own."""
     # Casts are in the program already. Grad mode is on, though autograd is skipped, since some
     # kernels (the CPU's LSTM) otherwise leave out what their backward needs.
     plain = [x.detach() if x.requires_grad else x for x in inputs]
     skip = contextlib.nullcontext if plan.compiled else torch_compat.below_autograd
+    tokens = current.set(progress), _in_flight.set(works := list[Work]())
     with torch.inference_mode(False), torch.enable_grad(), torch_compat.no_autocast(), skip():
-        return plan(*plain, on_clobbered=on_clobbered)
+        try:
+            outputs = plan(*plain)
+            progress.finish()
+        except BaseException as error:
+            _wind_up(plan, progress, works, error)
+            raise
+        finally:
+            current.reset(tokens[0])
+            _in_flight.reset(tokens[1])
+    return outputs
+
+
+def _wind_up(plan: Executable, progress: Progress, works: list[Work], error: BaseException) -> None:
+    """Ends what is in flight. On CPUs, a rank that has failed by itself hangs up instead."""
+    on_gpus = any(mesh.device.type != "cpu" for mesh in plan.meshes)
+    by_itself = not is_told(error)
+    if isinstance(error, PeerLostError) or (by_itself and plan.meshes and not on_gpus):
+        return
+    with contextlib.suppress(Exception):  # After a device-side assert, every call raises.
+        while works:
+            works.pop().drain()
+        if by_itself:
+            if isinstance(error, torch.OutOfMemoryError):
+                traceback.clear_frames(error.__traceback__)
+            progress.stand_in()
+    transfers.settle()

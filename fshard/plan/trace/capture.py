@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fshard.core import TensorMeta, World, recorder
 from fshard.plan.ir import aten_ops
@@ -17,13 +16,14 @@ from fshard.plan.trace import gpu_kernels, higher_order, stand_ins, symbolic_sha
 from fshard.plan.trace.attention import Attention
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.inputs import Arguments
+from fshard.plan.trace.module_modes import watching_modes
 from fshard.plan.trace.outputs import Results, outline
 from fshard.plan.trace.patches import patched
 from fshard.plan.trace.refusals import asked_whether_compiling, explaining, warn_of_unused_items
 from fshard.plan.trace.rng import recorded_generators
 from fshard.plan.trace.tracer import Tracer
 from fshard.sharding import Sharded
-from fshard.utils import FshardError, dispatch, reachable, torch_compat
+from fshard.utils import FshardError, dispatch, torch_compat
 
 
 @dataclass(frozen=True)
@@ -38,38 +38,49 @@ class Recording:
     differentiable: bool
     """Whether a result needs a gradient, through a tensor that the function closes over."""
     checks: tuple[Callable[[], None], ...]
+    adjoints: tuple[str, ...]
+    """The plain collectives that backward undoes, in its order."""
 
 
-def record(f: Callable[..., Any], arguments: Arguments, worlds: dict[World, None]) -> Recording:
-    """Records `f`. Each job that it communicates on is added to `worlds`, even if it then fails."""
+def record(
+    f: Callable[..., Any],
+    arguments: Arguments,
+    worlds: dict[World, None],
+    forced: frozenset[str] = frozenset(),
+) -> Recording:
+    """Records `f`. Each job that it communicates on is added to `worlds`, even if it then fails.
+
+    Backward also undoes the plain collectives that are named in `forced`.
+    """
     try:
-        return _record(f, arguments, worlds, compiling=True)
+        return _record(f, arguments, Tracer(GraphBuilder(), worlds, forced), compiling=True)
     except (AttributeError, TypeError, UnboundLocalError) as error:
         if not asked_whether_compiling(error):
             raise
-        return _record(f, arguments, worlds, compiling=False)
+        return _record(f, arguments, Tracer(GraphBuilder(), worlds, forced), compiling=False)
 
 
 def _record(
-    f: Callable[..., Any], arguments: Arguments, worlds: dict[World, None], *, compiling: bool
+    f: Callable[..., Any], arguments: Arguments, tracer: Tracer, *, compiling: bool
 ) -> Recording:
-    graph, grad_mode = GraphBuilder(), torch.is_grad_enabled()
+    graph, grad_mode = tracer.graph, torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), recorded_generators(f):
         leaves, fakes, sizes = _fake_arguments(graph, arguments)
         inputs = [graph.value(x) for x in fakes]
         graph.arguments = set(map(id, fakes))
         args, kwargs = arguments.structure.unflatten(leaves)
         flag = torch_compat.compiling() if compiling else contextlib.nullcontext()
-        with explaining(f), flag, _recording(graph, worlds, symbolic=bool(sizes)):
-            results, outputs = outline(f(*args, **kwargs))
-            end = Op(RETURN, tuple(map(graph.value, outputs)), impure=True)
+        with explaining(f), flag, watching_modes() as same_modes:  # noqa: SIM117
+            with _recording(tracer, symbolic=bool(sizes)):
+                results, outputs = outline(f(*args, **kwargs))
+                end = Op(RETURN, tuple(map(graph.value, outputs)), impure=True)
     _check_no_stored_grads(graph)
     for x in fakes:
         graph.value(x)  # Raises if its `.data` was assigned.
     higher_order.check_joined([*graph.ops, end])
     warn_of_unused_items([*graph.ops, end])
     end = end._replace(phase=graph.ops[-1].phase if graph.ops else 0)
-    fits, same_modes = symbolic_shapes.guard(graph.env, sizes), _mode_guard(f)
+    fits = symbolic_shapes.guard(graph.env, sizes)
     return Recording(
         Program((*inputs, *graph.captured), (*graph.ops, end)),
         tuple(graph.captured.values()),
@@ -77,14 +88,8 @@ def _record(
         lambda values: fits(values) and same_modes(),
         grad_mode and any(isinstance(x, Tensor) and x.requires_grad for x in outputs),
         tuple(graph.checks),
+        tuple(tracer.adjoints),
     )
-
-
-def _mode_guard(f: Callable[..., Any]) -> Callable[[], bool]:
-    """A test that no module which `f` closes over has had `train` or `eval` called since now."""
-    modules = [part for found in reachable(f, (nn.Module,)) for part in found.modules()]
-    modes = [(weakref.ref(module), module.training) for module in modules]
-    return lambda: all(getattr(ref(), "training", mode) == mode for ref, mode in modes)
 
 
 def _fake_arguments(
@@ -115,9 +120,10 @@ def _fake_arguments(
 
 
 @contextlib.contextmanager
-def _recording(graph: GraphBuilder, worlds: dict[World, None], *, symbolic: bool) -> Iterator[None]:
-    tracer = Tracer(graph, worlds)
+def _recording(tracer: Tracer, *, symbolic: bool) -> Iterator[None]:
+    graph, worlds = tracer.graph, tracer.worlds
     with contextlib.ExitStack() as stack:
+        stack.callback(graph.retire_fakes)
         stack.callback(recorder.reset, recorder.set(tracer))
         # Autocast's cache would carry real tensors into the recording, and fakes out of it.
         torch.clear_autocast_cache()

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,7 +13,19 @@ from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Op, Ref, Target, Value
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.utils import USE_LAZY, FshardError, torch_compat, user_frame
+from fshard.utils import USE_LAZY, FshardError, dispatch, torch_compat, user_frame
+
+_MADE_AT = "_fshard_made_at"
+
+
+def _escaped(x: Tensor | None) -> str:
+    line = getattr(x, _MADE_AT, None)
+    origin = f"made at {line}" if line else "that stood for an argument"
+    return (
+        f"{user_frame()}: this uses a fake tensor, {origin} while jit recorded a function, which "
+        "stored it in a cache, a list or an attribute. It has no values. Return tensors instead of "
+        "storing them, or fill the cache before the first call."
+    )
 
 
 class GraphBuilder:
@@ -25,6 +37,7 @@ class GraphBuilder:
         """Real tensors that the function closed over, or made from Python data."""
         self._values: dict[int, Value] = {}
         self._storages: dict[int, int] = {}
+        self._lines: dict[Value, str] = {}
         self._fakes: dict[int, Tensor] = {}
         self._alive: list[object] = []  # Keeps the ids above from being reused.
         self.numbers: dict[Any, Value] = {}
@@ -60,6 +73,18 @@ class GraphBuilder:
         finally:
             self.paused = paused
 
+    def retire_fakes(self) -> None:
+        """From now on, using a fake tensor that the function has stored is an error."""
+
+        def refuse(_: object, __: object, args: Any = (), kwargs: Any = None) -> NoReturn:
+            found = dispatch.tensors_in([args, list((kwargs or {}).values())])
+            fakes = (x for x in found if type(x) is torch_compat.FakeTensor)
+            raise FshardError(_escaped(next(fakes, None)))
+
+        for x in self._alive:
+            setattr(x, _MADE_AT, self._lines.get(self._values[id(x)]))
+        self.fake_mode.dispatch = refuse
+
     def value(self, x: Any) -> Value:
         """The value that a tensor or a symbolic number has at this point."""
         if isinstance(x, SYMBOLIC):
@@ -67,10 +92,7 @@ class GraphBuilder:
         x = self.fake(x)
         found = self._values.get(id(x))
         if found is None:
-            raise FshardError(
-                f"{user_frame()}: this uses a fake tensor that this recording did not make, such "
-                "as one that an earlier call stored. Return tensors instead of storing them."
-            )
+            raise FshardError(_escaped(x))
         if self._storages[id(x)] != torch_compat.storage_id(x):
             return self._reassigned(x)
         return found
@@ -104,6 +126,7 @@ class GraphBuilder:
         traits.update(phase=self.phase, remat_scope=self.remat_scope, line=user_frame())
         traits["ranges"] = self.ranges
         self.ops.append(Op(target, tuple(reads), tuple(outs), call, **traits))
+        self._lines.update(dict.fromkeys(outs, traits["line"]))
 
     def fake(self, x: Tensor) -> Tensor:
         if type(x) is torch_compat.FakeTensor:

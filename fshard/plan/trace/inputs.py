@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fshard.core import Mesh, World
 from fshard.sharding import pytree
-from fshard.sharding.sharded import Sharded, any_donated, check_not_donated, is_array
+from fshard.sharding.donation import any_donated, check_not_donated
+from fshard.sharding.sharded import Sharded, is_array
 from fshard.utils import FshardError, leaf, torch_compat
 
 Dynamic = Callable[[str, Tensor], Iterable[int] | int | None]
@@ -23,6 +24,13 @@ _BY_IDENTITY = (
     *(types.FunctionType, types.BuiltinFunctionType, functools.partial, type, enum.Enum),
     *(Mesh, torch.dtype, torch.layout, torch.memory_format, types.EllipsisType),
 )
+
+
+def _attention_kernels() -> tuple[object, ...]:
+    """What `sdpa_kernel` sets."""
+    cuda = torch.backends.cuda
+    enabled = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
+    return *enabled, cuda.cudnn_sdp_enabled(), *torch_compat.sdp_priority_order()
 
 
 class _Opened:
@@ -122,7 +130,7 @@ class Arguments:
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
             for kind in ("cpu", "cuda")
         )
-        modes = torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+        modes = torch.is_grad_enabled(), autocast, torch.get_default_dtype(), _attention_kernels()
         return self.structure, tuple(self._orders), modes
 
     def _python(self, place: int) -> object:

@@ -7,6 +7,7 @@ from torch import Tensor
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import Program
 from fshard.plan.trace.inputs import Arguments
+from fshard.sharding.donation import any_donated
 from fshard.utils import FshardError
 
 
@@ -22,6 +23,14 @@ def check_writes(program: Program, arguments: Arguments, donated: Collection[int
             )
 
 
+def check_captured(captured: Sequence[Tensor]) -> None:
+    if any_donated(captured):
+        raise FshardError(
+            "The function closes over a tensor that was donated to a jit call, which has "
+            "overwritten it. Pass the new value as an argument, or close over a copy."
+        )
+
+
 def check_no_aliasing(
     arguments: Arguments, captured: Sequence[Tensor], changed: Collection[int]
 ) -> None:
@@ -35,14 +44,15 @@ def check_no_aliasing(
     for start, extent, i in spans:
         reaching = [(end, j) for end, j in reaching if end > start]
         for _, j in reaching:
-            if (i in changed or j in changed) and min(i, j) < len(arguments.tensors):
+            if i in changed or j in changed:
                 one, other = (
                     arguments.name(k) if k < len(arguments.tensors) else "a closed-over tensor"
                     for k in sorted((i, j))
                 )
                 raise FshardError(
                     f"The memory of {one} is shared with {other}, and one of them is donated or "
-                    "written in place. Pass a clone, or leave it out of `donate`."
+                    "written in place. Pass a clone, leave it out of `donate`, or take the view "
+                    "inside the function."
                 )
         reaching.append((start + extent, i))
 

@@ -20,6 +20,7 @@ Builder = Callable[[Iterator[Any], Sequence[Any]], Any]
 class Results:
     structure: Structure
     builders: tuple[Builder, ...]
+    has_shards: bool
 
     def build(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Tree:
         remaining = iter(outputs)
@@ -41,7 +42,7 @@ def outline(result: Tree) -> tuple[Results, list[Any]]:
             inside = reachable(x, (torch_compat.FakeTensor, *SYMBOLIC))
             builders.append(_object(x, inside))
             outputs += inside
-    return Results(structure, tuple(builders)), outputs
+    return Results(structure, tuple(builders), Sharded in map(type, leaves)), outputs
 
 
 def _next(outputs: Iterator[Any], arguments: Sequence[Any]) -> Any:

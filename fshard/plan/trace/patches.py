@@ -10,17 +10,22 @@ Patch = tuple[Any, str, Callable[..., Any]]
 """A module or class, the name of a function in it, and what a recording calls in its place."""
 
 
-@contextlib.contextmanager
-def patched(patches: Iterable[Patch]) -> Iterator[None]:
+def patched(patches: Iterable[Patch]) -> contextlib.AbstractContextManager[None]:
     """Applies `patches`. Other threads go on reaching the real functions."""
+    return replaced((x, name, _either(new, getattr(x, name))) for x, name, new in patches)
+
+
+@contextlib.contextmanager
+def replaced(patches: Iterable[Patch]) -> Iterator[None]:
+    """Applies `patches` for every thread."""
     with contextlib.ExitStack() as undo:
-        for owner, name, recorded in patches:
+        for owner, name, new in patches:
             real = getattr(owner, name)
             if name in vars(owner):
                 undo.callback(setattr, owner, name, real)
             else:
                 undo.callback(delattr, owner, name)
-            setattr(owner, name, _either(recorded, real))
+            setattr(owner, name, new)
         yield
 
 

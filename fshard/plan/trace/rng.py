@@ -2,26 +2,21 @@
 
 Draws from torch's default generators are operators, and are replayed in order. Saving, restoring
 and seeding those generators are not, so the functions that do so are replaced while recording.
-Any other generator would have its draw frozen in the plan, and is refused.
 """
 
 import contextlib
 import functools
-import os
-import pickle
-import random
-import sys
-import traceback
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fshard.core import TensorMeta, recorder
+from fshard.plan.trace.foreign_rng import refusing_foreign_draws
 from fshard.plan.trace.patches import Patch, patched
-from fshard.utils import USE_LAZY, FshardError, reachable
+from fshard.utils import USE_LAZY, FshardError
 from fshard.utils.rng_state import generator_states, set_generators
 
 _CPU = torch.device("cpu")
@@ -58,7 +53,6 @@ def _gpu(device: Any = "cuda") -> torch.device:
 
 
 _STATE_BYTES = {"cpu": torch.default_generator.get_state().numel(), "cuda": 16}
-_seed = random.Random.seed
 
 
 def _seeding(module: Any, name: str) -> Patch:
@@ -87,52 +81,20 @@ _RECORDED = list(_patches())
 @contextlib.contextmanager
 def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
     """The context in which to record `f`."""
-    kinds = (random.Random, np.random.Generator, np.random.RandomState)
-    watched = [random, np.random, *reachable(f, kinds)]
-    before, torchs = list(map(_state, watched)), generator_states()
-    fresh: list[int] = []
-
-    def entropy(count: int) -> bytes:  # NumPy seeds a new generator with this, unless told how.
-        fresh.append(count)
-        return os.urandom(count)
-
-    def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
-        _seed(generator, a, version)
-        if a is None and _called_by_user():
-            watched.append(generator)
-            before.append(_state(generator))
-
-    with patched([*_RECORDED, (random, "_urandom", entropy), (random.Random, "seed", seed)]):
+    before = generator_states()
+    with refusing_foreign_draws(f), patched(_RECORDED):
         yield
-    name = getattr(f, "__name__", "The function")
-    used = [g for g, state in zip(watched, before, strict=True) if _state(g) != state]
-    if used or fresh:
-        pythons = used and (used[0] is random or isinstance(used[0], random.Random))
-        whose = "Python's `random`" if pythons else "NumPy's or the system's random generator"
+    if any(not x.get_state().equal(state) and _was_set(x) for x, state in before):
+        set_generators(before)
         raise FshardError(
-            f"{name} drew from {whose} while jit recorded it, so every call would repeat that "
-            f"draw. Use torch's generator, or pass the draw as an argument. {USE_LAZY}"
-        )
-    if not all(torch.equal(state, generator.get_state()) for generator, state in torchs):
-        set_generators(torchs)
-        raise FshardError(
-            f"{name} set the state of torch's generator in a way that jit cannot record. "
-            f"Call torch.manual_seed or torch.set_rng_state. {USE_LAZY}"
+            f"{getattr(f, '__name__', 'The function')} set the state of torch's generator in a way "
+            f"that jit cannot record. Call torch.manual_seed or torch.set_rng_state. {USE_LAZY}"
         )
 
 
-def _called_by_user() -> bool:
-    """Python's own modules, such as `tempfile`, and imports make generators for other ends."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("random", "fshard"):
-            return package not in sys.stdlib_module_names and frame.f_code.co_name != "<module>"
-    return False
-
-
-def _state(generator: Any) -> object:
-    if isinstance(generator, random.SystemRandom):
-        return None
-    if isinstance(generator, np.random.Generator):
-        return pickle.dumps(generator.bit_generator.state)
-    return pickle.dumps((getattr(generator, "getstate", None) or generator.get_state)())
+def _was_set(moved: torch.Generator) -> bool:
+    """Another thread, such as a data loader's, may have drawn. Then only a seeding is telling."""
+    others = (x for x in threading.enumerate() if x is not threading.current_thread())
+    if moved is not torch.default_generator or all(x.name.startswith("fshard ") for x in others):
+        return True
+    return moved.get_state().equal(torch.Generator().manual_seed(moved.initial_seed()).get_state())

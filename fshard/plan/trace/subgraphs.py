@@ -1,4 +1,7 @@
-"""Records a body that is repeated, such as a microbatch, only once."""
+"""Gives a body that is repeated, such as a microbatch, one subgraph to plan and compile.
+
+It is recorded every time even so, since its Python may read something else each time.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,21 +11,22 @@ from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import RETURN, Op, Program, Value
+from fshard.plan.ir.sameness import first_difference
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.higher_order import check_joined
 from fshard.sharding import pytree
 
 
 def repeat(graph: GraphBuilder, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
-    """`[body(row) for row in rows]`, as calls of one subgraph for rows that look alike."""
-    known: dict[object, Any] = {}
+    """`[body(row) for row in rows]`, as calls of one subgraph for rows that run alike."""
+    known: list[Program] = []
     results = []
     for row in rows:
-        leaves, structure = pytree.flatten(row)
-        key = structure, *(_outline(x) for x in leaves)
-        subgraph, shared, output = known.pop(key, None) or _subgraph(graph, body, row)
-        if not any(v.symbolic for v in subgraph.outputs):
-            known[key] = subgraph, shared, output
+        leaves = pytree.leaves(row)
+        fresh, shared, output = _subgraph(graph, body, row)
+        subgraph = next((earlier for earlier in known if _same(earlier, fresh)), fresh)
+        if subgraph is fresh and not any(v.symbolic for v in fresh.outputs):
+            known.append(fresh)
         reads = [graph.value(x) for x in leaves if isinstance(x, Tensor)] + shared
         output = _fakes_like(graph, output)
         made = [x for x in pytree.leaves(output) if isinstance(x, Tensor)]
@@ -65,5 +69,5 @@ def _fakes_like(graph: GraphBuilder, tree: Any) -> Any:
     )
 
 
-def _outline(x: Any) -> object:
-    return str((x.shape, x.stride(), x.dtype, x.device)) if isinstance(x, Tensor) else id(x)
+def _same(a: Program, b: Program) -> bool:
+    return len(a.inputs) == len(b.inputs) and first_difference(a, b, id) is None

@@ -24,23 +24,27 @@ _UNARY = Call((Ref(0),), {}, "{}")
 class Tracer:
     """The recorder. `handle` sees each operator; the other public methods are `Recorder`'s."""
 
-    def __init__(self, graph: GraphBuilder, worlds: dict[World, None]) -> None:
-        self._graph, self._worlds = graph, worlds
+    def __init__(
+        self, graph: GraphBuilder, worlds: dict[World, None], forced: frozenset[str]
+    ) -> None:
+        self.graph, self.worlds, self.forced_adjoints = graph, worlds, forced
+        self.adjoints: list[str] = []
+        self._collectives = itertools.count(1)
         self._written: set[int] = set()
         self._uniform: set[Value] = set()
         self._regions = itertools.count(1)
 
     def handle(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if op.namespace == "profiler" and "record_function" in op.__name__:
-            opened = self._graph.ranges
-            self._graph.ranges = (*opened, args[0]) if "enter" in op.__name__ else opened[:-1]
-        if self._graph.paused or aten_ops.is_silent(op):
+            opened = self.graph.ranges
+            self.graph.ranges = (*opened, args[0]) if "enter" in op.__name__ else opened[:-1]
+        if self.graph.paused or aten_ops.is_silent(op):
             return op(*args, **kwargs)
         aten_ops.check_traceable(op, kwargs)
         if op is aten.lift_fresh.default:
             result = op(*args)
-            source = self._graph.value(args[0])
-            self._graph.emit(aten.clone.default, [source], [self._graph.define(result)], _UNARY)
+            source = self.graph.value(args[0])
+            self.graph.emit(aten.clone.default, [source], [self.graph.define(result)], _UNARY)
             return result
         if torch.is_inference_mode_enabled() and dispatch.is_composite(op):
             with dispatch.intercept(self.handle):
@@ -50,7 +54,7 @@ class Tracer:
         args, template = self._refer(args, found)
         values, keywords = self._refer(list(kwargs.values()), found)
         kwargs = dict(zip(kwargs, values, strict=True))
-        reads = [self._graph.value(x) for x in found]
+        reads = [self.graph.value(x) for x in found]
         call = Call(template, dict(zip(kwargs, keywords, strict=True)), "{}")
         if reads and reads[0] in self._uniform and aten_ops.is_below_zero(op, args):
             # Layerdrop at a rate of zero asks this. No draw can change the answer.
@@ -66,7 +70,7 @@ class Tracer:
         changed = dispatch.written(op, args, kwargs)
         view = aten_ops.view_for(op)
         if view is not None:  # `x.t_()` and its kin change no data: from now on `x` is `x.t()`.
-            self._graph.emit(view, reads, [self._graph.define(args[0])], call, base=0)
+            self.graph.emit(view, reads, [self.graph.define(args[0])], call, base=0)
             return
         self._written.update(map(torch_compat.storage_id, changed))
         results: list[Any] = []
@@ -84,19 +88,19 @@ class Tracer:
             # The offset counts from the storage's start, which need not be where it was.
             target, shift = aten_ops.restride, args[3] - args[0].storage_offset()
             call = call._replace(args=[*call.args[:3], self._refer([shift], found)[1][0]])
-            reads = [self._graph.value(x) for x in found]
-        outs = [self._graph.define(x) for x in results]
+            reads = [self.graph.value(x) for x in found]
+        outs = [self.graph.define(x) for x in results]
         writes = tuple(i for i, x in enumerate(found) if any(x is y for y in changed))
         impure = dispatch.is_random(op) or not (results or changed)
-        self._graph.emit(target, reads, outs, call, writes=writes, base=base, impure=impure)
+        self.graph.emit(target, reads, outs, call, writes=writes, base=base, impure=impure)
         if op is aten.rand.default and not args[0]:
             self._uniform.add(outs[0])
         elif changed:
             self._uniform.clear()
         for x, out in zip(results, outs, strict=True):
             if out.symbolic:
-                self._graph.bind_sizes(x)
-        self._graph.check_assumptions()
+                self.graph.bind_sizes(x)
+        self.graph.check_assumptions()
 
     def call(
         self,
@@ -107,34 +111,37 @@ class Tracer:
     ) -> list[Tensor]:
         offload, impure = None, not results and not writes
         if isinstance(target, CommOp):
-            self._worlds[target.mesh.world] = None
+            self.worlds[target.mesh.world] = None
             offload = target.layouts[0].offload if target.kind == "store" else None
             impure = target.is_plain  # Another rank may use its result.
         elif isinstance(target, Duplicate):
             offload = target.layout.offload
-        reads = [self._graph.value(x) for x in tensors]
-        fakes = [self._graph.new_fake(result, offload=offload) for result in results]
-        outs = [self._graph.value(x) for x in fakes]
-        self._graph.emit(target, reads, outs, None, writes=tuple(writes), impure=impure)
+        reads = [self.graph.value(x) for x in tensors]
+        fakes = [self.graph.new_fake(result, offload=offload) for result in results]
+        outs = [self.graph.value(x) for x in fakes]
+        self.graph.emit(target, reads, outs, None, writes=tuple(writes), impure=impure)
         return fakes
 
+    def count_collective(self) -> int:
+        return next(self._collectives)
+
     def before_each_call(self, check: Callable[[], None]) -> None:
-        self._graph.checks[check] = None
+        self.graph.checks[check] = None
 
     def wrote(self, x: Tensor) -> bool:
         return torch_compat.storage_id(x) in self._written
 
     @contextlib.contextmanager
     def recomputed(self) -> Iterator[None]:
-        outer = self._graph.remat_scope
-        self._graph.remat_scope = outer or next(self._regions)
+        outer = self.graph.remat_scope
+        self.graph.remat_scope = outer or next(self._regions)
         try:
             yield
         finally:
-            self._graph.remat_scope = outer
+            self.graph.remat_scope = outer
 
     def repeat(self, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
-        return subgraphs.repeat(self._graph, body, rows)
+        return subgraphs.repeat(self.graph, body, rows)
 
     def _refer(self, members: Sequence[Any], found: list[Any]) -> tuple[list[Any], list[Any]]:
         """Arguments with fakes for real tensors; and with a `Ref` for each thing put in `found`."""
@@ -143,7 +150,7 @@ class Tracer:
             if isinstance(x, list | tuple):
                 faked[i], template[i] = self._refer(x, found)
             elif isinstance(x, (Tensor, *SYMBOLIC)):
-                faked[i] = self._graph.fake(x) if isinstance(x, Tensor) else x
+                faked[i] = self.graph.fake(x) if isinstance(x, Tensor) else x
                 template[i] = Ref(len(found))
                 found.append(faked[i])
         return faked, template
@@ -152,7 +159,7 @@ class Tracer:
         if isinstance(result, list | tuple):
             return f"[{', '.join(self._pattern(x, changed, results) for x in result)}]"
         is_new = isinstance(result, Tensor) and not any(result is x for x in changed)
-        if is_new or self._graph.is_new_symbol(result):
+        if is_new or self.graph.is_new_symbol(result):
             results.append(result)
             return "{}"
         return "_"

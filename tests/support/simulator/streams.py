@@ -135,7 +135,7 @@ def set_sync_debug_mode(mode):
 
 def _finish(copies):
     syncs[_caller()] += 1
-    with unobserved():
+    with unobserved(), torch._C.DisableTorchFunction():  # A source may have been donated.
         raced = [copy for copy in list(copies) if copy.running and not copy.finish()]
     if raced:
         raise RuntimeError(

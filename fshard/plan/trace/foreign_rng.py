@@ -1,0 +1,100 @@
+"""Refuses draws from Python's and NumPy's generators, which a plan would repeat on every call.
+
+Draws are observed, with their thread, so that a data loader's are not blamed on the function.
+NumPy's `Generator` cannot be patched: those that the function holds are compared by their state.
+"""
+
+import contextlib
+import functools
+import os
+import pickle
+import random
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fshard.plan.trace.patches import Patch, replaced
+from fshard.utils import USE_LAZY, FshardError, reachable
+
+_NUMPYS = [
+    name
+    for name, x in vars(np.random).items()
+    if isinstance(getattr(x, "__self__", None), np.random.RandomState) and "state" not in name
+]
+_BYSTANDERS = ("torch", "sympy", *sys.stdlib_module_names)
+"""These draw for their own ends, such as a temporary file's name."""
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._seeded: list[random.Random] = []
+        self.ours: list[Any] = []
+        self.others: list[Any] = []
+
+    def patches(self) -> Iterator[Patch]:
+        for name in ("random", "getrandbits"):
+            yield random.Random, name, self._noting(getattr(random.Random, name), None)
+            yield random, name, self._noting(getattr(random, name), random)
+        for name in _NUMPYS:
+            yield np.random, name, self._noting(getattr(np.random, name), np.random)
+        yield random, "_urandom", self._noting(os.urandom, os)  # It seeds NumPy's new generators.
+        yield random.Random, "seed", self._seeding(random.Random.seed)
+
+    def _noting(self, real: Callable[..., Any], source: Any) -> Callable[..., Any]:
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            drawn = source or (random if args[0] is random.seed.__self__ else args[0])  # type: ignore[attr-defined]
+            if threading.get_ident() != self._thread:
+                self.others.append(drawn)
+            elif drawn not in self._seeded and _called_by_user():
+                self.ours.append(drawn)
+            return real(*args, **kwargs)
+
+        return draw
+
+    def _seeding(self, real: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(real)
+        def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            real(generator, a, version)
+            if a is not None:  # It would draw the same on every call.
+                self._seeded.append(generator)
+
+        return seed
+
+
+@contextlib.contextmanager
+def refusing_foreign_draws(f: Callable[..., Any]) -> Iterator[None]:
+    kinds = (random.Random, np.random.Generator, np.random.RandomState)
+    held = [random, np.random, *reachable(f, kinds)]
+    before, watch = list(map(_state, held)), _Watch()
+    with replaced(list(watch.patches())):
+        yield
+    moved = [x for x, state in zip(held, before, strict=True) if _state(x) != state]
+    if used := watch.ours or [x for x in moved if x not in watch.others]:
+        pythons = used[0] is random or isinstance(used[0], random.Random)
+        whose = "Python's `random`" if pythons else "NumPy's or the system's random generator"
+        raise FshardError(
+            f"{getattr(f, '__name__', 'The function')} drew from {whose} while jit recorded it, so "
+            "every call would repeat that draw. Use torch's generator, or pass the draw as an "
+            f"argument. {USE_LAZY}"
+        )
+
+
+def _called_by_user() -> bool:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("random", "secrets", "fshard"):
+            return package not in _BYSTANDERS and frame.f_code.co_name != "<module>"
+    return False
+
+
+def _state(generator: Any) -> object:
+    if isinstance(generator, random.SystemRandom):
+        return None
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps((getattr(generator, "getstate", None) or generator.get_state)())

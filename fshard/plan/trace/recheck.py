@@ -1,0 +1,48 @@
+"""`jit(check=True)`: finds Python state that a plan has frozen, by recording again."""
+
+from torch import Tensor
+
+from fshard.plan.ir.graph import Op, Value
+from fshard.plan.ir.sameness import first_difference, form
+from fshard.plan.trace.capture import Recording
+from fshard.utils import FshardError
+
+_REMEDY = (
+    "The function reads Python state that has changed since it was recorded, and the plan has the "
+    "old. Pass that state as an argument: a number as a tensor."
+)
+
+
+def check_same(cached: Recording, fresh: Recording) -> None:
+    if found := first_difference(cached.program, fresh.program, type):
+        old, new = found
+        raise FshardError(
+            f"{new.line or old.line}: the plan runs {_shown(old)}, where the function now runs "
+            f"{_shown(new)}. {_REMEDY}"
+        )
+    inputs = cached.program.inputs[len(cached.program.inputs) - len(cached.captured) :]
+    for value, old_tensor, new_tensor in zip(inputs, cached.captured, fresh.captured, strict=False):
+        if not _same_values(old_tensor, new_tensor):
+            raise FshardError(
+                f"{_first_use(cached, value)}: this reads a tensor that is closed over, or made "
+                f"from Python data, and it is now another. {_REMEDY}"
+            )
+    old_results, new_results = (
+        (x.results.structure, form(x.results.builders, type)) for x in (cached, fresh)
+    )
+    if old_results != new_results:
+        raise FshardError(f"The function now returns other Python values than its plan. {_REMEDY}")
+
+
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    return a is b or a.is_meta or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _first_use(recording: Recording, value: Value) -> str:
+    return next((op.line for op in recording.program.ops if value in op.reads), "")
+
+
+def _shown(op: Op) -> str:
+    numbers = [x for x in op.call.args if isinstance(x, int | float)] if op.call else []
+    name = op.kind or getattr(op.target, "__name__", str(op.target)[:40])
+    return f"{name} with {', '.join(map(str, numbers))}" if numbers else name

@@ -1,0 +1,74 @@
+"""Keeps ranks' backward passes in step where their losses use different collectives.
+
+The adjoint of a plain collective is a collective too, so if one rank's backward reaches it, every
+rank's must. To run all of them would send zeros back through metrics, and zero times inf is NaN.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+
+from fshard.core import Mesh, recorder
+from fshard.distributed import all_gather_json
+from fshard.distributed.connections import connections
+from fshard.distributed.eager import adjoint_of
+
+Noted = list[tuple[Mesh, str, Tensor | None]]
+"""Plain collectives, each with its name and, if backward can reach it, its token."""
+
+_watchers: ContextVar[tuple[Noted, ...]] = ContextVar("fshard.collectives", default=())
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Noted]:
+    """The plain collectives that run within."""
+    noted: Noted = []
+    token = _watchers.set((*_watchers.get(), noted))
+    try:
+        yield noted
+    finally:
+        _watchers.reset(token)
+
+
+def note(mesh: Mesh, token: Tensor | None) -> str:
+    """A name for the collective that has just run, which is the same on every rank."""
+    if mesh.world.size == 1:
+        return ""
+    active = recorder.get()
+    name = str(connections(mesh).votes if active is None else active.count_collective())
+    for noted in _watchers.get():
+        noted.append((mesh, name, token))
+    return name
+
+
+@contextlib.contextmanager
+def undoing(name: str) -> Iterator[None]:
+    """Around the adjoint of the collective called `name`, if it has a name."""
+    if name and (active := recorder.get()) is not None:
+        active.adjoints.append(name)
+    token = adjoint_of.set((("the forward collective that backward undoes", name),) if name else ())
+    try:
+        yield
+    finally:
+        adjoint_of.reset(token)
+
+
+def extra_roots(noted: Noted, reach: Callable[[list[Tensor]], Iterable[Any]]) -> list[Tensor]:
+    """The tokens from which backward must start too. `reach` gives the nodes that it then runs."""
+    tokens = {name: token for _, name, token in noted if token is not None}
+    if (active := recorder.get()) is not None:
+        return [token for name, token in tokens.items() if name in active.forced_adjoints]
+    roots: list[Tensor] = []
+    needed: set[str] = set()
+    while noted:
+        reached = set(reach(roots)) if tokens else ()
+        ours = [name for name, token in tokens.items() if token.grad_fn in reached]
+        everyones = all_gather_json(noted[0][0], ours)
+        before, needed = needed, needed.union(*everyones)
+        if before == needed or all(theirs == ours for theirs in everyones):
+            break
+        roots = [token for name, token in tokens.items() if name in needed]
+    return roots

@@ -1,0 +1,91 @@
+"""What `fshard train` keeps, what it refuses to overwrite, and how it ends."""
+
+import os
+import signal
+import subprocess
+from unittest import mock
+
+import pytest
+
+import fshard
+from fshard.checkpoint import locks
+from fshard.cli.main import main
+from fshard.cli.train import command as train
+from fshard.cli.train import loop, run_dir
+from fshard.utils.errors import RankError
+
+from support.training import FSHARD, TINY, TORCHRUN, command, on_pool, on_rank
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_keep_leaves_the_newest_checkpoints(tmp_path):
+    flags = [*TINY, "--out", tmp_path, "--save-every", 2, "--keep", 3]
+    result = on_pool(2, tmp_path / "metrics", *flags, "--steps", 9)
+    assert result.status == 0 and result.output.count("saved") == 5
+    steps = {
+        path.name: fshard.load(path, {"step": 0}, strict=False)["step"]
+        for path in tmp_path.glob("checkpoint*")
+    }
+    assert steps == {"checkpoint": 9, "checkpoint-8": 8, "checkpoint-6": 6}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("model.safetensors", "holds a model"),
+        ("notes", "something other than metrics"),
+        ("run.lock", "Another run is using"),
+    ],
+)
+def test_other_work_is_not_overwritten(name, message, tmp_path):
+    (tmp_path / name).write_text('{"step": 1, "text": "mine"}\n')
+    before, words = files_in(tmp_path), [*TINY, "--out", tmp_path, "--metrics", tmp_path / "notes"]
+    with locks.locked(tmp_path / name, os.O_RDWR):
+        assert message in on_rank(fshard.make_mesh(device="cpu"), *words)[0]
+    assert files_in(tmp_path) == before
+
+
+def test_a_model_folder_is_the_same_by_any_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.json").write_text('{"--model": "x"}')
+    for name in "xy":
+        os.mkdir(name)
+    run_dir._check_same_run(tmp_path, {"--model": "./x/"})
+    with pytest.raises(fshard.FshardError, match="was x and is now y"):
+        run_dir._check_same_run(tmp_path, {"--model": "y"})
+
+
+def test_sigterm_at_the_start_gives_143(tmp_path):
+    def terminated(*args, real=loop._prepare):
+        signal.raise_signal(signal.SIGTERM)
+        return real(*args)
+
+    with mock.patch.object(loop, "_prepare", terminated):
+        status, output = on_rank(fshard.make_mesh(device="cpu"), *TINY)
+    assert status == 143 and "before step 1" in output
+    with mock.patch.object(train.fshard, "launch", side_effect=RankError("", terminated=True)):
+        assert main(["train"]) == 143
+
+
+@pytest.mark.long
+def test_a_restart_does_not_turn_a_refusal_into_a_resume(tmp_path):
+    assert on_pool(2, tmp_path / "metrics", *TINY, "--steps", 2, "--out", tmp_path).status == 0
+    before = files_in(tmp_path)
+    job = [*TORCHRUN, "--standalone", "--nproc-per-node", 2, "--max-restarts", 1, "-m", "fshard"]
+    status, output = command(*job, "train", *TINY, "--steps", 4, "--out", tmp_path)
+    assert status != 0 and output.count("already holds a checkpoint") >= 2
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("words", [["plan"], ["train", *TINY, "--steps", "3", "--out", "run"]])
+def test_a_closed_stdout_is_no_error(words, tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    ended = subprocess.run([*FSHARD, *words], stdout=writing, stderr=subprocess.PIPE, cwd=tmp_path)
+    os.close(writing)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+    assert (tmp_path / "run" / "model.safetensors").exists() == ("train" in words)

@@ -1,0 +1,193 @@
+"""A failure on one rank reaches all, and leaves the mesh usable and no false checkpoint."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from unittest import mock
+
+import optree
+import psutil
+import pytest
+import torch
+
+import fshard
+from fshard.core import effect
+
+from support import pool
+from support.oracle import autograd, close, eager, lazy, randn, refused
+from support.pool import on, on_both
+
+UNBUCKETED = fshard.Schedule(bucket_bytes=0)
+WAYS = {
+    "donating": (lambda f: fshard.jit(f, donate=(0, 1), schedule=UNBUCKETED), fshard.fsdp),
+    "jit": (lambda f: fshard.jit(f, schedule=UNBUCKETED), fshard.fsdp),
+    "eager": (eager, fshard.fsdp),
+    "lazy": (eager, lazy),
+}
+
+
+def loss(params, ids, labels):
+    x = params["rows"].index_select(0, ids)
+    for w in params["layers"]:
+        x = (x @ w).tanh()
+    return x.index_select(1, labels).square().mean()
+
+
+def model():
+    return {"rows": randn(9, 6, seed=0), "layers": [randn(6, 6, seed=i) / 2 for i in range(1, 5)]}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@on_both(2, 3, "2x2", quick=2)
+def test_a_loop_can_skip_a_batch_that_is_bad_on_one_rank(mesh, way, tmp_path):
+    (mode, fsdp), sgd = WAYS[way], fshard.optim.sgd(0.1)
+    step = mode(lambda p, m, *batch: sgd.step(p, fshard.grad(fsdp(loss))(p, *batch), m))
+    p, expected = fshard.shard(model(), mesh), model()
+    state, good = (p, sgd.init(p)), torch.tensor([1], device=mesh.device)
+    for victim, batch in [(1, (good + 99, good)), (0, (good, good + 99))]:
+        error = (IndexError, RuntimeError) if mesh.rank == victim else fshard.PeerError
+        with pytest.raises(error, match=r"out of" if mesh.rank == victim else f"{victim} .*out of"):
+            step(*state, *(batch if mesh.rank == victim else (good, good)))
+        fshard.save(tmp_path, state)
+        close(fshard.load(tmp_path, state)[0], expected)
+        state = step(*state, good, good)
+        grads = autograd(lambda p: loss(p, good, good), expected)[1]
+        expected = optree.tree_map(lambda w, g: w - 0.1 * g, expected, grads)
+    close(state[0], expected)
+
+
+def failing(rank):
+    def check(_):
+        if rank == 1:
+            raise ValueError("too late")
+
+    return check
+
+
+@on_both(2, quick=2)
+def test_state_that_a_failure_has_left_uneven_is_never_saved(mesh, tmp_path):
+    def new():
+        return fshard.shard(torch.zeros(4), mesh)
+
+    def step(p):
+        return fshard.tree.map(torch.sub, p, fshard.grad(fshard.fsdp(torch.sum))(p))
+
+    def in_place(p):
+        p.local.sub_(fshard.grad(fshard.fsdp(torch.sum))(p).local)
+        effect(failing(mesh.rank), p.local)
+
+    fshard.save(tmp_path, first := new())
+    for mode in (eager, fshard.jit):
+        steps = [mode(step)(first)]
+        steps.append(mode(step)(steps[0]))
+        for kept in (
+            steps[mesh.rank],
+            fshard.to_host(fshard.tree.map(torch.neg, steps[mesh.rank])),
+        ):
+            with refused("different steps", "earlier checkpoint is kept"):
+                fshard.save(tmp_path, kept)
+
+    donated, closed = new(), new()
+    calls = lambda: fshard.jit(in_place, donate=0)(donated), fshard.jit(lambda: in_place(closed))
+    for call, p in zip(calls, (donated, closed), strict=True):
+        with pytest.raises(Exception, match="too late"):
+            call()
+        with refused("donated|failed while it was writing"):
+            fshard.save(tmp_path, p)
+    close(fshard.load(tmp_path, first), torch.zeros(4))
+
+    p = steps[1]  # One rank may edit its own shard.
+    fshard.save(tmp_path, fshard.from_local(p.local * 2, p) if mesh.rank else p)
+
+
+@on(2, 3)
+def test_a_wait_for_a_busy_rank_can_be_interrupted(mesh, tmp_path):
+    def busy(_):
+        deadline = time.monotonic() + 30
+        while mesh.rank == 0 and not (tmp_path / "left").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        if mesh.rank == 1:
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+
+    p, before = (
+        fshard.shard(model(), mesh),
+        signal.signal(signal.SIGALRM, signal.default_int_handler),
+    )
+    for collective in (fshard.gather, lambda p: fshard.psum(p.local.sum(), mesh)):
+        step = fshard.jit(lambda p, f=collective: (effect(busy, p.local), f(p)))
+        if mesh.rank == 1:
+            with pytest.raises(KeyboardInterrupt):
+                step(p["rows"])
+            (tmp_path / "left").touch()
+        else:
+            with pytest.raises(fshard.PeerError, match="Rank 1 failed: KeyboardInterrupt"):
+                step(p["rows"])
+        fshard.save(tmp_path / "saved", p)
+        close(fshard.load(tmp_path / "saved", p), model())
+        if mesh.rank == 0:
+            (tmp_path / "left").unlink()
+    signal.signal(signal.SIGALRM, before)
+
+
+@on_both(2)
+def test_a_second_thread_is_refused_at_once(mesh, tmp_path):
+    p, errors = fshard.shard(torch.ones(2), mesh), []
+
+    def save():
+        with refused("Two threads", "background=True") as caught:
+            fshard.save(tmp_path, p)
+        errors.append(caught)
+
+    def meanwhile(_):
+        (thread := threading.Thread(target=save)).start()
+        thread.join()
+
+    close(fshard.jit(lambda p: (effect(meanwhile, p.local), fshard.gather(p))[1])(p), torch.ones(2))
+    assert len(errors) == 1
+
+
+def die_with_a_child(mesh, folder):
+    p = fshard.shard(torch.ones(4), mesh)
+    fshard.psum(1, mesh)
+    if mesh.rank == 1:
+        if not (child := os.fork()):
+            time.sleep(30)
+            os._exit(0)
+        (folder / "child").write_text(str(child))
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(fshard.PeerError, match="Rank 1 has ended"):
+        fshard.gather(p)
+    child = int((folder / "child").read_text())
+    (folder / str(mesh.rank)).write_text(psutil.Process(child).status())
+    if mesh.rank == 0:
+        while mesh.size > 2 and not (folder / "2").exists():
+            time.sleep(0.01)
+        os.kill(child, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_forked_child_does_not_hide_a_death(ranks, tmp_path):
+    with mock.patch.object(pool, "GRACE", 20), pytest.raises(pytest.fail.Exception, match="died"):
+        pool.run(ranks, die_with_a_child, tmp_path)
+    assert (tmp_path / "0").read_text() in ("sleeping", "running")
+
+
+@on_both(4)
+def test_meshes_that_are_dropped_leave_nothing_open(mesh):
+    counts = []
+    for _ in range(6):
+        fshard.psum(1, fshard.make_mesh(device=mesh.device, timeout=float("inf")))
+        counts.append((psutil.Process().num_fds(), psutil.Process().num_threads()))
+    assert counts[-1][0] <= counts[2][0] and counts[-1][1] <= counts[2][1] + 2
+
+
+def start_method(mesh):
+    return multiprocessing.get_start_method()
+
+
+@pytest.mark.long
+def test_launch_leaves_the_start_method_of_data_loaders_alone():
+    assert fshard.launch(start_method) == [multiprocessing.get_start_method()]

@@ -1,0 +1,117 @@
+"""One call of a plan: agreeing on it, running it, and what becomes of its arguments."""
+
+import itertools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core import Mesh, World
+from fshard.distributed import digest, host_memory, progress, transport
+from fshard.distributed.consistency import check_reports, compare, tick
+from fshard.distributed.eager import REMEDY
+from fshard.plan.report.plan import Plan
+from fshard.plan.runtime import executor
+from fshard.plan.runtime.progress import Progress
+from fshard.plan.trace.capture import Recording
+from fshard.plan.trace.inputs import Arguments
+from fshard.sharding import Sharded, donation
+
+DONATED, CAPTURED = "donated", "captured"
+_STOPS = "where the plan first writes"
+_ADJOINTS = "the list of collectives that backward undoes"
+_REMEDY = f"{REMEDY} Under jit that takes the same function, Python arguments and Schedule."
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    """`donated`, `changed` and `reused` are places among the inputs."""
+
+    recording: Recording
+    plan: Plan
+    executable: executor.Executable
+    worlds: dict[World, None]
+    donated: tuple[int, ...]
+    changed: set[int]
+    """What running it may overwrite."""
+    reused: tuple[int, ...]
+    """What it overwrites with results, though the function itself does not."""
+
+    @property
+    def meshes(self) -> list[Mesh]:
+        return [world.full_mesh for world in self.worlds]
+
+
+def agree_on(
+    planned: Planned, arguments: Arguments, forced: frozenset[str]
+) -> tuple[set[int], frozenset[str]]:
+    """Where all ranks stop before a write, and the adjoints that some rank needs and another lacks.
+
+    Raises if the plans differ in any other way, or lack adjoints that were `forced` already.
+    """
+    executable = planned.executable
+    origins = hash(tuple([layout.tree_id for layout in arguments.layouts]))
+    trees = ("the hash of the shard calls that made the arguments", f"{origins:x}")
+    stops = set(executable.stops)
+    own = (_STOPS, json.dumps(sorted(stops))), (_ADJOINTS, json.dumps(planned.recording.adjoints))
+    for mesh in planned.meshes:
+        begun = progress(mesh)
+        known = digest([begun, trees, *own, ("the plan", executable.digest)])
+        claims = itertools.chain([begun], executable.fingerprints, [trees, *own])
+        reports = compare(mesh, claims, known) or []
+        if reports and all(theirs and theirs[-1][0] == _ADJOINTS for theirs in reports):
+            stops.update(*(json.loads(theirs.pop(-2)[1]) for theirs in _distinct(reports)))
+            lists = [json.loads(theirs[-1][1]) for theirs in reports]
+            if lists.count(lists[0]) < len(lists) and (needed := forced.union(*lists)) != forced:
+                return stops, needed
+        check_reports(reports, _REMEDY)
+    return stops, forced
+
+
+def _distinct(reports: list[Any]) -> list[Any]:
+    """Ranks with equal claims share one list."""
+    return list({id(theirs): theirs for theirs in reports}.values())
+
+
+def run(planned: Planned, arguments: Arguments, stops: set[int]) -> Any:
+    executable, recording, given = planned.executable, planned.recording, arguments.tensors
+    mesh = next((mesh for mesh in planned.meshes if mesh.size > 1), None)
+    if recording.results.has_shards:
+        for each in planned.meshes:
+            tick(each)
+    transport.connect(executable.meshes)
+    inputs = [*given, *recording.captured]
+    overwritten = dict.fromkeys(planned.reused)
+    for at in donation.aliased([given[i] for i in planned.reused]):
+        i = planned.reused[at]
+        inputs[i] = _copy(given[i], arguments.leaves[arguments.places[i]])
+        del overwritten[i]
+
+    def mark_donated() -> None:
+        donation.mark_overwritten([given[i] for i in overwritten])
+        if len(overwritten) < len(planned.donated):
+            donation.mark_donated(given[i] for i in planned.donated if i not in overwritten)
+
+    state = Progress(mesh, executable.starts, stops)
+    try:
+        outputs = executor.run(executable, inputs, state)
+    except BaseException:
+        if DONATED in state.written:
+            mark_donated()
+        if CAPTURED in state.written:
+            donation.mark_torn(inputs[i] for i in planned.changed if i >= len(given))
+        raise
+    if planned.donated:  # Results in donated memory must not carry the mark.
+        outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
+        mark_donated()
+    return recording.results.build(outputs, arguments.leaves)
+
+
+def _copy(x: Tensor, leaf: Any) -> Tensor:
+    """Takes the place of a donated tensor, whose aliases then keep their values."""
+    with torch.inference_mode(False), torch.no_grad():
+        if isinstance(leaf, Sharded) and leaf.layout.offload is not None and x.is_contiguous():
+            return host_memory.duplicate(x, leaf.layout)
+        return x.new_empty_strided(x.shape, x.stride()).copy_(x)
