@@ -36,7 +36,7 @@ def measure(mesh: fshard.Mesh, folder: str) -> str:
     size = 3 * sum(4 * x.shape.numel() for x in params.values()) / 2**20
     return (
         f"{size:.0f} MiB: plain {plain:.2f} s, background {background:.2f} s; ratio "
-        f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}), first {ratios[0]:.2f}"
+        f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
     )
 
 

@@ -1,5 +1,6 @@
 """Work that goes on beside training, one piece at a time."""
 
+import atexit
 import os
 import threading
 from collections.abc import Callable
@@ -32,6 +33,7 @@ def is_done(pending: Pending) -> bool:
     return pending._job.done
 
 
+@atexit.register
 def wait_for_all() -> None:
     """Raises any failure that nobody has waited for."""
     for pending in [x for x in _unawaited if x._process == os.getpid()]:

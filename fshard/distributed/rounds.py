@@ -6,8 +6,10 @@ the other ranks are in it.
 
 import contextlib
 import hashlib
+import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from fshard.core import Fingerprint
@@ -22,6 +24,7 @@ FAILED, CUT_OFF = "failed", "cut off"
 """The subjects of a failure's claim, and of the claim of a rank that only lost its connections."""
 _HUNG_UP = "hung up", ""
 _TOLD = "_fshard_on_all_ranks"
+_round_ids, _last_round = itertools.count(1), ContextVar("fshard.last_round", default=0)
 _RETRY_SECONDS = 1
 _INTERRUPT_SECONDS = 0.5
 
@@ -33,12 +36,15 @@ def digest(fingerprints: Sequence[Fingerprint]) -> bytes:
 
 
 def mark_told(error: BaseException) -> None:
-    setattr(error, _TOLD, True)
+    setattr(error, _TOLD, _last_round.get())
 
 
 def is_told(error: BaseException) -> bool:
-    """Whether every rank has raised `error` or its cause, or has been told of it."""
-    return hasattr(error, _TOLD) or hasattr(error.__cause__, _TOLD)
+    """Whether every rank has raised `error` or its cause, or has been told, since the last round.
+
+    One that is raised again later is a new failure.
+    """
+    return _last_round.get() in (getattr(x, _TOLD, None) for x in (error, error.__cause__))
 
 
 @contextlib.contextmanager
@@ -82,6 +88,7 @@ class Round:
     def result(self) -> Reports:
         net = self._net
         with exclusive(net):
+            _last_round.set(next(_round_ids))
             earlier, net.abandoned = net.abandoned, None
             if earlier is not None:
                 earlier._next = self

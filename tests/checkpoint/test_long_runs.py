@@ -105,13 +105,13 @@ def test_each_hosts_copy_is_verified(mesh, tmp_path):
 
 @pytest.mark.parametrize("during", ["_read_manifest", "verify"])
 def test_a_load_during_another_jobs_save_gives_the_old_state_or_the_new(during, tmp_path):
-    def interrupted(*args, real=getattr(load, during)):
+    def interrupted(*args):
         found = real(*args)
         if not saves:
             saves.append(fshard.save(tmp_path, torch.ones(2), mesh=fshard.make_mesh(device="cpu")))
         return found
 
-    saves = []
+    saves, real = [], getattr(load, during)
     fshard.save(tmp_path, torch.zeros(2))
     with mock.patch.object(load, during, interrupted):
         close(fshard.load(tmp_path, torch.empty(2)), torch.ones(2) * (during != "verify"))

@@ -45,6 +45,7 @@ def factory(tmp_path):
     return tmp_path / "factory.py"
 
 
+@pytest.mark.long
 def test_a_users_factory_that_diverges_exits_nonzero_with_only_json_on_stdout(factory):
     words = ["diff", "--model", "factory:uneven", "--json", "--no-jit", "--peer", "single"]
     done = subprocess.run(

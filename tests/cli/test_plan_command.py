@@ -95,6 +95,7 @@ def test_a_malformed_number_is_a_usage_error(capsys, word):
     assert "is not a" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_hardware_brings_a_gpus_kernels_buckets_and_links(capsys, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
     (config := tmp_path / "config.json").write_text(json.dumps(LLAMA | sizes))

@@ -149,6 +149,7 @@ def test_the_default_command_learns_and_prints_plainly_when_piped(tmp_path):
         assert output.count(f"\n{start}") == 1
 
 
+@pytest.mark.long
 def test_a_missing_file_is_reported_once_with_no_traceback(tmp_path):
     status, output = command(*FSHARD, "train", "--data", tmp_path / "gone.txt")
     assert status == 1

@@ -100,6 +100,7 @@ def test_the_command_on_a_host_with_gpus(count, flags, status, words):
     assert ("using the CPU" in output) == (len(words) == 2 and not status)
 
 
+@pytest.mark.long
 def test_tasks_of_srun_that_each_see_one_gpu_train_together(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

@@ -133,6 +133,19 @@ def test_a_wait_for_a_busy_rank_can_be_interrupted(mesh, tmp_path):
 
 
 @on_both(2)
+def test_an_error_that_is_raised_twice_is_reported_twice(mesh):
+    def bad(w):
+        if mesh.rank:
+            raise error
+        return w.sum()
+
+    p, error = fshard.shard(torch.ones(2), mesh), ValueError("again")
+    for _ in range(2):
+        with pytest.raises((ValueError, fshard.PeerError), match="again"):
+            fshard.grad(fshard.fsdp(bad))(p)
+
+
+@on_both(2)
 def test_a_second_thread_is_refused_at_once(mesh, tmp_path):
     p, errors = fshard.shard(torch.ones(2), mesh), []
 

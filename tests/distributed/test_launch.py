@@ -122,6 +122,7 @@ print(f"more {threads() > before}")
 """
 
 
+@pytest.mark.long
 def test_no_thread_of_a_mesh_is_left_to_abort_pythons_shutdown(tmp_path):
     (tmp_path / "job.py").write_text(ENDING)
     status, output = command(*TORCHRUN, "--standalone", "--nproc-per-node", 2, tmp_path / "job.py")

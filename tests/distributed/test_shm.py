@@ -185,7 +185,7 @@ def test_ranks_that_were_interrupted_never_pair_off_the_wrong_messages(mesh, whe
     else:
         early = mock.patch.object(shared_memory, "_write", interrupt)
         late = mock.patch.object(PipeChannel, "send", after_sending)
-    with early if mesh.rank else late, pytest.raises(KeyboardInterrupt):
+    with early if mesh.rank else late, pytest.raises((KeyboardInterrupt, fshard.PeerError)):
         step(weights)
     for again in (fshard.gather, step):
         close(again(weights), [torch.ones(2), torch.zeros(2)])

@@ -51,7 +51,9 @@ def on(*worlds):
         world = inspect.Parameter("world", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([world, *others])
         test.body = body
-        return pytest.mark.parametrize("world", worlds)(test)
+        # Where a 2x2 mesh is tried, four ranks in a line are among the long tests.
+        four = pytest.param(4, marks=pytest.mark.long if "2x2" in worlds else [])
+        return pytest.mark.parametrize("world", [four if x == 4 else x for x in worlds])(test)
 
     return decorate
 
