@@ -40,6 +40,21 @@ def table(title: str, results: Results) -> str:
                 f"{result['first_step_seconds']:.1f}",
             ]
         )
+    return markdown(rows)
+
+
+def summary(contests: dict[str, Results]) -> str:
+    """All contests side by side: speed over FSDP2, and peak memory."""
+    heads = [head for title in contests for head in (f"{title}: speed", "MiB")]
+    rows = [["", *heads], ["---"] + ["--:"] * len(heads)]
+    for name in next(iter(contests.values())):
+        rows.append([name])
+        for results in contests.values():
+            rows[-1] += [spread(results, "FSDP2", name), f"{results[name]['peak_bytes'] / MIB:.0f}"]
+    return markdown(rows)
+
+
+def markdown(rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

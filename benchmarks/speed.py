@@ -184,6 +184,7 @@ def main() -> None:
             print(report.table(f"{workload} {model}", results), flush=True)
             options.out.with_suffix(".json").write_text(json.dumps(found, indent=1))
             refuse_other_losses(results, options)
+    print(report.summary(found["contests"]))
     options.out.with_suffix(".svg").write_text(report.chart(found["contests"]))
     print(f"Wrote {options.out}.json and {options.out}.svg")
 
