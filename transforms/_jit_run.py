@@ -88,6 +88,9 @@ def run(planned: Planned, arguments: Arguments, stops: set[int]) -> Any:
         i = planned.reused[at]
         inputs[i] = _copy(given[i], arguments.leaves[arguments.places[i]])
         del overwritten[i]
+    for i in planned.changed:
+        if inputs[i].is_inference():
+            inputs[i] = _writable(inputs[i])
 
     def mark_donated() -> None:
         donation.mark_overwritten([given[i] for i in overwritten])
@@ -107,6 +110,13 @@ def run(planned: Planned, arguments: Arguments, stops: set[int]) -> Any:
         outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
         mark_donated()
     return recording.results.build(outputs, arguments.leaves)
+
+
+def _writable(x: Tensor) -> Tensor:
+    """An ordinary tensor in the memory of an inference tensor. A plan runs outside that mode."""
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=x.dtype, device=x.device)
+        return empty.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
 def _copy(x: Tensor, leaf: Any) -> Tensor:

@@ -65,14 +65,14 @@ def _refusal(what: str) -> FshardError:
 
 
 def aliased(xs: Sequence[Tensor]) -> list[int]:
-    """The places of those of `xs` whose memory some other tensor shares."""
+    """The places of those of `xs` whose memory some other tensor shares, or inference mode made."""
     # A caller often still holds the state of its first step. That is no reason to copy.
     with torch_compat.no_torch_function_modes():
         for x in [reference() for reference in _overwritten]:
             if type(x) is Donated:
                 x.data = torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
     _overwritten.clear()
-    return [i for i, x in enumerate(xs) if torch_compat.storage_users(x) > 1]
+    return [i for i, x in enumerate(xs) if torch_compat.storage_users(x) > 1 or x.is_inference()]
 
 
 def mark_torn(xs: Iterable[Tensor]) -> None:

@@ -427,6 +427,22 @@ def test_writing_to_a_gathered_weight_is_refused(mesh):
 
 
 @on_both(2)
+def test_a_tensor_made_in_inference_mode_can_be_donated_and_written(mesh):
+    for mode in MODES:
+        with torch.inference_mode():
+            x, cache = (torch.zeros(4, device=mesh.device) for _ in range(2))
+
+            def decode(x, cache):
+                cache[1:3] += x[:2]
+                return x + 1, cache
+
+            step = mode(decode, donate=(0, 1))
+            for _ in range(4):
+                x, cache = step(x, cache)
+            assert x.tolist() == [4] * 4 and cache.tolist() == [0, 6, 6, 0]
+
+
+@on_both(2)
 def test_a_first_call_in_inference_mode_leaves_training_and_an_average_intact(mesh):
     xs = batches(mesh)
     x, sgd = xs[mesh.rank], optim.sgd(0.5)
