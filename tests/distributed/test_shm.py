@@ -177,11 +177,15 @@ def test_ranks_that_were_interrupted_never_pair_off_the_wrong_messages(mesh, whe
         turn = send(channel, peer, topic, *others)
         return turn if topic is Topic.DIGEST else interrupt()
 
-    weights, send = fshard.shard([torch.ones(2), torch.zeros(2)], mesh), PipeChannel.send
+    def waiting(work):  # The plan keeps this function after the patch has ended.
+        return wait(work) if base.Work.wait is wait else interrupt()
+
+    weights = fshard.shard([torch.ones(2), torch.zeros(2)], mesh)
+    send, wait = PipeChannel.send, base.Work.wait
     step = fshard.jit(fshard.gather, schedule=fshard.Schedule(prefetch=0, bucket_bytes=0))
     if where == "between two starts":
         early = mock.patch.object(executor, "run", interrupt)
-        late = mock.patch.object(base.Work, "wait", interrupt)
+        late = mock.patch.object(base.Work, "wait", waiting)
     else:
         early = mock.patch.object(shared_memory, "_write", interrupt)
         late = mock.patch.object(PipeChannel, "send", after_sending)
