@@ -195,10 +195,7 @@ def test_python_random_may_skip_layers_but_not_under_jit(mesh):
 
 
 def live_tensors():
-    """Each of gloo's two threads holds the last buffer that it summed, here the loss, for a moment
-    after the wait. On a busy machine we can count within that moment, so those are left out."""
-    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor]
-    return len(tensors) - min(sum(x.shape == (1,) for x in tensors), 2)
+    return sum(type(x) is torch.Tensor for x in gc.get_objects())
 
 
 @pytest.mark.parametrize("steps", [200, pytest.param(2000, marks=pytest.mark.long)])
@@ -216,7 +213,8 @@ def test_nothing_piles_up_over_many_steps(mesh, steps):
         for i in range(steps):
             state = run(*state)
             counts += [live_tensors()] if i in (5, steps - 1) else []
-        assert counts[1] <= counts[0]
+        # Each of gloo's two threads holds the last buffer that it summed for a moment longer.
+        assert counts[1] <= counts[0] + 2
         assert not any(t.requires_grad for t in torch.utils._pytree.tree_leaves(state))
 
 
