@@ -109,6 +109,8 @@ class Layout:
                 shape[dim] *= self.mesh[axis].size
             return tuple(shape)
         lead = len(local) - len(self.global_tail)
+        if not lead and local == self.local_tail:  # Met for every leaf of every collective.
+            return self.global_tail
         if lead < 0 or tuple(local[lead:]) != self.local_tail:
             raise FshardError(
                 f"This rank's shard of {leaf(self.path)} has shape {tuple(local)}, but it should "
