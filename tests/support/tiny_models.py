@@ -41,10 +41,9 @@ UNSET |= {"n_shared_experts": 1, "vocab_size": VOCABULARY}
 """Settings that some configs leave as None, and their models need."""
 BY_TYPE = {
     "bailing_hybrid": {"n_group": 1, "num_experts": 16},
-    "big_bird": {
-        "block_size": 1,
-        "num_random_blocks": 1,
-    },  # Else it swaps its attention.
+    # With larger blocks these two build a new attention, which draws random numbers.
+    "big_bird": {"block_size": 1, "num_random_blocks": 1},
+    "bigbird_pegasus": {"block_size": 1, "num_random_blocks": 1},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "deit": {"architectures": ["DeiTForImageClassification"]},
     "gpt_neo": {
