@@ -20,7 +20,7 @@ import fshard
 
 from support import pool, tiny_models
 
-LEAST = {"causal": 120, "sequence-to-sequence": 20, "vision": 30, "audio": 12}
+LEAST = {"causal": 180, "sequence-to-sequence": 30, "vision": 32, "audio": 22}
 """Fewer models than this would mean that `tiny_models` has stopped working."""
 
 
