@@ -84,10 +84,12 @@ def _views(comm: CommOp, fulls: Sequence[Tensor], rows: Tensor) -> list[tuple[Te
 
 
 def _packed(comm: CommOp, xs: Sequence[Tensor]) -> Tensor:
-    """The rows of the full tensors `xs`."""
+    """The rows of the full tensors `xs`. Their width must not depend on strides, which may differ
+    between ranks."""
     ranks, dtype, shapes = comm.mesh.size, sent_dtype(comm), [x.shape for x in xs]
-    if _is_in_order(comm, shapes) and xs[0].is_contiguous():
-        return xs[0].to(dtype).resolve_conj().resolve_neg().view(ranks, xs[0].numel() // ranks)
+    if _is_in_order(comm, shapes):
+        dense = xs[0].contiguous().to(dtype).resolve_conj().resolve_neg()
+        return dense.view(ranks, dense.numel() // ranks)
     rows = xs[0].new_empty((ranks, _width(_slot_shapes(comm, shapes), dtype)), dtype=dtype)
     if rows.numel() > sum(x.numel() for x in xs):
         rows.zero_()  # The padding is dropped, but NCCL may be set to check it for NaN.
@@ -145,7 +147,7 @@ def _as_reals(x: Tensor) -> Tensor:
 
 def _all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     rows, results = _packed(comm, xs), [x.new_empty(x.shape) for x in xs]
-    in_order = _is_in_order(comm, [x.shape for x in xs]) and rows.numel() == xs[0].numel()
+    in_order = _is_in_order(comm, [x.shape for x in xs])
     boxes = results[0] if in_order else torch.empty_like(rows)
     arrived = _launch(dist.all_to_all_single, comm, as_bytes(boxes), as_bytes(rows))
     return arrived.then(lambda: results if in_order else _unpack(comm, boxes, results))
