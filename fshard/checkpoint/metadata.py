@@ -12,7 +12,7 @@ from fshard.checkpoint.manifest import Array, Placement, Value
 from fshard.core import Fingerprint, Layout, Mesh, members, recorder
 from fshard.distributed import background
 from fshard.distributed.connect import live_meshes, make_mesh
-from fshard.distributed.consistency import agree, all_gather_json, meet
+from fshard.distributed.consistency import agree, all_gather_json, meet, progress
 from fshard.distributed.failure import all_or_none
 from fshard.sharding import Sharded, Tree, is_array, is_transformed, local_tensor, pytree
 from fshard.sharding.donation import is_torn
@@ -54,6 +54,8 @@ def resolve_mesh(what: str, named: Named, mesh: Mesh | None) -> Mesh:
         raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
     background.wait_for_all()
     meet(mesh, what)
+    if mesh.device.type != "cpu":  # A copy would wait for ever behind half a collective.
+        agree(mesh, [progress(mesh)], "The last checkpoint is kept.")
     return mesh.world.full_mesh
 
 

@@ -26,7 +26,7 @@ class Connections:
         self.shm: tuple[list[Arena], PipeChannel] | None = None
         """Each rank's shared memory and the pipes to it, if all are CPU ranks of one host."""
         self.begun = 0
-        """How many collectives this rank has begun. If one was cut short, no rank has the same."""
+        """How many collectives this rank has begun. Out of step, it is negative, and unique."""
         self.rounds, self.waits = Worker("agreement"), Worker("waits")
         self.in_use = threading.RLock()
         self.votes = 0
@@ -45,6 +45,14 @@ class Connections:
         self.tree_ids, self.server_ids = itertools.count(1), itertools.count(1)
         self.servers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The lazy calls for which another rank may yet make a request."""
+
+    @property
+    def in_step(self) -> bool:
+        return self.begun >= 0
+
+    def lose_step(self) -> None:
+        """Notes that the others may have had part of a collective from this rank, or none."""
+        self.begun = -1 - self.rank
 
 
 by_world: "weakref.WeakKeyDictionary[World, Connections]" = weakref.WeakKeyDictionary()

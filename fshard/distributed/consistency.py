@@ -75,9 +75,16 @@ def request(mesh: Mesh, server: int, wish: Any) -> None:
 def _serve(mesh: Mesh, requests: Sequence[Any]) -> None:
     net = connections(mesh)
     begun = net.begun
-    for number in dict.fromkeys(number for number, *_ in requests):
-        net.servers[number].serve(wish for whose, wish, _ in requests if whose == number)
-    net.begun = begun  # Ranks that are waiting to agree have stated the count already.
+    numbers = list(dict.fromkeys(number for number, *_ in requests))
+    try:
+        while numbers:
+            number = numbers.pop(0)
+            net.servers[number].serve(wish for whose, wish, _ in requests if whose == number)
+    finally:
+        if numbers:
+            net.lose_step()
+        if net.in_step:
+            net.begun = begun  # Ranks that are waiting to agree have stated the count already.
 
 
 def announce_end(mesh: Mesh) -> None:

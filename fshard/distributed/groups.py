@@ -38,7 +38,8 @@ def hang_up(net: Connections) -> bool:
     """Makes every wait for this rank's data fail. False on GPUs, where that cannot be undone."""
     if net.device != "cpu":
         return False
-    net.epoch, net.begun = net.epoch + 1, -1 - net.rank
+    net.epoch += 1
+    net.lose_step()
     if net.shm is not None:
         net.shm[1].hang_up()
     for (members, _), group in net.groups.items():

@@ -57,11 +57,11 @@ class LazyCall:
         self._bucket_bytes = self._chosen_bucket_bytes()
         self._neighbours = functools.partial(_neighbours, self._order_of(self._keys))
 
-        agree(self.mesh, self._fingerprints(), REMEDY)
         layouts = [x.layout for x in leaves]
-        transport.connect(dict.fromkeys(m for at in layouts for m in (at.shards, at.replicas)))
         self._exchange = Exchange(layouts, [x.local_tensor.detach() for x in leaves])
+        agree(self.mesh, self._fingerprints(), REMEDY)
         self._number = consistency.add_server(self.mesh, self._exchange)
+        transport.connect(dict.fromkeys(m for at in layouts for m in (at.shards, at.replicas)))
         self._task, self._returned = torch_compat.graph_task_id(), False
         self._error: Exception | None = None
         self._forward = self._cursor("forward", ())
@@ -81,8 +81,7 @@ class LazyCall:
 
     def full(self, key: Key) -> Tensor:
         """A gathered weight, which must not be written."""
-        if self._error is not None:
-            raise self._error
+        self._check_sound()
         if self._returned and not torch_compat.in_backward():
             raise FshardError(
                 f"This uses {self.name(key)} after the lazy fsdp call that was given it has ended, "
@@ -131,6 +130,8 @@ class LazyCall:
         consistency.tick(self.mesh)
         with spreading(self.mesh):
             totals = self._exchange.totals(self.tracked)
+        if self.mesh.device.type != "cpu":  # A rank that has just failed has added zeros.
+            self._meet("the end of a lazy call's reductions")
         if self._returned:
             self._leave_backward()
         return totals
@@ -183,9 +184,14 @@ class LazyCall:
             raise
 
     def _meet(self, what: str) -> None:
+        self._check_sound()
+        agree(self.mesh, [progress(self.mesh), (what, f"call {self._number}")], _SAME_PASSES)
+
+    def _check_sound(self) -> None:
         if self._error is not None:
             raise self._error
-        agree(self.mesh, [progress(self.mesh), (what, f"call {self._number}")], _SAME_PASSES)
+        if self._exchange.failure is not None:
+            raise FshardError(f"This lazy call has failed: {self._exchange.failure}")
 
     def _check_unchanged(self, places: Iterable[int]) -> None:
         for i in places:

@@ -5,8 +5,11 @@ needs no other rank to do more, and so each rank waits when it likes.
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ from torch import Tensor
 from fshard.core import CommOp, Layout
 from fshard.core.comm_op import Kind
 from fshard.distributed import host_memory, transport
+from fshard.distributed.connections import connections
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
 from fshard.lazy.order import Key
@@ -22,19 +26,33 @@ from fshard.utils import torch_compat
 T = TypeVar("T")
 
 
+class _Reduction(NamedTuple):
+    """`work` gives the operands of the first of `stages`, which have not begun."""
+
+    places: Sequence[int]
+    stages: Sequence[CommOp]
+    work: Work
+
+
+Move = _Reduction | list[Key]
+"""A reduction to advance, or weights to gather. Each starts at most one collective."""
+
+
 class Exchange:
     """Holds the gathered weights that this rank wants, and its gradients until they are reduced."""
 
     def __init__(self, layouts: Sequence[Layout], shards: Sequence[Tensor]) -> None:
         self._layouts, self._shards = layouts, shards
+        self._mesh, self._net = layouts[0].mesh, connections(layouts[0].mesh)
         self._on_device = [layout.offloaded_to(None) for layout in layouts]
         self._wanted: Collection[Key] = ()
         self._fulls: dict[Key, Tensor] = {}
         self._arriving: dict[Key, tuple[list[Key], Work]] = {}
-        self._reducing: list[Generator[bool, None, None]] = []
+        self._reducing = deque[_Reduction]()
         self.unreduced: dict[int, Tensor] = {}
         self._totals: dict[int, Tensor] = {}
-        self._abandoned = False
+        self.failure: str | None = None
+        """What struck while it was serving, and may have lost gradients."""
 
     def has(self, key: Key) -> bool:
         return key in self._fulls or key in self._arriving
@@ -53,21 +71,12 @@ class Exchange:
 
     def serve(self, requests: Iterable[Any]) -> None:
         """Starts the union of `requests`, each being buckets to gather and leaves to reduce."""
-        gathered, reduced = set[Key](), set[int]()
-        with _unobserved():
-            for buckets, leaves in requests:
-                for bucket in buckets:
-                    self._gather(_unseen(((i, dtype) for i, dtype in bucket), gathered))
-                if leaves := _unseen(leaves, reduced):
-                    self._advance()
-                    begun = map(self._reduction, _grouped(leaves, self._reduced_alike))
-                    self._reducing += filter(_goes_on, begun)
+        self._carry_out(self._moves(requests))
 
     def totals(self, leaves: Iterable[int]) -> list[Tensor]:
         """Takes the reduced gradients of `leaves`. All ranks call it, just after they agree."""
+        self._carry_out(self._last_moves())
         with _unobserved():
-            while self._reducing:
-                self._advance()
             transfers.settle()
             return [self._totals.pop(i) if i in self._totals else self._zeros(i) for i in leaves]
 
@@ -77,29 +86,67 @@ class Exchange:
             self._receive(*next(iter(self._arriving.values())))
         with _unobserved():
             while self._reducing:
-                self._reducing.pop().close()
+                self._reducing.pop().work.drain()
             transfers.settle()
         self.unreduced, self._totals = {}, {}
 
     def abandon(self) -> None:
         """Lets go of all that is in flight, since the connections have been closed."""
-        self._abandoned, self._fulls, self._arriving, self._reducing = True, {}, {}, []
+        self._fulls, self._arriving, self._reducing = {}, {}, deque()
         self.unreduced, self._totals = {}, {}
 
-    def _gather(self, bucket: Sequence[Key]) -> None:
-        for keys in _grouped(bucket, lambda key: (self._layouts[key[0]].shards, key[1])):
-            places, dtype = [i for i, _ in keys], getattr(torch, keys[0][1])
-            layouts = tuple(self._on_device[i] for i in places)
-            shards = self._transferred("fetch", places, [self._shards[i] for i in places])
-            if layouts[0].placements:
-                comm = CommOp("all_gather", layouts[0].shards, layouts, dtype)
-                work = transport.start(comm, shards)
-            else:
-                work = Work.ready([x.to(dtype).contiguous() for x in shards])
-            if ours := [key for key in keys if key in self._wanted and not self.has(key)]:
-                self._arriving.update(dict.fromkeys(ours, (keys, work)))
-            else:
-                work.wait()
+    def _moves(self, requests: Iterable[Any]) -> Iterator[Move]:
+        gathered, reduced = set[Key](), set[int]()
+        for buckets, leaves in requests:
+            for bucket in buckets:
+                keys = _unseen(((i, dtype) for i, dtype in bucket), gathered)
+                yield from _grouped(keys, lambda key: (self._layouts[key[0]].shards, key[1]))
+            if leaves := _unseen(leaves, reduced):
+                for _ in range(len(self._reducing)):
+                    yield self._reducing.popleft()
+                yield from map(self._reduction, _grouped(leaves, self._reduced_alike))
+
+    def _last_moves(self) -> Iterator[Move]:
+        while self._reducing:
+            yield self._reducing.popleft()
+
+    def _carry_out(self, moves: Iterator[Move]) -> None:
+        with _unobserved():
+            for move in moves:
+                begun = self._net.begun
+                try:
+                    self._advance(move) if isinstance(move, _Reduction) else self._gather(move)
+                except BaseException as error:
+                    self.failure = f"{type(error).__name__}: {error}"
+                    rest = itertools.chain([move] * (self._net.begun == begun), moves)
+                    transport.catch_up(self._mesh, error, functools.partial(self._stand_in, rest))
+                    raise
+
+    def _stand_in(self, moves: Iterable[Move]) -> None:
+        """Makes `moves` in little memory, for a call that will raise on every rank."""
+        self._wanted, self._fulls, self.unreduced, self._totals = (), {}, {}, {}
+        for move in moves:
+            if not isinstance(move, _Reduction):
+                self._gather(move)
+                continue
+            move.work.drain()
+            if move.stages:
+                whole = move.stages[0].kind == "reduce_scatter"
+                zeros = [self._zero(i, whole=whole) for i in move.places]
+                self._advance(move._replace(work=Work.ready(zeros)))
+
+    def _gather(self, keys: list[Key]) -> None:
+        places, dtype = [i for i, _ in keys], getattr(torch, keys[0][1])
+        layouts = tuple(self._on_device[i] for i in places)
+        shards = self._transferred("fetch", places, [self._shards[i] for i in places])
+        if layouts[0].placements:
+            work = transport.start(CommOp("all_gather", layouts[0].shards, layouts, dtype), shards)
+        else:
+            work = Work.ready([x.to(dtype).contiguous() for x in shards])
+        if ours := [key for key in keys if key in self._wanted and not self.has(key)]:
+            self._arriving.update(dict.fromkeys(ours, (keys, work)))
+        else:
+            work.wait()
 
     def _receive(self, keys: Sequence[Key], work: Work) -> None:
         self._arriving = {k: entry for k, entry in self._arriving.items() if entry[1] is not work}
@@ -110,24 +157,27 @@ class Exchange:
     def _reduced_alike(self, i: int) -> object:
         return self._layouts[i].shards, self._layouts[i].replicas, self._shards[i].dtype
 
-    def _advance(self) -> None:
-        self._reducing = list(filter(_goes_on, self._reducing))
-
-    def _reduction(self, places: Sequence[int]) -> Generator[bool, None, None]:
-        """Yields while each collective is in flight. A rank that has no gradient adds zeros."""
-        layouts = tuple(self._on_device[i] for i in places)
-        xs = [self.unreduced.pop(i) if i in self.unreduced else self._zero(i) for i in places]
-        stages: list[tuple[Kind, Any]] = []
+    def _reduction(self, places: Sequence[int]) -> _Reduction:
+        """One that has not begun. A rank that has no gradient adds zeros."""
+        layouts, dtype = tuple(self._on_device[i] for i in places), self._shards[places[0]].dtype
+        stages = []
         if layouts[0].placements:
-            stages.append(("reduce_scatter", layouts[0].shards))
+            stages.append(CommOp("reduce_scatter", layouts[0].shards, layouts, dtype, True))
         if layouts[0].replicas.size > 1:
-            stages.append(("all_reduce", layouts[0].replicas))
-        for kind, mesh in stages:
-            work = transport.start(CommOp(kind, mesh, layouts, xs[0].dtype, True), xs)
-            try:
-                yield True
-            finally:
-                xs = xs if self._abandoned else work.wait()
+            stages.append(CommOp("all_reduce", layouts[0].replicas, layouts, dtype, True))
+
+        def gradients() -> list[Tensor]:
+            own = self.unreduced
+            return [own.pop(i) if i in own else self._zero(i, whole=True) for i in places]
+
+        return _Reduction(places, stages, Work(gradients))
+
+    def _advance(self, reduction: _Reduction) -> None:
+        """Starts its next collective. If it has none, it is added to the totals."""
+        (places, stages, _), xs = reduction, reduction.work.wait()
+        if stages:
+            self._reducing.append(_Reduction(places, stages[1:], transport.start(stages[0], xs)))
+            return
         for i, x in zip(places, self._transferred("store", places, xs), strict=True):
             self._totals[i] = self._sum(i, x) if i in self._totals else x
 
@@ -138,9 +188,10 @@ class Exchange:
         host_memory.release(self._totals[i].add_(x), x)
         return self._totals[i]
 
-    def _zero(self, i: int) -> Tensor:
+    def _zero(self, i: int, *, whole: bool) -> Tensor:
         x, layout = self._shards[i], self._on_device[i]
-        return torch.zeros(layout.global_shape(x.shape), dtype=x.dtype, device=layout.device)
+        shape = layout.global_shape(x.shape) if whole else x.shape
+        return torch.zeros(shape, dtype=x.dtype, device=layout.device)
 
     def _zeros(self, i: int) -> Tensor:
         return host_memory.allocate(self._shards[i], self._layouts[i]).zero_()
@@ -153,11 +204,6 @@ class Exchange:
             for j, x in zip(away, transport.start(comm, [xs[j] for j in away]).wait(), strict=True):
                 results[j] = x
         return results
-
-
-def _goes_on(reduction: Generator[bool, None, None]) -> bool:
-    """Takes a reduction to its next collective, if it has one."""
-    return next(reduction, False)
 
 
 @contextlib.contextmanager

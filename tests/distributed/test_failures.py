@@ -1,5 +1,8 @@
 """A failure on one rank reaches all, and leaves the mesh usable and no false checkpoint."""
 
+import contextlib
+import functools
+import itertools
 import multiprocessing
 import os
 import signal
@@ -14,6 +17,7 @@ import torch
 
 import fshard
 from fshard.core import effect
+from fshard.distributed.transport import c10d
 
 from support import pool
 from support.oracle import autograd, close, eager, lazy, randn, refused
@@ -56,6 +60,51 @@ def test_a_loop_can_skip_a_batch_that_is_bad_on_one_rank(mesh, way, tmp_path):
         grads = autograd(lambda p: loss(p, good, good), expected)[1]
         expected = optree.tree_map(lambda w, g: w - 0.1 * g, expected, grads)
     close(state[0], expected)
+
+
+@contextlib.contextmanager
+def out_of_memory(mesh, victim, at):
+    """The victim cannot pack its collective number `at`. Gives a count of those that it tried."""
+    calls, real = itertools.count(), c10d.start
+
+    def start(comm, xs):
+        if next(calls) == at and mesh.rank == victim:
+            raise torch.OutOfMemoryError("no room to pack")
+        return real(comm, xs)
+
+    with mock.patch.object(c10d, "start", start):
+        yield calls
+
+
+@pytest.mark.parametrize("way", WAYS)
+@on("sim 2", pytest.param("sim 2x2", marks=pytest.mark.long))
+def test_running_out_of_memory_in_any_collective_leaves_the_gpus_in_step(mesh, way):
+    mode, fsdp = WAYS[way]
+    if way == "lazy":
+        fsdp = functools.partial(fshard.fsdp, lazy=UNBUCKETED)
+    gradient = mode(lambda _, __, p, ids: fshard.grad(fsdp(loss))(p, ids, ids))
+    p, ids = fshard.shard(model(), mesh), torch.tensor([1], device=mesh.device)
+    expected = autograd(lambda p: loss(p, ids, ids), model())[1]
+    for _ in range(2):
+        with out_of_memory(mesh, None, None) as calls:
+            gradient((), (), p, ids)
+    count = next(calls)
+    assert count > 1
+    for at in range(count):
+        with pytest.raises(Exception, match="no room"), out_of_memory(mesh, at % mesh.size, at):
+            gradient((), (), p, ids)
+        close(gradient((), (), p, ids), expected)
+
+
+@on("sim 2")
+def test_a_lazy_call_that_ran_out_of_memory_fails_even_if_the_function_goes_on(mesh):
+    def careless(p):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            p.sum()
+        return p.sum()
+
+    with refused("no room"), out_of_memory(mesh, 1, 0):
+        lazy(careless)(fshard.shard(torch.ones(4), mesh))
 
 
 def failing(rank):

@@ -98,6 +98,13 @@ def test_collectives_and_recomputed_dropout(mesh):
     close(results, results[:1] * 4)
 
 
+@on_gpus
+def test_ranks_may_hold_their_operands_with_different_strides(mesh):
+    x = randn(6, 5, seed=0).to(mesh.device)
+    x = x.t().contiguous().t() if mesh.rank else x
+    close(fshard.psum_scatter(x, mesh), 2 * x.chunk(2)[mesh.rank])
+
+
 def by_backward(loss):
     def gradient(p, x):
         with torch.inference_mode(False), torch.enable_grad():  # This turns the threads on.

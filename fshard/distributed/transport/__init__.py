@@ -1,9 +1,11 @@
 """Starts a `CommOp` on real tensors, by the first transport that carries it."""
 
 import re
-from collections.abc import Iterable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.profiler import record_function
 
@@ -38,13 +40,9 @@ def _start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     if comm.is_transfer:
         return transfers.start(comm, xs)
     net, transport = connections(comm.mesh), next(t for t in TRANSPORTS if t.carries(comm, xs))
-    begun, net.begun = net.begun, -1 - net.rank
-    try:
-        work = transport.start(comm, xs)
-    except RuntimeError:  # torch could not make a buffer, so nothing has been sent.
-        net.begun = begun
-        raise
-    net.begun, epoch = begun + 1, net.epoch
+    begun = net.begun
+    work = transport.start(comm, xs)
+    net.begun, epoch = begun + (begun >= 0), net.epoch
 
     def finish() -> list[Tensor]:
         if net.epoch != epoch:
@@ -52,6 +50,22 @@ def _start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
         return work.wait()
 
     return Work(finish)
+
+
+def catch_up(mesh: Mesh, error: BaseException, owed: Callable[[], object]) -> None:
+    """On GPUs, has a rank that failed with `error` start the collectives that the others have.
+
+    A CPU rank hangs up instead. NCCL cannot be told, so the others' streams would wait for ever.
+    """
+    net = connections(mesh)
+    if net.device == "cpu" or net.size == 1 or not net.in_step:
+        return
+    if isinstance(error, torch.OutOfMemoryError):
+        traceback.clear_frames(error.__traceback__)
+    try:
+        owed()
+    except Exception:  # After a device-side assert, every call raises.
+        net.lose_step()
 
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:

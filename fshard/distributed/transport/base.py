@@ -43,7 +43,10 @@ class Transport(Protocol):
         """Whether it takes this collective. The answer is the same on every rank."""
 
     def start(self, comm: CommOp, xs: Sequence[Tensor]) -> Work:
-        """Begins it. The results will be fresh and contiguous."""
+        """Begins it. The results will be fresh and contiguous.
+
+        Just before it sends, it calls `Connections.lose_step`, which holds unless it returns.
+        """
 
     def scratch_bytes(self, comm: CommOp, operands: Sequence[Any]) -> int:
         """About how much memory it holds in flight, beyond operands and results."""

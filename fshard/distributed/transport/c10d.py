@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fshard.core import CommOp, summable
+from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
 from fshard.distributed.transport.base import Work, waiting
 from fshard.distributed.transport.packing import filled, matching_views, slot_shape
@@ -105,6 +106,7 @@ def _unpack(comm: CommOp, rows: Tensor, fulls: list[Tensor]) -> list[Tensor]:
 
 
 def _launch(collective: Any, comm: CommOp, out: Tensor, x: Tensor) -> Work:
+    connections(comm.mesh).lose_step()
     group = process_group(comm.mesh)
     works = [(None, collective(out, x, group=group, async_op=True))] if x.numel() else []
     return waiting(comm.mesh, works, buffers=(out, x))
@@ -158,6 +160,7 @@ def _all_reduce(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     flat = torch.cat([x.reshape(-1) for x in xs]).to(summable(comm.dtype))
     works = []
     if mesh.size > 1 and flat.numel():
+        connections(mesh).lose_step()
         works = [(None, dist.all_reduce(flat, group=process_group(mesh), async_op=True))]
 
     def total() -> list[Tensor]:

@@ -71,7 +71,9 @@ def _post(
             for act, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
             for peer, x in messages
         ]
+        connections(mesh).lose_step()
         return [(None, work) for work in dist.batch_isend_irecv(batch)] if batch else []
+    connections(mesh).lose_step()
     works: list[tuple[int | None, Any]] = []
     for act, messages in (("recv", incoming), ("send", outgoing)):
         for peer, x in messages:

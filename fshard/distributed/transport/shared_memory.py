@@ -49,6 +49,7 @@ def send(mesh: Mesh, sends: ByPeer, like: ByPeer, read: Callable[[ByPeer], objec
     for peer, tensors in sends.items():
         readers.setdefault(id(tensors), []).append(peer)
     turns = {}
+    net.lose_step()
     for peers in readers.values():
         offset = _write(arenas[net.rank], sends[peers[0]], [ranks[peer] for peer in peers])
         for peer in peers:

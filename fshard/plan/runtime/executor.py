@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -153,8 +152,6 @@ def _wind_up(plan: Executable, progress: Progress, works: list[Work], error: Bas
     with contextlib.suppress(Exception):  # After a device-side assert, every call raises.
         while works:
             works.pop().drain()
-        if by_itself:
-            if isinstance(error, torch.OutOfMemoryError):
-                traceback.clear_frames(error.__traceback__)
-            progress.stand_in()
+    if by_itself and plan.meshes:
+        transport.catch_up(plan.meshes[0], error, progress.stand_in)
     transfers.settle()
