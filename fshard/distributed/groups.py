@@ -10,7 +10,7 @@ import torch.distributed as dist
 from fshard.core import Mesh, coordinates
 from fshard.distributed import cpu_tuning
 from fshard.distributed.connections import Connections, connections
-from fshard.distributed.control_plane import translate_peer_errors
+from fshard.distributed.control_plane import translate_peer_errors, unanimous
 from fshard.distributed.forks import opening_connections
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
@@ -28,6 +28,8 @@ def process_group(mesh: Mesh, device: str | None = None) -> Any:
         def make() -> None:
             with translate_peer_errors(net, None), cpu_tuning.sched_batch(), opening_connections():
                 net.groups[key] = _new_group(mesh, key[1])
+            if net.device == "cpu":  # No rank may hang up on one that is still connecting.
+                net.owes_claims = not unanimous(net, b"connected")
 
         # An interrupt must not leave the others waiting. NCCL needs this thread's current device.
         net.rounds.submit(make).result() if key[1] == "cpu" else make()

@@ -66,12 +66,12 @@ def test_every_shape_and_dtype_can_be_used_and_returned(mesh):
         close(found, tree, 0)
 
 
-USES = {
+USES = {  # The simulated GPU has no sparse tensors.
     "views": lambda w, x: x @ w.t().reshape(25)[5:].view(4, 5).T.contiguous(),
     "pieces": lambda w, x: sum(x * row for row in w) + torch.cat(w.split(2)[::-1]).sum(0),
     "casts": lambda w, x: x @ w.float().t().double() + w.half().double()[0],
     "lookup": lambda w, x: F.embedding((x > 0).long(), w) + w[[0, 3]].sum(),
-    "sparse gradient": lambda w, x: F.embedding((x > 0).long(), w, sparse=True),
+    "sparse gradient": lambda w, x: F.embedding((x > 0).long(), w, sparse=w.is_cpu),
     "python": lambda w, x: x * w.tolist()[0][1] * w[1, 1].item() * w.data[0] * w[len(w) - 1],
     "numpy": lambda w, x: x @ w * float(w.detach().cpu().numpy()[2, 3]),
     "a copy written": lambda w, x: x @ w.clone().mul_(2),
