@@ -106,12 +106,12 @@ def test_a_step_can_be_differentiated_though_some_ranks_own_no_matrix(mesh):
 
     def after(grads, params):
         updated, _ = muon.step(params, grads, muon.init(params))
-        return (fshard.gather(updated)["w"] * aim["w"]).sum()
+        return (fshard.gather(updated)["w"].cpu() * aim["w"]).sum()
 
     got = fshard.grad(after)(fshard.shard(grads, mesh), fshard.shard(start, mesh))
     expected = torch.func.grad(after)(grads, start)["w"]
     # The cotangents pass through bfloat16.
-    assert (fshard.gather(got)["w"] - expected).norm() < 0.03 * expected.norm()
+    assert (fshard.gather(got)["w"].cpu() - expected).norm() < 0.03 * expected.norm()
 
 
 def test_a_step_changes_no_argument_and_keeps_no_graph():
