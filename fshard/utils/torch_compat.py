@@ -237,11 +237,14 @@ def tensor_check() -> tuple[Any, str]:
 def open_block_mask(mask: Any) -> tuple[list[Any], Any]:
     """The tensors of a `BlockMask`, with those that its function closes over, and all the rest."""
     tensors, context = mask._flatten()
-    return list(tensors), (type(mask), context)
+    # torch 2.11 leaves those in the function, and raises when it compares two that hold tensors.
+    opened = any(hasattr(x, "callable_spec") for x in context)
+    return list(tensors), (type(mask), opened or id(mask.mask_mod), context)
 
 
 def close_block_mask(tensors: Any, rest: Any) -> Any:
-    return rest[0]._unflatten(tuple(tensors), rest[1])
+    cls, _, context = rest
+    return cls._unflatten(tuple(tensors), context)
 
 
 def kernel(op: Any) -> Any:

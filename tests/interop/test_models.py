@@ -12,6 +12,7 @@ import fshard
 
 from support.oracle import close, counted, eager, randn
 from support.pool import on
+from support.versions import OLD_TRANSFORMERS, RECORDABLE_EXPERTS
 
 SIZE = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIZE |= {"intermediate_size": 24, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -74,7 +75,7 @@ class Wrapped(nn.Module):
 
 
 def mixtral():
-    options = {"num_local_experts": 4, "output_router_logits": True}
+    options = {"num_local_experts": 4, "output_router_logits": True} | RECORDABLE_EXPERTS
     return causal("mixtral", **DECODER, **options)
 
 
@@ -116,6 +117,7 @@ MODELS = {
     "lstm": (functools.partial(Wrapped, "lstm"), text),
     "encoder": (functools.partial(Wrapped, "encoder"), text),
 }
+MARKS = {"whisper": pytest.mark.skipif(OLD_TRANSFORMERS, reason="it branches on a layerdrop of 0")}
 OTHERS = [
     *("mistral", "gemma2", "gemma3_text", "phi", "phi3", "opt", "gpt_neox", "falcon", "bloom"),
     *("olmo2", "qwen2_moe", "qwen3_moe", "starcoder2", "gptj", "mamba", "cohere", "granite"),
@@ -164,7 +166,7 @@ def paddings(make):
     return [functools.partial(make, padding=side) for side in ("none", "left", "right")]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=MARKS.get(x, ())) for x in MODELS])
 @on(2)
 def test_an_unmodified_model(mesh, name):
     make, batch = MODELS[name]

@@ -14,6 +14,7 @@ import fshard
 
 from support.oracle import F64, close, eager, lazy, randn, refused
 from support.pool import on, on_both
+from support.versions import RECORDABLE_EXPERTS
 
 WAYS = [(eager, fshard.fsdp), (fshard.jit, fshard.fsdp), (eager, lazy)]
 
@@ -248,9 +249,8 @@ def test_lora_on_experts(mesh, remat):
 
     sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    base = hf.Qwen3MoeForCausalLM(
-        hf.Qwen3MoeConfig(**sizes, **heads, num_experts=4, num_experts_per_tok=2)
-    )
+    routing = {"num_experts": 4, "num_experts_per_tok": 2} | RECORDABLE_EXPERTS
+    base = hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(**sizes, **heads, **routing))
     experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     config = peft.LoraConfig(
         r=2, target_modules=[], target_parameters=experts, init_lora_weights=False
