@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import io
 import math
 import multiprocessing
 import os
@@ -22,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from fshard.core.mesh import Mesh, checked_axes
-from fshard.distributed import background
+from fshard.distributed import background, shipping
 from fshard.distributed.connect import fitted_axes, join, make_mesh
 from fshard.distributed.consistency import all_gather_json, announce_end
 from fshard.distributed.forks import keep_from_children
@@ -51,8 +52,8 @@ def launch(
     If a rank fails, the others are ended, and the error shows that rank's traceback.
 
     Args:
-        fn: A function at the top level of a module, since it is pickled, as are `args` and the
-            results.
+        fn: It is pickled, as are `args` and the results. One that a new process cannot import, such
+            as a notebook's, is sent with copies of the variables that it uses.
         args: Its further arguments.
         ranks: How many processes to start: by default as many as `axes` need, or one. Ignored in a
             job.
@@ -77,11 +78,11 @@ def launch(
         raise FshardError(f"ranks is {ranks!r}. Pass a whole number of processes, 1 or more.")
     fitted_axes(axes, ranks)
     try:
-        work = pickle.dumps((fn, args, axes, device, timeout))
+        work = shipping.pack_work((fn, args, axes, device, timeout))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise FshardError(
-            f"launch cannot send its function and arguments to new processes: {error}. Define the "
-            "function at the top level of a module, and pass it values that can be pickled."
+            f"launch cannot send its function and arguments to new processes: {error}. Make that "
+            "value within the function, or define the function at the top level of a module."
         ) from error
     with tempfile.TemporaryDirectory(prefix="fshard-") as folder:
         with open(os.path.join(folder, "work"), "wb") as file:
@@ -192,13 +193,15 @@ def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection, method: str
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends us.
     threading.Thread(target=_end_with_parent, name="fshard parent", daemon=True).start()
     _prepare_environment(rank, ranks)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A notebook's is a pipe, and would show nothing.
+        sys.stdout.reconfigure(line_buffering=True)
     try:
         with open(os.path.join(folder, "work"), "rb") as file:
-            fn, args, axes, device, timeout = pickle.load(file)
+            fn, args, axes, device, timeout = shipping.unpack_work(file.read())
         # A file store opens no port, so jobs cannot collide.
         store = dist.FileStore(os.path.join(folder, "store"), ranks)  # type: ignore[attr-defined]
         mesh = join(Task(rank, ranks, "launch"), store, axes, device, timeout)
-        outcome = pickle.dumps(_run(fn, mesh, args))
+        outcome = shipping.pack_result(_run(fn, mesh, args))
     except Exception as error:
         brief = str(error) if isinstance(error, FshardError) else None
         failure = _Failure(traceback.format_exc(), brief, isinstance(error, PeerError))

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -134,8 +135,9 @@ def test_what_cannot_be_launched_is_refused_before_any_process_starts():
         fshard.launch(report, ranks=3, axes={"replicate": 2, "shard": 2})
     with refused("ranks is 0"):
         fshard.launch(report, ranks=0)
-    with refused("top level"):
-        fshard.launch(lambda mesh: None, ranks=2)
+    lock = threading.Lock()
+    with refused("cannot pickle", "lock", "within the function"):
+        fshard.launch(lambda mesh: lock, ranks=2)
 
 
 def test_with_no_job_a_mesh_is_a_world_of_one():

@@ -41,6 +41,14 @@ class Plan(Summary):
             return svg.svg(self, timeline.in_steps(self))
         return svg.svg(self, timeline.estimate(self, flops, bandwidth, latency))
 
+    def _repr_svg_(self) -> str:
+        """What Jupyter shows."""
+        return self.to_svg()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What IPython shows where there are no pictures."""
+        printer.text(str(self))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.collectives, self.transfers, self.peak_bytes, self._steps, None)
 
