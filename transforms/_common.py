@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fshard.lazy.call import differentiating
 from fshard.sharding import adjoints, is_array, is_inexact, is_transformed, local_tensor, pytree
+from fshard.sharding.blocks import LocalAxes, blocks
 from fshard.utils import FshardError, torch_compat
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,6 +66,13 @@ def map_arguments(
         given[i] = x
     named = dict(zip(keywords, given[len(args) :], strict=True))
     return tuple(given[: len(args)]), {name: named[name] for name in kwargs}
+
+
+def argument_blocks(
+    args: Sequence[Any], kwargs: Mapping[str, Any], local: LocalAxes
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments, with each `Sharded` leaf as this rank's block along the `local` axes."""
+    return [blocks(x, local) for x in args], {name: blocks(x, local) for name, x in kwargs.items()}
 
 
 @contextlib.contextmanager

@@ -15,17 +15,18 @@ from fshard.lazy.call import LazyCall
 from fshard.lazy.weight import LazyWeight
 from fshard.plan.schedule import Schedule
 from fshard.sharding import Sharded, is_transformed, local_tensor, pytree, with_local
+from fshard.sharding.blocks import LocalAxes
 from fshard.sharding.gather import Gathered, gather_mode, is_sharded
-from fshard.transforms._common import is_differentiable, is_nested, map_arguments
+from fshard.transforms._common import argument_blocks, is_differentiable, is_nested, map_arguments
 
 
 class Lazy:
     """`f` as a function of shards. Where lazy weights cannot serve, it calls `plain` instead."""
 
     def __init__(
-        self, f: Callable[..., Any], plain: Callable[..., Any], schedule: Schedule
+        self, f: Callable[..., Any], plain: Callable[..., Any], schedule: Schedule, local: LocalAxes
     ) -> None:
-        self._f, self._plain, self._schedule = f, plain, schedule
+        self._f, self._plain, self._schedule, self._local = f, plain, schedule, local
         inner = inspect.unwrap(f)
         self._identity = getattr(inner, "__code__", type(inner))
 
@@ -58,6 +59,7 @@ class Lazy:
             tokens.extend(links or [x for x in weights if x.requires_grad])
             return weights
 
+        args, kwargs = argument_blocks(args, kwargs, self._local)
         args, kwargs = map_arguments(args, kwargs, is_sharded, gather)
         call, token = calls[0], min(tokens, key=Tensor.numel, default=None)
 

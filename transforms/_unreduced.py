@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fshard.core import Layout
+from fshard.core import Layout, Mesh
 from fshard.sharding import Sharded, is_transformed
 from fshard.sharding.autograd import dense
 from fshard.sharding.gather import Gathered, Gathering, GatherMode, gather_at_once
@@ -18,17 +18,21 @@ class MicrobatchMode(GatherMode):
     """The gathers of one microbatch.
 
     Unless it is `alive`, their gradients are masked before a reduction can spread a NaN to other
-    ranks. A local shard that has a sink sends its full gradient there, and is not reduced.
+    ranks. A local shard that has a sink sends its full gradient there, and is not reduced. It has
+    one for each mesh over which it may be gathered, since `local=` makes the gradient a block.
     """
 
     def __init__(self, alive: Tensor | None) -> None:
         self._alive, self._sinks = alive, WeakIdKeyDictionary()
+        self.diverted: set[int] = set()
+        """The numbers of the sinks that a gather has taken."""
 
-    def divert(self, sinks: Iterable[tuple[Tensor, Tensor]]) -> None:
-        self._sinks.update(dict(sinks))
+    def divert(self, sinks: Iterable[tuple[Tensor, Mesh, Tensor]]) -> None:
+        for number, (shard, mesh, sink) in enumerate(sinks):
+            self._sinks.setdefault(shard, {})[mesh] = number, sink
 
     def gather(self, leaves: Sequence[Sharded], how: Gathering = gather_at_once) -> Gathered:
-        sinks = [None if is_transformed() else self._sinks.get(x.local_tensor) for x in leaves]
+        sinks = list(map(self._sink, leaves))
         pairs = zip(leaves, sinks, strict=True)
         fulls, tokens = how(
             [x if sink is None else Sharded(x.local_tensor.detach(), x.layout) for x, sink in pairs]
@@ -36,8 +40,15 @@ class MicrobatchMode(GatherMode):
         return list(map(self._intercepted, fulls, sinks)), tokens
 
     def converted(self, x: Sharded, local: Tensor, layout: Layout) -> Sharded:
-        self._sinks[local] = self._sinks.get(x.local_tensor)
+        self._sinks[local] = self._sinks.get(x.local_tensor, {})
         return Sharded(local, layout)
+
+    def _sink(self, x: Sharded) -> Any:
+        found = None if is_transformed() else self._sinks.get(x.local_tensor, {}).get(x.layout.mesh)
+        if found is None:
+            return None
+        self.diverted.add(found[0])
+        return found[1]
 
     def _intercepted(self, x: Tensor, sink: Tensor | None) -> Any:
         x = x if sink is None else _Divert.apply(x, sink)

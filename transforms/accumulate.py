@@ -6,11 +6,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fshard.core import Mesh, recorder
+from fshard.core import Layout, Mesh, recorder
 from fshard.distributed import host_memory
 from fshard.distributed.failure import spreading
 from fshard.sharding import Sharded, Tree, local_tensor, pmean, with_local
 from fshard.sharding.autograd import apply, cotangent_filter, dense, is_traced
+from fshard.sharding.blocks import shared_blocks
 from fshard.sharding.gather import gather_mode, offload_shards
 from fshard.sharding.primitives import Scatter
 from fshard.transforms._common import is_differentiating, named_after, set_context_var
@@ -69,13 +70,14 @@ def accumulate(
             alive = None if weight is None else factor > 0
 
             def loss(*xs: Tensor) -> Any:
-                mode.divert(zip((xs[i] for i in sums.deferred), xs[len(leaves) :], strict=True))
+                sinks = zip(sums.deferred, xs[len(leaves) :], strict=True)
+                mode.divert((xs[i], layout.mesh, sink) for (i, layout), sink in sinks)
                 return f(structure.unflatten(map(with_local, leaves, xs)), piece, *args, **kwargs)
 
             mode = MicrobatchMode(alive)
             with set_context_var(gather_mode, mode), set_context_var(cotangent_filter, mode.masked):
                 value, aux, grads = gradients(loss, sums.inputs(), has_aux, factor)
-            sums.add(grads, alive)
+            sums.add(grads, alive, mode.diverted)
             value = value.to(torch.promote_types(value.dtype, torch.float32))
             return mask_nonfinite(value, alive) * factor.to(value.dtype), aux
 
@@ -95,7 +97,8 @@ class _Sums:
     """The running sums of one call's gradients, in the stored dtype.
 
     To reduce once, each sharded leaf is given a sink: an input of the global shape that takes the
-    gradient of its gathered tensor. What does not come through a gather is reduced as it comes.
+    gradient of its gathered tensor. So is each block that `local=` could make of it. What does not
+    come through a gather is reduced as it comes.
     """
 
     def __init__(self, leaves: Sequence[Any], *, once: bool, count: int) -> None:
@@ -103,7 +106,13 @@ class _Sums:
         self.in_place = not is_differentiating() and not is_traced(list(map(local_tensor, leaves)))
         # A sink would hide the parameters from an outer derivative.
         defers = once and self.in_place
-        self.deferred = [i for i, x in enumerate(leaves) if defers and isinstance(x, Sharded)]
+        self.deferred = [
+            (i, layout)
+            for i, x in enumerate(leaves)
+            if defers and isinstance(x, Sharded)
+            for layout in shared_blocks(x.layout)
+        ]
+        self._diverted: set[int] = set()
         self._used: set[int] = set()
         self._totals: dict[int, Tensor] = {}
         if recorder.get() is not None and self.in_place:
@@ -113,10 +122,11 @@ class _Sums:
     def inputs(self) -> list[Tensor]:
         return [
             *map(local_tensor, self._leaves),
-            *(self._full(i, ()).expand(self._leaves[i].shape) for i in self.deferred),
+            *(self._full(i, ()).expand(self._shape(i, at)) for i, at in self.deferred),
         ]
 
-    def add(self, grads: Sequence[Tensor | None], alive: Tensor | None) -> None:
+    def add(self, grads: Sequence[Tensor | None], alive: Tensor | None, diverted: set[int]) -> None:
+        self._diverted |= diverted
         for i, grad in enumerate(grads):
             if grad is None:
                 continue
@@ -135,14 +145,15 @@ class _Sums:
     def means(self) -> list[Any]:
         totals = {i: self._totals[i] for i in self._used}
         # Eagerly, ranks may have used different leaves. A recording is the same on all.
-        sinks = {
-            i: self._totals[j] if j in self._used else self._zeros(j)
-            for j, i in enumerate(self.deferred, len(self._leaves))
-            if j in self._used or recorder.get() is None
-        }
-        layouts = [self._leaves[i].layout for i in sinks]
-        parts = offload_shards(layouts, apply(Scatter, layouts, list(sinks.values())))
-        for i, part in zip(sinks, parts, strict=True):
+        first = len(self._leaves)
+        sinks = [
+            (i, layout, self._totals[j] if j in self._used else self._zeros(j))
+            for j, (i, layout) in enumerate(self.deferred, first)
+            if j in self._used or (recorder.get() is None and j - first in self._diverted)
+        ]
+        means = apply(Scatter, [at for _, at, _ in sinks], [total for *_, total in sinks])
+        parts = offload_shards([self._leaves[i].layout for i, *_ in sinks], means)
+        for (i, *_), part in zip(sinks, parts, strict=True):
             totals[i] = totals[i].add_(part.local_tensor) if i in totals else part.local_tensor
         return [
             with_local(x, self._divided(totals[i])) if i in totals else zeros_like(x)
@@ -158,8 +169,11 @@ class _Sums:
     def _zeros(self, i: int) -> Tensor:
         if i < len(self._leaves):
             return local_tensor(zeros_like(self._leaves[i]))
-        i = self.deferred[i - len(self._leaves)]
-        return self._full(i, self._leaves[i].shape)
+        i, layout = self.deferred[i - len(self._leaves)]
+        return self._full(i, self._shape(i, layout))
+
+    def _shape(self, i: int, layout: Layout) -> tuple[int, ...]:
+        return layout.global_shape(self._leaves[i].local_tensor.shape)
 
     def _full(self, i: int, shape: Sequence[int]) -> Tensor:
         x = self._leaves[i]

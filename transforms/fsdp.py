@@ -10,15 +10,18 @@ from fshard.distributed.failure import spreading
 from fshard.plan.schedule import Schedule
 from fshard.sharding import Sharded, local_tensor, pytree, with_local
 from fshard.sharding.autograd import link
+from fshard.sharding.blocks import LocalAxes, checked_local
 from fshard.sharding.gather import gather_mode, is_sharded
-from fshard.transforms._common import is_differentiable, map_arguments, named_after
+from fshard.transforms._common import argument_blocks, is_differentiable, map_arguments, named_after
 from fshard.transforms._lazy import Lazy
 from fshard.utils import FshardError, leaf, torch_compat
 
 R = TypeVar("R")
 
 
-def fsdp(f: Callable[..., R], *, lazy: bool | Schedule = False) -> Callable[..., R]:
+def fsdp(
+    f: Callable[..., R], *, local: LocalAxes = (), lazy: bool | Schedule = False
+) -> Callable[..., R]:
     """Turns a function of full tensors into one of sharded tensors.
 
     Eagerly, that is one all-gather before `f` and one reduce-scatter after its backward. Under
@@ -26,6 +29,9 @@ def fsdp(f: Callable[..., R], *, lazy: bool | Schedule = False) -> Callable[...,
 
     Args:
         f: The function. It must not write to its weights.
+        local: The axes to leave ungathered, so that `f` gets this rank's block along them, as in
+            JAX's `shard_map`. It is a name, several, or `local(path, leaf)`, which returns them for
+            a `Sharded` leaf and its path within its argument.
         lazy: Whether to gather each weight at its use without `jit` too. Memory is then bounded
             though `f` branches on data, and ranks may take different paths through it. A
             `Schedule` also sets the buckets and the prefetch.
@@ -39,6 +45,7 @@ def fsdp(f: Callable[..., R], *, lazy: bool | Schedule = False) -> Callable[...,
     """
     if not isinstance(lazy, bool | Schedule):
         raise FshardError(f"lazy is {lazy!r}. Pass True, False or an fshard.Schedule.")
+    local = checked_local(local)
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> Any:
@@ -55,7 +62,7 @@ def fsdp(f: Callable[..., R], *, lazy: bool | Schedule = False) -> Callable[...,
             gathered.extend(zip(leaves, fulls, map(torch_compat.version, fulls), strict=True))
             return fulls
 
-        args, kwargs = map_arguments(args, kwargs, is_sharded, gather)
+        args, kwargs = map_arguments(*argument_blocks(args, kwargs, local), is_sharded, gather)
         # The others are bound for a reduction. A checkpoint ends its recomputation by raising.
         awaited = tokens and not torch_compat.in_backward()
         with spreading(gathered[0][0].layout.mesh if awaited else None):
@@ -68,7 +75,7 @@ def fsdp(f: Callable[..., R], *, lazy: bool | Schedule = False) -> Callable[...,
 
     if lazy is False:
         return transformed
-    return named_after(f)(Lazy(f, transformed, Schedule() if lazy is True else lazy))
+    return named_after(f)(Lazy(f, transformed, Schedule() if lazy is True else lazy, local))
 
 
 def _check_on_device(leaves: Sequence[Sharded]) -> None:

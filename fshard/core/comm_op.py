@@ -29,7 +29,7 @@ class CommOp:
     """A collective over `mesh`, or a transfer between the device and where shards are offloaded.
 
     It takes and gives one tensor per layout, all of `dtype` as sent. `mean` divides a reduction
-    by the size of the mesh, and `pairs` are a permutation's sources and destinations.
+    by its `divisors`, and `pairs` are a permutation's sources and destinations.
     """
 
     kind: Kind
@@ -53,6 +53,17 @@ class CommOp:
         """Ops with the same key can be merged."""
         return self.kind, self.mesh, self.dtype, self.mean, self.pairs
 
+    @property
+    def divisors(self) -> list[int]:
+        """What a mean divides each sum by.
+
+        A block's first reduction also counts the ranks that hold other blocks, and add nothing.
+        """
+        scatters, ranks = self.kind == "reduce_scatter", self.mesh.size
+        return [
+            ranks * at.blocks if scatters or not at.placements else ranks for at in self.layouts
+        ]
+
     def global_shapes(self, operands: Sequence[Any]) -> list[tuple[int, ...]]:
         """The shape of each full tensor, given what goes in."""
         if self.kind == "reduce_scatter" or (self.is_plain and self.kind != "all_gather"):
@@ -60,8 +71,9 @@ class CommOp:
         return [at.global_shape(x.shape) for at, x in zip(self.layouts, operands, strict=True)]
 
     def sizes(self, operands: Sequence[Any]) -> list[int]:
-        """The bytes of each full tensor, which are the same on every rank."""
-        return [math.prod(shape) * self.dtype.itemsize for shape in self.global_shapes(operands)]
+        """The bytes of each full tensor, or of its largest block, so the same on every rank."""
+        shapes = map(Layout.largest_shape, self.layouts, self.global_shapes(operands))
+        return [math.prod(shape) * self.dtype.itemsize for shape in shapes]
 
     def results(self, operands: Sequence[Any]) -> list[TensorMeta]:
         def result(layout: Layout, shape: tuple[int, ...]) -> TensorMeta:
@@ -78,9 +90,12 @@ class CommOp:
         """What ranks must agree on. Without `operands`, all but the shapes."""
         how = "".join([" (mean)" if self.mean else "", f" {self.pairs}" if self.pairs else ""])
         act = f"{self.kind}{how} over {' and '.join(a for a, _ in self.mesh.axes)}"
-        shapes = self.global_shapes(operands) if operands else ["any size"] * len(self.layouts)
+        shapes: Iterable[object] = ["any size"] * len(self.layouts)
+        if operands:
+            shapes = map(Layout.whole_shape, self.layouts, self.global_shapes(operands))
         for layout, shape in zip(self.layouts, shapes, strict=True):
             split = f", sharded as {dict(layout.placements)}" if layout.placements else ""
+            split += f", in {layout.blocks} blocks" if layout.whole else ""
             source = "shard call" if layout.tree_id > 0 else "argument leaf"
             tree = f", from {source} {abs(layout.tree_id)}" if layout.tree_id else ""
             form = f"{dtype_name(self.dtype)} {shape}{split}{tree}"

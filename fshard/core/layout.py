@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +17,8 @@ Placements = tuple[tuple[str, int], ...]
 
 Block = tuple[tuple[int, int, int], ...]
 """One rank's shard of a tensor, as the `(dim, start, length)` of each sharded dim."""
+
+AxisNames = str | Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Layout:
     it) tell equal-sized leaves apart when ranks compare collectives, and are no part of a tree's
     structure. In a recording, an argument's `tree_id` is minus its leaf's number, since plans are
     reused.
+
+    With a `whole`, this describes one block of that tensor, and `mesh` has the ranks that share it.
     """
 
     mesh: Mesh
@@ -45,6 +50,7 @@ class Layout:
     offload: OffloadTarget | None = None
     path: str = field(default="", compare=False)
     tree_id: int = field(default=0, compare=False)
+    whole: "Layout | None" = None
 
     @functools.cached_property
     def shards(self) -> Mesh:
@@ -74,6 +80,72 @@ class Layout:
     @property
     def device(self) -> torch.device:
         return self.mesh.device if self.offload is None else torch.device("cpu")
+
+    @property
+    def blocks(self) -> int:
+        """How many blocks the whole tensor has."""
+        return self.whole.shards.size // self.shards.size if self.whole else 1
+
+    def of_block(self, names: AxisNames) -> "Layout":
+        """The layout of what this rank would hold if all axes but `names` were gathered."""
+        local = self._splitting(names)
+        if not local:
+            return self
+        if pair := self.interleaved(local):
+            raise FshardError(
+                'Cannot leave "{1}" local and gather "{0}": both shard one dim of {2}, and "{0}" '
+                'comes first in the mesh, so the block would be strided. Put "{1}" before "{0}" in '
+                "the mesh, or shard different dims.".format(*pair, leaf(self.path))
+            )
+        others = tuple(pair for pair in self.placements if pair[0] not in local)
+        shape = self._along(local).local_tail
+        tail = shape[min(dim for _, dim in others) :] if others else ()
+        mesh = self.mesh[tuple(self.mesh.names - local)]
+        return Layout(mesh, others, tail, self.offload, self.path, self.tree_id, self)
+
+    def interleaved(self, local: frozenset[str]) -> tuple[str, str] | None:
+        """An axis to be gathered and a later one in `local` that shard the same dim, if any do."""
+        cuts = [(axis, dim) for axis, dim in self.placements if self.mesh[axis].size > 1]
+        pairs = ((a, b) for (a, i), (b, j) in itertools.combinations(cuts, 2) if i == j)
+        return next(((a, b) for a, b in pairs if a not in local and b in local), None)
+
+    def offsets(self, ndim: int, names: AxisNames | None = None) -> tuple[int, ...]:
+        """Where this rank's shard begins in each dim, or its block along `names`."""
+        at = self
+        if names is not None:
+            at = self._along(self.mesh.names - self.of_block(names).mesh.names)
+        starts = {dim: start for dim, start, _ in at.block(self.global_tail or ())}
+        return tuple(starts.get(dim, 0) for dim in range(-ndim, 0))
+
+    def whole_shape(self, full: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the tensor of which a block has the shape `full`."""
+        tail = self.whole.global_tail if self.whole else None
+        return (*full[: -len(tail)], *tail) if tail else tuple(full)
+
+    def largest_shape(self, full: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the first and largest block, where this rank's has the shape `full`."""
+        shape = list(full)
+        if self.whole is not None:
+            along = self.whole._along(self.whole.mesh.names - self.mesh.names)
+            for dim, _, length in along.block(self.whole_shape(full), 0):
+                shape[dim] = length
+        return tuple(shape)
+
+    def _splitting(self, names: AxisNames) -> frozenset[str]:
+        """Those of `names` along which ranks hold different shards."""
+        known = self.mesh.world.full_mesh
+        several = isinstance(names, Iterable) and not isinstance(names, str)
+        for name in (given := list(names) if several else [names]):
+            if not isinstance(name, str) or name not in known.names:
+                raise FshardError(
+                    f"local names {name!r} for {leaf(self.path)}, but {known} has no such axis. "
+                    "Name axes that it has, or () for none."
+                )
+        return frozenset(axis for axis, size in self.shards.axes if axis in given and size > 1)
+
+    def _along(self, names: frozenset[str]) -> "Layout":
+        placements = tuple(pair for pair in self.placements if pair[0] in names)
+        return Layout(self.mesh, placements, self.global_tail)
 
     def offloaded_to(self, offload: OffloadTarget | None) -> "Layout":
         return self if offload == self.offload else dataclasses.replace(self, offload=offload)

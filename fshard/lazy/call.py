@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -45,6 +46,7 @@ class LazyCall:
             i for i, x in enumerate(leaves) if self.differentiable and x.local_tensor.requires_grad
         ]
         self.shapes = tuple(x.shape for x in leaves)
+        self._counts = [math.prod(x.layout.largest_shape(x.shape)) for x in leaves]
         self._keys = tuple((i, dtype_name(x.dtype)) for i, x in enumerate(leaves))
         self._signature = (
             function,
@@ -209,7 +211,7 @@ class LazyCall:
         for (i, dtype), x, shape in zip(self._keys, self.leaves, self.shapes, strict=True):
             at, gradient = x.layout, "a" if i in tracked else "no"
             where = f"sharded as {dict(at.placements)} of {at.mesh}, from shard call {at.tree_id}"
-            form = f"{dtype} {tuple(shape)}, {where}, with {gradient} gradient"
+            form = f"{dtype} {at.whole_shape(shape)}, {where}, with {gradient} gradient"
             yield f"{leaf(at.path)} in a lazy call", form
 
     def _chosen_bucket_bytes(self) -> float:
@@ -219,7 +221,7 @@ class LazyCall:
         return default_bucket_bytes(zip(gathers, map(self._size, self._keys), strict=True))
 
     def _size(self, key: Key) -> int:
-        return int(self.shapes[key[0]].numel() * getattr(torch, key[1]).itemsize)
+        return int(self._counts[key[0]] * getattr(torch, key[1]).itemsize)
 
     def _order_of(self, uses: Iterable[Key]) -> Order:
         return bucketed(uses, self._size, self._bucket_bytes)

@@ -21,6 +21,7 @@ from fshard.distributed.connections import connections
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
 from fshard.lazy.order import Key
+from fshard.sharding.primitives import unshared_mean
 from fshard.utils import torch_compat
 
 T = TypeVar("T")
@@ -178,6 +179,7 @@ class Exchange:
         if stages:
             self._reducing.append(_Reduction(places, stages[1:], transport.start(stages[0], xs)))
             return
+        xs = [unshared_mean(self._layouts[i], x) for i, x in zip(places, xs, strict=True)]
         for i, x in zip(places, self._transferred("store", places, xs), strict=True):
             self._totals[i] = self._sum(i, x) if i in self._totals else x
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fshard.core import Layout, OffloadTarget
 from fshard.sharding import pytree
 from fshard.sharding.autograd import apply, apply_with_tokens, is_inexact, is_transformed
+from fshard.sharding.blocks import LocalAxes, blocks
 from fshard.sharding.primitives import CollectiveOp, FromLocal, Gather, Local, Scatter
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, dated_like, is_array, local_tensor
@@ -22,17 +23,17 @@ Gathering = Callable[[Sequence[Sharded]], Gathered]
 def gather_at_once(leaves: Sequence[Sharded]) -> Gathered:
     if is_transformed():
         for x in leaves:
-            x.layout.global_shape(x.local_tensor.shape)  # Raises if vmap took the split dim.
-            _check_batch_dims(x)
+            _check_batch_dims(x.local_tensor, x.layout.whole or x.layout)
     return apply_with_tokens(Gather, [x.layout for x in leaves], [x.local_tensor for x in leaves])
 
 
-def _check_batch_dims(x: Sharded) -> None:
+def _check_batch_dims(x: Tensor, layout: Layout) -> None:
     """Sharded dims count from the end, so taking out a later one would shift them."""
-    first = min((dim for _, dim in x.layout.placements), default=0)
-    if any(dim >= first for dim in torch_compat.batch_dims(x.local_tensor)):
+    layout.global_shape(x.shape)  # Raises if vmap took the split dim.
+    first = min((dim for _, dim in layout.placements), default=0)
+    if any(dim >= first for dim in torch_compat.batch_dims(x)):
         raise FshardError(
-            f"vmap maps over a dim of {leaf(x.layout.path)} that is sharded, or follows one that "
+            f"vmap maps over a dim of {leaf(layout.path)} that is sharded, or follows one that "
             "is. Map over an earlier dim, or put vmap inside fshard.fsdp."
         )
 
@@ -55,28 +56,33 @@ def is_sharded(x: object) -> bool:
     return isinstance(x, Sharded)
 
 
-def gather(tree: Tree) -> Tree:
+def gather(tree: Tree, *, local: LocalAxes = ()) -> Tree:
     """All-gathers sharded values, differentiably. Its gradient is `scatter`.
 
     Args:
         tree: Any tree. Its shards may be offloaded.
+        local: The axes to leave ungathered, as for `fsdp`.
 
     Returns:
-        `tree`, with each `Sharded` leaf as a full tensor on the device.
+        `tree`, with each `Sharded` leaf as a full tensor on the device, or this rank's block of it.
 
     Example:
         >>> fshard.gather(params)["w"].shape
         torch.Size([4, 4])
     """
-    return pytree.replace(tree, is_sharded, lambda xs: gather_mode.get().gather(fetch(xs))[0])
+    fetched = blocks(pytree.replace(tree, is_sharded, fetch), local)
+    return pytree.replace(fetched, is_sharded, lambda xs: gather_mode.get().gather(xs)[0])
 
 
-def scatter(tree: Tree, like: Tree) -> Tree:
+def scatter(tree: Tree, like: Tree, *, local: LocalAxes = ()) -> Tree:
     """Reduce-scatters full tensors, differentiably.
 
     Args:
         tree: This rank's full tensors.
         like: A tree of the same structure. Where its leaf is not `Sharded`, that of `tree` is kept.
+        local: The axes along which `tree` holds only this rank's blocks, as for `fsdp`. A rank
+            counts as zero outside its block, so that this stays the gradient of `gather`. It is
+            then no inverse: `scatter` after `gather` divides a leaf by its number of blocks.
 
     Returns:
         The mean over ranks of each tensor, sharded and offloaded as its leaf in `like`.
@@ -89,8 +95,9 @@ def scatter(tree: Tree, like: Tree) -> Tree:
     leaves = pytree.flatten_like(tree, structure, "scatter's tree", "`like`")
     places = [i for i, model in enumerate(models) if is_sharded(model)]
     layouts = [models[i].layout for i in places]
-    fulls = [_full(leaves[i], models[i]) for i in places]
-    parts = apply(Scatter, layouts, fulls)
+    targets = [x for x in pytree.leaves(blocks(like, local)) if is_sharded(x)]
+    fulls = [_full(leaves[i], x) for i, x in zip(places, targets, strict=True)]
+    parts = apply(Scatter, [x.layout for x in targets], fulls)
     for i, x in zip(places, offload_shards(layouts, parts), strict=True):
         leaves[i] = x
     return structure.unflatten(leaves)
@@ -100,8 +107,9 @@ def _full(x: object, like: Sharded) -> Tensor:
     name = leaf(like.layout.path)
     if not isinstance(x, Tensor) or x.shape[max(x.ndim - like.ndim, 0) :] != like.shape:
         found = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
+        wanted = "this rank's block," if like.layout.whole else "a full tensor"
         raise FshardError(
-            f"scatter got {found} for {name}. Pass a full tensor of shape {tuple(like.shape)}."
+            f"scatter got {found} for {name}. Pass {wanted} of shape {tuple(like.shape)}."
         )
     if not is_inexact(x):
         raise FshardError(

@@ -43,7 +43,14 @@ def _gather(layouts: Layouts, xs: Tensors) -> list[Tensor]:
 
 
 def _scatter(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-    return _fresh(xs, _mean_over_replicas(layouts, _over_shards("reduce_scatter", layouts, xs)))
+    ys = _mean_over_replicas(layouts, _over_shards("reduce_scatter", layouts, xs))
+    return _fresh(xs, list(map(unshared_mean, layouts, ys)))
+
+
+def unshared_mean(layout: Layout, x: Tensor) -> Tensor:
+    """A block that one rank holds alone meets no reduction, and so is divided here."""
+    alone = layout.whole is not None and not layout.placements and layout.replicas.size == 1
+    return x / layout.blocks if alone else x
 
 
 def _fresh(xs: Tensors, ys: Tensors) -> list[Tensor]:

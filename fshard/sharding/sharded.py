@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fshard.core import Layout
+from fshard.core.layout import AxisNames
 from fshard.sharding.autograd import apply
 from fshard.sharding.donation import check_not_donated
 from fshard.sharding.primitives import Local
@@ -17,7 +18,8 @@ from fshard.utils import FshardError, dtype_name, leaf, torch_compat
 class Sharded:
     """A tensor spread over a mesh, of which this rank holds one shard. Made by `shard`.
 
-    `shape`, `ndim` and `dtype` describe the full tensor. `local` is this rank's shard.
+    `shape`, `ndim`, `dtype` and `numel()` describe the full tensor. `local` is this rank's shard,
+    and `offsets()` says where in the full tensor it begins.
 
     As a pytree node its one child is the local shard, whose cotangent is by definition a shard of
     the gradient of the mean over ranks. `local` converts to the convention of plain tensors.
@@ -55,6 +57,17 @@ class Sharded:
     @property
     def dtype(self) -> torch.dtype:
         return self._local_tensor.dtype
+
+    def numel(self) -> int:
+        """The number of elements in the full tensor."""
+        return self.shape.numel()
+
+    def offsets(self, *, local: AxisNames | None = None) -> tuple[int, ...]:
+        """Where this rank's shard begins in each dim of the full tensor.
+
+        With `local`, where the block begins that `fsdp(f, local=local)` gives to `f`.
+        """
+        return self.layout.offsets(self.ndim, local)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("A Sharded is immutable. Make a new one with fshard.from_local.")

@@ -17,7 +17,7 @@ from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
 from fshard.distributed.transport.base import Work, waiting
 from fshard.distributed.transport.packing import filled, matching_views, slot_shape
-from fshard.utils import as_bytes
+from fshard.utils import as_bytes, torch_compat
 
 # torch 2.13 renamed both.
 _ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -132,15 +132,22 @@ def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     total, parts = rows.new_empty(rows.shape[1]), [blank.shape for blank in comm.results(xs)]
 
     def finish() -> list[Tensor]:
-        if comm.mean:
-            total.div_(comm.mesh.size)
+        _divide(comm, total, sums := _slots(total, slots))
         # A view would keep the whole bucket alive.
         return [
             x.to(comm.dtype, copy=x.numel() < len(total), memory_format=torch.contiguous_format)
-            for x in map(filled, _slots(total, slots), parts)
+            for x in map(filled, sums, parts)
         ]
 
     return _launch(_REDUCE_SCATTER, comm, _as_reals(total), _as_reals(rows)).then(finish)
+
+
+def _divide(comm: CommOp, flat: Tensor, pieces: Sequence[Tensor]) -> None:
+    """Turns sums into means, if `comm` asks. `pieces` are views of `flat`, one for each tensor."""
+    if comm.mean and len(set(divisors := comm.divisors)) == 1:
+        flat.div_(divisors[0])
+    elif comm.mean:
+        torch_compat.foreach_div_(list(pieces), divisors)
 
 
 def _as_reals(x: Tensor) -> Tensor:
@@ -164,7 +171,7 @@ def _all_reduce(comm: CommOp, xs: Sequence[Tensor]) -> Work:
         works = [(None, dist.all_reduce(flat, group=process_group(mesh), async_op=True))]
 
     def total() -> list[Tensor]:
-        pieces = (flat.div_(mesh.size) if comm.mean else flat).split([x.numel() for x in xs])
+        _divide(comm, flat, pieces := flat.split([x.numel() for x in xs]))
         return [p.view(x.shape).to(comm.dtype, copy=True) for p, x in zip(pieces, xs, strict=True)]
 
     return waiting(mesh, works).then(total)

@@ -78,7 +78,10 @@ def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Wo
     mesh, parts = comm.mesh, _parts(comm, xs)
     own = parts.pop(mesh.rank)
     if not parts:
-        return Work.ready([x.clone(memory_format=torch.contiguous_format) for x in own])
+        copies = [x.clone(memory_format=torch.contiguous_format) for x in own]
+        if comm.mean and max(comm.divisors) > 1:
+            torch_compat.foreach_div_(copies, comm.divisors)
+        return Work.ready(copies)
     results = [x.new_empty(x.shape) for x in own]
 
     def total(arrivals: ByPeer) -> list[Tensor]:
@@ -96,7 +99,7 @@ def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Wo
             for terms in others:
                 torch_compat.foreach_add_(sums, terms)
         if comm.mean:
-            torch_compat.foreach_div_(sums, mesh.size)
+            torch_compat.foreach_div_(sums, comm.divisors)
         if narrow:
             torch_compat.foreach_copy_(results, sums)
         return results
