@@ -25,7 +25,8 @@ def fold_casts(program: Program) -> Program:
             comm = dataclasses.replace(comm, dtype=full.dtype or comm.dtype)
             same.update((cast.outs[0], full) for cast in casts)
         if (fetch := _sole_step(source, program, flow)) and is_comm(fetch, "fetch"):
-            source, comm = fetch.reads[0], dataclasses.replace(comm, layouts=fetch.comm.layouts)
+            layout = comm.layouts[0].offloaded_to(fetch.comm.layouts[0].offload)
+            source, comm = fetch.reads[0], dataclasses.replace(comm, layouts=(layout,))
         ops[i] = op._replace(target=comm, reads=(source,), outs=(full,))
     return program.running(op.reading(same) for op in ops)
 

@@ -1,7 +1,7 @@
 """Moves each gather to the weight's first use, and gathers again where it is not kept."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from fshard.plan.schedule import Schedule
 
 def place_gathers(program: Program, schedule: Schedule) -> Program:
     recipes, sources, uses = find_weights(program, Flow(program))
-    kept = _kept(program.ops, uses, schedule)
+    sizes = {use.weight: recipes[use.weight].comm_bytes for use in uses}  # Equal on all ranks.
+    kept = _kept(program.ops, uses, sizes, schedule)
     dropped: dict[int, list[Value]] = {}
     for number, use in enumerate(uses):
         dropped.setdefault(use.at, []).extend([] if number in kept else [use.weight])
@@ -45,7 +46,9 @@ def place_gathers(program: Program, schedule: Schedule) -> Program:
     return program.running(ops)
 
 
-def _kept(ops: Sequence[Op], uses: Sequence[Use], schedule: Schedule) -> set[int]:
+def _kept(
+    ops: Sequence[Op], uses: Sequence[Use], sizes: Mapping[Value, int], schedule: Schedule
+) -> set[int]:
     """The uses that find their weight still there from its previous use.
 
     - Within a backward pass a weight stays, so one gather serves recomputation and backward.
@@ -65,11 +68,11 @@ def _kept(ops: Sequence[Op], uses: Sequence[Use], schedule: Schedule) -> set[int
         else:
             waits.append((same_pass, number - last, last, number))
 
-    slack = max([schedule.bucket_bytes, *(weight.nbytes for weight in previous)])
+    slack = max([schedule.bucket_bytes, *sizes.values()])
     for within, budget in ((False, schedule.keep_bytes), (True, schedule.keep_bytes + slack)):
         held = np.zeros(len(uses))
         for _, _, last, number in sorted(wait for wait in waits if wait[0] == within):
-            size = uses[number].weight.nbytes
+            size = sizes[uses[number].weight]
             fits = held[last:number].max() + size <= budget
             if fits:
                 kept.add(number)
