@@ -9,7 +9,7 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -87,6 +87,8 @@ class Op(NamedTuple):
     line: str = ""
     ranges: tuple[str, ...] = ()
     """The `record_function` ranges that it was recorded in, outermost first."""
+    saved: bool = False
+    """Whether that `remat` keeps its results."""
 
     @property
     def backward(self) -> bool:
@@ -101,6 +103,11 @@ class Op(NamedTuple):
         """The target, if it is one of torch's own operators."""
         is_aten = isinstance(self.target, OpOverload) and self.target.namespace == "aten"
         return self.target if is_aten else None  # type: ignore[return-value]
+
+    @property
+    def bodies(self) -> Sequence["Program"]:
+        """The programs that it runs, in order: a subgraph, or the body of a loop for each turn."""
+        return [self.target] if type(self.target) is Program else getattr(self.target, "bodies", ())
 
     @property
     def is_random(self) -> bool:
@@ -174,12 +181,22 @@ class Program:
         return dataclasses.replace(self, ops=tuple(ops))
 
     def unrolled(self) -> Iterator[Op]:
-        """Every operation in the order that it runs, with subgraphs expanded."""
+        """Every operation in the order that it runs, with subgraphs and loops expanded."""
         for op in self.ops:
-            yield from op.target.unrolled() if isinstance(op.target, Program) else (op,)
+            for body in op.bodies:
+                yield from body.unrolled()
+            if not op.bodies:
+                yield op
 
 
-Target = OpOverload | CommOp | Start | Wait | Program | Control | Callable[..., Any]
+class Loop(Protocol):
+    """A target that runs programs of its own."""
+
+    @property
+    def bodies(self) -> Sequence[Program]: ...
+
+
+Target = OpOverload | CommOp | Start | Wait | Program | Loop | Control | Callable[..., Any]
 
 
 def is_comm(op: Op, *kinds: str) -> bool:

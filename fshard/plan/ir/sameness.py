@@ -38,7 +38,8 @@ def _forms(program: Program, opaque: Opaque) -> Iterator[object]:
     for op in program.ops:
         names.update({v: (len(names) + i, _outline(v)) for i, v in enumerate(op.outs)})
         target = Program if isinstance(op.target, Program) else op.target
-        traits = op.writes, op.base, op.backward, scopes.setdefault(op.remat_scope, len(scopes))
+        scope = scopes.setdefault(op.remat_scope, len(scopes))
+        traits = op.writes, op.base, op.backward, scope, op.saved
         yield form((target, op.call), opaque), [names[v] for v in (*op.reads, *op.outs)], traits
 
 

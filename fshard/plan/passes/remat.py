@@ -53,7 +53,7 @@ def _owners(ops: Sequence[Op], flow: Flow) -> dict[Value, int]:
     roots = {
         value: op.remat_scope
         for op in ops
-        if op.remat_scope and not op.backward and op.call is not None and op.base is None
+        if op.remat_scope and not (op.backward or op.saved or op.call is None) and op.base is None
         for value in op.outs
         if value.dtype is not None
     }
