@@ -50,8 +50,11 @@ def export(path: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
 
 def write_groups(
     path: Path, groups: Sequence[Mapping[str, Any]], convert: Convert, mesh: Mesh
-) -> None:
-    """Gathers each group of leaves in turn, and writes the tensors that `convert` makes of it."""
+) -> list[str]:
+    """Gathers each group of leaves in turn, and writes the tensors that `convert` makes of it.
+
+    Returns their keys.
+    """
     with job_wide([mesh]), contextlib.ExitStack() as held, torch.no_grad():
         with all_or_none(mesh, "opening a file"):
             made = [convert({name: meta(x) for name, x in group.items()}) for group in groups]
@@ -73,6 +76,7 @@ def write_groups(
         with all_or_none(mesh, "publishing a file"), held:
             if mesh.rank == 0:
                 temporary.commit()
+    return order
 
 
 def meta(like: Any) -> Tensor:

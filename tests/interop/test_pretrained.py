@@ -212,6 +212,114 @@ def test_adapters_start_as_pefts_own_and_export_to_peft(saved, tmp_path, name, o
     assert not (tmp_path / "model.safetensors").exists()
 
 
+def save_adapters(base, folder, **options):
+    """A peft model on `base` in which every trained weight has moved."""
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, **options))
+    for x in model.parameters():
+        x.data += torch.rand(x.shape) * x.requires_grad
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.mark.parametrize("by", ["its own name", "lora="])
+def test_training_continues_from_pefts_adapters(saved, tmp_path, by):
+    base, first = model_class("llama").from_pretrained(saved("llama")), tmp_path / "first"
+    reference = save_adapters(base, first, target_modules="all-linear", modules_to_save=["norm"])
+    name, options = (first, {}) if by == "its own name" else (saved("llama"), {"lora": first})
+    results = run(2, loaded, name, **options)
+    assert set(results[0][1]) == {n for n, x in reference.named_parameters() if x.requires_grad}
+    assert_same_model(results, reference)
+
+    logits, _ = run(2, halve_and_export, name, tmp_path / "second", IDS, **options)
+    again = peft.AutoPeftModel.from_pretrained(tmp_path / "second")
+    torch.testing.assert_close(again(**IDS).logits, logits)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_embeddings_that_peft_saved_with_its_adapters_are_kept(saved, tmp_path):
+    base, first = model_class("llama").from_pretrained(saved("llama")), tmp_path / "first"
+    base.resize_token_embeddings(26, mean_resizing=False)
+    reference = save_adapters(base, first)
+    assert_refused(first, "as (26, 8) instead of (23, 8)", "config")
+    assert_same_model(run(2, loaded, first, config=base.config), reference)
+    run(2, halve_and_export, first, tmp_path, IDS, config=base.config)
+    before, after = (load_file(x / "adapter_model.safetensors") for x in (first, tmp_path))
+    key = "base_model.model.lm_head.weight"
+    assert before.keys() == after.keys() and torch.equal(before[key], after[key])
+
+
+def test_adapters_that_do_not_fit_are_refused(saved, copied, tmp_path):
+    base, folder = copied("llama"), tmp_path / "adapters"
+    save_adapters(model_class("llama").from_pretrained(base), folder)
+    assert_refused(folder, "Leave out lora=", lora=peft.LoraConfig())
+    assert_refused(base, "no adapter_config.json", lora=base)
+    tensors = load_file(file := folder / "adapter_model.safetensors")
+    save_file({key.replace("1.self", "7.self"): x for key, x in tensors.items()}, file)
+    assert_refused(folder, "lack base_model.model.model.layers.1", "unknown")
+    base.rename(tmp_path / "moved")
+    assert_refused(folder, "base of the adapters", "lora=")
+
+
+@pytest.mark.parametrize(
+    "name, world, options",
+    [("llama", 3, {}), ("tied", 2, {"rule": last_dim}), ("marian", 2, {}), ("bert", 2, {})],
+)
+def test_a_larger_vocabulary_keeps_its_rows_and_adds_their_mean(
+    saved, tmp_path, name, world, options
+):
+    folder, inputs = saved(name), MODELS[name][2]
+    reference = model_class(name).from_pretrained(folder)
+    before = {key: x.clone() for key, x in reference.state_dict().items()}
+    reference.resize_token_embeddings(40)
+    results = run(world, loaded, folder, inputs, config=reference.config, **options)
+    for key, x in reference.state_dict().items():  # transformers adds a little noise to the mean.
+        if x.shape != before[key].shape:
+            dim = x.shape.index(40)
+            x.narrow(dim, 23, 17).copy_(before[key].double().mean(dim, keepdim=True))
+    assert_same_model(results, reference, inputs)
+    logits = run(world, halve_and_export, folder, tmp_path, inputs, config=reference.config)[0]
+    torch.testing.assert_close(model_class(name).from_pretrained(tmp_path)(**inputs).logits, logits)
+
+
+def test_new_tokens_must_be_saved_with_the_adapters(saved, tmp_path):
+    folder = saved("llama")
+    config = hf.AutoConfig.from_pretrained(folder, vocab_size=25)
+    assert_refused(
+        folder, "lm_head.weight", "modules_to_save", config=config, lora=peft.LoraConfig()
+    )
+    lora = peft.LoraConfig(modules_to_save=["embed_tokens", "lm_head"])
+    logits, _ = run(2, halve_and_export, folder, tmp_path, IDS, config=config, lora=lora)
+    base = model_class("llama").from_pretrained(folder)
+    base.resize_token_embeddings(25)
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(**IDS).logits, logits)
+    torch.testing.assert_close(run(2, loaded, tmp_path, config=config)[0][0], logits)
+    config.vocab_size = 20
+    assert_refused(folder, "as (23, 8) instead of (20, 8)", config=config)
+
+
+def export_scaled(mesh, folder, out, scale, size):
+    _, params, _, buffers = fshard.from_pretrained(folder, mesh)
+    params = fshard.tree.map(lambda x: x * scale, params)
+    fshard.export_pretrained(out, params | buffers, like=folder, max_shard_size=size)
+    with pytest.raises(FshardError, match="max_shard_size"):
+        fshard.export_pretrained(out, params | buffers, like=folder, max_shard_size="large")
+
+
+def test_a_large_export_is_split_and_replaces_the_files_of_the_last(saved, tmp_path):
+    cls, counts = model_class("mixtral"), []
+    original = cls.from_pretrained(saved("mixtral")).state_dict()
+    for scale, size in enumerate(["1GB", "9KB", 20_000, "1GB"], 2):
+        run(2, export_scaled, saved("mixtral"), tmp_path, scale, size)
+        expected = {key: x * scale for key, x in original.items()}
+        torch.testing.assert_close(cls.from_pretrained(tmp_path).state_dict(), expected)
+        counts.append(len(list(tmp_path.glob("model*"))))
+        if size == "9KB":
+            sizes = [sum(x.nbytes for x in load_file(f).values()) for f in tmp_path.glob("model-*")]
+            index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+            assert max(sizes) <= 9000 and sum(sizes) == index["metadata"]["total_size"]
+    assert counts[1] > counts[2] > counts[0] == counts[3] == 1
+
+
 def trained(mesh, folder, **options):
     """The loss and the gradients without and with jit, each from the same random state."""
     apply, params, frozen, buffers = fshard.from_pretrained(folder, mesh, train=True, **options)
@@ -281,7 +389,7 @@ def point_outside(folder):
         ("tied", lambda f: configure(f, model_type="unheard-of"), "unheard-of"),
         ("tied", lambda f: configure(f, quantization_config={"bits": 4}), "quantized"),
         ("tied", lambda f: (f / "config.json").unlink(), "no config.json"),
-        ("tied", lambda f: (f / "adapter_config.json").touch(), "peft adapters"),
+        ("tied", lambda f: (f / "adapter_config.json").touch(), "no adapter_model.safetensors"),
         ("tied", lambda f: (f / "model.safetensors").unlink(), "no pickles"),
         ("tied", lambda f: os.truncate(f / "model.safetensors", 5000), "safetensors is damaged"),
         ("llama", lambda f: min(f.glob("model-*")).unlink(), "model-00001-of"),

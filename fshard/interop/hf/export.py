@@ -17,16 +17,13 @@ from fshard.core import Mesh
 from fshard.distributed import all_or_none
 from fshard.interop.hf import hub
 from fshard.interop.hf.conversion import file_groups, to_file
+from fshard.interop.hf.download import ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS
 from fshard.interop.hf.lora import adapter_keys, with_adapters
+from fshard.interop.hf.origin import Origin, locate
+from fshard.interop.hf.weight_files import write_weights
 from fshard.sharding import is_array
 from fshard.utils import FshardError, listing
 from fshard.utils.paths import local_path
-
-_COMPANIONS = (
-    *("tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("*.model", "*.spm", "*.tiktoken", "*.codes", "tekken.json", "normalizer.json"),
-    *("chat_template.*", "generation_config.json", "*processor_config.json"),
-)
 
 
 def export_pretrained(
@@ -39,16 +36,18 @@ def export_pretrained(
     config: Any = None,
     revision: str | None = None,
     mesh: Mesh | None = None,
+    max_shard_size: int | str = "50GB",
 ) -> None:
     """Writes a folder that transformers or peft loads. Every rank must call this.
 
     Args:
         directory: The folder.
-        tree: `params | frozen | buffers`. With `lora`, the parameters are enough.
-        like: The name or folder of the model whose config and tokenizer to copy.
-        lora, model_class, config, revision: What `from_pretrained` got. With `lora`, the folder
-            holds the adapters alone.
+        tree: `params | frozen | buffers`. With adapters, the parameters are enough.
+        like: The name or folder that `from_pretrained` got, whose config and tokenizer to copy.
+        lora, model_class, config, revision: What `from_pretrained` got. If it gave adapters, the
+            folder holds those alone.
         mesh: As for `save`.
+        max_shard_size: As in `save_pretrained`: a larger model is split into several files.
 
     Example:
         >>> _, weights, frozen, buffers = fshard.from_pretrained("my-model", mesh)
@@ -56,29 +55,33 @@ def export_pretrained(
     """
     folder = local_path(directory)
     mesh = resolve_mesh("export_pretrained", named_leaves(tree)[0], mesh)
+    origin = locate(like, mesh, revision=revision, lora=lora, weights=False)
     with all_or_none(mesh, "building a model"):
         if not isinstance(tree, Mapping) or not all(map(is_array, tree.values())):
             raise FshardError(
                 "export_pretrained takes one dict of tensors. Pass params | frozen | buffers."
             )
-        model = hub.build(hub.read_config(like, revision, config), model_class, _main_dtype(tree))
-        if lora is None:
+        settings = hub.read_config(origin.name, origin.folder, config)
+        model = hub.build(settings, model_class, _main_dtype(tree))
+        if origin.lora is None:
             chosen, settings = _full_model(model, tree), model.config
             settings.architectures = [type(model).__name__]
-            if mesh.rank == 0 and (folder / hub.ADAPTER_CONFIG).exists():
+            if mesh.rank == 0 and (folder / ADAPTER_CONFIG).exists():
                 raise FshardError(
                     f"{folder} holds peft adapters, which transformers would add to this model. "
                     "Export to another directory."
                 )
             names, convert = file_groups(model, chosen), functools.partial(to_file, model)
         else:
-            chosen, settings = _adapters(with_adapters(model, lora, 0)[0], tree)
+            chosen, settings = _adapters(model, origin, tree)
             names, convert = [[key] for key in chosen], functools.partial(dict)
-        extras = _companions(like, revision) | _saved(settings) if mesh.rank == 0 else {}
+        extras = _companions(origin) | _saved(settings) if mesh.rank == 0 else {}
     agreed_contents(list(chosen.items()), mesh)
     groups = [{name: chosen[name] for name in group} for group in names]
-    file = hub.WEIGHTS if lora is None else hub.ADAPTER_WEIGHTS
-    write_groups(folder / file, groups, convert, mesh)
+    if origin.lora is None:
+        write_weights(folder, groups, convert, mesh, max_shard_size)
+    else:
+        write_groups(folder / ADAPTER_WEIGHTS, groups, convert, mesh)
     with all_or_none(mesh, "writing a model's config"):
         for name, data in extras.items():  # The config comes last: it makes the folder a model.
             write_atomically(folder / name, data)
@@ -104,13 +107,15 @@ def _full_model(model: Any, tree: Mapping[str, Any]) -> dict[str, Any]:
         next((other for other in names if other not in copies), name): name
         for name, names in hub.aliases(model).items()
     }
-    return _select(model, tree, keys, "Pass params | frozen | buffers, and lora= if it was used.")
+    remedy = "Pass params | frozen | buffers, and lora= and config= if they were used."
+    return _select(model, tree, keys, remedy)
 
 
-def _adapters(adapted: Any, tree: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+def _adapters(model: Any, origin: Origin, tree: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+    adapted, _ = with_adapters(model, origin.lora, 0)
     _untie_as(adapted, tree)
-    remedy = "Pass the parameters, and the same lora that from_pretrained got."
-    chosen = _select(adapted, tree, adapter_keys(adapted), remedy)
+    remedy = "Pass params | frozen, and the same lora and config that from_pretrained got."
+    chosen = _select(adapted, tree, adapter_keys(adapted, origin.adapters), remedy)
     settings = adapted.active_peft_config
     settings.inference_mode = True
     return chosen, settings
@@ -133,11 +138,12 @@ def _select(model: Any, tree: Any, keys: Mapping[str, str], remedy: str) -> dict
     return {key: tree[name] for key, name in keys.items()}
 
 
-def _companions(like: StrPath, revision: str | None) -> dict[str, bytes]:
-    """The files of the tokenizer, the processor and generation."""
+def _companions(origin: Origin) -> dict[str, bytes]:
+    """The files of the tokenizer, the processor and generation. Adapters may have their own."""
     found = {}
-    for path in hub.folder_with(like, _COMPANIONS, revision).iterdir():
-        if path.is_file() and any(fnmatch.fnmatch(path.name, p) for p in _COMPANIONS):
+    folders = filter(None, [origin.folder, origin.adapter_folder])
+    for path in (path for folder in folders for path in folder.iterdir()):
+        if path.is_file() and any(fnmatch.fnmatch(path.name, p) for p in COMPANIONS):
             with reading(path) as file:
                 found[path.name] = file.read()
     return found

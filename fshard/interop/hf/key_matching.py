@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fshard.checkpoint import Fill, Stored, copier
 from fshard.interop.hf import compat, hub
 from fshard.interop.hf.conversion import Source, sources
+from fshard.interop.hf.vocabulary import Grown, grown
 from fshard.interop.nn.meta_init import is_unset, seeded, unset
 from fshard.utils import FshardError, listing, warn
 
@@ -20,9 +21,9 @@ _STALE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 
 
 def match_tensors(
-    model: Any, tensors: Mapping[str, Stored], new: set[str], seed: int
-) -> dict[str, Fill]:
-    """How to fill each parameter, and each buffer that the files hold.
+    model: Any, tensors: Mapping[str, Stored], new: set[str], seed: int, *, may_grow: bool
+) -> tuple[dict[str, Fill], set[str]]:
+    """How to fill each parameter and each buffer that the files hold, and which have new tokens.
 
     Weights that the model ties but the files hold with different values are untied, as transformers
     does. The tensors in `new` are initialised.
@@ -31,7 +32,8 @@ def match_tensors(
     for names in hub.aliases(model).values():
         first, *others = [name for name in names if name in found] or names[:1]
         hub.untie(model, [name for name in others if not _equal(found[first], found[name])])
-    state = model.state_dict()
+    state, larger = model.state_dict(), grown(model, found) if may_grow else {}
+    every: dict[str, Source | Grown] = {**found, **larger}
     # Initialising swaps tensors in, and comes after adapters have been added to `model`.
     optional_keys = compat.of(model, "optional_keys") or ()
     bare = copy.deepcopy(model) if new or optional_keys else None
@@ -39,7 +41,7 @@ def match_tensors(
     fills: dict[str, Fill] = {}
     missing, misshapen = [], []
     for name, names in hub.aliases(model).items():
-        source = next((found[other] for other in names if other in found), None)
+        source = next((every[other] for other in names if other in every), None)
         optional = _matches(name, optional_keys)
         if name in new or (source is None and optional):
             if name in weights:  # A buffer has its constructor's value.
@@ -53,7 +55,7 @@ def match_tensors(
             fills[name] = source.fill
     ignored = (*_STALE, *(compat.of(model, "ignorable_keys") or ()))
     _report(model, missing, misshapen, [key for key in unused if not _matches(key, ignored)])
-    return fills
+    return fills, {name for name, names in hub.aliases(model).items() if larger.keys() & names}
 
 
 def _report(model: Any, missing: list[str], misshapen: list[str], unused: list[str]) -> None:

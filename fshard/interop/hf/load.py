@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fshard.checkpoint import Stored, StrPath, copier, filled, reading, resolve_mesh
+from fshard.checkpoint import Fill, Stored, StrPath, copier, filled, reading, resolve_mesh
 from fshard.core import Fingerprint, Mesh
 from fshard.distributed import agree, all_or_none
 from fshard.interop.hf import compat, hub
 from fshard.interop.hf.key_matching import inside, match_tensors
-from fshard.interop.hf.lora import COPIED, with_adapters
+from fshard.interop.hf.lora import COPIED, match_adapters, with_adapters
+from fshard.interop.hf.origin import Origin, locate
 from fshard.interop.nn.functional import Apply, from_module
 from fshard.interop.nn.run import Tensors
 from fshard.sharding import Sharded
@@ -41,13 +42,15 @@ def from_pretrained(
     """Loads a Hugging Face model, each rank reading only its own shards.
 
     Args:
-        name_or_path: Its name on the hub, or its folder.
+        name_or_path: Its name on the hub, or its folder. Or those of LoRA adapters, to continue
+            from them on the base model that they name.
         mesh, rule: As for `shard`.
         dtype: That of the weights. The default is the model's own.
         train: Whether dropout is on.
         remat: The classes of blocks to recompute, or `True` for the model's layers.
-        lora: A `peft.LoraConfig`. The adapters are then the parameters, and the base is frozen.
-        model_class, config: Replace those of the files.
+        lora: A `peft.LoraConfig`, or the name or folder of trained adapters. The adapters are then
+            the parameters, and the base is frozen.
+        model_class, config: Replace those of the files. A larger `vocab_size` adds tokens.
         fresh: Submodules, such as a new head, that are initialised instead of read.
         seed: For `fresh` and the adapters.
         revision: The hub's branch, tag or commit.
@@ -59,19 +62,19 @@ def from_pretrained(
         >>> apply, weights, frozen, buffers = fshard.from_pretrained("my-model", mesh, train=True)
     """
     mesh = resolve_mesh("from_pretrained", [], mesh)
+    origin = locate(name_or_path, mesh, revision=revision, lora=lora)
     with all_or_none(mesh, "building a model"):
-        config = hub.read_config(name_or_path, revision, config)
-        tensors = hub.read_tensors(name_or_path, revision)
-        model = hub.build(config, model_class, dtype or config.dtype or _first_dtype(tensors))
+        settings = hub.read_config(origin.name, origin.folder, config)
+        tensors = hub.read_tensors(origin.name, origin.folder)
+        model = hub.build(settings, model_class, dtype or settings.dtype or _first_dtype(tensors))
         new = inside(model, (fresh,) if isinstance(fresh, str) else fresh)
-        fills = match_tensors(model, tensors, new, seed)
+        fills, grown = match_tensors(model, tensors, new, seed, may_grow=config is not None)
         blocks = _layers(model) if remat is True else remat or ()
-        if lora is not None:
-            model, origins = with_adapters(model, lora, seed)
-            fills = {name: fills[old] for name, old in origins.items() if old in fills}
-            _check_saved(new - {old for name, old in origins.items() if COPIED in name})
+        if origin.lora is not None:
+            model, fills = _adapted(model, origin, fills, new | grown, seed)
         apply, params, frozen, buffers = from_module(model.train(train), remat=blocks)
-        fingerprints = [("the seed", repr(seed)), ("train", repr(train)), _fingerprint(tensors)]
+        fingerprints = [("the seed", repr(seed)), ("train", repr(train))]
+        fingerprints += [_fingerprint(tensors), _fingerprint(origin.adapters)]
     weights = params | frozen
     layouts = agreed_layouts(list(weights.items()), mesh, rule, values=False)
     agree(mesh, fingerprints, "Give from_pretrained the same model and options on every rank.")
@@ -88,12 +91,18 @@ def from_pretrained(
     return apply, {n: shards[n] for n in params}, {n: shards[n] for n in frozen}, buffers
 
 
-def _check_saved(names: set[str]) -> None:
-    if names:
+def _adapted(
+    model: Any, origin: Origin, fills: Mapping[str, Fill], new: set[str], seed: int
+) -> tuple[Any, dict[str, Fill]]:
+    """The peft model and its fills. `new` names the tensors that the base's files do not give."""
+    adapted, before = with_adapters(model, origin.lora, seed)
+    stored = match_adapters(adapted, origin.adapters) if origin.adapter_folder else {}
+    if lost := new - {old for name, old in before.items() if COPIED in name or name in stored}:
         raise FshardError(
-            f"{listing(sorted(names))} would be fresh, yet neither trained nor saved with the "
-            "adapters. List their modules in the LoraConfig's modules_to_save."
+            f"{listing(sorted(lost))} would have new values, yet be neither trained nor saved "
+            "with the adapters. List their modules in the LoraConfig's modules_to_save."
         )
+    return adapted, {name: fills[old] for name, old in before.items() if old in fills} | stored
 
 
 def _first_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:

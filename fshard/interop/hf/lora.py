@@ -2,11 +2,13 @@
 
 import copy
 import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fshard.checkpoint import Fill, Stored
 from fshard.interop.hf.compat import library
 from fshard.interop.nn.meta_init import is_unset, seeded
 from fshard.utils import FshardError, listing
@@ -22,7 +24,9 @@ def with_adapters(model: Any, lora: Any, seed: int) -> tuple[Any, dict[str, str]
     """
     peft = library("peft")
     if not isinstance(lora, peft.LoraConfig):
-        raise FshardError(f"lora is a {type(lora).__name__}. Pass a peft.LoraConfig.")
+        raise FshardError(
+            f"lora is a {type(lora).__name__}. Pass a peft.LoraConfig, or a folder of adapters."
+        )
     if lora.use_dora or lora.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
         raise _needs_weights("use_dora" if lora.use_dora else "init_lora_weights")
     _stand_in(model)
@@ -65,9 +69,35 @@ def _needs_weights(option: str) -> FshardError:
     )
 
 
-def adapter_keys(adapted: Any) -> dict[str, str]:
-    """The name in the model of each tensor of peft's adapter file, by its key there."""
+def adapter_keys(adapted: Any, stored: Collection[str] = ()) -> dict[str, str]:
+    """The name in the model of each tensor of peft's adapter file, by its key there.
+
+    peft may also save the frozen embeddings. Those count if they are among the `stored` keys.
+    """
     names = {id(x): name for name, x in (*adapted.named_parameters(), *adapted.named_buffers())}
-    state = adapted.state_dict(keep_vars=True)
-    saved = library("peft").get_peft_model_state_dict(adapted, state, save_embedding_layers=False)
+    state, select = adapted.state_dict(keep_vars=True), library("peft").get_peft_model_state_dict
+    saved = select(adapted, state, save_embedding_layers=False)
+    if not saved.keys() >= set(stored):
+        more = select(adapted, state, save_embedding_layers=True)
+        saved = {key: x for key, x in more.items() if key in stored} | saved
     return {key: names[id(x)] for key, x in saved.items()}
+
+
+def match_adapters(adapted: Any, tensors: Mapping[str, Stored]) -> dict[str, Fill]:
+    """How to fill the tensors of `adapted` from an adapter file, which must fit exactly."""
+    keys, state = adapter_keys(adapted, tensors), adapted.state_dict()
+    differences = {
+        "lack": [key for key in keys if key not in tensors],
+        "have the unknown": [key for key in tensors if key not in keys],
+        "have": [
+            f"{key} as {tensors[key].shape} instead of {tuple(state[name].shape)}"
+            for key, name in keys.items()
+            if key in tensors and tensors[key].shape != state[name].shape
+        ],
+    }
+    if how := [f"They {words} {listing(some)}." for words, some in differences.items() if some]:
+        raise FshardError(
+            f"The adapters do not fit {type(adapted.get_base_model()).__name__}. {' '.join(how)} "
+            "Pass the base model, model_class and config that they were trained with."
+        )
+    return {name: tensors[key].fill for key, name in keys.items()}
