@@ -8,10 +8,12 @@ from fshard.utils import FshardError
 OF_MODELS = {
     "block_names": "_no_split_modules",
     "dtype_plan": "_get_dtype_plan",
+    "ep_plan": "_ep_plan",
     "from_config": "_from_config",
     "ignorable_keys": "_keys_to_ignore_on_load_unexpected",
     "init_weights": "_init_weights",
     "optional_keys": "_keys_to_ignore_on_load_missing",
+    "tp_plan": "_tp_plan",
 }
 OF_LOADING = {
     "conversion_rules": "conversion_mapping.get_model_conversion_mapping",
@@ -26,6 +28,16 @@ OF_LOADING = {
 def of(model: Any, name: str) -> Any:
     """The member of a model, or of its class, that we call `name`."""
     return _member(model, OF_MODELS[name])
+
+
+def takes_routes(experts: Any) -> bool:
+    """Whether a module has transformers' common `forward(tokens, routes, weights)` for experts."""
+    return hasattr(experts, "_apply_gate")
+
+
+def keep_experts(experts: Any, count: int) -> None:
+    """Tells a module that it holds only `count` experts, and must skip routes beyond them."""
+    experts.num_experts, experts._is_expert_parallel = count, True
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,8 @@ applied lazily, to one group of tensors at a time.
 """
 
 import copy
+import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,10 +46,21 @@ class _Group:
             ) from error
         return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
 
+    @functools.cached_property
+    def experts(self) -> list["_Group"]:
+        """A group for each expert, if the converter only stacks them and joins later dims."""
+        steps = [(type(x).__name__, getattr(x, "dim", None)) for x in self.converter.operations]
+        later = all(name == "Concatenate" and (dim or 0) > 0 for name, dim in steps[1:])
+        if steps[0] != ("MergeModulelist", 0) or not later:
+            return []
+        patterns = dict.fromkeys(pattern for _, pattern, _ in self.members)
+        lists = [[member for member in self.members if member[1] == p] for p in patterns]
+        return [dataclasses.replace(self, members=[*one]) for one in zip(*lists, strict=True)]
+
 
 @dataclass(frozen=True)
 class Converted:
-    """A tensor of the model that is computed from some in the file, which are read in full."""
+    """A tensor of the model that is computed from some in the file, each of which is read whole."""
 
     group: _Group
     name: str
@@ -55,7 +68,15 @@ class Converted:
     shape: tuple[int, ...]
 
     def fill(self, out: Tensor, offsets: Sequence[int]) -> None:
-        copier(lambda: self.group.convert(values=True)[self.name])(out, offsets)
+        if not out.numel():
+            return
+        if len(experts := self.group.experts) != self.shape[0]:
+            return copier(functools.partial(self._made_by, self.group))(out, offsets)
+        for row, expert in zip(out.split(1), experts[offsets[0] :], strict=False):
+            copier(functools.partial(self._made_by, expert))(row, [0, *offsets[1:]])
+
+    def _made_by(self, group: _Group) -> Tensor:
+        return group.convert(values=True)[self.name]
 
 
 Source = Stored | Converted

@@ -15,7 +15,8 @@ from fshard.interop.hf import compat, hub
 from fshard.interop.hf.key_matching import inside, match_tensors
 from fshard.interop.hf.lora import COPIED, match_adapters, with_adapters
 from fshard.interop.hf.origin import Origin, locate
-from fshard.interop.nn.functional import Apply, from_module
+from fshard.interop.hf.parallel import from_model
+from fshard.interop.nn.functional import Apply
 from fshard.interop.nn.run import Tensors
 from fshard.sharding import Sharded
 from fshard.sharding.shard import Rule, agreed_layouts
@@ -38,6 +39,8 @@ def from_pretrained(
     fresh: Iterable[str] = (),
     seed: int = 0,
     revision: str | None = None,
+    tensor_axis: str | None = None,
+    expert_axis: str | None = None,
 ) -> tuple[Apply, dict[str, Sharded], dict[str, Sharded], Tensors]:
     """Loads a Hugging Face model, each rank reading only its own shards.
 
@@ -54,6 +57,10 @@ def from_pretrained(
         fresh: Submodules, such as a new head, that are initialised instead of read.
         seed: For `fresh` and the adapters.
         revision: The hub's branch, tag or commit.
+        tensor_axis: The axis over which to split layers, by the model's `tp_plan`. Its ranks must
+            share a batch. Call `apply` within `fsdp(f, local=apply.local)`.
+        expert_axis: The same for experts, by the model's `ep_plan`. Its ranks have batches of
+            their own, unless it is also the tensor axis.
 
     Returns:
         What `from_module` returns, with the weights sharded.
@@ -72,8 +79,16 @@ def from_pretrained(
         blocks = _layers(model) if remat is True else remat or ()
         if origin.lora is not None:
             model, fills = _adapted(model, origin, fills, new | grown, seed)
-        apply, params, frozen, buffers = from_module(model.train(train), remat=blocks)
+        apply, params, frozen, buffers, rule = from_model(
+            model.train(train),
+            mesh,
+            tensor_axis=tensor_axis,
+            expert_axis=expert_axis,
+            remat=blocks,
+            rule=rule,
+        )
         fingerprints = [("the seed", repr(seed)), ("train", repr(train))]
+        fingerprints += [("tensor_axis", repr(tensor_axis)), ("expert_axis", repr(expert_axis))]
         fingerprints += [_fingerprint(tensors), _fingerprint(origin.adapters)]
     weights = params | frozen
     layouts = agreed_layouts(list(weights.items()), mesh, rule, values=False)

@@ -17,6 +17,7 @@ from fshard.interop.nn.recompute import RecomputedForward, outermost
 from fshard.interop.nn.run import State, Tensors, run
 from fshard.interop.nn.template import ModuleTemplate
 from fshard.sharding import Sharded, is_transformed
+from fshard.sharding.blocks import LocalAxes
 from fshard.utils import FshardError, listing, warn
 
 Method = str | Callable[..., Any]
@@ -24,7 +25,10 @@ Method = str | Callable[..., Any]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Apply:
-    """A module as a pure function of its weights, its buffers and its own arguments."""
+    """A module as a pure function of its weights, its buffers and its own arguments.
+
+    `local` is what to pass to `fsdp`: the axes along which the module takes blocks of its weights.
+    """
 
     _template: ModuleTemplate
     _original: Original
@@ -32,6 +36,7 @@ class Apply:
     _buffers: Mapping[str, None]
     _blocks: tuple[str, ...]
     _method: Method = "__call__"
+    local: LocalAxes = ()
     _warned: set[str] = field(default_factory=set)
 
     def __call__(
@@ -40,6 +45,7 @@ class Apply:
         _check("weights", weights, self._shapes, "Pass params | frozen as the first argument.")
         _check("buffers", buffers, self._buffers, "Pass buffers | changed as the second argument.")
         buffers = {name: state.unboxed(x) for name, x in buffers.items()}
+        self._check_shapes(weights)
         _check_no_meta({**weights, **buffers})
         self._original.check_no_hooks(weights)
         self._original.warn_if_changed()
@@ -83,6 +89,19 @@ class Apply:
         if not isinstance(name, str) and not callable(name):
             raise FshardError(f"method takes a method's name or a function, not {name!r}.")
         return dataclasses.replace(self, _method=name)
+
+    def _check_shapes(self, weights: Tensors) -> None:
+        for name, shape in self._shapes.items():
+            if weights[name].shape != shape:
+                remedy = (
+                    "Use fsdp(f, local=apply.local), for a block"
+                    if self.local
+                    else "Pass the full tensor,"
+                )
+                raise FshardError(
+                    f'apply got "{name}" with shape {tuple(weights[name].shape)}. '
+                    f"{remedy} of shape {tuple(shape)}."
+                )
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -146,8 +165,3 @@ def _check(what: str, given: Any, expected: Mapping[str, Any], remedy: str) -> N
     for name, x in given.items():
         if isinstance(x, Sharded):
             raise FshardError(f'apply got "{name}" as a Sharded. Call it inside fshard.fsdp.')
-        if expected.get(name) is not None and x.shape != expected[name]:
-            raise FshardError(
-                f'apply got "{name}" with shape {tuple(x.shape)}. '
-                f"Pass the full tensor, of shape {tuple(expected[name])}."
-            )

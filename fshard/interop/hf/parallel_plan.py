@@ -1,0 +1,185 @@
+"""Applying a model's own `tp_plan` and `ep_plan` to its modules, or saying why we cannot."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fshard.core import Mesh
+from fshard.interop.hf import compat, expert_parallel, tensor_parallel
+from fshard.interop.hf.tensor_parallel import COLWISE, EMBEDDING, STYLES, Style, block_of, wrap
+from fshard.utils import FshardError, listing
+
+Split = tuple[nn.Module, str, int]
+"""A module, the name of one of its parameters, and the dim of it that is split."""
+
+
+def split_layers(model: Any, mesh: Mesh) -> list[Split]:
+    """Applies the `tp_plan` over `mesh`. Experts, which only some releases list there, are not."""
+    experts = tuple(f"{path}." for path in _experts(model))
+    entries = {
+        path: name
+        for path, name in _expanded(model, compat.of(model, "tp_plan")).items()
+        if not f"{path}.".startswith(experts)
+    }
+    _check_styles(model, "tensor", entries, STYLES)
+    styles = {path: style for path, name in entries.items() if (style := STYLES[name])}
+    styles = _tied_embeddings(model, styles) | styles
+    splits = [x for path, style in styles.items() for x in _apply(model, path, style, mesh)]
+    wrap(model.base_model, tensor_parallel.check_batch, mesh)
+    return splits
+
+
+def split_experts(model: Any, mesh: Mesh, tensor: Mesh | None) -> list[Split]:
+    """Applies the `ep_plan` over `mesh`. The ranks of `tensor` share a batch."""
+    entries = _expanded(model, compat.of(model, "ep_plan"))
+    _check_styles(model, "expert", entries, expert_parallel.STYLES)
+    splits: list[Split] = []
+    for path, names in _experts(model).items():
+        module = model.get_submodule(path)
+        if hasattr(module, "base_layer"):
+            raise _refusal(
+                model, "expert", f"peft adapts {path}", "List other layers in target_modules"
+            )
+        if not compat.takes_routes(module) or not names:
+            raise _refusal(model, "expert", f"{path} does not take tokens, routes and weights")
+        if (count := len(getattr(module, names[0]))) % mesh.size:
+            raise _indivisible(model, f"{count} experts", "expert", mesh)
+        compat.keep_experts(module, count // mesh.size)
+        shared = tensor is mesh
+        wrap(module, expert_parallel.shared_batch if shared else expert_parallel.own_batches, mesh)
+        if tensor is not None and not shared:
+            wrap(module, expert_parallel.split_tokens, tensor)
+        splits += [(module, name, 0) for name in names]
+    return splits
+
+
+def _expanded(model: Any, plan: Mapping[str, str] | None) -> dict[str, str]:
+    """The style of each module or parameter that the plan's patterns match."""
+    paths = [path for path, _ in (*model.named_modules(), *model.named_parameters())]
+    patterns = [(re.compile(key.replace("*", r"\d+")), name) for key, name in (plan or {}).items()]
+    return {path: name for path in paths for pattern, name in patterns if pattern.fullmatch(path)}
+
+
+def _experts(model: Any) -> dict[str, list[str]]:
+    """Each module of experts, with the names of the weights that have a row for each expert."""
+    entries = _expanded(model, compat.of(model, "ep_plan"))
+    found: dict[str, list[str]] = {
+        path: [] for path, name in entries.items() if name.endswith("_experts")
+    }
+    for path in [path for path, name in entries.items() if name == "grouped_gemm"]:
+        owner, _, name = path.rpartition(".")
+        found.setdefault(owner, []).append(name)
+    return found
+
+
+def _check_styles(
+    model: Any, kind: str, entries: Mapping[str, str], known: Collection[str]
+) -> None:
+    if unknown := {name: path for path, name in entries.items() if name not in known}:
+        uses = listing(f'"{name}" for {path}' for name, path in unknown.items())
+        raise _refusal(
+            model, kind, f"its plan uses {uses}, and fshard has only {listing(known, 20)}"
+        )
+    if not entries:
+        raise _refusal(model, kind, f"transformers gives it no {kind[0]}p_plan")
+
+
+def _tied_embeddings(model: Any, styles: Mapping[str, Style]) -> dict[str, Style]:
+    """An embedding is split with the head that it is tied to, even if the plan leaves it out."""
+    modules = dict(model.named_modules())
+    rows = [path for path, style in styles.items() if style.dim == 0 and path in modules]
+    split = {x for path in rows for x in modules[path].parameters()}
+    return {
+        path: EMBEDDING
+        for path, part in modules.items()
+        if isinstance(_layers(part)[0], nn.Embedding) and _layers(part)[0].weight in split
+        if not any(path.startswith(f"{outer}.") for outer in _wrappers(modules))
+    }
+
+
+def _wrappers(modules: Mapping[str, nn.Module]) -> Iterator[str]:
+    return (path for path, part in modules.items() if _layers(part)[0] is not part)
+
+
+def _layers(module: Any) -> list[Any]:
+    """The layer that peft may have wrapped, and the copies of it that peft trains."""
+    children = dict(module.named_children())
+    if "original_module" in children:
+        return [module.original_module, *module.modules_to_save.values()]
+    return [children.get("base_layer", module)]
+
+
+def _apply(model: Any, path: str, style: Style, mesh: Mesh) -> Iterator[Split]:
+    owner_path, _, name = path.rpartition(".")
+    owner = model.get_submodule(owner_path)
+    module = getattr(owner, name)
+    if isinstance(module, Tensor):  # One value for each head, such as attention sinks.
+        if style is not COLWISE or module.ndim != 1:
+            raise _refusal(model, "tensor", f"its plan splits the bare parameter {path}")
+        _check_size(model, path, len(module), style, mesh)
+        yield owner, name, 0
+        return
+    layers = _layers(module)
+    for layer in layers:
+        plain = type(layer).forward is nn.Linear.forward
+        if not (isinstance(layer, nn.Embedding) if style is EMBEDDING else plain):
+            raise _refusal(model, "tensor", f"its plan splits {path}, a {type(layer).__name__}")
+    if style is COLWISE:
+        _check_heads(model, path, owner, len(layers[0].weight), mesh)
+    _check_size(model, path, layers[0].weight.shape[style.dim], style, mesh)
+    adapted = hasattr(module, "lora_A")
+    if adapted and style is EMBEDDING:
+        raise _refusal(model, "tensor", f"peft adapts {path}", "List it in modules_to_save")
+    # Adapters are linear too, so their sum with the layer needs only the layer's collective.
+    for layer in [*layers, *(_adapters(module, style) if adapted else ())]:
+        yield layer, "weight", style.dim
+        if style is EMBEDDING:
+            _shift_padding(layer, mesh)
+        elif style.dim == 0 and layer.bias is not None:
+            yield layer, "bias", 0
+    for layer in [*layers, *(module.lora_B.values() if adapted else ())] if style.dim else ():
+        if layer.bias is not None:
+            wrap(layer, tensor_parallel.share_bias, mesh)
+    for layer in ([module] if adapted else layers) if style.wrapper else ():
+        wrap(layer, style.wrapper, mesh)
+
+
+def _adapters(module: Any, style: Style) -> list[nn.Linear]:
+    """The factor of each adapter that has the split dim."""
+    return list((module.lora_A if style.dim else module.lora_B).values())
+
+
+def _shift_padding(embedding: Any, mesh: Mesh) -> None:
+    if embedding.padding_idx is not None:
+        start, step = block_of(embedding.num_embeddings, mesh)
+        row = embedding.padding_idx - start
+        embedding.padding_idx = row if 0 <= row < step else None
+
+
+def _check_heads(model: Any, path: str, owner: nn.Module, size: int, mesh: Mesh) -> None:
+    width = getattr(owner, "head_dim", None)
+    if isinstance(width, int) and size % width == 0 and size // width % mesh.size:
+        raise _indivisible(model, f"{size // width} heads in {path}", "tensor", mesh)
+
+
+def _check_size(model: Any, path: str, size: int, style: Style, mesh: Mesh) -> None:
+    is_empty = block_of(size, mesh)[1] * (mesh.size - 1) >= size
+    if is_empty or (size % mesh.size and not style.uneven):
+        raise _indivisible(model, f"{size} features in {path}", "tensor", mesh)
+
+
+def _indivisible(model: Any, what: str, kind: str, mesh: Mesh) -> FshardError:
+    return FshardError(
+        f"{type(model).__name__} has {what}, which the {mesh.size} ranks of the {kind} axis "
+        f'"{mesh.axes[0][0]}" cannot share equally. Give that axis a size that divides them.'
+    )
+
+
+def _refusal(model: Any, kind: str, why: str, remedy: str | None = None) -> FshardError:
+    remedy = f"{remedy}, or leave" if remedy else "Leave"
+    return FshardError(
+        f"{type(model).__name__} cannot be split over the {kind} axis: {why}. "
+        f"{remedy} out {kind}_axis."
+    )

@@ -1,0 +1,119 @@
+"""The styles of a transformers `tp_plan`, for modules that get this rank's block of their weights.
+
+Gradients need no code: every collective has its adjoint, and a weight that all ranks of the axis
+use gets the mean of their gradients.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fshard.core import Mesh
+from fshard.sharding import pytree
+from fshard.sharding.collectives import all_gather, psum
+from fshard.transforms.debug import debug
+from fshard.utils import FshardError
+
+Forward = Callable[..., Any]
+Wrapper = Callable[..., Any]
+"""`wrapper(mesh, module, forward, *args, **kwargs)` runs in the place of a module's `forward`."""
+
+
+def wrap(module: nn.Module, wrapper: Wrapper, mesh: Mesh) -> None:
+    """Gives `module` a subclass. A method on the instance would be a cycle that holds weights."""
+    cls = type(module)
+
+    @functools.wraps(cls.forward)
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(mesh, self, functools.partial(cls.forward, self), *args, **kwargs)
+
+    # transformers looks up what a model may record, such as router logits, by its class's name.
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    module.__class__ = type(cls.__name__, (cls,), {"forward": forward, **names})
+
+
+def block_of(size: int, mesh: Mesh) -> tuple[int, int]:
+    """Where this rank's block of a dim begins, and the length of a full block."""
+    step = -(-size // mesh.size)
+    return step * mesh.rank, step
+
+
+def _gather_output(mesh: Mesh, module: Any, forward: Forward, x: Tensor) -> Tensor:
+    y, (_, step) = forward(x), block_of(module.out_features, mesh)
+    if step * mesh.size == module.out_features:
+        return all_gather(y, mesh, dim=-1)
+    padded = nn.functional.pad(y, (0, step - y.shape[-1]))
+    return all_gather(padded, mesh, dim=-1)[..., : module.out_features].contiguous()
+
+
+def _sum_output(mesh: Mesh, module: Any, forward: Forward, x: Tensor) -> Tensor:
+    total: Tensor = psum(forward(x), mesh)
+    return total
+
+
+def _split_input(mesh: Mesh, module: Any, forward: Forward, x: Tensor) -> Tensor:
+    return _sum_output(mesh, module, forward, x.narrow(-1, *block_of(module.in_features, mesh)))
+
+
+def share_bias(mesh: Mesh, module: Any, forward: Forward, x: Tensor) -> Tensor:
+    """A linear layer whose outputs will be summed over the ranks."""
+    return nn.functional.linear(x, module.weight, module.bias / mesh.size)
+
+
+def _look_up(mesh: Mesh, module: Any, forward: Forward, ids: Tensor) -> Tensor:
+    start, _ = block_of(module.num_embeddings, mesh)
+    mine = (ids >= start) & (ids < start + module.weight.shape[0])
+    # An id that no rank has goes out of range on all, as it would without the axis.
+    elsewhere = ~mine & (ids >= 0) & (ids < module.num_embeddings)
+    rows = forward((ids - start).masked_fill(elsewhere, 0))
+    total: Tensor = psum(rows.masked_fill(elsewhere.unsqueeze(-1), 0), mesh)
+    return total
+
+
+@dataclass(frozen=True)
+class Style:
+    dim: int
+    """The dim of the weight that is split."""
+    wrapper: Wrapper | None = None
+    uneven: bool = False
+    """Whether the blocks may differ in size."""
+
+
+COLWISE, EMBEDDING = Style(0), Style(0, _look_up, uneven=True)
+STYLES: dict[str, Style | None] = {
+    "colwise": COLWISE,
+    "rowwise": Style(1, _sum_output),
+    "embedding_rowwise": EMBEDDING,
+    **dict.fromkeys(["colwise_gather_output", "colwise_rep"], Style(0, _gather_output, True)),
+    **dict.fromkeys(["rowwise_split_input", "rowwise_rep"], Style(1, _split_input)),
+    # These only tell transformers where to sum gradients.
+    **dict.fromkeys(["replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj"]),
+}
+
+
+def check_batch(mesh: Mesh, module: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Ranks with different batches would sum each other's activations, and notice nothing."""
+    leaves = pytree.leaves((args, kwargs))
+    data = [x for x in leaves if isinstance(x, Tensor) and not x.requires_grad]
+    if data:
+        checksum = torch.stack([_checksum(x.to(mesh.device)) for x in data]).sum()
+        debug(functools.partial(_check_equal, mesh.axes[0][0]), all_gather(checksum, mesh))
+    return forward(*args, **kwargs)
+
+
+def _checksum(x: Tensor) -> Tensor:
+    weights = torch.arange(1, x.numel() + 1, device=x.device, dtype=torch.float64).sqrt()
+    return (x.flatten().float().nan_to_num() * weights).sum()
+
+
+def _check_equal(axis: str, checksums: Tensor) -> None:
+    if not torch.equal(checksums.amin(-1), checksums.amax(-1)):
+        raise FshardError(
+            f'Ranks along the tensor axis "{axis}" gave the model different inputs, though each '
+            "computes a part of the same layers. Give them one batch and one random seed: choose "
+            'both by the other axes, as with mesh["shard"].rank.'
+        )

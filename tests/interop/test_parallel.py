@@ -1,0 +1,250 @@
+"""Hugging Face models on a tensor axis and an expert axis, against transformers in one process."""
+
+import functools
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from torch.testing import assert_close
+
+import fshard
+from fshard.checkpoint import Stored
+from fshard.interop.hf.parallel import from_model
+
+from support.oracle import refused
+from support.pool import on, on_both, run
+from support.versions import RECORDABLE_EXPERTS
+
+DECODER = {"vocab_size": 23, "hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2}
+DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
+ROUTED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.1}
+CONFIGS = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "pad_token_id": 15},
+    "qwen3": {"tie_word_embeddings": True},
+    "mixtral": ROUTED | {"num_local_experts": 4},
+    "qwen3_moe": ROUTED | {"num_experts": 6, "moe_intermediate_size": 8, "mlp_only_layers": [0]},
+    "gpt2": {"head_dim": None},
+}
+SETUPS = {
+    "tensor": ({"shard": 2, "a": 2}, {"tensor_axis": "a"}),
+    "tensor first": ({"a": 2, "shard": 2}, {"tensor_axis": "a"}),
+    "expert": ({"shard": 2, "b": 2}, {"expert_axis": "b"}),
+    "one axis for both": ({"shard": 2, "a": 2}, {"tensor_axis": "a", "expert_axis": "a"}),
+    "an axis each": ({"b": 2, "a": 2}, {"tensor_axis": "a", "expert_axis": "b"}),
+    "experts on shard": ({"shard": 2, "a": 2}, {"tensor_axis": "a", "expert_axis": "shard"}),
+}
+ADAMW = {"lr": 0.01, "eps": 1e-4}
+CLOSE = {"rtol": 1e-4, "atol": 2e-5, "check_device": False}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    for kind, options in CONFIGS.items():
+        torch.manual_seed(1)
+        sizes = {key: x for key, x in (DECODER | options).items() if x is not None}
+        model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **sizes))
+        for x in model.parameters():
+            x.data += torch.randn(x.shape) / 8
+        model.save_pretrained(root / kind)
+    return root
+
+
+def load(mesh, folder, setup, **options):
+    """The mesh, which of how many batches is this rank's, and what from_pretrained returns."""
+    axes, split = SETUPS[setup]
+    mesh = fshard.make_mesh(axes, device=mesh.device)
+    data = mesh[tuple(axis for axis in axes if axis != split.get("tensor_axis"))]
+    config = hf.AutoConfig.from_pretrained(
+        folder, **RECORDABLE_EXPERTS, **options.pop("config", {})
+    )
+    return data, *fshard.from_pretrained(
+        folder, mesh, train=True, config=config, **split, **options
+    )
+
+
+def tokens(step, number, shape=(3, 5)):
+    return torch.randint(23, shape, generator=torch.Generator().manual_seed(10 * step + number))
+
+
+def plain_steps(model, batches, steps, tokens):
+    """Each step's loss, gradients and new weights."""
+    weights = {name: x for name, x in model.named_parameters() if x.requires_grad}
+    adamw = torch.optim.AdamW(weights.values(), **ADAMW)
+    for step in range(steps):
+        ids = [tokens(step, number) for number in range(batches)]
+        losses = torch.stack([model(x, labels=x).loss for x in ids])
+        adamw.zero_grad()
+        losses.mean().backward()
+        adamw.step()
+        yield losses.mean(), {name: x.grad for name, x in weights.items()}, weights
+
+
+def check_steps(model, loaded, way, steps=3, tokens=tokens):
+    data, apply, params, frozen, buffers = loaded
+    adamw = fshard.optim.adamw(**ADAMW)
+
+    def loss(params, frozen, ids):
+        return apply(params | frozen, buffers, input_ids=ids, labels=ids, use_cache=False)[0].loss
+
+    gradient = fshard.value_and_grad(fshard.fsdp(loss, local=apply.local, lazy=way == "lazy"))
+
+    def update(params, moments, frozen, ids):
+        value, grads = gradient(params, frozen, ids)
+        return *adamw.step(params, grads, moments), value, grads
+
+    update, moments = fshard.jit(update) if way == "jit" else update, adamw.init(params)
+    for step, expected in enumerate(plain_steps(model, data.size, steps, tokens)):
+        ids = tokens(step, data.rank).to(data.device)
+        params, moments, value, grads = update(params, moments, frozen, ids)
+        assert_close(
+            [value, *fshard.gather((grads, params))], expected, **CLOSE
+        )
+    return params
+
+
+def reference(folder):
+    return hf.AutoModelForCausalLM.from_pretrained(folder).train()
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize("way", ["eager", "jit", long("lazy")])
+@pytest.mark.parametrize(
+    "kind, setup",
+    [
+        ("llama", "tensor"),
+        long("qwen3", "tensor first"),
+        long("mixtral", "expert"),
+        long("mixtral", "tensor"),
+        long("mixtral", "experts on shard"),
+        ("mixtral", "one axis for both"),
+        ("qwen3_moe", "an axis each"),
+        long("qwen3_moe", "expert"),
+        long("qwen3_moe", "one axis for both"),
+    ],
+)
+@on_both(4)
+def test_three_steps_match_one_process_and_export(mesh, models, tmp_path, kind, setup, way):
+    model, loaded = reference(models / kind), load(mesh, models / kind, setup)
+    params = check_steps(model, loaded, way)
+    fshard.export_pretrained(tmp_path, params | loaded[-1], like=models / kind)
+    assert_close(reference(tmp_path).state_dict(), model.state_dict(), **CLOSE)
+
+
+@pytest.mark.parametrize("way", ["eager", long("jit"), long("lazy")])
+@pytest.mark.parametrize(
+    "kind, setup, options",
+    [
+        ("llama", "tensor", {"target_modules": "all-linear", "lora_bias": True}),
+        long("llama", "tensor", {"target_modules": ["lm_head"], "modules_to_save": ["down_proj"]}),
+        long("qwen3", "tensor", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        long("mixtral", "an axis each", {"target_modules": ["q_proj", "o_proj"]}),
+    ],
+)
+@on(4)
+def test_adapters_are_split_with_their_layers_under_remat(mesh, models, kind, setup, options, way):
+    lora = functools.partial(peft.LoraConfig, r=3, init_lora_weights=False, **options)
+    model = reference(models / kind)
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, lora())
+    check_steps(model, load(mesh, models / kind, setup, lora=lora(), remat=True), way, steps=1)
+
+
+@pytest.mark.parametrize("setup", ["expert", long("one axis for both"), long("an axis each")])
+@pytest.mark.parametrize("experts", ["eager", long("grouped_mm"), long("batched_mm")])
+@on(4)
+def test_a_rank_whose_experts_nobody_chose_keeps_in_step(mesh, models, setup, experts):
+    changes = {"num_experts_per_tok": 1, "output_router_logits": False}
+    model = hf.AutoModelForCausalLM.from_pretrained(models / "mixtral", **changes)
+    with mock.patch.dict(RECORDABLE_EXPERTS, experts_implementation=experts):
+        loaded = load(mesh, models / "mixtral", setup, config=changes)
+    check_steps(model, loaded, "eager", steps=1, tokens=lambda *_: torch.full((1, 3), 7))
+
+
+@on(4)
+def test_generation_matches_and_a_rank_reads_only_its_own_experts(mesh, models):
+    with mock.patch.object(Stored, "read", autospec=True, side_effect=Stored.read) as read:
+        data, apply, params, _, buffers = load(mesh, models / "mixtral", "an axis each")
+    assert read.call_count == 2 * 2 * 3  # Layers, experts of this rank, matrices.
+    generate = fshard.fsdp(apply.method("generate"), local=apply.local)
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_router_logits": False}
+    ids = tokens(0, data.rank, (1, 4))
+    expected = reference(models / "mixtral").generate(ids, **options)
+    assert_close(generate(params, buffers, ids, **options)[0], expected)
+
+
+def save_or_load(mesh, folder, checkpoint, *, split, saving):
+    params = (
+        load(mesh, folder, "an axis each")[2] if split else fshard.from_pretrained(folder, mesh)[1]
+    )
+    if saving:
+        return fshard.save(checkpoint, fshard.tree.map(torch.neg, params))
+    return fshard.gather(fshard.load(checkpoint, params))
+
+
+def test_a_checkpoint_moves_between_split_and_plain_ranks(models, tmp_path):
+    folder = models / "qwen3_moe"
+    expected = {name: -x for name, x in reference(folder).named_parameters()}
+    for name, (first, then) in {"from": (4, 3), "to": (3, 4)}.items():
+        run(first, save_or_load, folder, tmp_path / name, split=first == 4, saving=True)
+        for found in run(
+            then, save_or_load, folder, tmp_path / name, split=then == 4, saving=False
+        ):
+            assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_config_alone_gives_a_plan_on_an_abstract_mesh():
+    mesh = fshard.abstract_mesh({"shard": 8, "tensor": 2})
+    with torch.device("meta"):
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER))
+    apply, params, _, buffers, rule = from_model(model, mesh, tensor_axis="tensor")
+    params = fshard.shard(params, mesh, rule=rule)
+    assert all(
+        x.local.numel() <= -(-x.shape[0] // 2) * x.shape[1:].numel() / 4 for x in params.values()
+    )
+
+    def loss(params, buffers, ids):
+        return apply(params, buffers, input_ids=ids, labels=ids, use_cache=False)[0].loss
+
+    step = fshard.jit(fshard.grad(fshard.fsdp(loss, local=apply.local)))
+    plan = step.plan(params, buffers, torch.empty(2, 6, dtype=torch.long, device="meta"))
+    assert sum(x.kind == "all_reduce" for x in plan.collectives) >= 2 * 4  # Four for each layer.
+
+
+@pytest.mark.parametrize("way", ["eager", "jit"])
+@on(2)
+def test_ranks_of_the_tensor_axis_must_share_a_batch(mesh, models, way):
+    apply, params, _, buffers = fshard.from_pretrained(models / "qwen3", mesh, tensor_axis="shard")
+    with refused("local=apply.local"):
+        fshard.fsdp(apply)(params, buffers, tokens(0, 0))
+    logits = fshard.fsdp(lambda w, ids: apply(w, buffers, ids)[0].logits, local=apply.local)
+    logits = fshard.jit(logits) if way == "jit" else logits
+    assert_close(logits(params, tokens(0, 0)), reference(models / "qwen3")(tokens(0, 0)).logits)
+    with refused('tensor axis "shard"', "different inputs"):
+        logits(params, tokens(0, 0).roll(mesh.rank, 0))
+
+
+@on(3)
+def test_what_cannot_be_split_is_refused_on_every_rank(mesh, models):
+    tensor, expert = {"tensor_axis": "shard"}, {"expert_axis": "shard"}
+    packed = hf.AutoConfig.from_pretrained(models / "llama")
+    packed.base_model_tp_plan = {"layers.*.mlp.up_proj": "packed_colwise"}
+    on_experts = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    for kind, options, words in [
+        ("llama", {"tensor_axis": "tp"}, ["tensor_axis is 'tp'", "no such axis"]),
+        ("llama", {"expert_axis": 2}, ["expert_axis is 2", "no such axis"]),
+        ("llama", tensor, ["4 heads in model.layers.0.self_attn.q_proj", "3 ranks"]),
+        ("mixtral", expert, ["4 experts", "3 ranks"]),
+        ("gpt2", tensor, ["GPT2LMHeadModel", "no tp_plan"]),
+        ("llama", expert, ["LlamaForCausalLM", "no ep_plan"]),
+        ("llama", tensor | {"config": packed}, ['"packed_colwise" for model.layers']),
+        ("qwen3_moe", expert | {"lora": on_experts}, ["peft adapts model.layers.1.mlp.experts"]),
+        ("qwen3_moe", expert if mesh.rank else {}, ["rank 0", "rank 1"]),
+    ]:
+        with refused(*words):
+            fshard.from_pretrained(models / kind, mesh, **options)
