@@ -45,6 +45,11 @@ def fsdp(
     """
     if not isinstance(lazy, bool | Schedule):
         raise FshardError(f"lazy is {lazy!r}. Pass True, False or an fshard.Schedule.")
+    if getattr(lazy, "memory", None) is not None:
+        raise FshardError(
+            "A memory budget needs a recorded step. Give the Schedule to jit, or set prefetch and "
+            "bucket_bytes."
+        )
     local = checked_local(local)
 
     @named_after(f)

@@ -41,8 +41,10 @@ class Recorder(Protocol):
     def before_each_call(self, check: Callable[[], None]) -> None:
         """Has `check` run whenever the plan is about to be used again."""
 
-    def recomputed(self) -> contextlib.AbstractContextManager[None]:
-        """Marks the steps recorded within as ones to run again in backward."""
+    def recomputed(
+        self, save: Callable[[Any], bool] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Marks the steps within as ones to run again in backward, but operators to `save`."""
 
     def repeat(self, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
         """Records `[body(row) for row in rows]`, with one subgraph for those that run alike."""

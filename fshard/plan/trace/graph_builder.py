@@ -46,6 +46,8 @@ class GraphBuilder:
         self.checks: dict[Callable[[], None], None] = {}
         self._assumed: set[Any] = set()
         self.remat_scope = self.phase = 0
+        self.save: Callable[[Any], bool] | None = None
+        """Which operators the outermost `remat` keeps the results of."""
         self.paused = self.in_branch = False
         self.arguments: set[int] = set()
         self.ranges: tuple[str, ...] = ()
@@ -125,6 +127,8 @@ class GraphBuilder:
         self.phase += torch_compat.in_backward() != self.phase % 2
         traits.update(phase=self.phase, remat_scope=self.remat_scope, line=user_frame())
         traits["ranges"] = self.ranges
+        if self.save is not None and isinstance(target, torch_compat.OpOverload):
+            traits["saved"] = bool(self.save(target))
         self.ops.append(Op(target, tuple(reads), tuple(outs), call, **traits))
         self._lines.update(dict.fromkeys(outs, traits["line"]))
 

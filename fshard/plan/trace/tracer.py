@@ -132,13 +132,14 @@ class Tracer:
         return torch_compat.storage_id(x) in self._written
 
     @contextlib.contextmanager
-    def recomputed(self) -> Iterator[None]:
-        outer = self.graph.remat_scope
-        self.graph.remat_scope = outer or next(self._regions)
+    def recomputed(self, save: Callable[[Any], bool] | None = None) -> Iterator[None]:
+        outer = self.graph.remat_scope, self.graph.save
+        if not self.graph.remat_scope:
+            self.graph.remat_scope, self.graph.save = next(self._regions), save
         try:
             yield
         finally:
-            self.graph.remat_scope = outer
+            self.graph.remat_scope, self.graph.save = outer
 
     def repeat(self, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
         return subgraphs.repeat(self.graph, body, rows)
