@@ -1,12 +1,12 @@
 """Splits each collective into a start and a wait, with computation in between."""
 
 import bisect
-import itertools
 from collections import defaultdict
 
 from fshard.core import CommOp
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import Op, Program, is_comm, rearranged, split
+from fshard.plan.passes.overlap_plain import start_early, wait_late
 from fshard.plan.schedule import Schedule
 
 _NEVER_SMALL = 2**25
@@ -59,6 +59,7 @@ def overlap(program: Program, kind: str) -> Program:
 
 
 def split_plain(program: Program) -> Program:
-    """Collectives on plain tensors happen where they were written."""
-    halves = (split(op) if isinstance(op.target, CommOp) else (op,) for op in program.ops)
-    return program.running(itertools.chain.from_iterable(halves))
+    """Starts each collective on plain tensors when its operands exist, and waits at first use."""
+    if not any(isinstance(op.target, CommOp) for op in program.ops):
+        return program
+    return start_early(wait_late(program))
