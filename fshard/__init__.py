@@ -14,8 +14,18 @@ from fshard.interop.nn.functional import from_module
 from fshard.interop.nn.meta_init import init, meta_module
 from fshard.plan.report.plan import Plan
 from fshard.plan.schedule import Schedule
-from fshard.sharding.collectives import all_gather, all_to_all, pmean, ppermute, psum, psum_scatter
+from fshard.sharding.collectives import (
+    all_gather,
+    all_to_all,
+    pmax,
+    pmean,
+    ppermute,
+    psum,
+    psum_scatter,
+)
 from fshard.sharding.gather import from_local, gather, scatter
+from fshard.sharding.ragged import ragged_all_to_all
+from fshard.sharding.reshard import reshard
 from fshard.sharding.shard import shard
 from fshard.sharding.sharded import Sharded
 from fshard.transforms.accumulate import accumulate
@@ -26,6 +36,7 @@ from fshard.transforms.grad import grad, value_and_grad
 from fshard.transforms.jit import jit
 from fshard.transforms.offload import offload, to_disk, to_host
 from fshard.transforms.remat import remat
+from fshard.transforms.seeded import seeded
 from fshard.utils.errors import FshardError, FshardWarning, PeerError
 
 __version__ = "0.1.0"
@@ -61,13 +72,17 @@ __all__ = [
     "meta_module",
     "offload",
     "optim",
+    "pmax",
     "pmean",
     "ppermute",
     "psum",
     "psum_scatter",
+    "ragged_all_to_all",
     "remat",
+    "reshard",
     "save",
     "scatter",
+    "seeded",
     "shard",
     "testing",
     "to_disk",

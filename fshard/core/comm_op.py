@@ -13,7 +13,15 @@ from fshard.core.trace_state import TensorMeta
 from fshard.utils import dtype_name, leaf
 
 Kind = Literal[
-    "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "ppermute", "fetch", "store"
+    "all_gather",
+    "reduce_scatter",
+    "all_reduce",
+    "all_to_all",
+    "ragged_all_to_all",
+    "ppermute",
+    "reshard",
+    "fetch",
+    "store",
 ]
 
 Fingerprint = tuple[str, str] | tuple[str, str, int]
@@ -29,7 +37,11 @@ class CommOp:
     """A collective over `mesh`, or a transfer between the device and where shards are offloaded.
 
     It takes and gives one tensor per layout, all of `dtype` as sent. `mean` divides a reduction
-    by its `divisors`, and `pairs` are a permutation's sources and destinations.
+    by its `divisors`, and `maximum` takes the largest in place of the sum. `pairs` are a
+    permutation's sources and destinations, and `targets` the layouts that `reshard` wants.
+
+    A ragged exchange takes its rows, and then a host tensor of the counts that it sends and
+    receives. It gives the rows that arrive, and the counts for the way back.
     """
 
     kind: Kind
@@ -38,6 +50,13 @@ class CommOp:
     dtype: torch.dtype
     mean: bool = False
     pairs: tuple[tuple[int, int], ...] = ()
+    maximum: bool = False
+    targets: tuple[Layout, ...] = ()
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its sizes are known only when it runs."""
+        return self.kind == "ragged_all_to_all"
 
     @property
     def is_transfer(self) -> bool:
@@ -45,13 +64,18 @@ class CommOp:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it carries a plain tensor, whose size may depend on the batch."""
+        """Whether the program asked for it by name. The planner keeps the order of those."""
+        return self.has_plain_operands or bool(self.targets)
+
+    @property
+    def has_plain_operands(self) -> bool:
+        """Their sizes may depend on the batch, and so differ between the lines of a mesh."""
         return self.layouts[0].global_tail is None
 
     @property
     def bucket_key(self) -> tuple[object, ...]:
         """Ops with the same key can be merged."""
-        return self.kind, self.mesh, self.dtype, self.mean, self.pairs
+        return self.kind, self.mesh, self.dtype, self.mean, self.pairs, self.maximum
 
     @property
     def divisors(self) -> list[int]:
@@ -66,7 +90,7 @@ class CommOp:
 
     def global_shapes(self, operands: Sequence[Any]) -> list[tuple[int, ...]]:
         """The shape of each full tensor, given what goes in."""
-        if self.kind == "reduce_scatter" or (self.is_plain and self.kind != "all_gather"):
+        if self.kind == "reduce_scatter" or (self.has_plain_operands and self.kind != "all_gather"):
             return [tuple(x.shape) for x in operands]
         return [at.global_shape(x.shape) for at, x in zip(self.layouts, operands, strict=True)]
 
@@ -76,30 +100,42 @@ class CommOp:
         return [math.prod(shape) * self.dtype.itemsize for shape in shapes]
 
     def results(self, operands: Sequence[Any]) -> list[TensorMeta]:
-        def result(layout: Layout, shape: tuple[int, ...]) -> TensorMeta:
-            if self.kind == "all_gather":
+        def result(i: int, shape: tuple[int, ...]) -> TensorMeta:
+            layout = self.layouts[i]
+            if self.kind == "reshard":
+                shape = self.targets[i].local_shape(layout.global_shape(shape))
+            elif self.kind == "all_gather":
                 shape = layout.global_shape(shape)
             elif self.kind == "reduce_scatter":
                 shape = layout.local_shape(shape)
             device = layout.device if self.kind == "store" else self.mesh.device
             return TensorMeta(shape, self.dtype, device)
 
-        return [result(at, tuple(x.shape)) for at, x in zip(self.layouts, operands, strict=True)]
+        return [result(i, tuple(x.shape)) for i, x in enumerate(operands)]
 
     def fingerprints(self, operands: Sequence[Any] | None) -> Iterator[Fingerprint]:
         """What ranks must agree on. Without `operands`, all but the shapes."""
-        how = "".join([" (mean)" if self.mean else "", f" {self.pairs}" if self.pairs else ""])
+        how = " (mean)" * self.mean + " (max)" * self.maximum + f" {self.pairs}" * bool(self.pairs)
         act = f"{self.kind}{how} over {' and '.join(a for a, _ in self.mesh.axes)}"
         shapes: Iterable[object] = ["any size"] * len(self.layouts)
-        if operands:
+        if operands and self.is_ragged:
+            dims: list[object] = list(operands[0].shape)
+            dims[self.layouts[0].placements[0][1]] = "rows"
+            shapes = [tuple(dims), "counts"]
+        elif operands:
             shapes = map(Layout.whole_shape, self.layouts, self.global_shapes(operands))
-        for layout, shape in zip(self.layouts, shapes, strict=True):
+        for i, (layout, shape) in enumerate(zip(self.layouts, shapes, strict=True)):
             split = f", sharded as {dict(layout.placements)}" if layout.placements else ""
             split += f", in {layout.blocks} blocks" if layout.whole else ""
+            split += f", to be {dict(self.targets[i].placements)}" if self.targets else ""
             source = "shard call" if layout.tree_id > 0 else "argument leaf"
             tree = f", from {source} {abs(layout.tree_id)}" if layout.tree_id else ""
             form = f"{dtype_name(self.dtype)} {shape}{split}{tree}"
-            yield f"{leaf(layout.path)} in {act}", form, self.mesh.members[0] * self.is_plain
+            yield (
+                f"{leaf(layout.path)} in {act}",
+                form,
+                self.mesh.members[0] * self.has_plain_operands,
+            )
 
 
 def default_bucket_bytes(sized: Iterable[tuple[CommOp, int]]) -> int:
@@ -111,7 +147,7 @@ def default_bucket_bytes(sized: Iterable[tuple[CommOp, int]]) -> int:
     leaves: dict[object, int] = {}
     ranks = 0
     for comm, size in sized:
-        if comm.mesh.device.type != "cpu" and not (comm.is_plain or comm.is_transfer):
+        if comm.mesh.device.type != "cpu" and not (comm.has_plain_operands or comm.is_transfer):
             name = comm.layouts[0].path, comm.layouts[0].tree_id
             leaves[name], ranks = min(size, leaves.get(name, size)), max(ranks, comm.mesh.size)
     if not ranks:
@@ -140,4 +176,5 @@ def buckets(
 
 def merged(comms: Sequence[CommOp]) -> CommOp:
     """One collective that does the work of several with one bucket key."""
-    return replace(comms[0], layouts=tuple(at for comm in comms for at in comm.layouts))
+    layouts = tuple(at for comm in comms for at in comm.layouts)
+    return replace(comms[0], layouts=layouts, targets=tuple(at for c in comms for at in c.targets))

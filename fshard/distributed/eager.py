@@ -7,7 +7,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from fshard.core import Fingerprint, recorder
+from fshard.core import Fingerprint, TensorMeta, recorder
 from fshard.core.comm_op import CommOp, buckets, default_bucket_bytes, merged
 from fshard.distributed import transport
 from fshard.distributed.consistency import agree, progress, tick
@@ -21,60 +21,99 @@ REMEDY = "Every rank must run the same collectives, on the same leaves, in the s
 adjoint_of: ContextVar[tuple[Fingerprint, ...]] = ContextVar("fshard.adjoint_of", default=())
 """In backward, which collective of forward is being undone. Two may look alike."""
 
+Call = tuple[CommOp, Sequence[Tensor]]
+
 
 def run_or_trace(comms: Sequence[CommOp | None], xs: Sequence[Tensor]) -> list[Tensor]:
     """Applies to each tensor its own collective, if it has one."""
-    todo = {i: comm for i, comm in enumerate(comms) if comm is not None}
+    calls = {i: (comm, [xs[i]]) for i, comm in enumerate(comms) if comm is not None}
     active = recorder.get()
-    if active is not None:
-        results = list(xs)
-        for i, comm in todo.items():
-            (results[i],) = active.call(comm, [xs[i]], comm.results([xs[i]]))
-        return results
+    if active is None:
+        done = _agree_and_run(calls)
+        return [done[i][0] if i in done else x for i, x in enumerate(xs)]
+    results = list(xs)
+    # The planner buckets those of weights.
+    groups = [[i] for i, (comm, _) in calls.items() if not comm.is_plain]
+    for group in groups + _buckets({i: call for i, call in calls.items() if call[0].is_plain}):
+        comm, operands = _merged(calls, group)
+        for i, y in zip(group, active.call(comm, operands, comm.results(operands)), strict=True):
+            results[i] = y
+    return results
 
-    collectives = {i: comm for i, comm in todo.items() if not comm.is_transfer}
-    meshes = list(dict.fromkeys(comm.mesh.world.full_mesh for comm in collectives.values()))
+
+def run_or_trace_one(
+    comm: CommOp, xs: Sequence[Tensor], results: Sequence[TensorMeta]
+) -> list[Tensor]:
+    """One collective of several operands, whose shapes do not tell those of its `results`."""
+    active = recorder.get()
+    return _agree_and_run({0: (comm, xs)})[0] if active is None else active.call(comm, xs, results)
+
+
+def _buckets(calls: Mapping[int, Call]) -> list[list[int]]:
+    """Plain tensors count as empty: their sizes may differ between ranks, and buckets must not."""
+    sized = [
+        (i, comm, 0 if comm.has_plain_operands else sum(comm.sizes(xs)))
+        for i, (comm, xs) in calls.items()
+    ]
+    return buckets(sized, default_bucket_bytes(entry[1:] for entry in sized))
+
+
+def _merged(calls: Mapping[int, Call], bucket: Sequence[int]) -> Call:
+    if len(bucket) == 1:
+        return calls[bucket[0]]
+    return merged([calls[i][0] for i in bucket]), [x for i in bucket for x in calls[i][1]]
+
+
+def _agree_and_run(calls: Mapping[int, Call]) -> dict[int, list[Tensor]]:
+    collectives = [(comm, xs) for comm, xs in calls.values() if not comm.is_transfer]
+    meshes = list(dict.fromkeys(comm.mesh.world.full_mesh for comm, _ in collectives))
     stepped = []
     with job_wide(meshes):
         for mesh in meshes:
-            ours = {i: comm for i, comm in collectives.items() if comm.mesh.world is mesh.world}
-            claims = [claim for i, comm in ours.items() for claim in comm.fingerprints([xs[i]])]
+            ours = [(comm, xs) for comm, xs in collectives if comm.mesh.world is mesh.world]
+            claims = [claim for comm, xs in ours for claim in comm.fingerprints(xs)]
             agree(mesh, [progress(mesh), *claims, *adjoint_of.get()], REMEDY)
-            if any(not comm.is_plain and comm.kind != "all_gather" for comm in ours.values()):
+            if any(not comm.is_plain and comm.kind != "all_gather" for comm, _ in ours):
                 tick(mesh)
                 stepped.append(mesh)
-        transport.connect(comm.mesh for comm in collectives.values())
-        done = _run(todo, xs)
+        transport.connect(comm.mesh for comm, _ in collectives)
+        done = _run(calls)
         for mesh in stepped:
             if mesh.device.type != "cpu":  # Else ranks would apply gradients that another lacks.
                 agree(mesh, [("the end of a reduction", "")], REMEDY)
-    return [done.get(i, x) for i, x in enumerate(xs)]
+    return done
 
 
-def _run(todo: Mapping[int, CommOp], xs: Sequence[Tensor]) -> dict[int, Tensor]:
+def _run(calls: Mapping[int, Call]) -> dict[int, list[Tensor]]:
     # Results made in inference mode could never be trained on, nor checked for writes.
     with torch.inference_mode(False), torch.no_grad(), torch_compat.no_autocast():
-        sized = [(i, comm, sum(comm.sizes([xs[i]]))) for i, comm in todo.items()]
-        owed = deque(buckets(sized, default_bucket_bytes(entry[1:] for entry in sized)))
+        owed = deque(_buckets(calls))
 
         def start(bucket: Sequence[int]) -> Work:
-            return transport.start(merged([todo[i] for i in bucket]), [xs[i] for i in bucket])
+            return transport.start(*_merged(calls, bucket))
 
         def make_good() -> None:
             for bucket in owed:
-                if not todo[bucket[0]].is_transfer:
+                if not calls[bucket[0]][0].is_transfer:
                     start(bucket).wait()
 
-        results: dict[int, Tensor] = {}
+        results: dict[int, list[Tensor]] = {}
         try:
             while owed:
                 work = start(owed[0])
-                results.update(zip(owed.popleft(), work.wait(), strict=True))
+                results.update(_dealt(calls, owed.popleft(), work.wait()))
         except BaseException as error:
             results.clear()
             if owed:
-                transport.catch_up(todo[owed[0][0]].mesh, error, make_good)
+                transport.catch_up(calls[owed[0][0]][0].mesh, error, make_good)
             raise
-        if any(comm.is_transfer for comm in todo.values()):
+        if any(comm.is_transfer for comm, _ in calls.values()):
             transfers.settle()
     return results
+
+
+def _dealt(
+    calls: Mapping[int, Call], bucket: Sequence[int], results: Sequence[Tensor]
+) -> dict[int, list[Tensor]]:
+    rest = iter(results)
+    return {i: [next(rest) for _ in calls[i][1]] for i in bucket}

@@ -33,6 +33,10 @@ def watching() -> Iterator[Noted]:
         _watchers.reset(token)
 
 
+def is_watching() -> bool:
+    return bool(_watchers.get())
+
+
 def note(mesh: Mesh, token: Tensor | None) -> str:
     """A name for the collective that has just run, which is the same on every rank."""
     if mesh.world.size == 1:

@@ -21,16 +21,16 @@ cotangent_filter = ContextVar("fshard.cotangent_filter", default=None)
 
 
 class LinearOp(Protocol):
-    """A linear map, applied to each of several tensors under its own layout."""
+    """A linear map, applied to each of several tensors under its own layout, or pair of them."""
 
     @property
-    def run(self) -> Callable[[Sequence[Layout], Sequence[Tensor]], list[Tensor]]: ...
+    def run(self) -> Callable[[Sequence[Any], Sequence[Tensor]], list[Tensor]]: ...
 
     @property
     def adjoint(self) -> Callable[[], "LinearOp"]: ...
 
 
-def apply(op: LinearOp, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:
+def apply(op: LinearOp, layouts: Sequence[Any], xs: Sequence[Tensor]) -> list[Tensor]:
     return list(map(_filtered, apply_with_tokens(op, layouts, xs)[0]))
 
 
@@ -43,6 +43,16 @@ def apply_plain(op: LinearOp, layout: Layout, x: Tensor) -> Tensor:
     token, y = _Linear.apply(call := _Call(op, [layout]), None, x)
     call.name = adjoints.note(layout.mesh, token if is_tracked(token) else None)
     return _filtered(y)
+
+
+def apply_plain_each(op: LinearOp, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:
+    """`apply_plain` for several tensors, which share a collective unless any may be differentiated.
+
+    A shared adjoint would send zeros back through a result that no loss uses.
+    """
+    if len(xs) < 2 or adjoints.is_watching() or is_traced(xs):
+        return [apply_plain(op, layout, x) for layout, x in zip(layouts, xs, strict=True)]
+    return op.run(layouts, xs)
 
 
 def _filtered(x: Tensor) -> Tensor:

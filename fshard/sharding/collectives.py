@@ -1,22 +1,25 @@
-"""Differentiable collectives on plain tensors. Every rank of the job must call them."""
+"""Differentiable collectives on plain tensors, or trees of them. Every rank must call them.
+
+Outside differentiation, the leaves of one dtype travel together.
+"""
 
 from collections.abc import Iterable
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from fshard.core import Layout, Mesh
-from fshard.sharding.autograd import apply_plain, is_inexact
+from fshard.core import Mesh
+from fshard.sharding.autograd import is_inexact, is_traced
+from fshard.sharding.operands import T, operands
 from fshard.sharding.primitives import CollectiveOp
 from fshard.utils import FshardError
 
 
-def psum(x: Tensor, mesh: Mesh) -> Tensor:
+def psum(x: T, mesh: Mesh) -> T:
     """Sums over ranks, differentiably.
 
     Args:
-        x: A plain tensor or a Python number. Booleans are counted.
+        x: A plain tensor, a Python number, or a tree of those. Booleans are counted.
         mesh: The ranks to sum over.
 
     Returns:
@@ -26,15 +29,15 @@ def psum(x: Tensor, mesh: Mesh) -> Tensor:
         >>> fshard.psum(1, mesh).item() == mesh.size
         True
     """
-    x = _operand("psum", x, mesh)
-    return _run(CollectiveOp("all_reduce"), x.long() if x.dtype == torch.bool else x, mesh)
+    tree, xs = operands("psum", x, mesh)
+    return tree.unflatten(tree.run(CollectiveOp("all_reduce"), list(map(_countable, xs))))
 
 
-def pmean(x: Tensor, mesh: Mesh) -> Tensor:
+def pmean(x: T, mesh: Mesh) -> T:
     """Averages over ranks, differentiably.
 
     Args:
-        x: A plain tensor or a Python number.
+        x: A plain tensor, a Python number, or a tree of those.
         mesh: The ranks to average over.
 
     Returns:
@@ -44,17 +47,51 @@ def pmean(x: Tensor, mesh: Mesh) -> Tensor:
         >>> fshard.pmean(3.0, mesh).item()
         3.0
     """
-    x = _operand("pmean", x, mesh)
-    if not is_inexact(x):
-        return psum(x, mesh) / mesh.size
-    return _run(CollectiveOp("all_reduce", mean=True), x, mesh)
+    tree, xs = operands("pmean", x, mesh)
+    ops = [CollectiveOp("all_reduce", mean=is_inexact(x)) for x in xs]
+    ys = tree.run(ops, list(map(_countable, xs)))
+    return tree.unflatten([y if is_inexact(y) else y / mesh.size for y in ys])
 
 
-def all_gather(x: Tensor, mesh: Mesh, *, dim: int = 0) -> Tensor:
+def pmax(x: T, mesh: Mesh) -> T:
+    """Takes the elementwise maximum over ranks, differentiably. A NaN on any rank gives NaN.
+
+    Ranks that tie share the gradient. To differentiate takes two more all-reduces, so detach an
+    operand whose gradient cancels, such as the shift of a softmax.
+
+    Args:
+        x: A plain tensor, a Python number, or a tree of those.
+        mesh: The ranks to compare.
+
+    Returns:
+        The maximum, on every rank.
+
+    Example:
+        >>> fshard.pmax(mesh.rank, mesh).item() == mesh.size - 1
+        True
+    """
+    tree, xs = operands("pmax", x, mesh)
+    if dtypes := [x.dtype for x in xs if x.is_complex() or x.dtype == torch.uint64]:
+        raise FshardError(f"pmax cannot order {dtypes[0]}. Convert it to a real or signed dtype.")
+    tops = tree.run(CollectiveOp("all_reduce", maximum=True), [x.detach() for x in xs])
+
+    def attached(x: Tensor, top: Tensor) -> Tensor:
+        """`top`, plus a zero with the derivative of the ranks that hold it."""
+        if not x.is_floating_point() or not is_traced([x]):
+            return top
+        holds = (x == top) & x.isfinite()
+        terms = torch.stack([torch.where(holds, x - x.detach(), 0), holds.to(x.dtype)])
+        zero, ties = psum(terms, mesh)
+        return top + zero / ties.detach().clamp(min=1)
+
+    return tree.unflatten(list(map(attached, xs, tops)))
+
+
+def all_gather(x: T, mesh: Mesh, *, dim: int = 0) -> T:
     """Concatenates every rank's tensor, differentiably.
 
     Args:
-        x: A plain tensor of the same shape on every rank. Scalars are stacked.
+        x: A plain tensor of the same shape on every rank, or a tree of those. Scalars are stacked.
         mesh: The ranks to gather from.
         dim: The dim to concatenate along.
 
@@ -65,15 +102,17 @@ def all_gather(x: Tensor, mesh: Mesh, *, dim: int = 0) -> Tensor:
         >>> fshard.all_gather(mesh.rank, mesh).tolist() == list(range(mesh.size))
         True
     """
-    x = torch.atleast_1d(_operand("all_gather", x, mesh))
-    return _run(CollectiveOp("all_gather"), x, mesh, _dim("all_gather", x, dim))
+    tree, xs = operands("all_gather", x, mesh)
+    xs = [torch.atleast_1d(x) for x in xs]
+    dims = [_dim("all_gather", x, dim) for x in xs]
+    return tree.unflatten(tree.run(CollectiveOp("all_gather"), xs, dims))
 
 
-def psum_scatter(x: Tensor, mesh: Mesh, *, dim: int = 0) -> Tensor:
+def psum_scatter(x: T, mesh: Mesh, *, dim: int = 0) -> T:
     """Sums over ranks and splits the sum among them, differentiably.
 
     Args:
-        x: A plain tensor.
+        x: A plain tensor, or a tree of those.
         mesh: The ranks to sum over.
         dim: The dim to split. The ranks must divide its size.
 
@@ -84,16 +123,16 @@ def psum_scatter(x: Tensor, mesh: Mesh, *, dim: int = 0) -> Tensor:
         >>> fshard.psum_scatter(torch.ones(3 * mesh.size), mesh).shape
         torch.Size([3])
     """
-    x = _operand("psum_scatter", x, mesh)
-    cut = _dim("psum_scatter", x, dim, mesh.size)
-    return _run(CollectiveOp("reduce_scatter"), x.long() if x.dtype == torch.bool else x, mesh, cut)
+    tree, xs = operands("psum_scatter", x, mesh)
+    cuts = [_dim("psum_scatter", x, dim, mesh.size) for x in xs]
+    return tree.unflatten(tree.run(CollectiveOp("reduce_scatter"), list(map(_countable, xs)), cuts))
 
 
-def all_to_all(x: Tensor, mesh: Mesh, *, split_dim: int = 0, concat_dim: int = 0) -> Tensor:
+def all_to_all(x: T, mesh: Mesh, *, split_dim: int = 0, concat_dim: int = 0) -> T:
     """Sends slice `i` of a tensor to rank `i`, differentiably.
 
     Args:
-        x: A plain tensor.
+        x: A plain tensor, or a tree of those.
         mesh: The ranks to exchange among.
         split_dim: The dim to slice. The ranks must divide its size.
         concat_dim: The dim to concatenate along.
@@ -105,17 +144,21 @@ def all_to_all(x: Tensor, mesh: Mesh, *, split_dim: int = 0, concat_dim: int = 0
         >>> len(fshard.all_to_all(torch.ones(mesh.size, 3), mesh, concat_dim=1))
         1
     """
-    x = _operand("all_to_all", x, mesh)
-    cut, join = _dim("all_to_all", x, split_dim, mesh.size), _dim("all_to_all", x, concat_dim)
-    arrived = _run(CollectiveOp("all_to_all"), x, mesh, cut)
-    return arrived if cut == join else torch.cat(arrived.tensor_split(mesh.size, cut), join)
+    tree, xs = operands("all_to_all", x, mesh)
+    cuts = [_dim("all_to_all", x, split_dim, mesh.size) for x in xs]
+    joins = [_dim("all_to_all", x, concat_dim) for x in xs]
+
+    def joined(arrived: Tensor, cut: int, join: int) -> Tensor:
+        return arrived if cut == join else torch.cat(arrived.tensor_split(mesh.size, cut), join)
+
+    return tree.unflatten(map(joined, tree.run(CollectiveOp("all_to_all"), xs, cuts), cuts, joins))
 
 
-def ppermute(x: Tensor, mesh: Mesh, perm: Iterable[tuple[int, int]]) -> Tensor:
+def ppermute(x: T, mesh: Mesh, perm: Iterable[tuple[int, int]]) -> T:
     """Sends a tensor from rank to rank, differentiably.
 
     Args:
-        x: A plain tensor of the same shape on every rank.
+        x: A plain tensor of the same shape on every rank, or a tree of those.
         mesh: The ranks that take part.
         perm: Pairs of source and destination. A rank is each at most once.
 
@@ -126,7 +169,7 @@ def ppermute(x: Tensor, mesh: Mesh, perm: Iterable[tuple[int, int]]) -> Tensor:
         >>> ring = [(i, (i + 1) % mesh.size) for i in range(mesh.size)]
         >>> previous = fshard.ppermute(x, mesh, ring)
     """
-    x = _operand("ppermute", x, mesh)
+    tree, xs = operands("ppermute", x, mesh)
     pairs = tuple(sorted((source, to) for source, to in perm))
     for side in zip(*pairs, strict=True):
         if len(set(side)) < len(side) or not set(side) <= set(range(mesh.size)):
@@ -134,29 +177,11 @@ def ppermute(x: Tensor, mesh: Mesh, perm: Iterable[tuple[int, int]]) -> Tensor:
                 f"{list(pairs)} is not a permutation of {mesh.size} ranks. Give pairs of ranks "
                 f"below {mesh.size}, using each at most once as a source and as a destination."
             )
-    return _run(CollectiveOp("ppermute", pairs=pairs), x, mesh)
+    return tree.unflatten(tree.run(CollectiveOp("ppermute", pairs=pairs), xs))
 
 
-def _run(op: CollectiveOp, x: Tensor, mesh: Mesh, dim: int | None = None) -> Tensor:
-    placements = () if dim is None else tuple((axis, dim) for axis, _ in mesh.axes)
-    return apply_plain(op, Layout(mesh, placements, None), x)
-
-
-def _operand(name: str, x: object, mesh: Mesh) -> Tensor:
-    if not isinstance(mesh, Mesh):
-        raise FshardError(f'{name} takes a mesh, not {mesh!r}. For one axis, pass mesh["shard"].')
-    if isinstance(x, bool | int | float):
-        dtype = torch.float64 if isinstance(x, float) else None
-        return torch.tensor(x, dtype=dtype, device=mesh.device)
-    if isinstance(x, torch.SymInt | torch.SymFloat):  # A dynamic size.
-        dtype = torch.int64 if isinstance(x, torch.SymInt) else torch.float64
-        return torch.full((), cast(float, x), dtype=dtype, device=mesh.device)
-    if not isinstance(x, Tensor):
-        raise FshardError(
-            f"{name} takes a plain tensor, not a {type(x).__name__}. Pass the `.local` of a "
-            "Sharded, and use fshard.tree.map for a tree."
-        )
-    return x.to(mesh.device)
+def _countable(x: Tensor) -> Tensor:
+    return x.long() if x.dtype == torch.bool else x
 
 
 def _dim(name: str, x: Tensor, dim: int, parts: int = 1) -> int:

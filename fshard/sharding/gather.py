@@ -23,11 +23,11 @@ Gathering = Callable[[Sequence[Sharded]], Gathered]
 def gather_at_once(leaves: Sequence[Sharded]) -> Gathered:
     if is_transformed():
         for x in leaves:
-            _check_batch_dims(x.local_tensor, x.layout.whole or x.layout)
+            check_batch_dims(x.local_tensor, x.layout.whole or x.layout)
     return apply_with_tokens(Gather, [x.layout for x in leaves], [x.local_tensor for x in leaves])
 
 
-def _check_batch_dims(x: Tensor, layout: Layout) -> None:
+def check_batch_dims(x: Tensor, layout: Layout) -> None:
     """Sharded dims count from the end, so taking out a later one would shift them."""
     layout.global_shape(x.shape)  # Raises if vmap took the split dim.
     first = min((dim for _, dim in layout.placements), default=0)

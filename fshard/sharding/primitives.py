@@ -92,10 +92,12 @@ class CollectiveOp:
     kind: Kind
     mean: bool = False
     pairs: tuple[tuple[int, int], ...] = ()
+    maximum: bool = False
+    """Only for operands that are not differentiated, since it is not linear."""
 
     def run(self, layouts: Layouts, xs: Tensors) -> list[Tensor]:
         comms = [
-            CommOp(self.kind, at.mesh, (at,), x.dtype, self.mean, self.pairs)
+            CommOp(self.kind, at.mesh, (at,), x.dtype, self.mean, self.pairs, self.maximum)
             for at, x in zip(layouts, xs, strict=True)
         ]
         return run_or_trace(comms, xs)

@@ -80,7 +80,7 @@ def _first_dim(path: str, x: Tensor) -> dict[str, int]:
 
 def _layout(path: str, x: object, mesh: Mesh, rule: Rule) -> Layout | None:
     if isinstance(x, Sharded):
-        raise FshardError(f"Cannot shard {leaf(path)} twice. To reshard it, gather it first.")
+        raise FshardError(f"Cannot shard {leaf(path)} twice. Use fshard.reshard.")
     if isinstance(x, torch.nn.Module):
         raise FshardError("shard takes a tree of tensors. Get a module's with fshard.from_module.")
     if not isinstance(x, Tensor):

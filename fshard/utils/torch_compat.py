@@ -19,6 +19,8 @@ from fshard.utils.errors import FshardError
 
 OpOverload = torch._ops.OpOverload
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+"""The names under which FSDP1, checkpoint wrappers and `torch.compile` hold what they wrap."""
 
 NAMES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
@@ -40,6 +42,7 @@ NAMES = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TransformType": "torch._C._functorch:TransformType",
     "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
+    "assume": "torch:_check",
     "batch_dim": "torch._C._functorch:maybe_get_bdim",
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "compiling_flag": "torch.compiler:_is_compiling_flag",

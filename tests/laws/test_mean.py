@@ -88,9 +88,10 @@ def check_collective(mesh, ours, reference):
     def total(xs):
         return sum((reference(xs, q).sin() * (q + 1)).sum() for q in range(mesh.size))
 
-    y, dy = reference(xs, r), reference(ts, r)
+    y, dy = func.jvp(lambda xs: reference(xs, r), (xs,), (ts,))
+    both = torch.stack([y, reference(ts, r)])
     for mode in MODES:
-        close(mode(everything)(x, t), (y, autograd(total, xs)[1][r], dy, torch.stack([y, dy])))
+        close(mode(everything)(x, t), (y, autograd(total, xs)[1][r], dy, both))
 
 
 @on_both(3)

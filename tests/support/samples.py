@@ -40,6 +40,7 @@ def ring(n):
 COLLECTIVES = {
     "psum": (fshard.psum, lambda xs, r: sum(xs)),
     "pmean": (fshard.pmean, lambda xs, r: sum(xs) / len(xs)),
+    "pmax": (fshard.pmax, lambda xs, r: torch.stack(xs).amax(0)),
     "all_gather": (fshard.all_gather, lambda xs, r: torch.cat(xs)),
     "all_gather on dim 1": (
         lambda x, mesh: fshard.all_gather(x, mesh, dim=1),

@@ -12,11 +12,11 @@ from torch.profiler import record_function
 from fshard.core import CommOp, Fingerprint, Mesh
 from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
-from fshard.distributed.transport import c10d, p2p, shared_memory, transfers
+from fshard.distributed.transport import c10d, p2p, shared_memory, transfers, uneven
 from fshard.distributed.transport.base import Transport, Work
 from fshard.utils import FshardError, listing, torch_compat
 
-TRANSPORTS: tuple[Transport, ...] = (c10d, shared_memory, p2p)
+TRANSPORTS: tuple[Transport, ...] = (uneven, c10d, shared_memory, p2p)
 
 
 def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
@@ -70,7 +70,7 @@ def catch_up(mesh: Mesh, error: BaseException, owed: Callable[[], object]) -> No
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
     """Shared memory is left out, so that a plan is the same wherever its CPU ranks run."""
-    transport: Transport = c10d if c10d.carries(comm, operands) else p2p
+    transport = next(t for t in TRANSPORTS if t is not shared_memory and t.carries(comm, operands))
     return 0 if comm.is_transfer else transport.scratch_bytes(comm, operands)
 
 

@@ -165,16 +165,29 @@ def _all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
 def _all_reduce(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     mesh = comm.mesh
     flat = torch.cat([x.reshape(-1) for x in xs]).to(summable(comm.dtype))
-    works = []
+    ordered, works = comm.maximum and flat.is_floating_point(), []
+    sent = _reorder_negatives(flat.masked_fill_(flat.isnan(), math.nan)) if ordered else flat
     if mesh.size > 1 and flat.numel():
         connections(mesh).lose_step()
-        works = [(None, dist.all_reduce(flat, group=process_group(mesh), async_op=True))]
+        how = dist.ReduceOp.MAX if comm.maximum else dist.ReduceOp.SUM
+        works = [(None, dist.all_reduce(sent, op=how, group=process_group(mesh), async_op=True))]
 
     def total() -> list[Tensor]:
+        if ordered:
+            _reorder_negatives(flat)
         _divide(comm, flat, pieces := flat.split([x.numel() for x in xs]))
         return [p.view(x.shape).to(comm.dtype, copy=True) for p, x in zip(pieces, xs, strict=True)]
 
     return waiting(mesh, works).then(total)
+
+
+def _reorder_negatives(x: Tensor) -> Tensor:
+    """Rewrites floats in place as integers of the same order, with NaN last; or turns those back.
+
+    A backend's maximum of floats keeps or drops a NaN by the order in which ranks meet.
+    """
+    bits = x.view(torch.int64 if x.itemsize == 8 else torch.int32)
+    return bits.copy_(torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits))
 
 
 _KINDS = {f.__name__[1:]: f for f in (_all_gather, _reduce_scatter, _all_reduce, _all_to_all)}

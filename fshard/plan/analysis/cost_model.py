@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 import torch
 
-from fshard.core import CommOp, summable
+from fshard.core import CommOp, Layout, summable
+from fshard.core.regions import common
 from fshard.distributed import transport
 from fshard.distributed.transport import c10d
 from fshard.plan.ir.aten_ops import is_rearrangement
 from fshard.plan.ir.graph import Op, Start, Value, Wait
 from fshard.utils import torch_compat
 
-_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0}
+_PRODUCTS |= {"addmm": 1, "addmm_": 1, "baddbmm": 1, "addmv": 1}
 """Which of its reads is each product's left factor."""
 
 
@@ -98,6 +100,18 @@ def sent_bytes(comm: CommOp, operands: Sequence[Value]) -> int:
         count -= sum(math.prod(x.shape) for x in comm.results(operands))
     elif comm.kind == "all_to_all":
         count -= count // ranks
+    elif comm.is_ragged:  # As if the rows were spread evenly.
+        count = math.prod(operands[0].shape) * (ranks - 1) // ranks
+    elif comm.kind == "reshard":
+        count = sum(map(_resharded, comm.layouts, comm.targets, operands))
     elif comm.kind == "ppermute":
         count *= any(source == comm.mesh.rank != to for source, to in comm.pairs)
     return count * (c10d.sent_dtype(comm) if c10d.carries(comm, operands) else comm.dtype).itemsize
+
+
+def _resharded(source: Layout, target: Layout, shard: Value) -> int:
+    """How many elements of this rank's shard the others are sent."""
+    full, own = source.global_shape(shard.shape), source.mesh.world.rank
+    parts = (common(full, source, own, target, r) for r in source.shards.members if r != own)
+    lengths = ((len(range(n)[cut]) for n, cut in zip(shard.shape, at, strict=True)) for at in parts)
+    return sum(map(math.prod, lengths))

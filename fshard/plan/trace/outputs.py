@@ -1,6 +1,7 @@
 """Takes a recorded function's result apart, and puts it together again from a plan's outputs."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,8 +53,15 @@ def _next(outputs: Iterator[Any], arguments: Sequence[Any]) -> Any:
 def _sharded(layout: Layout) -> Builder:
     if layout.tree_id >= 0:
         return lambda outputs, _: Sharded(next(outputs), layout)
-    place, offload = -1 - layout.tree_id, layout.offload
-    return lambda outputs, given: Sharded(next(outputs), given[place].layout.offloaded_to(offload))
+    place, split = -1 - layout.tree_id, (layout.placements, layout.global_tail)
+
+    def build(outputs: Iterator[Any], given: Sequence[Any]) -> Sharded:
+        source = given[place].layout
+        if (source.placements, source.global_tail) == split:
+            return Sharded(next(outputs), source.offloaded_to(layout.offload))
+        return Sharded(next(outputs), dataclasses.replace(layout, tree_id=source.tree_id))
+
+    return build
 
 
 def _object(template: object, inside: Sequence[Any]) -> Builder:
