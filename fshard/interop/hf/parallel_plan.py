@@ -27,6 +27,8 @@ def split_layers(model: Any, mesh: Mesh) -> list[Split]:
     styles = {path: style for path, name in entries.items() if (style := STYLES[name])}
     styles = _tied_embeddings(model, styles) | styles
     splits = [x for path, style in styles.items() for x in _apply(model, path, style, mesh)]
+    for path in [path for path, style in styles.items() if style is COLWISE]:
+        _check_none_per_head(model, path, splits)
     wrap(model.base_model, tensor_parallel.check_batch, mesh)
     return splits
 
@@ -162,6 +164,22 @@ def _check_heads(model: Any, path: str, owner: nn.Module, size: int, mesh: Mesh)
     width = getattr(owner, "head_dim", None)
     if isinstance(width, int) and size % width == 0 and size // width % mesh.size:
         raise _indivisible(model, f"{size // width} heads in {path}", "tensor", mesh)
+
+
+def _check_none_per_head(model: Any, path: str, splits: Collection[Split]) -> None:
+    """Some options add weights for each head that the plan forgets. A rank would use the first."""
+    owner_path, _, name = path.rpartition(".")
+    owner = model.get_submodule(owner_path)
+    layer, width = getattr(owner, name), getattr(owner, "head_dim", None)
+    if not isinstance(width, int) or isinstance(layer, Tensor):
+        return
+    heads = _layers(layer)[0].out_features // width
+    for inner, part in owner.named_modules(prefix=owner_path):
+        own = {} if isinstance(part, nn.Linear) else dict(part.named_parameters(recurse=False))
+        shapes = [x.shape for key, x in own.items() if (part, key, 0) not in splits]
+        counts = [shape[0] for shape in shapes if shape not in ((), (width,))]
+        if heads in counts or (isinstance(part, nn.ModuleList) and len(part) == heads):
+            raise _refusal(model, "tensor", f"{inner} has weights for each head, which its plan omits")
 
 
 def _check_size(model: Any, path: str, size: int, style: Style, mesh: Mesh) -> None:

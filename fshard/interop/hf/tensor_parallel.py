@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from fshard.core import Mesh
-from fshard.sharding import pytree
 from fshard.sharding.collectives import all_gather, psum
 from fshard.transforms.debug import debug
 from fshard.utils import FshardError
@@ -90,18 +89,18 @@ STYLES: dict[str, Style | None] = {
     "embedding_rowwise": EMBEDDING,
     **dict.fromkeys(["colwise_gather_output", "colwise_rep"], Style(0, _gather_output, True)),
     **dict.fromkeys(["rowwise_split_input", "rowwise_rep"], Style(1, _split_input)),
-    # These only tell transformers where to sum gradients.
-    **dict.fromkeys(["replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj"]),
+    # These only tell transformers where to sum gradients, or to unwrap its DTensors.
+    **dict.fromkeys(["replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "local_params"]),
 }
 
 
 def check_batch(mesh: Mesh, module: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Ranks with different batches would sum each other's activations, and notice nothing."""
-    leaves = pytree.leaves((args, kwargs))
-    data = [x for x in leaves if isinstance(x, Tensor) and not x.requires_grad]
+    data = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and not x.requires_grad]
     if data:
         checksum = torch.stack([_checksum(x.to(mesh.device)) for x in data]).sum()
-        debug(functools.partial(_check_equal, mesh.axes[0][0]), all_gather(checksum, mesh))
+        differs = (all_gather(checksum, mesh) != checksum).any()
+        debug(functools.partial(_refuse_if, axis=mesh.axes[0][0]), differs)
     return forward(*args, **kwargs)
 
 
@@ -110,8 +109,8 @@ def _checksum(x: Tensor) -> Tensor:
     return (x.flatten().float().nan_to_num() * weights).sum()
 
 
-def _check_equal(axis: str, checksums: Tensor) -> None:
-    if not torch.equal(checksums.amin(-1), checksums.amax(-1)):
+def _refuse_if(differs: Tensor, axis: str) -> None:
+    if differs.any():
         raise FshardError(
             f'Ranks along the tensor axis "{axis}" gave the model different inputs, though each '
             "computes a part of the same layers. Give them one batch and one random seed: choose "
