@@ -20,12 +20,15 @@ def adamw(
     weight_decay: float = 1e-2,
     amsgrad: bool = False,
     maximize: bool = False,
+    state_dtype: torch.dtype | None = None,
 ) -> Optimizer:
     """`torch.optim.AdamW`, by its fused kernel.
 
     Args:
         lr: A number, a tensor, or a function of the number of steps taken so far.
         betas, eps, weight_decay, amsgrad, maximize: As in torch.
+        state_dtype: The dtype in which moments are stored: `torch.bfloat16`, `torch.float32`, or
+            by default each parameter's own.
 
     Returns:
         An optimizer: `init(params)` gives its state, and `step(params, grads, state)` new
@@ -78,4 +81,4 @@ def adamw(
             effect(functools.partial(fused, rate), *tensors, writes=range(2, len(tensors)))
 
     names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if amsgrad else [])]
-    return elementwise(lr, names, formula, kernel)
+    return elementwise(lr, names, formula, kernel, state_dtype)

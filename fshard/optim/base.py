@@ -1,19 +1,19 @@
 """The protocol that all optimizers follow, and what the elementwise ones share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fshard.core import recorder
 from fshard.distributed import host_memory
-from fshard.optim import placement
+from fshard.optim import narrow_state, placement
 from fshard.sharding import Tree, is_transformed, pytree
-from fshard.sharding.gather import check_not_mixed, from_local, local_shards
+from fshard.sharding.gather import check_not_mixed, from_local, local_shards, offload_shards
 from fshard.sharding.sharded import Sharded, check_alike, local_tensor, with_local
 from fshard.transforms._common import is_differentiating
-from fshard.transforms.grad import differentiable_leaves, zeros_like
+from fshard.transforms.grad import differentiable_leaves
 from fshard.utils import FshardError, leaf, warn
 
 LearningRate = float | Tensor | Callable[[Tensor], float | Tensor]
@@ -25,10 +25,20 @@ Update = Callable[[Tensor, Tensor, Sequence[Tensor], Any, Tensor], Sequence[Tens
 
 
 class Optimizer(NamedTuple):
-    """`init(params)` gives moments, and `step(params, grads, moments)` new params and moments.
+    """Two pure functions. Make one of your own with `Optimizer(init, step)`.
 
-    The moments are a dict: `"step"` is a 0-d tensor, and the rest are trees like the parameters,
-    under `torch.optim`'s names.
+    Args:
+        init: `init(params)` gives the moments: a dict of tensors and trees, in which `"step"` is a
+            0-d tensor that counts the updates.
+        step: `step(params, grads, moments)` gives new params and moments, laid out as the old
+            ones, and changes no argument.
+
+    Example:
+        >>> def sign_step(params, grads, moments):
+        ...     params = fshard.tree.map(lambda p, g: p - 0.01 * g.sign(), params, grads)
+        ...     return params, {"step": moments["step"] + 1}
+        >>> sign_sgd = fshard.optim.Optimizer(lambda params: {"step": torch.zeros(())}, sign_step)
+        >>> new_params, state = sign_sgd.step(params, grads, sign_sgd.init(params))
     """
 
     init: Callable[[Tree], OptimizerState]
@@ -36,47 +46,84 @@ class Optimizer(NamedTuple):
 
 
 def elementwise(
-    lr: LearningRate, names: Sequence[str], formula: Update, kernel: Update
+    lr: LearningRate,
+    names: Sequence[str],
+    formula: Update,
+    kernel: Update,
+    state_dtype: torch.dtype | None = None,
 ) -> Optimizer:
     """An optimizer with the moments called `names`, that treats each element alone.
 
     `formula` returns the new parameter and moments, and serves when the step is differentiated.
     Otherwise `kernel` updates copies in place, which costs no copy where they were donated.
     """
+    narrow_state.check_state_dtype(state_dtype)
+    if state_dtype is not None:
+        formula, kernel = narrow_state.wide_formula(formula), narrow_state.wide_kernel(kernel)
 
     def step(params: Tree, grads: Tree, moments: OptimizerState) -> tuple[Tree, OptimizerState]:
-        rows, structure = aligned(params, grads, moments, names)
+        rows, structure = aligned(params, grads, moments, names, state_dtype)
         rate, number = lr_at(lr, moments["step"]), moments["step"] + 1
-        learned = isinstance(rate, Tensor) and rate.requires_grad and torch.is_grad_enabled()
-        if is_transformed() or is_differentiating() or learned:
+        if is_differentiated(rate):
             updated = _differentiably(formula, rows, rate, number)
         else:
-            with torch.no_grad():
-                updated = _in_place(kernel, rows, rate, number)
-        trees = [structure.unflatten([row[i] for row in updated]) for i in range(1 + len(names))]
-        return trees[0], {"step": number, **dict(zip(names, trees[1:], strict=True))}
+            updated = in_place(kernel, rows, rate, number)
+        params, trees = as_trees(updated, structure, names)
+        return params, {"step": number, **trees}
 
-    return Optimizer(lambda params: initial(params, names), step)
+    return Optimizer(lambda params: initial(params, names, state_dtype), step)
 
 
-def initial(params: Tree, names: Sequence[str]) -> OptimizerState:
+def is_differentiated(rate: float | Tensor) -> bool:
+    learned = isinstance(rate, Tensor) and rate.requires_grad and torch.is_grad_enabled()
+    return is_transformed() or is_differentiating() or learned
+
+
+def as_trees(
+    rows: placement.Rows, structure: pytree.Structure, names: Sequence[str]
+) -> tuple[Tree, OptimizerState]:
+    """The parameters and the named moments, from a row of them for each leaf."""
+    trees = [structure.unflatten([row[i] for row in rows]) for i in range(1 + len(names))]
+    return trees[0], dict(zip(names, trees[1:], strict=True))
+
+
+def zeros(like: Tensor | Sharded, dtype: torch.dtype | None) -> Tensor | Sharded:
+    """Zeros with the layout of `like`, offloaded as it is."""
+    if dtype is not None and like.dtype.is_complex != dtype.is_complex:
+        raise FshardError(
+            f"Cannot keep {dtype} moments for a {like.dtype} parameter. Leave out state_dtype, or "
+            "give complex parameters another optimizer with optim.partition."
+        )
+    made = torch.zeros_like(local_tensor(like), dtype=dtype)
+    return offload_shards([like.layout], [made])[0] if isinstance(like, Sharded) else made
+
+
+def initial(params: Tree, names: Sequence[str], dtype: torch.dtype | None = None) -> OptimizerState:
     leaves, structure = differentiable_leaves(params)
     check_not_mixed(list(pytree.items(params)), "An optimizer")
     # In float64, so that a schedule computed from it is as precise as one in Python.
     device = local_tensor(leaves[0]).device if leaves else None
-    zeros = {name: structure.unflatten(map(zeros_like, leaves)) for name in names}
-    return {"step": torch.zeros((), dtype=torch.float64, device=device), **zeros}
+    trees = {name: structure.unflatten(zeros(x, dtype) for x in leaves) for name in names}
+    return {"step": torch.zeros((), dtype=torch.float64, device=device), **trees}
+
+
+def wrong_moments() -> FshardError:
+    return FshardError(
+        "The third argument is not this optimizer's moments. "
+        "Call step(params, grads, moments), with moments from its own init(params)."
+    )
 
 
 def aligned(
-    params: Tree, grads: Tree, moments: OptimizerState, names: Sequence[str]
+    params: Tree,
+    grads: Tree,
+    moments: OptimizerState,
+    names: Sequence[str],
+    state_dtype: torch.dtype | Literal["any"] | None = None,
 ) -> tuple[list[tuple[Any, ...]], pytree.Structure]:
     """Each parameter with its gradient and its moments, once they are known to match."""
     if not isinstance(moments, dict) or set(moments) != {"step", *names}:
-        raise FshardError(
-            "The third argument is not this optimizer's moments. "
-            "Call step(params, grads, moments), with moments from its own init(params)."
-        )
+        raise wrong_moments()
     leaves, structure = differentiable_leaves(params)
     paths = pytree.paths(structure)
     check_not_mixed(list(zip(paths, leaves, strict=True)), "An optimizer")
@@ -86,9 +133,11 @@ def aligned(
     for path, (param, *others) in zip(paths, rows, strict=True):
         for name, other in zip(trees, others, strict=True):
             check_alike(path, param, other)
-            if other.dtype != param.dtype:
+            own = None if name == "grads" else state_dtype
+            if own != "any" and other.dtype != (own or param.dtype):
+                wanted = f"state_dtype is {own}" if own else f"params has {param.dtype}"
                 raise FshardError(
-                    f"{name} has {other.dtype} for {leaf(path)}, and params has {param.dtype}. "
+                    f"{name} has {other.dtype} for {leaf(path)}, and {wanted}. "
                     "Convert one with fshard.tree.map."
                 )
     return rows, structure
@@ -130,7 +179,9 @@ def laid_out_as(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
     return from_local(x, like) if isinstance(like, Sharded) else x
 
 
-def _in_place(kernel: Update, rows: placement.Rows, rate: Any, number: Tensor) -> list[list[Any]]:
+@torch.no_grad()
+def in_place(kernel: Update, rows: placement.Rows, rate: Any, number: Any) -> list[list[Any]]:
+    """Each row's new parameter and moments, which `kernel` has written into copies of the old."""
     rates, numbers = placement.on_each_device(rate), placement.on_each_device(number)
 
     def update(given: Sequence[Any], row: Sequence[Any]) -> list[Any]:

@@ -1,19 +1,31 @@
 """Gradient clipping."""
 
+from collections import defaultdict
+
+import torch
 from torch import Tensor
 
 from fshard import tree
+from fshard.core import Mesh
+from fshard.distributed import host_memory
+from fshard.optim.narrow_state import widened
 from fshard.optim.placement import on_each_device
-from fshard.sharding import Tree
+from fshard.sharding import Sharded, Tree, pytree
+from fshard.sharding.collectives import all_gather
+from fshard.sharding.gather import check_not_mixed, local_shards
+from fshard.transforms.grad import differentiable_leaves
 from fshard.utils import FshardError
 
 
-def clip_by_global_norm(grads: Tree, max_norm: float | Tensor) -> tuple[Tree, Tensor]:
+def clip_by_global_norm(
+    grads: Tree, max_norm: float | Tensor, *, norm_type: float = 2.0
+) -> tuple[Tree, Tensor]:
     """`clip_grad_norm_`, as a pure function.
 
     Args:
         grads: A tree of gradients.
         max_norm: The largest norm to leave them with.
+        norm_type: The order of the norm, above 0. `math.inf` takes the largest magnitude.
 
     Returns:
         The scaled gradients, and their norm beforehand, the same on every rank.
@@ -23,6 +35,33 @@ def clip_by_global_norm(grads: Tree, max_norm: float | Tensor) -> tuple[Tree, Te
     """
     if not isinstance(max_norm, Tensor) and not max_norm >= 0:
         raise FshardError(f"max_norm is {max_norm!r}. Pass a number, 0 or more.")
-    norm = tree.norm(grads)
+    if not isinstance(norm_type, int | float) or not norm_type > 0:
+        raise FshardError(f"norm_type is {norm_type!r}. Pass a number above 0, or math.inf.")
+    norm = tree.norm(grads) if norm_type == 2 else _norm(grads, norm_type)
     scale = on_each_device((max_norm / (norm + 1e-6)).clamp(max=1))
     return tree.map(lambda g: (g * scale(g.device)).to(g.dtype), grads), norm
+
+
+def _norm(grads: Tree, order: float) -> Tensor:
+    """The norm of a whole is that of its parts' norms: of leaves, then devices, then ranks."""
+
+    def norm_of(parts: list[Tensor]) -> Tensor:
+        joined: Tensor = torch.linalg.vector_norm(torch.stack(parts), order)
+        return joined
+
+    leaves = differentiable_leaves(grads)[0]
+    check_not_mixed(list(pytree.items(grads)), "Clipping")
+    norms: dict[tuple[Mesh | None, torch.device], list[Tensor]] = defaultdict(list)
+    for leaf, x in zip(leaves, map(widened, local_shards(leaves)), strict=True):
+        # An empty shard has no largest element, but backward must reach it as on other ranks.
+        norm = torch.linalg.vector_norm(x, order if x.numel() else 1)
+        norms[leaf.layout.shards if isinstance(leaf, Sharded) else None, x.device].append(norm)
+        if isinstance(leaf, Sharded) and leaf.layout.offload:
+            host_memory.release(leaf.local_tensor)
+    totals: list[Tensor] = []
+    for (group, _), parts in norms.items():
+        total = norm_of(parts) if group is None else norm_of(parts).to(group.device)
+        if group is not None and group.size > 1:
+            total = torch.linalg.vector_norm(all_gather(total[None], group), order)
+        totals.append(total)
+    return norm_of(totals) if totals else torch.zeros(())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fshard.distributed import host_memory
-from fshard.optim import base, round_robin
+from fshard.optim import base, narrow_state, round_robin
 from fshard.optim.base import LearningRate, Optimizer, OptimizerState
 from fshard.sharding import Sharded, Tree, is_array, is_transformed, local_tensor, pytree
 from fshard.sharding.gather import local_shards
@@ -32,11 +32,12 @@ def muon(
     eps: float = 1e-7,
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
+    state_dtype: torch.dtype | None = None,
 ) -> Optimizer:
     """`torch.optim.Muon`, for a tree of matrices. One rank orthogonalises each, in full.
 
     Args:
-        lr: As for `adamw`.
+        lr, state_dtype: As for `adamw`.
         weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn: As in torch.
 
     Returns:
@@ -49,6 +50,7 @@ def muon(
     settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "eps": eps}
     for name, value in settings.items():
         base.require(name, value)
+    narrow_state.check_state_dtype(state_dtype)
     if type(ns_steps) is not int or not 0 <= ns_steps < 100 or len(ns_coefficients) != 3:
         raise FshardError(
             f"Cannot run {ns_steps!r} Newton-Schulz steps with coefficients {ns_coefficients!r}. "
@@ -62,16 +64,17 @@ def muon(
         with torch_compat.no_autocast():
             return _newton_schulz(matrix, ns_coefficients, ns_steps, eps)
 
-    def update(rows: Sequence[Sequence[Any]], rate: Any) -> list[tuple[Any, Any]]:
+    def update(rows: Sequence[Sequence[Any]], rate: Any, number: Tensor) -> list[tuple[Any, Any]]:
         """The new parameter and buffer of each row of one round."""
         params, _, olds = columns = list(zip(*rows, strict=True))
         ps, gs, buffers = map(local_shards, columns)
         directions = []
         for i, g in enumerate(gs):
-            g = g.to(buffers[i].device)
-            buffer = buffers[i].lerp(g, 1 - momentum)
+            g = (narrow_state.widened(g) if state_dtype else g).to(buffers[i].device)
+            buffer = buffers[i].to(g.dtype).lerp(g, 1 - momentum)
             directions.append((g.lerp(buffer, momentum) if nesterov else buffer).bfloat16())
-            buffers[i] = base.laid_out_as(olds[i], buffer)
+            kept = narrow_state.rounded(buffer, state_dtype, number) if state_dtype else buffer
+            buffers[i] = base.laid_out_as(olds[i], kept)
         for i, direction in enumerate(round_robin.on_full_matrices(orthogonal, directions, params)):
             stepped = descend(ps[i], direction, rate, adjust(*params[i].shape))
             ps[i] = base.laid_out_as(params[i], stepped)
@@ -89,18 +92,20 @@ def muon(
 
     def init(params: Tree) -> OptimizerState:
         _check_matrices(params)
-        return base.initial(params, [_BUFFER])
+        return base.initial(params, [_BUFFER], state_dtype)
 
     def step(params: Tree, grads: Tree, moments: OptimizerState) -> tuple[Tree, OptimizerState]:
         _check_matrices(params)
-        rows, structure = base.aligned(params, grads, moments, [_BUFFER])
+        rows, structure = base.aligned(params, grads, moments, [_BUFFER], state_dtype)
+        number = moments["step"] + 1
         rate, done = base.lr_at(lr, moments["step"]), dict[int, tuple[Any, Any]]()
         wanted = is_transformed() or is_differentiating() or getattr(rate, "requires_grad", False)
         with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
             for places in round_robin.rounds([row[0] for row in rows]):
-                done.update(zip(places, update([rows[i] for i in places], rate), strict=True))
+                updated = update([rows[i] for i in places], rate, number)
+                done.update(zip(places, updated, strict=True))
         params, buffers = (structure.unflatten(done[i][k] for i in sorted(done)) for k in (0, 1))
-        return params, {"step": moments["step"] + 1, _BUFFER: buffers}
+        return params, {"step": number, _BUFFER: buffers}
 
     return Optimizer(init, step)
 

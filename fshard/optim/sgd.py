@@ -18,11 +18,12 @@ def sgd(
     weight_decay: float = 0,
     nesterov: bool = False,
     maximize: bool = False,
+    state_dtype: torch.dtype | None = None,
 ) -> Optimizer:
     """`torch.optim.SGD`.
 
     Args:
-        lr: As for `adamw`.
+        lr, state_dtype: As for `adamw`.
         momentum, dampening, weight_decay, nesterov, maximize: As in torch.
 
     Returns:
@@ -60,4 +61,4 @@ def sgd(
         for moment, value in zip(moments, updated, strict=True):
             moment.copy_(value)
 
-    return elementwise(lr, ["momentum_buffer"] if momentum else [], formula, kernel)
+    return elementwise(lr, ["momentum_buffer"] if momentum else [], formula, kernel, state_dtype)
