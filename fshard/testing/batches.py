@@ -1,6 +1,7 @@
 """One step's batches, as every side takes them."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import Mesh
+from fshard.core import Mesh, members
 from fshard.sharding import Tree, pytree
 from fshard.testing.options import Options
 from fshard.testing.sync import seeded
@@ -34,7 +35,28 @@ class StepData:
         return moved(self.batches[rank], self.mesh.device)
 
     def seeded(self, rank: int) -> contextlib.AbstractContextManager[Callable[[], bool]]:
-        return seeded(self.mesh, self.options.seed + 1 + self.step, rank)
+        first = members(self.mesh.axes, self.sharing.names, rank)[0]
+        return seeded(self.mesh, self.options.seed + 1 + self.step, first)
+
+    @functools.cached_property
+    def sharing(self) -> Mesh:
+        """The ranks that work on one batch and draw alike, as under tensor parallelism."""
+
+        def is_shared(axis: str) -> bool:
+            lines = (members(self.mesh.axes, frozenset([axis]), r) for r in range(self.mesh.size))
+            return all(
+                _equal(x, self.batches[at[0]]) for x, at in zip(self.batches, lines, strict=True)
+            )
+
+        return self.mesh[tuple(filter(is_shared, self.mesh.names - {"replicate", "shard"}))]
+
+    def shares(self) -> list[float]:
+        """What each of this rank's losses is multiplied by. Only `weight` looks across ranks."""
+        weights = self.weights()
+        total = sum(weights[self.mesh.rank])
+        if self.options.weight is not None:
+            total = sum(map(sum, weights)) / self.mesh.size
+        return [weight / (total or 1) for weight in weights[self.mesh.rank]]
 
     def pieces(self, batch: Tree) -> list[Tree]:
         count = self.options.microbatches
@@ -57,6 +79,17 @@ class StepData:
         """The leaves of `batch` whose gradients are compared."""
         found = named(batch) if self.options.input_grads else {}
         return {at: x for at, x in found.items() if torch.is_tensor(x) and x.is_floating_point()}
+
+
+def same(a: object, b: object) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.equal(b)
+    return (a == b) is True
+
+
+def _equal(a: Tree, b: Tree) -> bool:
+    (xs, one), (ys, other) = pytree.flatten(a), pytree.flatten(b)
+    return one == other and all(map(same, xs, ys))
 
 
 def named(batch: Tree) -> dict[str, Any]:

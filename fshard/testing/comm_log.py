@@ -1,32 +1,23 @@
 """Listening to a peer: its collectives, and the calls of the modules that it shards."""
 
 import contextlib
-import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from fshard.core import Mesh
-from fshard.distributed import agree
+from fshard.distributed.consistency import all_gather_json
 from fshard.sharding import pytree
+from fshard.testing.c10d_calls import Call, before_each_collective
 from fshard.testing.report import Event, Redundancy
-from fshard.utils import torch_compat
+from fshard.utils import FshardError, listing, torch_compat
 from fshard.utils.dispatch import tensors_in
 
 ROOT = "the root"
 _CALL = "forward"
-_KINDS = {
-    "all_gather": "all_gather",
-    "all_gather_into_tensor": "all_gather",
-    "all_gather_single": "all_gather",
-    "all_reduce": "all_reduce",
-    "reduce_scatter_single": "reduce_scatter",
-    "reduce_scatter_tensor": "reduce_scatter",
-}
 
 
 class CommLog:
@@ -48,13 +39,8 @@ class CommLog:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         self.events, self._backwards = [], Counter()
-        originals = {name: getattr(dist, name) for name in _KINDS if hasattr(dist, name)}
-        for name, original in originals.items():
-            setattr(dist, name, functools.partial(self._collective, _KINDS[name], original))
-        try:
+        with before_each_collective(self._collective):
             yield
-        finally:
-            vars(dist).update(originals)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -83,10 +69,15 @@ class CommLog:
         tracked = any(x.requires_grad for x in tensors_in(pytree.leaves(output)))
         self._backwards[self._names[unit]] += tracked and torch.is_grad_enabled()
 
-    def _collective(self, kind: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        nbytes = max(sum(x.nbytes for x in tensors_in(one)) for one in (*args, *kwargs.values()))
-        fingerprint = "the peer's next collective", f"{kind} of {nbytes} bytes"
-        agree(self._mesh, [fingerprint], "Left alone, the peer would hang or abort here.")
+    def _collective(self, call: Call) -> None:
+        size = "" if call.kind == "all_to_all" else f" of {call.nbytes} bytes"
+        claims = all_gather_json(self._mesh, [call.kind + size, call.members])
+        for rank, claim in enumerate(claims):
+            for other in (other for other in claim[1] if claims[other] != claim):
+                a, b = (f"{text} among ranks {listing(at)}" for text, at in (claim, claims[other]))
+                raise FshardError(
+                    f"The peer's next collective is {a} on rank {rank} but {b} on rank {other}. "
+                    "Left alone, the peer would hang or abort here."
+                )
         unit = self._names.get(torch_compat.running_fsdp_unit(), "")
-        self.events.append(Event(kind, nbytes, unit))
-        return call(*args, **kwargs)
+        self.events.append(Event(call.kind, call.nbytes, unit, call.sent_bytes))

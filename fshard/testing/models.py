@@ -18,10 +18,14 @@ from fshard.testing.batches import moved
 from fshard.testing.options import Options
 from fshard.testing.sync import seeded
 from fshard.transforms.cast import cast
-from fshard.utils import FshardError, dtype_name, leaf
+from fshard.utils import FshardError, dtype_name, leaf, torch_compat
 
 Loss = Callable[[Any, Tree], Tensor]
+Watch = Callable[[nn.Module], contextlib.AbstractContextManager[Any]]
+"""Gives a context in which a model's calls are observed."""
 
+_WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+_PARALLEL = {"DistributedDataParallel", "DTensor", "FSDPModule", "FullyShardedDataParallel"}
 _SAME_MODEL = "Make make_model build the same model each time; its weights alone may vary."
 
 
@@ -60,7 +64,51 @@ class Builder:
             model = self._make()
         if not isinstance(model, nn.Module):
             raise FshardError(f"make_model returned a {type(model).__name__}. Return an nn.Module.")
+        if wrapper := _wrapper_in(model):
+            raise FshardError(
+                f"make_model returned a model that is already wrapped: it holds {wrapper}. Return "
+                "the plain model, and pass the function that wraps it as the peer."
+            )
         return model
+
+
+def _wrapper_in(model: nn.Module) -> str | None:
+    """By name, since importing the classes takes seconds."""
+    classes = {cls for x in (*model.modules(), *model.parameters()) for cls in type(x).__mro__}
+    return min(_PARALLEL & {cls.__name__ for cls in classes}, default=None)
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Each module by the name that it had before any wrapper was put around it or its parents."""
+    return dict(_walk(model, "", set()))
+
+
+def named_parameters(model: nn.Module) -> dict[str, Any]:
+    return _named(model, 0)
+
+
+def named_buffers(model: nn.Module) -> dict[str, Any]:
+    return _named(model, 1)
+
+
+def _named(model: nn.Module, table: int) -> dict[str, Any]:
+    found: dict[int, tuple[str, Tensor]] = {}
+    for prefix, module in _walk(model, "", set()):
+        for name, x in torch_compat.module_tables(module)[table].items():
+            if x is not None:
+                found.setdefault(id(x), (f"{prefix}.{name}".lstrip("."), x))
+    return dict(found.values())
+
+
+def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    """A wrapper comes just before what it wraps, under the same name."""
+    seen.add(id(module))
+    yield path, module
+    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+    for name, child in module.named_children():
+        if id(child) not in seen:
+            wrapped = is_ddp or name in _WRAPPED_CHILDREN
+            yield from _walk(child, path if wrapped else f"{path}.{name}".lstrip("."), seen)
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:

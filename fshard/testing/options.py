@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from fshard import optim
-from fshard.optim.base import Optimizer
 from fshard.transforms._microbatches import Weight
 from fshard.utils import FshardError, listing
 
@@ -52,6 +51,7 @@ class Options:
     input_grads: bool = True
     tolerance: float | None = None
     seed: int = 0
+    ours: Callable[[nn.Module], Any] | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
@@ -67,6 +67,12 @@ class Options:
                 self._check_reports(name, "a positive number")
         if self.weight is not None and not callable(self.weight):
             self._check_reports("weight", "a function of a microbatch")
+        if self.ours is not None and not callable(self.ours):
+            self._check_reports(
+                "ours", "a function of the model, such as one that calls from_pretrained"
+            )
+        if self.ours is not None and self.remat:
+            self._check_reports("remat", "it to from_pretrained or from_module, within `ours`")
         classes = self.blocks if isinstance(self.blocks, tuple) else [self.blocks or nn.Module]
         if not all(isinstance(cls, type) for cls in classes):
             self._check_reports("blocks", "a module class, or a tuple of them")
@@ -83,12 +89,12 @@ class Options:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
 
-    def our_optimizer(self) -> Optimizer:
-        made: Optimizer = OPTIMIZERS[self.optimizer][0](self.lr)
+    def our_optimizer(self) -> optim.Optimizer:
+        made: optim.Optimizer = OPTIMIZERS[self.optimizer][0](self.lr)
         return made
 
-    def torch_optimizer(self, params: Iterable[Tensor]) -> torch.optim.Optimizer:
-        made: torch.optim.Optimizer = OPTIMIZERS[self.optimizer][1](params, lr=self.lr)
+    def torch_optimizer(self, params: Iterable[Tensor], **kwargs: Any) -> torch.optim.Optimizer:
+        made: torch.optim.Optimizer = OPTIMIZERS[self.optimizer][1](params, lr=self.lr, **kwargs)
         return made
 
 

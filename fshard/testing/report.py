@@ -34,11 +34,15 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Event:
-    """A collective of either side, or a forward call. `nbytes` counts the full tensors."""
+    """A collective of either side, or a forward call. `nbytes` counts the full tensors.
+
+    `sent_bytes` is what rank 0 sends, as a plan counts it.
+    """
 
     kind: str
     nbytes: int
     serves: str
+    sent_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Report:
 
     A comparison ends with the first step that has `divergences`. `not_run` is why the peer cannot
     run these options. `collectives` holds the last step's, in order, for each side that has a list.
+    `first_module` is where the side that is wrong first leaves plain PyTorch. Its `leaf` names a
+    module.
     """
 
     peer: str
@@ -74,6 +80,7 @@ class Report:
     collectives: Mapping[str, tuple[Event, ...]] = dataclasses.field(default_factory=dict)
     redundant_gathers: tuple[Redundancy, ...] = ()
     notes: tuple[str, ...] = ()
+    first_module: Divergence | None = None
 
     @property
     def ok(self) -> bool:
@@ -101,6 +108,9 @@ class Report:
         if others := self.divergences[1:]:
             names = listing((f"{d.quantity} {d.leaf}".strip() for d in others), 4)
             lines.append(f"Also in that step: {names}.")
+        if (module := self.first_module) is not None:
+            where = f"{module.leaf}, in its {module.quantity}"
+            lines.append(f"The first module that differs is {where}: {module.detail}.")
         if any(self.collectives.values()):
             lines += ["", *_table(self.collectives), ""]
         lines += [f"Redundant in {self.peer}, {found}" for found in self.redundant_gathers]
@@ -110,14 +120,16 @@ class Report:
     def to_json(self) -> str:
         """Every field, with `ok` and `first_divergence`. An error that is not finite is null."""
         fields: dict[str, Any] = dataclasses.asdict(self)
-        for found in fields["divergences"]:
+        for found in filter(None, (*fields["divergences"], fields["first_module"])):
             found["error"] = found["error"] if math.isfinite(found["error"]) else None
         first = next(iter(fields["divergences"]), None)
         return json.dumps({"ok": self.ok, "first_divergence": first, **fields})
 
 
 def _table(sides: Mapping[str, Sequence[Event]]) -> Iterable[str]:
-    yield f"{'per step':<16}" + "".join(f"{side:>20}" for side in sides)
+    yield f"{'per step':<16}" + "".join(f" {side[:19]:>19}" for side in sides)
     for kind in dict.fromkeys(one.kind for side in sides.values() for one in side):
         columns = ([one.nbytes for one in side if one.kind == kind] for side in sides.values())
         yield f"{kind:<16}" + "".join(f"{len(c):>8} {size(sum(c)):>11}" for c in columns)
+    totals = (size(sum(one.sent_bytes for one in side)) for side in sides.values())
+    yield f"{'sent by rank 0':<16}" + "".join(f"{total:>20}" for total in totals)

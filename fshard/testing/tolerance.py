@@ -37,7 +37,9 @@ class ToleranceCheck:
     """Sizes are root mean squares. A parameter's error is measured against its update."""
 
     def __init__(self, peer: str, state: Mapping[str, Tensor], options: Options) -> None:
-        self._peer, self._adaptive = peer, options.optimizer == "adamw"
+        self._peer = peer
+        self.adaptive = options.optimizer == "adamw"
+        """Whether the optimizer scales each element by the size of its own gradient."""
         self.start = state
         """The parameters before this step."""
         dtypes = {options.dtype, *(x.dtype for x in state.values())} & TOLERANCES.keys()
@@ -66,6 +68,15 @@ class ToleranceCheck:
             if quantity != "parameter":
                 detail = f"fshard and {self._peer} agree, but against one process {gap.detail}"
                 yield Divergence(step, quantity, name, gap.error, "both", detail)
+
+    def activation_gap(self, x: Tensor, plain: Tensor) -> Gap:
+        """How a module's output, or its gradient, differs from that in plain PyTorch."""
+        difference = (_wide(x) - _wide(plain)).masked_fill(x == plain, 0)
+        if not difference.isfinite().all():
+            return Gap(math.inf, 0, "it is not finite")
+        error = _rms(difference) / (max(_rms(x), _rms(plain)) or 1)
+        detail = f"the relative error is {error:.2g}, where {self._relative:.2g} is allowed"
+        return Gap(error, self._relative, detail)
 
     def _gaps(self, a: Observation, b: Observation, other: str) -> Iterator[tuple[str, str, Gap]]:
         for quantity in b:
@@ -108,7 +119,7 @@ class ToleranceCheck:
         return Gap(error, allowed, f"{what} is {error:.2g}, where {allowed:.2g} is allowed")
 
     def _size(self, quantity: str, name: str, x: Tensor) -> float:
-        if quantity == "parameter":
+        if quantity == "parameter" and name in self.start and x.shape == self.start[name].shape:
             return _rms(_wide(x) - self.start[name].to(x.device))
         return _rms(x)
 
@@ -120,7 +131,7 @@ class ToleranceCheck:
 
     def _note_unsettled(self, ours: Observation, theirs: Observation) -> None:
         """Adam makes a whole step of an element that is only rounding noise, so those are left."""
-        for name, x in ours.get("gradient", {}).items() if self._adaptive else ():
+        for name, x in ours.get("gradient", {}).items() if self.adaptive else ():
             y = theirs["gradient"].get(name)
             if x is not None and y is not None and x.shape == y.shape:
                 noisy = (x - y).abs() > self._relative / 4 * y.abs()

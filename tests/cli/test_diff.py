@@ -25,6 +25,9 @@ def uneven(mesh):
     batches = [torch.randn(2 + 3 * mesh.rank, 3)]
     return lambda: torch.nn.Linear(3, 2), lambda model, x: model(x).square().mean(), batches
 
+def unsynchronized(model):
+    return model
+
 def only_a_model(mesh):
     return torch.nn.Linear(3, 2)
 """
@@ -68,6 +71,17 @@ def test_the_matrix_counts_cells_that_did_not_run_apart_from_those_that_agree():
     status, text = run(2, command, f"{flags} --matrix offload reshard")[0]
     assert (status, text.splitlines()[-1]) == (0, "2 agreed, 0 diverged, 2 not run")
     assert run(2, command, f"{flags} --offload host")[0][0] == diff.NOTHING_RAN
+
+
+def test_a_peer_from_a_file_is_blamed_and_its_case_is_shrunk(factory):
+    peer = f"--peer {factory}:unsynchronized"
+    status, text = run(2, command, f"{peer} --model linear --steps 1 --no-jit")[0]
+    assert status == diff.DIVERGED and "unsynchronized is wrong" in text
+    assert "The first module that differs is head, in its gradient" in text
+    fixed = "--no-jit --microbatches 1 --evaluate-first 0"
+    assert (
+        peer in json.loads(run(2, command, f"{peer} --search 1 {fixed} --json")[0][1])["reproduce"]
+    )
 
 
 def search_with_a_fault(mesh):

@@ -20,15 +20,19 @@ FSDP1 = "torch.distributed.fsdp"
 FSDP2 = "torch.distributed.fsdp._fully_shard"
 
 
-def caught(fault, mesh, kinds=("linear", "linear"), **options):
-    """The first divergence under `fault`, given that there is none without it."""
+def reported(fault, mesh, kinds=("linear", "linear"), **options):
+    """The report under `fault`, given that there is no divergence without it."""
     made = stack(kinds, 4, Data(steps=2), mesh)
     options = {"jit": False, **options}
     assert_matches(*made, mesh, **options)
     with fault:
         report = compare(*made, mesh, **options)
     assert not report.ok
-    return report.first_divergence
+    return report
+
+
+def caught(*args, **options):
+    return reported(*args, **options).first_divergence
 
 
 def wrapping(target, wrapper):
@@ -160,10 +164,10 @@ def test_one_percent_in_one_gradient_of_fshard_is_blamed_on_fshard(mesh):
 
         return loss
 
-    found = caught(
-        wrapping("fshard.testing.runners.fshard_runner._sharded", skewed), mesh, peer="ddp"
-    )
-    assert summary(found) == (0, "gradient", "layers.0.linear.weight", "fshard")
+    fault = wrapping("fshard.testing.runners.fshard_runner._sharded", skewed)
+    report = reported(fault, mesh, peer="ddp")
+    assert summary(report.first_divergence) == (0, "gradient", "layers.0.linear.weight", "fshard")
+    assert summary(report.first_module) == (0, "gradient", "layers.0.linear", "fshard")
 
 
 class _Tilt(torch.autograd.Function):

@@ -11,12 +11,14 @@ from collections.abc import Iterator
 import torch
 
 from fshard.cli.arguments import positive
-from fshard.cli.diff.models import BUILT_IN, Data, subject
+from fshard.cli.diff.models import BUILT_IN, Data, imported, subject
 from fshard.cli.diff.search import AXES, USUAL_AXES, Settings, draw, matrix, shrink
 from fshard.core import Mesh
+from fshard.distributed import all_or_none
 from fshard.distributed.launch import launch
 from fshard.testing import Report, compare
 from fshard.testing.options import OPTIMIZERS, Options
+from fshard.testing.runners.own_setup import Wrap
 from fshard.testing.runners.torch_wrappers import PEERS
 from fshard.utils import FshardError
 
@@ -31,7 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "directory; or module:function or file.py:function, which takes the mesh and returns "
         "(make_model, loss, batches)",
     )
-    add("--peer", nargs="+", choices=PEERS, default=["fsdp2"], help="default: fsdp2")
+    add(
+        "--peer",
+        nargs="+",
+        type=_peer_name,
+        default=["fsdp2"],
+        help=f"{', '.join(PEERS)} (default: fsdp2); or module:function or file.py:function, which "
+        "takes the model and returns it wrapped, (model, optimizer) or (model, optimizer, step)",
+    )
     add("--ranks", type=positive, default=2, help="processes (default: 2)")
     add("--replicas", type=positive, default=1, help="copies of the shards, for a hybrid mesh")
     add("--device", choices=("cpu", "cuda"), help="default: a GPU for each rank, if there is one")
@@ -70,6 +79,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compile", action=switch, help="compile both sides with Inductor")
     add("--input-grads", action=switch, help="compare the batch's gradients (default: yes)")
     add("--tolerance", type=float, help="the relative error allowed (default: by dtype)")
+
+
+def _peer_name(text: str) -> str:
+    if text not in PEERS and ":" not in text:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is none of {', '.join(PEERS)}, module:function or file.py:function"
+        )
+    return text
+
+
+def _peers(mesh: Mesh, options: argparse.Namespace) -> list[tuple[str, str | Wrap]]:
+    """Each peer as it was given, and as `compare` takes it."""
+    with all_or_none(mesh, "finding the peer"):
+        return [(name, name if name in PEERS else imported(name)) for name in options.peer]
 
 
 def run(options: argparse.Namespace) -> int:
@@ -118,21 +141,21 @@ def on_rank(mesh: Mesh, options: argparse.Namespace) -> int:
 def _listed(mesh: Mesh, options: argparse.Namespace) -> Iterator[tuple[Report, str | None]]:
     data = Data(options.steps, options.rows, options.seed)
     found = subject(options.model or "transformer", options.width, data, mesh)
-    for peer in options.peer:
+    for _, peer in _peers(mesh, options):
         for cell in _cells(options):
             yield compare(*found, mesh, peer=peer, seed=options.seed, **cell), None
 
 
 def _searched(mesh: Mesh, options: argparse.Namespace) -> Iterator[tuple[Report, str | None]]:
     """Ends at the first divergence, shrunk, with the command that shows it."""
-    source, fixed = random.Random(options.seed), _settings(options)
+    source, fixed, peers = random.Random(options.seed), _settings(options), _peers(mesh, options)
     for _ in range(options.search):
         case = draw(source, fixed)
-        for peer in options.peer:
+        for name, peer in peers:
             report = case.run(mesh, peer)
             if report.divergences:
-                case, report = shrink(case, report, mesh, fixed)
-                yield report, case.command(mesh, peer)
+                case, report = shrink(case, report, mesh, peer, fixed)
+                yield report, case.command(mesh, name)
                 return
             yield report, None
 

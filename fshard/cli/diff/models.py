@@ -108,20 +108,24 @@ def subject(name: str, width: int, data: Data, mesh: Mesh) -> Subject:
         return _pretrained(name, data, mesh)
 
 
-def _from_factory(name: str, mesh: Mesh) -> Subject:
+def imported(name: str) -> Any:
+    """What `module:function` or `file.py:function` names."""
     source, _, function = name.rpartition(":")
     try:
         if source.endswith(".py"):
             sys.path.insert(0, os.path.dirname(os.path.abspath(source)))
-            factory = runpy.run_path(source)[function]
-        else:
-            sys.path.insert(0, os.getcwd())
-            factory = getattr(importlib.import_module(source), function)
+            return runpy.run_path(source)[function]
+        sys.path.insert(0, os.getcwd())
+        return getattr(importlib.import_module(source), function)
     except Exception as error:
         raise FshardError(
             f"Cannot import {function} from {source}: {type(error).__name__}: {error}. "
             "Pass module:function or file.py:function."
         ) from error
+
+
+def _from_factory(name: str, mesh: Mesh) -> Subject:
+    factory = imported(name)
     remedy = "Make it a function of the mesh that returns (make_model, loss, batches)."
     try:
         made = factory(mesh)

@@ -12,6 +12,7 @@ import torch
 from fshard.cli.diff.models import KINDS, Data, stack
 from fshard.core import Mesh
 from fshard.testing import Report, compare
+from fshard.testing.runners.own_setup import Wrap
 from fshard.utils import dtype_name
 
 Settings = dict[str, Any]
@@ -50,7 +51,7 @@ class Case:
     data: Data
     settings: Mapping[str, Any]
 
-    def run(self, mesh: Mesh, peer: str) -> Report:
+    def run(self, mesh: Mesh, peer: str | Wrap) -> Report:
         subject = stack(self.kinds, self.width, self.data, mesh)
         return compare(*subject, mesh, peer=peer, seed=self.data.seed, **self.settings)
 
@@ -74,12 +75,14 @@ def draw(source: random.Random, fixed: Settings) -> Case:
     return Case(kinds, source.randint(3, 9), data, settings)
 
 
-def shrink(case: Case, report: Report, mesh: Mesh, fixed: Settings) -> tuple[Case, Report]:
+def shrink(
+    case: Case, report: Report, mesh: Mesh, peer: str | Wrap, fixed: Settings
+) -> tuple[Case, Report]:
     """A case from which nothing can be taken without losing this kind of divergence."""
     for smaller in _smaller(case, fixed):
-        again = smaller.run(mesh, report.peer)
+        again = smaller.run(mesh, peer)
         if _kind(again) == _kind(report):
-            return shrink(smaller, again, mesh, fixed)
+            return shrink(smaller, again, mesh, peer, fixed)
     return case, report
 
 

@@ -1,5 +1,7 @@
 """fshard's side of a comparison."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +15,16 @@ from fshard.interop.nn.functional import Apply, from_module
 from fshard.interop.nn.run import Tensors
 from fshard.interop.nn.state import BUFFER
 from fshard.plan.schedule import Schedule
-from fshard.sharding import Tree
+from fshard.sharding import Sharded, Tree
+from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import from_local, gather
 from fshard.sharding.shard import shard
 from fshard.testing.batches import Observation, StepData, rows, scalar, substituted
-from fshard.testing.models import Loss, Objective, blocks_of, evaluating
+from fshard.testing.models import Loss, Objective, Watch, blocks_of, evaluating
+from fshard.testing.optimizer_spec import OptimizerSpec
 from fshard.testing.options import Options
 from fshard.testing.report import Event
+from fshard.testing.runners.torch_base import SetupError
 from fshard.testing.sync import RunnerError, attempt, from_each_rank
 from fshard.transforms.accumulate import accumulate
 from fshard.transforms.cast import cast
@@ -29,44 +34,72 @@ from fshard.transforms.jit import Jitted, jit
 from fshard.transforms.offload import offload, to_disk, to_host
 from fshard.utils import USE_LAZY, FshardError, listing, torch_compat
 
-_PREFIX = "model."
-
 
 class FshardRunner:
     """Trains as a user of fshard would. `folder` is for offload to disk."""
 
     def __init__(
-        self, model: nn.Module, loss: Loss, mesh: Mesh, options: Options, folder: str
+        self,
+        model: nn.Module,
+        loss: Loss,
+        mesh: Mesh,
+        options: Options,
+        folder: str,
+        spec: OptimizerSpec | None,
     ) -> None:
         self._mesh, self._options, self._jit = mesh, options, options.jit is not False
+        self._spec, self._user_loss = spec, loss
+        self._watch: Watch = lambda model: contextlib.nullcontext()
         self.collectives: tuple[Event, ...] | None = None
         self.notes: list[str] = []
 
-        objective = Objective(model, loss, options.dtype)
-        classes = {type(block) for block in blocks_of(model, options).values() if options.remat}
-        apply, *trees = from_module(objective, remat=classes)
-        params, frozen, self._buffers = (_renamed(tree, str.removeprefix) for tree in trees)
+        apply, params, frozen, self._buffers = _functional(model, mesh, options)
         self._buffer_names = set(self._buffers) | {
             f"{path}.{name}".lstrip(".")
             for path, part in model.named_modules()
             for name, x in torch_compat.module_tables(part)[1].items()
             if x is None
         }
-        weights = shard(params | frozen, mesh)
+        weights = params | frozen
         if options.offload:
             weights = to_host(weights) if options.offload == "host" else to_disk(weights, folder)
         self._params = {name: weights[name] for name in params}
         self._frozen = {name: weights[name] for name in frozen}
-        self._optimizer = options.our_optimizer()
-        self._moments = self._optimizer.init(self._params)
 
         kept = 0 if options.reshard else math.inf
-        schedule = Schedule(prefetch=options.prefetch, keep_bytes=kept)
-        self._loss = _sharded(apply, options, schedule)
-        self._planned = jit(self._step, donate=(0, 1), schedule=schedule, compile=options.compile)
-        with evaluating(objective):
-            self._evaluation = _sharded(from_module(objective)[0], options, schedule)
-        self._planned_evaluation = jit(self._evaluation, schedule=schedule)
+        self._schedule = Schedule(prefetch=options.prefetch, keep_bytes=kept)
+        self._loss = _sharded(apply, self._train, options, self._schedule)
+        self._evaluation = _sharded(apply, self._evaluate, options, self._schedule)
+        self._planned_evaluation = jit(self._evaluation, schedule=self._schedule)
+        self._use(spec.for_fshard() if spec else options.our_optimizer())
+        self._moments = self._optimizer.init(self._params)
+
+    def follow(self, spec: OptimizerSpec) -> None:
+        if spec != self._spec:
+            self._spec = spec
+            self._use(spec.for_fshard())
+
+    def _use(self, optimizer: optim.Optimizer) -> None:
+        self._optimizer, compiled = optimizer, self._options.compile
+        self._planned = jit(self._step, donate=(0, 1), schedule=self._schedule, compile=compiled)
+
+    def _train(self, module: nn.Module, batch: Tree) -> Any:
+        with self._watch(module):
+            return Objective(module, self._user_loss, self._options.dtype)(batch)
+
+    def _evaluate(self, module: nn.Module, batch: Tree) -> Any:
+        with evaluating(module):
+            return self._train(module, batch)
+
+    def watched_step(self, feed: StepData, watch: Watch) -> None:
+        """The last thing that this runner does."""
+        self._watch, self._jit = watch, False
+        self.step(feed)
+
+    def has_plain_cotangents(self) -> bool:
+        """Whether backward passes through each module what it does in plain PyTorch."""
+        accumulates = self._options.microbatches > 1 or self._options.weight is not None
+        return not accumulates and self._options.ours is None
 
     def evaluate(self, feed: StepData) -> Observation:
         args = self._params | self._frozen, self._buffers, feed.batch(self._mesh.rank)
@@ -82,6 +115,8 @@ class FshardRunner:
         self._params, self._moments, self._buffers, value, grads, input_grads, norm = self._run(
             self._step, self._planned, feed, args
         )
+        if feed.sharing.size > 1:  # Each of those ranks holds its own share of the cotangent.
+            input_grads = {path: pmean(x, feed.sharing) for path, x in input_grads.items()}
         return {
             "loss": scalar(value),
             "input gradient": input_grads,
@@ -96,10 +131,7 @@ class FshardRunner:
         }
 
     def adopt(self, weights: Tensors) -> None:
-        self._params = {
-            name: from_local(x.layout.local_view(weights[name]).clone(), x)
-            for name, x in self._params.items()
-        }
+        self._params = _holding(self._params, weights)
 
     def _run(
         self, f: Callable[..., Any], planned: Jitted[..., Any], feed: StepData, args: Any
@@ -113,16 +145,19 @@ class FshardRunner:
     def _plan(self, planned: Jitted[..., Any], args: Any) -> None:
         """Lists the collectives, or gives up `jit` on all ranks if that is allowed and needed."""
 
-        def listed() -> tuple[Event, ...]:
+        def listed() -> list[tuple[str, tuple[str, ...]]]:
             found = planned.plan(*args).collectives
-            return tuple(Event(one.kind, one.nbytes, listing(one.paths, 3)) for one in found)
+            self.collectives = tuple(
+                Event(one.kind, one.nbytes, listing(one.paths, 3), one.sent_bytes) for one in found
+            )
+            return [(one.kind, one.paths) for one in found]
 
         if self._options.jit or self._options.compile:
-            self.collectives = listed()
+            listed()
             return
         try:
-            self.collectives = attempt(self._mesh, listed)
-            if len(set(from_each_rank(self._mesh, "the plan", self.collectives))) == 1:
+            order = attempt(self._mesh, listed)
+            if all(other == order for other in from_each_rank(self._mesh, "the plan", order)):
                 return
             reason = "the ranks use different weights."
         except RunnerError as error:
@@ -175,28 +210,54 @@ class FshardRunner:
         return f(wrt, (batch, torch.arange(rows(batch), device=self._mesh.device)))
 
 
-def _sharded(apply: Apply, options: Options, schedule: Schedule) -> Callable[..., Any]:
+def _functional(model: nn.Module, mesh: Mesh, options: Options) -> tuple[Any, ...]:
+    """`apply, params, frozen, buffers`, sharded, and with the values of `model`."""
+    if options.ours is None:
+        classes = {type(block) for block in blocks_of(model, options).values() if options.remat}
+        apply, params, frozen, buffers = from_module(model, remat=classes)
+        weights = shard(params | frozen, mesh)
+    else:
+        values = {name: x.detach().clone() for name, x in model.named_parameters()}
+        apply, params, frozen, buffers = _checked(options.ours(model), values)
+        weights = _holding(params | frozen, values)
+    return apply, *({name: weights[name] for name in tree} for tree in (params, frozen)), buffers
+
+
+def _checked(made: Any, values: Tensors) -> Any:
+    remedy = "Return apply, params, frozen, buffers for this model, as from_pretrained does."
+    if not isinstance(made, tuple) or len(made) != 4 or not hasattr(made[0], "method"):
+        raise SetupError(f"`ours` returned a {type(made).__name__} of another form. {remedy}")
+    found = {(k, x.shape, x.dtype) for k, x in (made[1] | made[2]).items() if type(x) is Sharded}
+    if other := found ^ {(name, x.shape, x.dtype) for name, x in values.items()}:
+        raise SetupError(
+            f"`ours` has no Sharded with the name, shape and dtype of the model's "
+            f"{min(x[0] for x in other)}. {remedy}"
+        )
+    return made
+
+
+def _holding(like: dict[str, Sharded], values: Tensors) -> dict[str, Any]:
+    return {
+        name: from_local(x.layout.local_view(values[name]).clone(), x) for name, x in like.items()
+    }
+
+
+def _sharded(
+    apply: Apply, objective: Callable[..., Any], options: Options, schedule: Schedule
+) -> Callable[..., Any]:
     """The loss and the changed buffers, as a function of sharded weights, buffers and a batch."""
+    call = apply.method(objective)
 
     def loss(weights: Tensors, buffers: Tensors, batch: Tree) -> tuple[Tensor, Tensors]:
-        value, changed = apply(_renamed(weights, _prefixed), _renamed(buffers, _prefixed), batch)
-        wide = value.to(torch.promote_types(value.dtype, torch.float32))
-        return wide, _renamed(changed, str.removeprefix)
+        value, changed = call(weights, buffers, batch)
+        return value.to(torch.promote_types(value.dtype, torch.float32)), changed
 
     lazy = options.jit is not False and schedule  # It takes effect if jit has to be given up.
+    sharded = functools.partial(fsdp, local=getattr(apply, "local", ()), lazy=lazy)
     if options.dtype is None:
-        f = fsdp(loss, lazy=lazy)
+        f = sharded(loss)
     elif options.narrow_reduce:
-        f = cast(fsdp(loss, lazy=lazy), options.dtype)
+        f = cast(sharded(loss), options.dtype)
     else:
-        f = fsdp(cast(loss, options.dtype), lazy=lazy)
+        f = sharded(cast(loss, options.dtype))
     return offload(f) if options.offload else f
-
-
-def _prefixed(name: str, prefix: str) -> str:
-    return prefix + name
-
-
-def _renamed(tree: Tensors, rename: Callable[[str, str], str]) -> Tensors:
-    """Between the model's names and those of the `Objective` around it."""
-    return {rename(name, _PREFIX): x for name, x in tree.items()}

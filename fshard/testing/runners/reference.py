@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from fshard.core import Mesh
 from fshard.interop.nn.run import Tensors
 from fshard.sharding import Tree, pytree
-from fshard.testing.batches import Observation, StepData, moved, rows, scalar
-from fshard.testing.models import Loss, Objective, evaluating
+from fshard.testing.batches import Observation, StepData, moved, rows, same, scalar
+from fshard.testing.models import Loss, Objective, Watch, evaluating
+from fshard.testing.optimizer_spec import OptimizerSpec
 from fshard.testing.options import Options
 from fshard.testing.runners.module_state import ModuleState
 from fshard.transforms._microbatches import has_rows
@@ -25,12 +26,17 @@ class ReferenceRunner:
     computation, as with dropout or batch norm, it takes each rank's microbatches in turn.
     """
 
-    def __init__(self, model: nn.Module, loss: Loss, mesh: Mesh, options: Options) -> None:
+    def __init__(
+        self, model: nn.Module, loss: Loss, mesh: Mesh, options: Options, spec: OptimizerSpec | None
+    ) -> None:
         self._model, self._mesh, self._options = model, mesh, options
         self._objective = Objective(model, loss, options.dtype)
         self._weights = {name: x.detach().clone() for name, x in model.named_parameters()}
         self._trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
-        self._optimizer = options.torch_optimizer(self._weights[name] for name in self._trained)
+        trained = (self._weights[name] for name in self._trained)
+        self._optimizer = (
+            spec.for_torch(self._weights) if spec else options.torch_optimizer(trained)
+        )
         self._states = [ModuleState(model)] * mesh.size
         self.in_turn: str | None = None
         """Why the batches are not joined."""
@@ -63,6 +69,19 @@ class ReferenceRunner:
             "buffer": self._buffers_of(self._mesh.rank),
         }
 
+    def run_alone(self, feed: StepData, watch: Watch) -> None:
+        """Forward and backward on this rank's batch, as a peer's rank runs them."""
+        self._load_weights()
+        self._states[self._mesh.rank].restore()
+        pieces = feed.pieces(feed.tracked(feed.batch(self._mesh.rank))[0])
+        with feed.seeded(self._mesh.rank), watch(self._model):
+            for piece, share in zip(pieces, feed.shares(), strict=True):
+                self._backward(piece, share)
+
+    def follow(self, spec: OptimizerSpec) -> None:
+        for group, settings in zip(self._optimizer.param_groups, spec.settings, strict=True):
+            group.update(settings)
+
     def adopt(self, weights: Tensors) -> None:
         for name, x in self._weights.items():
             x.copy_(weights[name])
@@ -72,7 +91,7 @@ class ReferenceRunner:
         if full is None:
             self.in_turn = "the batches cannot be joined along dim 0"
             return None
-        self._optimizer.zero_grad()
+        self._zero_grad()
         before = self._buffers_of(0)
         snapshot, (batch, inputs) = ModuleState(self._model), feed.tracked(full)
         self.in_turn = "the loss raises on the joined batch"
@@ -95,7 +114,7 @@ class ReferenceRunner:
         }
 
     def _in_turn(self, feed: StepData) -> tuple[float, dict[str, Any]]:
-        self._optimizer.zero_grad()
+        self._zero_grad()
         weights, value, grads = feed.weights(), 0.0, []
         total = sum(map(sum, weights))
         for rank in range(self._mesh.size):
@@ -107,6 +126,10 @@ class ReferenceRunner:
             self._states[rank] = ModuleState(self._model)
             grads.append({path: x.grad for path, x in inputs.items()})
         return value, grads[self._mesh.rank]
+
+    def _zero_grad(self) -> None:
+        for x in self._weights.values():
+            x.grad = None
 
     def _backward(self, batch: Tree, share: float) -> float:
         self._model.zero_grad()
@@ -155,13 +178,7 @@ def _joined(batches: Sequence[Tree]) -> Tree | None:
             if [x.shape for x in column] != [(count, *first.shape[1:]) for count in counts]:
                 return None
             first = torch.cat(column)
-        elif not all(_same(first, x) for x in column):
+        elif not all(same(first, x) for x in column):
             return None
         leaves.append(first)
     return structure.unflatten(leaves)
-
-
-def _same(a: object, b: object) -> bool:
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.equal(b)
-    return (a == b) is True

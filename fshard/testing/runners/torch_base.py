@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -10,47 +9,46 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from fshard.core import Mesh, World
+from fshard.distributed import agree
 from fshard.sharding import Tree
 from fshard.testing.batches import Observation, StepData, moved, scalar
-from fshard.testing.comm_log import ROOT, CommLog
-from fshard.testing.models import Loss, blocks_of, evaluating
+from fshard.testing.comm_log import CommLog
+from fshard.testing.models import Loss, Watch, evaluating
+from fshard.testing.optimizer_spec import OptimizerSpec
 from fshard.testing.options import Options
+from fshard.testing.report import Redundancy
 from fshard.testing.sync import from_each_rank
+from fshard.utils import FshardError, leaf
 
 Named = dict[str, Any]
 
 _grids: weakref.WeakKeyDictionary[World, Any] = weakref.WeakKeyDictionary()
 
 
+class SetupError(FshardError):
+    """A function of the user's returned what `compare` cannot use. Neither side is to blame."""
+
+
 class TorchRunner(abc.ABC):
-    """A peer that wraps a module. A subclass says how, and how to read its full tensors."""
+    """A peer that has wrapped a module. A subclass says how to read its full tensors."""
 
-    def __init__(self, model: nn.Module, loss: Loss, mesh: Mesh, options: Options) -> None:
+    spec: OptimizerSpec | None = None
+    """The optimizer that the other sides are to follow, if it is not that of the options."""
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: torch.optim.Optimizer,
+        tap: CommLog,
+        loss: Loss,
+        mesh: Mesh,
+        options: Options,
+    ) -> None:
+        self.model, self.optimizer, self.tap = model, optimizer, tap
         self.loss, self.mesh, self.options = loss, mesh, options
-        blocks = blocks_of(model, options)
-        if options.compile:
-            torch.compiler.reset()  # Earlier peers would count towards its limit of recompiles.
-        for block in blocks.values() if options.remat or options.compile else ():
-            forward: Any = block.forward
-            if options.remat:
-                forward = functools.partial(checkpoint, forward, use_reentrant=False)
-            if options.compile:
-                forward = torch.compile(forward, fullgraph=True, options={"fallback_random": True})
-            vars(block)["forward"] = forward
-        self.tap = CommLog(mesh, {ROOT: model} | blocks)
-        self.model = self.wrap(model, list(blocks.values()))
-        self._optimizer = options.torch_optimizer(self.model.parameters())
-
-    @staticmethod
-    @abc.abstractmethod
-    def obstacle(mesh: Mesh, options: Options) -> str | None:
-        """Why this peer cannot run these options here."""
-
-    @abc.abstractmethod
-    def wrap(self, model: nn.Module, blocks: list[nn.Module]) -> Any: ...
+        self.notes: list[str] = []
 
     @abc.abstractmethod
     def without_sync(self) -> contextlib.AbstractContextManager[Any]: ...
@@ -69,10 +67,27 @@ class TorchRunner(abc.ABC):
     def clip(self, max_norm: float) -> Tensor:
         return nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
 
-    def reduce_dtype(self, model: nn.Module) -> torch.dtype | None:
-        if self.options.narrow_reduce or self.options.dtype is None:
-            return self.options.dtype
-        return next(x.dtype for x in model.parameters() if x.requires_grad)
+    def redundant(self, step: int) -> Iterator[Redundancy]:
+        return self.tap.redundant(step, reshard=self.options.reshard)
+
+    def comparable(self, other: Observation) -> Observation:
+        """What another side saw in a step, in the form in which this one's can be seen."""
+        return other
+
+    def watched_step(self, feed: StepData, watch: Watch) -> None:
+        with watch(self.plain_model()):
+            self.step(feed)
+
+    def plain_model(self) -> Any:
+        """The module whose submodules have the user's names, but for torch's wrappers."""
+        return self.model
+
+    def full(self, named: Named) -> Named:
+        """Copies, with each DTensor gathered."""
+        fingerprints = [(leaf(name), f"held as {type(x).__name__}") for name, x in named.items()]
+        agree(self.mesh, fingerprints, "The peer's ranks have parted ways.")
+        with torch.no_grad():
+            return self.copies((name, full_tensor(x)) for name, x in named.items())
 
     def copies(self, named: Any) -> Named:
         found: Named = moved(dict(named), self.mesh.device)
@@ -81,36 +96,28 @@ class TorchRunner(abc.ABC):
     def evaluate(self, feed: StepData) -> Observation:
         with self.tap.listening(), feed.seeded(self.mesh.rank), evaluating(self.model):
             value = float(self.value(feed.batch(self.mesh.rank)))
-        return {"evaluation loss": self._mean(value)}
+        return {"evaluation loss": self.mean(value)}
 
     def step(self, feed: StepData) -> Observation:
         batch, inputs = feed.tracked(feed.batch(self.mesh.rank))
         with self.tap.listening():
             with feed.seeded(self.mesh.rank):
-                value = self._backward(feed.pieces(batch), self._shares(feed))
+                value = self._backward(feed.pieces(batch), feed.shares())
             with self.tap.aside():
                 grads = self.gradients()
             norm = {} if self.options.clip is None else scalar(self.clip(self.options.clip))
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
             with self.tap.aside():
                 params, buffers = self.state()
         return {
-            "loss": self._mean(value),
+            "loss": self.mean(value),
             "input gradient": {path: x.grad for path, x in inputs.items()},
             "gradient": grads,
             "gradient norm": norm,
             "parameter": params,
             "buffer": buffers,
         }
-
-    def _shares(self, feed: StepData) -> list[float]:
-        """What each microbatch's loss is multiplied by. Only `weight` looks across ranks."""
-        weights = feed.weights()
-        total = sum(weights[self.mesh.rank])
-        if self.options.weight is not None:
-            total = sum(map(sum, weights)) / self.mesh.size
-        return [weight / (total or 1) for weight in weights[self.mesh.rank]]
 
     def _backward(self, pieces: list[Tree], shares: list[float]) -> float:
         total = 0.0
@@ -119,11 +126,16 @@ class TorchRunner(abc.ABC):
             with contextlib.nullcontext() if syncs else self.without_sync():
                 value = self.value(piece).double() * share
                 value.backward()
-            total += value.item()
+            with self.tap.aside():
+                total += full_tensor(value.detach()).item()
         return total
 
-    def _mean(self, value: float) -> dict[str, Tensor | None]:
+    def mean(self, value: float) -> dict[str, Tensor | None]:
         return scalar(sum(from_each_rank(self.mesh, "the loss", value)) / self.mesh.size)
+
+
+def full_tensor(x: Any) -> Any:
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
 def device_mesh(mesh: Mesh) -> Any:

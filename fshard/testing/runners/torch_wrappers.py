@@ -1,24 +1,60 @@
 """FSDP2, FSDP1 and DDP. Each is imported when it is used, since that takes seconds."""
 
+import abc
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fshard.core import Mesh
-from fshard.distributed import agree
 from fshard.sharding import Tree
-from fshard.testing.models import Objective
+from fshard.testing.comm_log import ROOT, CommLog
+from fshard.testing.models import Loss, Objective, blocks_of
 from fshard.testing.options import Options
-from fshard.testing.runners.torch_base import Named, TorchRunner, device_mesh
-from fshard.utils import leaf, torch_compat
+from fshard.testing.runners.torch_base import Named, TorchRunner, device_mesh, full_tensor
+from fshard.utils import torch_compat
 
 
-class Fsdp2(TorchRunner):
+class Wrapper(TorchRunner):
+    """A peer that the options set up."""
+
+    def __init__(self, model: nn.Module, loss: Loss, mesh: Mesh, options: Options) -> None:
+        self.loss, self.mesh, self.options = loss, mesh, options
+        blocks = blocks_of(model, options)
+        if options.compile:
+            torch.compiler.reset()  # Earlier peers would count towards its limit of recompiles.
+        for block in blocks.values() if options.remat or options.compile else ():
+            forward: Any = block.forward
+            if options.remat:
+                forward = functools.partial(checkpoint, forward, use_reentrant=False)
+            if options.compile:
+                forward = torch.compile(forward, fullgraph=True, options={"fallback_random": True})
+            vars(block)["forward"] = forward
+        tap = CommLog(mesh, {ROOT: model} | blocks)
+        wrapped = self.wrap(model, list(blocks.values()))
+        optimizer = options.torch_optimizer(wrapped.parameters())
+        super().__init__(wrapped, optimizer, tap, loss, mesh, options)
+
+    @staticmethod
+    @abc.abstractmethod
+    def obstacle(mesh: Mesh, options: Options) -> str | None:
+        """Why this peer cannot run these options here."""
+
+    @abc.abstractmethod
+    def wrap(self, model: nn.Module, blocks: list[nn.Module]) -> Any: ...
+
+    def reduce_dtype(self, model: nn.Module) -> torch.dtype | None:
+        if self.options.narrow_reduce or self.options.dtype is None:
+            return self.options.dtype
+        return next(x.dtype for x in model.parameters() if x.requires_grad)
+
+
+class Fsdp2(Wrapper):
     @staticmethod
     def obstacle(mesh: Mesh, options: Options) -> str | None:
         return "FSDP2 has no offload to disk." if options.offload == "disk" else None
@@ -55,24 +91,18 @@ class Fsdp2(TorchRunner):
         self.model.set_requires_gradient_sync(True)
 
     def gradients(self) -> Named:
-        return self._full(_gradients(self.model))
+        return self.full(_gradients(self.model))
 
     def state(self) -> tuple[Named, Named]:
-        params = self._full(dict(self.model.named_parameters()))
+        params = self.full(dict(self.model.named_parameters()))
         return params, self.copies(self.model.named_buffers())
 
     def clip(self, max_norm: float) -> Tensor:
-        norm: Tensor = _full(super().clip(max_norm))
+        norm: Tensor = full_tensor(super().clip(max_norm))
         return norm
 
-    def _full(self, named: Named) -> Named:
-        fingerprints = [(leaf(name), f"held as {type(x).__name__}") for name, x in named.items()]
-        agree(self.mesh, fingerprints, "The peer's ranks have parted ways.")
-        with torch.no_grad():
-            return self.copies((name, _full(x)) for name, x in named.items())
 
-
-class Fsdp1(TorchRunner):
+class Fsdp1(Wrapper):
     @staticmethod
     def obstacle(mesh: Mesh, options: Options) -> str | None:
         if options.offload == "disk":
@@ -123,7 +153,7 @@ class Fsdp1(TorchRunner):
         return norm
 
 
-class Ddp(TorchRunner):
+class Ddp(Wrapper):
     @staticmethod
     def obstacle(mesh: Mesh, options: Options) -> str | None:
         if options.dtype is not None:
@@ -136,9 +166,10 @@ class Ddp(TorchRunner):
         # Buffers stay per rank, as on every other side. torch 2.13 renames the switch.
         renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters
         switch = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        wrapped = wrapper(Objective(model, self.loss), find_unused_parameters=True, **switch)
-        wrapped.register_comm_hook(self.mesh.size, _average)
-        return wrapped
+        return wrapper(Objective(model, self.loss), find_unused_parameters=True, **switch)
+
+    def plain_model(self) -> Any:
+        return self._inner
 
     def value(self, batch: Tree) -> Tensor:
         value: Tensor = self.model(batch)
@@ -154,20 +185,9 @@ class Ddp(TorchRunner):
         return self.copies(self._inner.named_parameters()), self.copies(self._inner.named_buffers())
 
 
-def _average(ranks: int, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
-    """DDP's own reduction, made from Python so that it can be listed."""
-    work: Any = dist.all_reduce(bucket.buffer().div_(ranks), async_op=True)
-    future: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
-    return future
-
-
 def _gradients(model: nn.Module) -> Named:
     return {name: x.grad for name, x in model.named_parameters() if x.requires_grad}
 
 
-def _full(x: Any) -> Any:
-    return x.full_tensor() if hasattr(x, "full_tensor") else x
-
-
-WRAPPERS: dict[str, type[TorchRunner]] = {"fsdp2": Fsdp2, "fsdp1": Fsdp1, "ddp": Ddp}
+WRAPPERS: dict[str, type[Wrapper]] = {"fsdp2": Fsdp2, "fsdp1": Fsdp1, "ddp": Ddp}
 PEERS = (*WRAPPERS, "single")
