@@ -10,7 +10,7 @@ from fshard.distributed.launchers import local_rank
 from fshard.utils.errors import FshardError, PeerLostError, RankError
 
 _COMMANDS = {
-    "train": "train a language model on a text file",
+    "train": "train a language model on text or conversations",
     "diff": "train a model with fshard and with a peer, and compare them",
     "plan": "plan a training step for any number of ranks, with no weights and no processes",
 }

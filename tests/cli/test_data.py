@@ -1,15 +1,24 @@
 """Reading text for `fshard train`, and cutting it into batches."""
 
 import codecs
+import csv
 import gzip
+import io
 import json
+import os
+from dataclasses import replace
 
+import datasets
+import numpy as np
 import pytest
-import torch
 
 from fshard import FshardError
-from fshard.cli.train import dataloader, metrics
-from fshard.cli.train.dataset import read_documents
+from fshard.cli.train import dataloader, formats, metrics
+from fshard.cli.train.corpus import arrange
+from fshard.cli.train.dataset import examples, find_files
+from fshard.cli.train.tokenizer import bytewise
+
+from support.train_data import source, tokenized
 
 PROSE = "Café — first line\n\n  second, 日本語\n"
 DOCUMENTS = ["one\ntwo", "naïve\u2028still the same line", "three"]
@@ -22,20 +31,95 @@ SAVED_AS = {
     "notepad": lambda text: codecs.BOM_UTF16_LE + text.replace("\n", "\r\n").encode("utf-16-le"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "no final newline": lambda text: text[:-1].encode(),
     "blank lines around": lambda text: f"\n \n{text}\n \n".encode(),
 }
 
 
-def read(path, data, *field):
+def table(rows, **dialect):
+    csv.writer(text := io.StringIO(), lineterminator="\n", **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def read_documents(*paths, **options):
+    documents = [""]
+    for (text, continued), _ in examples(source(*paths, **options)):
+        documents[-1:] = [documents[-1] + text] + [""] * (not continued)
+    return documents[:-1]
+
+
+def read(path, data, field="text", **options):
     path.write_bytes(data)
-    return read_documents(path, *field)
+    return read_documents(path, field=field, **options)
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(form, tmp_path):
     assert read(tmp_path / "a.txt", SAVED_AS[form](PROSE)) == [PROSE]
     assert read(tmp_path / "a.jsonl", SAVED_AS[form](RECORDS)) == DOCUMENTS
+    array = json.dumps([{"text": x} for x in DOCUMENTS], indent=2) + "\n"
+    assert read(tmp_path / "a.json", SAVED_AS[form](array)) == DOCUMENTS
+    rows = table([("id", "text"), *enumerate(DOCUMENTS)])
+    assert read(tmp_path / "a.CSV.gz", SAVED_AS[form](rows)) == DOCUMENTS
+
+
+CELLS = ['a "quote", a comma; a semicolon', " two\nlines", "NA", "007", "2024-01-02"]
+ROWS = [("id", "body"), *enumerate(CELLS)]
+SPREADSHEETS = {
+    "commas": table(ROWS),
+    "semicolons": table(ROWS, delimiter=";"),
+    "tabs": table(ROWS, delimiter="\t"),
+    "all quoted": table(ROWS, quoting=csv.QUOTE_ALL),
+    "empty rows": table([("", ""), *ROWS[:3], (), ("", ""), *ROWS[3:], ("", "")]),
+    "letter case": table([("ID", " BODY"), *ROWS[1:]], quoting=csv.QUOTE_ALL),
+    "a title": table([("My data", ""), (), *ROWS]),
+    "a hint": "sep=;\n" + table(ROWS, delimiter=";"),
+    "empty columns": table([(*row, "", "") for row in ROWS]),
+    "one column": table([row[1:] for row in ROWS], delimiter=";"),
+    "joined": table(ROWS[:3]) + table([ROWS[0], *ROWS[3:]]),
+}
+
+
+@pytest.mark.parametrize("form", SPREADSHEETS)
+def test_a_table_as_a_spreadsheet_saves_it_gives_its_column(form, tmp_path):
+    assert read(tmp_path / "a.csv", SPREADSHEETS[form].encode(), "body") == CELLS
+
+
+def test_another_encoding_is_read_by_its_name(tmp_path):
+    assert read(tmp_path / "a.txt", "café €\n".encode("cp1252"), encoding="cp1252") == ["café €\n"]
+
+
+def test_where_a_text_is_split_while_reading_changes_nothing(tmp_path, monkeypatch):
+    text = "\n" * 40 + "  a\ufeff" * 9 + " \n" * 40 + "\ufeffb" + " \n" * 40
+    whole = read(tmp_path / "a.txt", text.encode())
+    monkeypatch.setattr(formats, "_BLOCK", 3)
+    assert read_documents(tmp_path / "a.txt") == whole == ["  a\ufeff" * 9 + " \n" * 40 + "b\n"]
+
+
+def test_parquet_gives_text_and_conversations(tmp_path):
+    messages = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "b", "name": "c"},
+    ]
+    columns = {"id": range(3), "body": DOCUMENTS, "messages": [messages] * 3}
+    datasets.Dataset.from_dict(columns).to_parquet(tmp_path / "a.parquet")
+    path = (tmp_path / "a.parquet").rename(tmp_path / "a[1].parquet")
+    assert read_documents(path, field="body") == DOCUMENTS
+    assert [chat.messages for chat, _ in examples(source(path))] == [messages] * 3
+    with pytest.raises(FshardError, match=r'Row 1 of .* no "other"; it has "id", "body", "mess'):
+        read_documents(path, field="other")
+
+
+def test_a_folder_gives_its_data_files_in_order(tmp_path):
+    (tmp_path / "b").mkdir()
+    names = ["c.txt", "b/x.md", "a.txt", "README.md", "notes.py", ".hidden.txt", "eval.txt"]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    files, left_out = find_files([tmp_path, tmp_path / "notes.py"], [tmp_path / "eval.txt"])
+    assert read_documents(*files) == ["a.txt\n", "b/x.md\n", "c.txt\n", "notes.py\n"]
+    assert [path.name for path in left_out] == ["README.md", "notes.py"]
 
 
 def test_records_are_known_by_their_contents_whatever_the_name(tmp_path):
@@ -55,8 +139,22 @@ def test_joined_files_and_another_field_are_read(tmp_path):
         ("a.txt", b"\xef\xbb\xbf \r\n\r\n", "is empty"),
         ("a.jsonl", b'{"text": ""}\n', "is empty"),
         ("a.txt", "one\r\ncafé\r\n".encode("cp1252"), r"Line 2 of .* byte 0xe9.*UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "UTF-16 with no byte order mark"),
-        ("a.gz", gzip.compress(b"text"), "uncompressed"),
+        pytest.param("a.txt", b"line\n" * 9999 + b"\xe9", "Line 10000 .* --encoding", id="late"),
+        ("a.xlsx", b"PK\x03\x04\x14\0\0\0\xe9a", "format is unknown. Save it as text, JSON Lines"),
+        pytest.param("a.gz", gzip.compress(b"text")[:-9], "Cannot read .* ended before", id="torn"),
+        ("a.parquet", b"PAR1", r"Cannot read \S+a.parquet: "),
+        ("a.json", b'[\n{"text": "a"},\n{"body": "a"}]', 'Record 2 of .* no "text"'),
+        ("a.json", b'[\n{"text": "a"}\n{', "Line 3 of .* is not JSON"),
+        ("a.csv", b"kind;body\ntext;a\n", 'header of .* no "text"; it has "kind", "body".*--field'),
+        ("a.csv", b"text,Text\na,b\n", 'Line 1 of .* "text" twice'),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,c,d\n', "Line 4 of .* has 3 cells, and the header has 2"),
+        ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "Line 3 of .* not CSV"),
+        ("a.csv", b"id,text\n1\n", 'Line 2 of .* no "text"'),
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n{"messages": []}',
+            "Line 2 .* conversation, and Line 1 .* text",
+        ),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"\n', "Line 3 of .* is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n[1]\n', "Line 2 of .* not a JSON object"),
         ("a.jsonl", b'{"body": "a"}\n', 'Line 1 of .* no "text"; it has "body".*--field'),
@@ -70,29 +168,40 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(name, data, message, tmp_
         read(tmp_path / name, data)
 
 
-def test_a_missing_file_and_a_folder_are_refused(tmp_path):
+def test_a_missing_file_an_empty_folder_and_a_pipe_are_refused(tmp_path):
     with pytest.raises(FshardError, match=r"Cannot read .*gone\.txt: No such file"):
         read_documents(tmp_path / "gone.txt")
-    with pytest.raises(FshardError, match="not a regular file"):
+    with pytest.raises(FshardError, match=r"has no file that ends in \.txt"):
         read_documents(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(FshardError, match="not a regular file"):
+        read_documents(tmp_path / "pipe")
 
 
-def test_each_epoch_has_every_training_window_once_and_no_held_out_one():
-    corpus = dataloader.cut(torch.arange(4 * 40 + 3), 4)
-    assert corpus.held_out.tolist() == [list(range(152, 157)), list(range(156, 161))]
-    rows = torch.cat([dataloader.batch_at(corpus, 4, 0, step) for step in range(1, 20)])
-    assert torch.equal(rows, rows[:, :1] + torch.arange(5))
-    first, second = rows[:, 0].view(2, 38).tolist()
+def corpus_of(count, length, folder):
+    (folder / "a.jsonl").write_text('{"text": "a"}')
+    data = tokenized(source(folder / "a.jsonl"), bytewise())
+    return arrange(replace(data, tokens=np.arange(count)), None, length, print, packed=False)
+
+
+def test_each_epoch_has_every_training_window_once_and_no_held_out_one(tmp_path):
+    corpus = corpus_of(4 * 40 + 3, 4, tmp_path)
+    assert len(corpus.held_out) == 2
+    assert corpus.held_out.take([0, 1]).tokens.flatten().tolist() == list(range(152, 160))
+    count = len(corpus.training)
+    numbers = [n for step in range(1, 20) for n in dataloader.numbers_at(count, 4, 0, step)]
+    tokens, targets, _ = corpus.training.take(numbers)
+    assert targets.tolist() == [list(range(x + 1, x + 5)) for x in tokens[:, 0]]
+    first, second = tokens[:, 0].view(2, 38).tolist()
     assert sorted(first) == sorted(second) == list(range(0, 152, 4))
     assert first != second
-    assert torch.equal(dataloader.batch_at(corpus, 4, 0, 3), rows[8:12])
-    assert not torch.equal(dataloader.batch_at(corpus, 4, 1, 3), rows[8:12])
+    assert dataloader.numbers_at(count, 4, 1, 3) != numbers[8:12]
 
 
-def test_too_little_data_names_what_the_length_needs():
-    assert len(dataloader.cut(torch.arange(9), 4).training) == 1
+def test_too_little_data_names_what_the_length_needs(tmp_path):
+    assert len(corpus_of(9, 4, tmp_path).training) == 1
     with pytest.raises(FshardError, match="has 8 tokens, and --length 4 needs 9"):
-        dataloader.cut(torch.arange(8), 4)
+        corpus_of(8, 4, tmp_path)
 
 
 def test_rewinding_metrics_drops_later_rows_and_a_torn_one(tmp_path):

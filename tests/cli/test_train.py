@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pydoc_data.topics import topics
 from unittest import mock
 
 import pytest
@@ -13,13 +14,13 @@ from fshard import FshardError
 from fshard.cli import llama
 from fshard.cli.main import main
 from fshard.cli.train import dataloader
-from fshard.cli.train.dataset import read_documents
 from fshard.cli.train.model import built_in
 from fshard.cli.train.step import Trainer
 from fshard.core.trace_state import effect
 from fshard.sharding import pytree
 
 from support import pool
+from support.train_data import in_order, windows
 from support.training import FSHARD, TINY, command, on_pool, on_rank, parse, plain_losses, rows_of
 
 STEPS = 5
@@ -31,15 +32,15 @@ def plain(skipped=()):
     config = llama.Config(256, 16, 1, 2)
     params = llama.init(config, 0)
     leaves = [x.requires_grad_() for x in pytree.leaves(params)]
-    corpus = dataloader.cut(torch.tensor(list("\n".join(read_documents(None)).encode())), 16)
+    training, held_out = windows("\n".join(topics.values()).encode(), 16)
     steps, factors = range(1, STEPS + 1), iter([0.5, 1, 1, 0.55, 0.1])
     losses = plain_losses(
         functools.partial(llama.forward, config, params),
         leaves,
-        [dataloader.batch_at(corpus, 6, 0, step) for step in steps],
+        in_order(training, 6, STEPS),
         [None if step in skipped else 5e-3 * next(factors) for step in steps],
     )
-    rows = dataloader.spread(corpus.held_out, 24)
+    rows = held_out[torch.arange(24) * len(held_out) // 24]
     return losses, llama.loss(config, params, rows[:, :-1], rows[:, 1:]).item()
 
 
@@ -100,9 +101,8 @@ def plan_of(mesh, *words):
     model, params, frozen = built_in(settings, mesh)
     trainer = Trainer(model, settings, mesh)
     state = trainer.start(params, frozen)
-    return trainer.gradient.plan(
-        state.params, torch.zeros(3, 65, dtype=torch.long), {}, torch.ones(())
-    )
+    batch = dataloader.Batch(*(torch.zeros(3, 64, dtype=torch.long) for _ in range(2)))
+    return trainer.gradient.plan(state.params, batch, {}, torch.ones(()), torch.ones(()))
 
 
 @pool.on(2)
@@ -164,6 +164,7 @@ def test_a_missing_file_is_reported_once_with_no_traceback(tmp_path):
         ("--length 1000000", "a smaller --length"),
         ("--out FILE/run", "Use a writable directory"),
         ("--lora", "Name one with --model"),
+        ("--tensor-parallel 2", "Name one with --model"),
         ("--model any", "Leave out --width and --layers and --heads"),
         ("--resume", "Name it with --out"),
         ("--offload-dir any", "only used with --offload disk"),

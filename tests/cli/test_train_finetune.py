@@ -11,15 +11,14 @@ import tokenizers
 import torch
 import transformers
 
-from fshard.cli.train import dataloader
-
+from support.train_data import in_order, windows
 from support.training import SHORT, on_pool, on_rank, plain_losses
 
 WORDS = ["<end>", *["the", "a", "rank", "shard", "step", "saves", "gathers", "loads"]]
 TEXTS = [" ".join(WORDS[1 + i * j % 8] for j in range(9 + i % 5)) for i in range(60)]
 FLAGS = [*SHORT, "--lr", 0.01, "--steps", 4]
 TOKENS = [WORDS.index(word) for text in TEXTS for word in [*text.split(), "<end>"]]
-ROWS = [dataloader.batch_at(dataloader.cut(torch.tensor(TOKENS), 16), 6, 0, i) for i in range(1, 5)]
+ROWS = in_order(windows(TOKENS, 16)[0], 6, 4)
 RATES = [5e-3, *[0.01] * 3]
 
 

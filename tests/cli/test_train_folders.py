@@ -59,11 +59,11 @@ def test_a_model_folder_is_the_same_by_any_name(tmp_path, monkeypatch):
 
 
 def test_sigterm_at_the_start_gives_143(tmp_path):
-    def terminated(*args, real=loop._prepare):
+    def terminated(*args, real=loop.prepare):
         signal.raise_signal(signal.SIGTERM)
         return real(*args)
 
-    with mock.patch.object(loop, "_prepare", terminated):
+    with mock.patch.object(loop, "prepare", terminated):
         status, output = on_rank(fshard.make_mesh(device="cpu"), *TINY)
     assert status == 143 and "before step 1" in output
     with mock.patch.object(train.fshard, "launch", side_effect=RankError("", terminated=True)):

@@ -16,6 +16,7 @@ from fshard.cli.arguments import number
 from fshard.cli.train.config import Settings, flag
 from fshard.cli.train.loop import INTERRUPTED, train
 from fshard.cli.train.progress import erase_bar
+from fshard.cli.train.text_file import FORMATS
 from fshard.utils import FshardError
 from fshard.utils.errors import RankError
 from fshard.utils.paths import local_path
@@ -45,10 +46,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     folder: dict[str, Any] = {"type": Path, "metavar": "DIR"}
 
     add = section("data")
-    add("--data", "text or JSON Lines (default: Python's own help)", **file)
-    add("--field", "the key that holds a JSON line's text", default="text", metavar="KEY")
-    add("--batch", "windows in a step, over all ranks", default=16, **count)
-    add("--length", "tokens in a window", default=96, **count)
+    paths: dict[str, Any] = {"type": Path, "nargs": "+", "metavar": "PATH"}
+    add("--data", f"files or folders of {FORMATS} (default: Python's own help)", **paths)
+    add("--field", "the key or column that holds the text", default="text", metavar="KEY")
+    encoding = {"type": _encoding, "metavar": "NAME"}
+    add("--encoding", "of the files (default: UTF-8, UTF-16 or UTF-32)", **encoding)
+    add("--batch", "rows in a step, over all ranks", default=16, **count)
+    add("--length", "tokens in a row", default=96, **count)
+    add("--eval-data", "to evaluate on (default: the last twentieth of --data)", **paths)
+    add("--eval-every", "steps between evaluations (default: only at the end)", **count)
 
     add = section("model")
     add("--model", "a Hugging Face causal model or its folder, to fine-tune", metavar="NAME")
@@ -69,6 +75,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = section("execution")
     add("--ranks", "local processes (default: one for each GPU; on the CPU, 2)", **count)
+    add("--tensor-parallel", "ranks that split each layer of a --model", default=1, **count)
+    add("--expert-parallel", "ranks that split the experts of a --model", default=1, **count)
     add("--device", "(default: cuda, if each rank can have a GPU)", choices=("cpu", "cuda"))
     seconds = {"type": number(float, 1, below=1e9), "metavar": "SECONDS"}
     add("--timeout", "how long a rank waits for another", default=600, **seconds)
@@ -85,7 +93,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep", "checkpoints to keep, the newest first (default: 1)", **count)
     add("--resume", "continue from the checkpoint in --out, if it has one", action="store_true")
     add("--metrics", "JSON Lines, one row a step", **file)
+    add("--tensorboard", "for TensorBoard's logs", **folder)
     add("--sample", "tokens to generate at the end (default: 160; --model: 24)", **whole)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "text".encode(name)
+    except (LookupError, UnicodeError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not an encoding, such as cp1252") from None
+    return name
 
 
 def run(options: argparse.Namespace) -> int:
@@ -104,14 +121,17 @@ def run(options: argparse.Namespace) -> int:
 
 def settings_from(options: argparse.Namespace) -> Settings:
     """The parsed flags, with the defaults that depend on model and host, unless they conflict."""
-    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
-    for name in ("data", "out", "metrics", "offload_dir"):
-        reading = name == "data" or options.resume
-        given[name] = given[name] and local_path(given[name], reading=reading)
+    names = (field.name for field in dataclasses.fields(Settings) if field.name != "version")
+    given = {name: getattr(options, name) for name in names}
+    for name in ("data", "eval_data"):
+        given[name] = given[name] and [local_path(path, reading=True) for path in given[name]]
+    for name in ("out", "metrics", "tensorboard", "offload_dir"):
+        given[name] = given[name] and local_path(given[name], reading=options.resume)
     _check_conflicts(Settings(**given))
     kind = "lora" if options.lora else "pretrained" if options.model else "decoder"
     gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
-    defaults: dict[str, Any] = _DEFAULTS[kind] | {"ranks": gpus or 2}
+    group = options.tensor_parallel * options.expert_parallel
+    defaults: dict[str, Any] = _DEFAULTS[kind] | {"ranks": gpus or max(group, 2)}
     return Settings(**given | {k: x for k, x in defaults.items() if given[k] is None})
 
 
@@ -123,6 +143,9 @@ def _check_conflicts(s: Settings) -> None:
     conflicts = {
         "--lora adapts a pretrained model. Name one with --model.": s.lora and not s.model,
         f"--model has its own sizes. Leave out {sizes}.": s.model and sizes,
+        "Tensor and expert parallelism split a pretrained model. Name one with --model.": (
+            s.tensor_parallel * s.expert_parallel > 1 and not s.model
+        ),
         "--resume needs the run's folder. Name it with --out.": s.resume and not s.out,
         "--keep needs the run's folder. Name it with --out.": s.keep and not s.out,
         "--offload-dir is only used with --offload disk. Add that, or leave it out.": (
@@ -131,7 +154,12 @@ def _check_conflicts(s: Settings) -> None:
         f"--decay-steps counts from the start. Make it more than --warmup, {s.warmup}.": (
             s.decay_steps and s.decay_steps <= s.warmup
         ),
-        "--metrics would overwrite --data. Name another file.": same(s.data, s.metrics),
+        "--metrics would overwrite --data. Name another file.": any(
+            same(path, s.metrics) for path in s.data or ()
+        ),
+        "--metrics would overwrite --eval-data. Name another file.": any(
+            same(path, s.metrics) for path in s.eval_data or ()
+        ),
         "--out would overwrite --model. Name another folder.": same(s.model, s.out),
     }
     for message, conflict in conflicts.items():

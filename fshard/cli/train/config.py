@@ -9,10 +9,13 @@ from typing import Any
 class Settings:
     """One field for each flag. The parser in `command.py` has their meanings and defaults."""
 
-    data: Path | None
+    data: list[Path] | None
     field: str
+    encoding: str | None
     batch: int
     length: int
+    eval_data: list[Path] | None
+    eval_every: int | None
 
     model: str | None
     lora: int | None
@@ -30,6 +33,8 @@ class Settings:
     clip: float
 
     ranks: int
+    tensor_parallel: int
+    expert_parallel: int
     device: str | None
     timeout: float
     precision: str
@@ -44,7 +49,11 @@ class Settings:
     keep: int | None
     resume: bool
     metrics: Path | None
+    tensorboard: Path | None
     sample: int
+
+    version: int = 2
+    """Not a flag. A run begun at version 1 reads CSV as plain text, and has no router loss."""
 
     def decisive(self) -> dict[str, Any]:
         """The flags that a run keeps for life. The others leave its losses alone."""
@@ -52,7 +61,9 @@ class Settings:
             *("model", "lora", "width", "layers", "heads", "dropout", "batch", "length", "seed"),
             *("lr", "warmup", "decay_steps", "weight_decay", "clip", "precision"),
         )
-        return {flag(name): getattr(self, name) for name in names}
+        flags = {flag(name): getattr(self, name) for name in names}
+        # With --eval-data, none of --data is held out.
+        return flags | {"--eval-data": "given" if self.eval_data else None}
 
 
 def flag(name: str) -> str:

@@ -1,49 +1,70 @@
-"""Windows of tokens, in an order that depends on the seed alone."""
+"""Rows of tokens, in an order that depends on the seed alone."""
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fshard.utils import FshardError
+IGNORED = -100
+"""The target of a position that has no loss, as `F.cross_entropy` takes it."""
 
-_HELD_OUT = 20
-"""One window in this many is never trained on."""
+
+class Batch(NamedTuple):
+    """Each is (rows, length). `positions` start again at each conversation of a packed row."""
+
+    tokens: Tensor
+    targets: Tensor
+    positions: Tensor | None = None
+
+    def target_count(self) -> Tensor:
+        return (self.targets != IGNORED).sum()
+
+
+class Rows(Protocol):
+    """Every row has a target."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, numbers: Sequence[int]) -> Batch: ...
 
 
 @dataclass(frozen=True)
-class Corpus:
-    """Rows of `length + 1` tokens. A row's last token is only a target, and begins the next."""
+class Windows:
+    """Text, cut every `length` tokens. A window's last target begins the next."""
 
-    training: Tensor
-    held_out: Tensor
+    tokens: NDArray[Any]
+    length: int
+
+    def __len__(self) -> int:
+        return max(len(self.tokens) - 1, 0) // self.length
+
+    def take(self, numbers: Sequence[int]) -> Batch:
+        places = np.array(numbers)[:, None] * self.length + np.arange(self.length + 1)
+        rows = torch.from_numpy(self.tokens[places].astype(np.int64))
+        return Batch(rows[:, :-1], rows[:, 1:])
+
+    def split(self, count: int) -> tuple["Windows", "Windows"]:
+        """The first `count` windows, and the others."""
+        at = count * self.length
+        return Windows(self.tokens[: at + 1], self.length), Windows(self.tokens[at:], self.length)
 
 
-def cut(tokens: Tensor, length: int) -> Corpus:
-    """`tokens` as windows, of which the last twentieth is held out."""
-    if len(tokens) < 2 * length + 1:
-        raise FshardError(
-            f"The data has {len(tokens)} tokens, and --length {length} needs {2 * length + 1}: a "
-            "window to train on and one to hold out. Pass more text, or a smaller --length."
-        )
-    windows = tokens.unfold(0, length + 1, length)
-    held = max(1, len(windows) // _HELD_OUT)
-    return Corpus(windows[:-held], windows[-held:])
-
-
-def batch_at(corpus: Corpus, size: int, seed: int, step: int) -> Tensor:
-    """The batch of all ranks together at `step`, counted from 1. An epoch has each window once."""
-    count = len(corpus.training)
+def numbers_at(count: int, size: int, seed: int, step: int) -> list[int]:
+    """Which of `count` rows make the batch at `step`, counted from 1. An epoch has each once."""
     places = (divmod(place, count) for place in range((step - 1) * size, step * size))
-    return corpus.training[[int(_order(count, seed, epoch)[i]) for epoch, i in places]].long()
+    return [int(_order(count, seed, epoch)[i]) for epoch, i in places]
 
 
-def spread(rows: Tensor, most: int) -> Tensor:
-    """Up to `most` of `rows`, evenly spaced."""
-    count = min(most, len(rows))
-    return rows[torch.arange(count) * len(rows) // count].long()
+def spread(count: int, most: int) -> list[int]:
+    """Up to `most` of `count` rows, evenly spaced."""
+    some = min(most, count)
+    return [i * count // some for i in range(some)]
 
 
 def derive_seed(*parts: object) -> int:

@@ -1,110 +1,158 @@
-"""Reading training text, as people save it: plain or JSON Lines, in any Unicode encoding."""
+"""What `--data` names: its files, and the documents or conversations in them."""
 
-import codecs
 import json
-import re
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from fshard.cli.train import conversation, formats
+from fshard.cli.train.conversation import Conversation
+from fshard.cli.train.formats import Record
+from fshard.cli.train.text_file import FORMATS, unreadable
 from fshard.utils import FshardError, listing
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, with which it begins.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_DATA_SUFFIXES = (".txt", ".md", *formats.JSON, *formats.TABLES, *formats.PARQUET)
 
 
-def read_documents(path: Path | None, field: str = "text") -> list[str]:
-    """One document for a text file, and one per record for JSON Lines.
+class Text(NamedTuple):
+    """A document, or if `continued` a piece of one that goes on in the next."""
 
-    With no path, the documents are the topics of Python's own help.
+    text: str
+    continued: bool = False
+
+
+Example = Text | Conversation
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files and how to read them. With no files, the documents are Python's own help."""
+
+    files: tuple[Path, ...]
+    field: str = "text"
+    encoding: str | None = None
+    tables: bool = True
+
+    def __str__(self) -> str:
+        return listing(self.files, 3) or "Python's help"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
+
+def find_files(
+    paths: Sequence[Path], reserved: Sequence[Path] = ()
+) -> tuple[list[Path], list[Path]]:
+    """The files at `paths`, and those in their folders that are left out.
+
+    Hidden files, and what is at or under a `reserved` path, are in neither list.
     """
-    if path is None:
+    files, left_out = [], []
+    for path in paths:
+        try:
+            if not path.is_dir():
+                files.append(_regular(path))
+                continue
+            found = list(_walk(path, {x.resolve() for x in reserved}))
+            data = [_regular(x) for x in found if _is_data(x)]
+        except OSError as error:
+            raise unreadable(Path(error.filename or path), error) from error
+        if not data:
+            raise FshardError(
+                f"{path} has no file that ends in {listing(_DATA_SUFFIXES)}. Name the files "
+                f"themselves, or save them as {FORMATS}."
+            )
+        files += data
+        left_out += [x for x in found if not _is_data(x)]
+    return files, left_out
+
+
+def examples(source: Source) -> Iterator[tuple[Example, float]]:
+    """Each example in order, with the share of the data that has been read."""
+    if not source.files:
         from pydoc_data.topics import topics
 
-        return list(topics.values())
-    text = _decode(path, _contents(path))
-    if path.suffix.lower() in _JSON_SUFFIXES or _begins_with_record(text):
-        # Not splitlines: a JSON string may hold U+2028 and its like.
-        lines = enumerate(text.split("\n"), 1)
-        found = [_record(f"Line {n} of {path}", line, field) for n, line in lines if line.strip()]
+        yield from ((Text(text), n / len(topics)) for n, text in enumerate(topics.values(), 1))
+        return
+    keys = (source.field, *(conversation.KEYS if source.field == "text" else ("tools",)))
+    first, before, total, within = None, 0, source.nbytes, False
+    for path in source.files:
+        size = path.stat().st_size
+        for record in formats.records(path, source.encoding, keys, tables=source.tables):
+            example = _example(record, source.field)
+            if isinstance(example, Text) and not within and not example.text.strip():
+                continue
+            first = first or (record.where, type(example))
+            if type(example) is not first[1]:
+                chat, text = (first[0], record.where)[:: 1 if first[1] is Conversation else -1]
+                raise FshardError(
+                    f"{chat} is a conversation, and {text} is plain text. Pass one kind only."
+                )
+            within = record.continued
+            yield example, (before + size * record.done) / total
+        before += size
+    if first is None:
+        raise FshardError(f"{source} is empty: it has no text to train on. Pass a file with some.")
+
+
+def _walk(folder: Path, reserved: set[Path]) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith(".") and path.resolve() not in reserved:
+            yield from _walk(path, reserved | {folder.resolve()}) if path.is_dir() else [path]
+
+
+def _is_data(path: Path) -> bool:
+    return formats.suffix(path) in _DATA_SUFFIXES and not path.name.lower().startswith("readme.")
+
+
+def _regular(path: Path) -> Path:
+    os.stat(path)
+    if not path.is_file():
+        raise FshardError(f"{path} is not a regular file. Put the data in one.")
+    return path
+
+
+def _example(record: Record, field: str) -> Example:
+    where, fields, default = record.where, record.fields, field == "text"
+    example: Example
+    if isinstance(fields.get(field), list) or (field == "messages" and _holds_list(fields)):
+        example = conversation.from_messages(record, field)
+    elif isinstance(fields.get(field), str):
+        example = Text(fields[field], record.continued)
+    elif default and "messages" in fields:
+        example = conversation.from_messages(record, "messages")
+    elif default and fields.keys() & {"prompt", "completion"}:
+        example = conversation.from_completion(record)
+    elif field in fields:
+        value = conversation.shown(fields[field])
+        raise FshardError(f'{where} has {value} for "{field}". Make it a string.')
     else:
-        found = [re.sub(r"\A\s*\n", "", text).rstrip() + "\n"]
-    documents = [document for document in found if document.strip()]
-    if not documents:
-        raise FshardError(f"{path} is empty: it has no text to train on. Pass a file with some.")
-    return documents
-
-
-def _contents(path: Path) -> bytes:
-    try:
-        if path.exists() and not path.is_file():
-            raise FshardError(
-                f"{path} is not a regular file. Every rank reads --data, so put the text in one."
-            )
-        return path.read_bytes()
-    except OSError as error:
+        chat = ', or give it "messages", or "prompt" and "completion"' if default else ""
         raise FshardError(
-            f"Cannot read {path}: {error.strerror}. Pass --data a text or JSON Lines file."
-        ) from error
-
-
-def _decode(path: Path, data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = _unix(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise FshardError(
-            f"Line {line} of {path} is not {encoding.upper()} text: it has the byte "
-            f"{data[error.start]:#04x}. Save the file as UTF-8, uncompressed."
-        ) from error
-    if "\0" in text:
-        raise FshardError(
-            f"{path} has NUL bytes: it is binary, or UTF-16 with no byte order mark. "
-            "Save it as UTF-8 text."
+            f'{where} has no "{field}"; it has {formats.quoted(fields) or "no keys"}. '
+            f"Name the key that holds the text with --field{chat}."
         )
-    # Files that were joined with `cat` have a mark at the start of each.
-    return _unix(text).lstrip("\ufeff").replace("\n\ufeff", "\n")
-
-
-def _unix(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _begins_with_record(text: str) -> bool:
     try:
-        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _record(where: str, line: str, field: str) -> str:
-    remedy = f'Write one object on each line, such as {{"{field}": "..."}}.'
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise FshardError(
-            f"{where} is not JSON ({error.msg}: column {error.colno}). {remedy}"
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise FshardError(f"{where} cannot be read ({error}). {remedy}") from error
-    if not isinstance(record, dict):
-        raise FshardError(f"{where} is not a JSON object. {remedy}")
-    if field not in record:
-        raise FshardError(
-            f'{where} has no "{field}"; it has {listing(map(json.dumps, record)) or "no keys"}. '
-            "Name the key that holds the text with --field."
-        )
-    text = record[field]
-    if not isinstance(text, str):
-        raise FshardError(f'{where} has {json.dumps(text)[:40]} for "{field}". Make it a string.')
-    try:
-        text.encode()
+        fingerprint(example)
     except UnicodeEncodeError as error:
         raise FshardError(
-            f"{where} has {text[error.start]!a}, half of a surrogate pair. Remove or complete it."
+            f"{where} has {error.object[error.start]!a}, half of a surrogate pair. "
+            "Remove or complete it."
         ) from error
-    return text
+    return example
+
+
+def _holds_list(fields: dict[str, object]) -> bool:
+    return str(fields.get("messages")).startswith('[{"')
+
+
+def fingerprint(example: Example) -> bytes:
+    """What an example adds to the data's checksum. No UTF-8 text has the byte that ends it."""
+    if isinstance(example, Text):
+        return example.text.encode() + (b"" if example.continued else b"\xff")
+    return (
+        json.dumps(example[1:], ensure_ascii=False, sort_keys=True, default=repr).encode() + b"\xff"
+    )

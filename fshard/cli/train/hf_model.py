@@ -1,38 +1,63 @@
 """A Hugging Face causal model, in the form that `fshard train` needs."""
 
 import functools
+import inspect
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import fshard
 from fshard import Mesh
+from fshard.cli.train import parallel
 from fshard.cli.train.config import Settings
-from fshard.cli.train.model import LanguageModel, Logits
+from fshard.cli.train.model import Forward, LanguageModel
+from fshard.cli.train.tokenizer import Tokenizer, from_transformers
 from fshard.distributed import all_or_none
 from fshard.interop.hf import compat, hub
+from fshard.interop.hf.origin import locate
 from fshard.sharding import Tree
 from fshard.utils import FshardError
 
 
-def pretrained(settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tree]:
-    """The model that `settings` name, with its sharded params and frozen weights."""
+class Base(NamedTuple):
+    """All of --model but its weights. It is `adapted` if only adapters are trained."""
+
+    config: Any
+    tokenizer: Tokenizer
+    adapted: bool
+
+
+def read_base(settings: Settings, mesh: Mesh) -> Base:
     name = str(settings.model)
+    origin = locate(name, mesh, weights=False)
     with all_or_none(mesh, "reading the model's config"):
-        config = hub.read_config(name, None, None)
+        if origin.lora and (settings.lora or settings.dropout):
+            raise FshardError(
+                f"{name} holds adapters, which go on training at their own rank and with no "
+                "dropout. Leave out --lora and --dropout, or pass --model their base."
+            )
+        config = hub.read_config(origin.name, origin.folder, None)
         _check_causal_lm(name, config, settings.length)
         _set_dropout(name, config, settings)
-        tokenizer = _tokenizer(name)
+        own = origin.adapter_folder and (origin.adapter_folder / "tokenizer_config.json").exists()
+        tokenizer = _tokenizer(name, origin.adapter_folder if own else origin.folder)
+    return Base(config, from_transformers(name, tokenizer), bool(settings.lora or origin.lora))
+
+
+def pretrained(base: Base, settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tree]:
+    """The model that `settings` name, with its sharded params and frozen weights."""
+    name, config = str(settings.model), base.config
+    with all_or_none(mesh, "importing the model's libraries"):
         causal = compat.library("transformers").AutoModelForCausalLM
         shared = {"lora": _lora(settings), "model_class": causal}
     # What is trained is stored in float32. What is frozen need be no wider than it is used.
-    dtype = torch.bfloat16 if settings.lora and settings.precision == "bf16" else torch.float32
-    load = functools.partial(
-        fshard.from_pretrained, name, mesh, config=config, dtype=dtype, seed=settings.seed, **shared
-    )
+    dtype = torch.bfloat16 if base.adapted and settings.precision == "bf16" else torch.float32
+    options: dict[str, Any] = {f"{axis}_axis": axis for axis in parallel.axes(settings)}
+    options |= {"config": config, "dtype": dtype, "seed": settings.seed}
+    load = functools.partial(_load, name, mesh, **shared, **options)
     without_dropout = load(train=False)[0] if settings.dropout else None
     apply, params, frozen, buffers = load(train=settings.dropout > 0, remat=settings.remat)
 
@@ -40,22 +65,49 @@ def pretrained(settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tre
         tree = params if settings.lora else params | frozen | buffers
         fshard.export_pretrained(folder, tree, like=name, **shared)
 
+    router = _router_weight(config) if settings.version > 1 else 0.0
+    adapters = f" with adapters of rank {settings.lora}" if settings.lora else ""
+    forward = compat.library("transformers").MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].forward
     model = LanguageModel(
-        title=f"{name} with adapters of rank {settings.lora}" if settings.lora else name,
-        training=_logits(apply, buffers),
-        evaluating=_logits(without_dropout or apply, buffers),
-        encode=functools.partial(_encode, name, tokenizer, config.get_text_config().vocab_size),
-        decode=tokenizer.decode,
+        title=name + adapters + (f", router loss x {router:g}" if router else ""),
+        vocabulary=config.get_text_config().vocab_size,
+        training=_forward(apply, buffers, router),
+        evaluating=_forward(without_dropout or apply, buffers, 0.0),
         export=export,
+        takes_positions="position_ids" in inspect.signature(forward).parameters,
+        local=apply.local,
     )
     return model, params, frozen
 
 
-def _logits(apply: Any, buffers: Tree) -> Logits:
-    def logits(params: Tree, frozen: Tree, tokens: Tensor) -> Any:
-        return apply(params | frozen, buffers, input_ids=tokens, use_cache=False)[0].logits
+def _load(name: str, mesh: Mesh, **options: Any) -> Any:
+    """`from_pretrained`, whose errors name flags where they would name its arguments."""
+    try:
+        return fshard.from_pretrained(name, mesh, **options)
+    except FshardError as error:
+        error.args = (re.sub(r"\b(tensor|expert)_axis\b", r"--\1-parallel", str(error)),)
+        raise
 
-    return logits
+
+def _forward(apply: Any, buffers: Tree, router: float) -> Forward:
+    def forward(params: Tree, frozen: Tree, tokens: Tensor, positions: Tensor | None) -> Any:
+        # With no attention mask, transformers masks between sequences whose positions start again.
+        options: dict[str, Any] = {} if positions is None else {"position_ids": positions}
+        options |= {"output_router_logits": True} if router else {}
+        output, _ = apply(params | frozen, buffers, input_ids=tokens, use_cache=False, **options)
+        balance = getattr(output, "aux_loss", None) if router else None
+        return output.logits, router * balance if isinstance(balance, Tensor) else None
+
+    return forward
+
+
+def _router_weight(config: Any) -> float:
+    """What a mixture of experts multiplies its load-balancing loss by, under any of its names."""
+    text = config.get_text_config()
+    owners = text, getattr(text, "ffn_config", None)
+    names = "router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"
+    weights = (getattr(owner, name, None) for owner in owners for name in names)
+    return float(next(filter(None, weights), 0.0))
 
 
 def _check_causal_lm(name: str, config: Any, length: int) -> None:
@@ -96,11 +148,11 @@ def _lora(settings: Settings) -> Any:
     )
 
 
-def _tokenizer(name: str) -> Any:
+def _tokenizer(name: str, folder: Path | None) -> Any:
     automatic = compat.library("transformers").AutoTokenizer
     remedy = "Save the model's tokenizer in its folder, with save_pretrained."
     try:
-        tokenizer = automatic.from_pretrained(name, trust_remote_code=False)
+        tokenizer = automatic.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each kind of tokenizer has its own.
         cause = " ".join(str(error).split())[:200]
         raise FshardError(f"Cannot load the tokenizer of {name} ({cause}). {remedy}") from error
@@ -108,20 +160,3 @@ def _tokenizer(name: str) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise FshardError(f"{name} has no tokenizer. {remedy}")
     return tokenizer
-
-
-def _encode(name: str, tokenizer: Any, vocabulary: int, documents: list[str]) -> Tensor:
-    """The documents' tokens in a row, each document closed by the end-of-text token."""
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    pieces = [
-        torch.tensor(ids if ids[-1:] == end else ids + end, dtype=torch.int32)
-        for at in range(0, len(documents), 1000)
-        for ids in tokenizer(documents[at : at + 1000], verbose=False)["input_ids"]
-    ]
-    tokens = torch.cat(pieces)
-    if (tokens >= vocabulary).any():
-        raise FshardError(
-            f"The tokenizer of {name} gives token {int(tokens.max())}, and the model has only "
-            f"{vocabulary}. Save the model with its own tokenizer, or resize its embeddings."
-        )
-    return tokens

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import Tensor
 
 import fshard
@@ -14,8 +14,11 @@ from fshard.cli import llama
 from fshard.cli.train.config import Settings
 from fshard.sharding import Tree
 
-Logits = Callable[[Tree, Tree, Tensor], Tensor]
-"""From full parameters, full frozen weights and tokens."""
+Forward = Callable[[Tree, Tree, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
+"""From full parameters, full frozen weights, tokens and their positions in packed rows.
+
+It gives the logits, and what the model adds to the loss, if anything.
+"""
 
 
 @dataclass(frozen=True)
@@ -23,28 +26,28 @@ class LanguageModel:
     """Everything about a model but its weights. `export` takes a folder, params and frozen."""
 
     title: str
-    training: Logits
-    evaluating: Logits
-    encode: Callable[[list[str]], Tensor]
-    decode: Callable[[list[int]], str]
+    vocabulary: int
+    training: Forward
+    evaluating: Forward
     export: Callable[[Path, Tree, Tree], None]
+    takes_positions: bool = False
+    local: Any = ()
+    """The axes that `fsdp` is to leave ungathered."""
 
 
 def built_in(settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tree]:
     """The decoder over bytes, with its sharded params and its frozen weights, which are none."""
     assert settings.width and settings.layers and settings.heads
     config = llama.Config(256, settings.width, settings.layers, settings.heads)
-    dropping = dataclasses.replace(config, dropout=settings.dropout)
 
-    def encode(documents: list[str]) -> Tensor:
-        return torch.frombuffer(bytearray("\n".join(documents).encode()), dtype=torch.uint8)
+    def forward(config: llama.Config, remat: bool) -> Forward:
+        return lambda params, _, x, __: (llama.forward(config, params, x, remat=remat), None)
 
     model = LanguageModel(
         title=f"decoder over bytes ({config.layers} layers of width {config.width})",
-        training=lambda params, _, x: llama.forward(dropping, params, x, remat=settings.remat),
-        evaluating=lambda params, _, x: llama.forward(config, params, x),
-        encode=encode,
-        decode=lambda tokens: bytes(tokens).decode(errors="replace"),
+        vocabulary=config.vocabulary,
+        training=forward(dataclasses.replace(config, dropout=settings.dropout), settings.remat),
+        evaluating=forward(config, False),
         export=lambda folder, params, _: fshard.export(folder / "model.safetensors", params),
     )
     return model, fshard.init(llama.shapes(config), mesh, llama.fill, seed=settings.seed), {}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import textwrap
+import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
@@ -12,6 +13,8 @@ from rich.text import Text
 
 _MARGIN = 10
 """The width of the column of labels."""
+_QUIET = 10
+"""Seconds between the lines that stand in for a bar while tokenizing."""
 
 
 def erase_bar() -> None:
@@ -51,18 +54,7 @@ class Display:
     @contextlib.contextmanager
     def steps(self, first: int, last: int) -> Iterator[Callable[[int, float, float], None]]:
         """Gives a function to call with each step's number, loss and tokens per second."""
-        live = self._console.is_interactive and not self._console.quiet
-        label = Column(min_width=_MARGIN - 1, no_wrap=True)
-        progress = Progress(
-            TextColumn("{task.completed}/{task.total}", "bold", table_column=label),
-            BarColumn(30),
-            TextColumn("{task.description}"),
-            TimeRemainingColumn(compact=True),
-            console=self._console,
-            auto_refresh=False,
-            transient=True,
-            disable=not live,
-        )
+        progress = self._bar("{task.completed}/{task.total}")
         task = progress.add_task("planning the step", total=last, completed=first - 1)
         every = min(100, max(1, last // 10))
 
@@ -72,6 +64,39 @@ class Display:
             if step in (first, last) or step % every == 0:
                 self.say(f"step {step}", figures, style="dim")
 
-        with progress if live else contextlib.nullcontext():
-            self._console.show_cursor()  # A rank that is killed could not bring it back.
+        with self._showing(progress):
             yield show
+
+    @contextlib.contextmanager
+    def tokenizing(self) -> Iterator[Callable[[float], None]]:
+        """Gives a function to call with the share that is done."""
+        progress, said = self._bar("tokens"), time.monotonic()
+        task = progress.add_task("", total=1)
+
+        def show(share: float) -> None:
+            nonlocal said
+            progress.update(task, completed=share, description=f"{share:.0%}", refresh=True)
+            if progress.disable and time.monotonic() > said + _QUIET:
+                self.say("tokens", f"{share:.0%} of the data is read", style="dim")
+                said = time.monotonic()
+
+        with self._showing(progress):
+            yield show
+
+    def _bar(self, label: str) -> Progress:
+        return Progress(
+            TextColumn(label, "bold", table_column=Column(min_width=_MARGIN - 1, no_wrap=True)),
+            BarColumn(30),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(compact=True),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            disable=not self._console.is_interactive or self._console.quiet,
+        )
+
+    @contextlib.contextmanager
+    def _showing(self, progress: Progress) -> Iterator[None]:
+        with contextlib.nullcontext() if progress.disable else progress:
+            self._console.show_cursor()  # A rank that is killed could not bring it back.
+            yield

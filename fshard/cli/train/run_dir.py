@@ -57,6 +57,18 @@ def claim(
     return found
 
 
+def version_of(folder: Path) -> int | None:
+    """The `Settings.version` of the run whose checkpoint is in `folder`, if there is one."""
+    with contextlib.suppress(OSError, ValueError, TypeError):  # `claim` reports these.
+        if (folder / _CHECKPOINT / manifest.NAME).exists():
+            return int(_saved_record(folder)["version"])
+    return None
+
+
+def _saved_record(folder: Path) -> dict[str, Any]:
+    return {"version": 1} | dict(json.loads((folder / _RECORD).read_bytes()))
+
+
 def is_restart() -> bool:
     """Whether torchrun has started this rank again, after an attempt that got to train."""
     note = _launch_note()
@@ -114,7 +126,7 @@ def _contents(state: State, step: int) -> dict[str, Any]:
 
 def _check_same_run(folder: Path, record: dict[str, Any]) -> None:
     try:
-        saved = dict(json.loads((folder / _RECORD).read_bytes()))
+        saved = _saved_record(folder)
     except (OSError, ValueError, TypeError) as error:
         raise FshardError(
             f"Cannot read the run's settings from {folder / _RECORD}: {error}. Restore that file, "

@@ -2,17 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import fshard
 from fshard import Mesh, optim
 from fshard.cli.llama import cross_entropy
+from fshard.cli.train import packing, parallel
 from fshard.cli.train.config import Settings
-from fshard.cli.train.model import LanguageModel
+from fshard.cli.train.dataloader import IGNORED, Batch, Rows
+from fshard.cli.train.model import Forward, LanguageModel
 from fshard.distributed.consistency import on_any_rank
 from fshard.optim.base import Optimizer
 from fshard.sharding import Tree
@@ -59,17 +62,19 @@ class Trainer:
         say: Callable[[str], None] = print,
     ) -> None:
         self._settings, self._mesh, self._say = settings, mesh, say
+        self._data = parallel.data_mesh(mesh)
         self._recordable: dict[object, bool] = {}
         self._scaled = settings.precision == "fp16"
         self._max_norm = settings.clip or math.inf
         self._optimizer = _adamw(settings)
         if self._scaled:
             self._optimizer = optim.loss_scaled(self._optimizer, max_norm=self._max_norm)
-        self._training = _transformed(model.training, settings)
-        self._evaluating = _transformed(model.evaluating, settings)
+        self._model, narrow = model, _NARROW.get(settings.precision)
+        self._training = self._transformed(model.training, narrow)
+        self._evaluating = self._transformed(model.evaluating, narrow)
         self.gradient = fshard.jit(self._gradient, compile=settings.compile)
         self.update = fshard.jit(self._update, donate=(0, 2))
-        self._losses, self._next = fshard.jit(self._row_losses), fshard.jit(self._next_logits)
+        self._summed, self._next = fshard.jit(self._summed_loss), fshard.jit(self._next_logits)
 
     def start(self, params: Tree, frozen: Tree) -> State:
         if self._settings.offload == "host":
@@ -79,28 +84,48 @@ class Trainer:
             params, frozen = fshard.to_disk((params, frozen), self._settings.offload_dir)
         return State(params, self._optimizer.init(params), frozen)
 
-    def step(self, state: State, rows: Tensor) -> tuple[State, Outcome]:
+    def step(self, state: State, batch: Batch) -> tuple[State, Outcome]:
         """Spends `state`. Its parameters stay as they were unless the outcome is finite."""
         params, moments, frozen = state
         scale = moments["scale"] if self._scaled else torch.ones(())
-        loss, grads, norm = self._call(self.gradient, params, self._own(rows), frozen, scale)
+        own = self._own(batch)
+        # A rank with more targets counts for more.
+        share = own.target_count() * self._data.size / batch.target_count()
+        arguments = params, self._on_device(own), frozen, scale, share.to(self._mesh.device)
+        loss, grads, norm = self._call(self.gradient, *arguments)
         outcome = Outcome(float(loss), float(norm), float(scale))
         if outcome.finite or outcome.overflowed:  # Then loss_scaled only lowers its scale.
             params, moments = self.update(params, grads, moments)
         return State(params, moments, frozen), outcome
 
     @torch.no_grad()
-    def evaluate(self, state: State, rows: Tensor) -> float:
-        """The mean loss of `rows`, a microbatch at a time."""
-        size = self._mesh.size
+    def evaluate(self, state: State, rows: Rows, numbers: Sequence[int]) -> float:
+        """The mean loss of the targets in those rows, a microbatch at a time."""
+        size = self._data.size
         piece = math.ceil(self._settings.batch / size / self._settings.microbatches) * size
-        # Every rank must make the same calls, so the last piece is filled with repeats.
-        filled = rows[torch.arange(math.ceil(len(rows) / piece) * piece) % len(rows)]
-        params, _, frozen = state
-        losses = [
-            self._call(self._losses, params, frozen, self._own(x)) for x in filled.split(piece)
-        ]
-        return float(torch.cat(losses)[: len(rows)].mean())
+        total, count = 0.0, 0
+        for at in range(0, len(numbers), piece):
+            # Every rank must make the same calls, so the last piece is filled with repeats.
+            batch = rows.take([numbers[i % len(numbers)] for i in range(at, at + piece)])
+            targets = batch.targets.clone()
+            targets[len(numbers) - at :] = IGNORED
+            batch = batch._replace(targets=targets)
+            own = self._on_device(self._own(batch))
+            total += float(self._call(self._summed, state.params, state.frozen, own))
+            count += int(batch.target_count())
+        return total / count
+
+    @torch.no_grad()
+    def keeps_apart(self, state: State) -> bool:
+        """Whether the model can take packed rows. It is tried in float32, whatever --precision."""
+        forward = self._transformed(self._model.evaluating, torch.float32)
+        leaks = not self._model.takes_positions or packing.leaks(
+            lambda tokens, positions: forward(state.params, state.frozen, tokens, positions)[0],
+            self._model.vocabulary,
+            self._settings.length,
+            self._mesh.device,
+        )
+        return not on_any_rank(self._mesh, "whether packed rows leak", leaks)
 
     @torch.no_grad()
     def sample(self, state: State, prompt: list[int], count: int, seed: int) -> list[int]:
@@ -119,6 +144,12 @@ class Trainer:
             tokens.append(int(which[drawn]))
         return tokens[len(prompt) :]
 
+    def _transformed(self, forward: Forward, dtype: torch.dtype | None) -> Forward:
+        if dtype is not None:
+            forward = fshard.cast(forward, dtype, argnums=(0, 1))
+        forward = fshard.fsdp(forward, local=self._model.local, lazy=True)
+        return forward if self._settings.offload == "none" else fshard.offload(forward)
+
     def _call(self, jitted: Any, *args: Any) -> Any:
         """Without `jit`, and so with lazy gathering, if any rank cannot record the model."""
         if jitted not in self._recordable:
@@ -133,23 +164,27 @@ class Trainer:
             self._recordable[jitted] = recordable
         return (jitted if self._recordable[jitted] else jitted.__wrapped__)(*args)
 
-    def _own(self, rows: Tensor) -> Tensor:
-        return rows.tensor_split(self._mesh.size)[self._mesh.rank].to(self._mesh.device, copy=True)
+    def _own(self, batch: Batch) -> Batch:
+        return _each(lambda x: x.tensor_split(self._data.size)[self._data.rank], batch)
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return _each(lambda x: x.to(self._mesh.device, copy=True).contiguous(), batch)
 
     def _gradient(
-        self, params: Tree, rows: Tensor, frozen: Tree, scale: Tensor
+        self, params: Tree, batch: Batch, frozen: Tree, scale: Tensor, share: Tensor
     ) -> tuple[Tensor, Tree, Tensor]:
-        # Where the batch does not split evenly, a rank with more rows counts for more.
-        share = len(rows) * self._mesh.size / self._settings.batch
-        scale = scale.to(rows.device)
+        scale = scale.to(share.device)
 
-        def loss(params: Tree, rows: Tensor) -> Tensor:
-            logits = self._training(params, frozen, rows[:, :-1])
-            return cross_entropy(logits, rows[:, 1:]) * (share * scale)
+        def loss(params: Tree, batch: Batch, factor: Tensor) -> Tensor:
+            logits, added = self._training(params, frozen, batch.tokens, batch.positions)
+            mean = cross_entropy(logits, batch.targets)
+            return (mean if added is None else mean + added) * factor
 
-        count = self._settings.microbatches
-        gradient = fshard.accumulate(loss, count) if count > 1 else fshard.value_and_grad(loss)
-        value, grads = gradient(params, rows)
+        if (count := self._settings.microbatches) > 1:
+            gradient = fshard.accumulate(loss, count, weight=Batch.target_count)
+            value, grads = gradient(params, batch, scale)
+        else:
+            value, grads = fshard.value_and_grad(loss)(params, batch, share * scale)
         if self._scaled:
             return value / scale, grads, fshard.tree.norm(grads) / scale
         return value, *optim.clip_by_global_norm(grads, self._max_norm)
@@ -157,20 +192,19 @@ class Trainer:
     def _update(self, params: Tree, grads: Tree, moments: Tree) -> tuple[Tree, Tree]:
         return self._optimizer.step(params, grads, moments)
 
-    def _row_losses(self, params: Tree, frozen: Tree, rows: Tensor) -> Tensor:
-        logits = self._evaluating(params, frozen, rows[:, :-1])
-        losses = torch.stack(list(map(cross_entropy, logits, rows[:, 1:])))
-        return fshard.all_gather(losses, self._mesh)
+    def _summed_loss(self, params: Tree, frozen: Tree, batch: Batch) -> Any:
+        logits, _ = self._evaluating(params, frozen, batch.tokens, batch.positions)
+        flat, targets = logits.float().flatten(0, 1), batch.targets.flatten()
+        return fshard.psum(F.cross_entropy(flat, targets, reduction="sum"), self._data)
 
     def _next_logits(self, params: Tree, frozen: Tree, window: Tensor, last: Tensor) -> Tensor:
-        return self._evaluating(params, frozen, window)[0].index_select(0, last)[0].float()
+        logits, _ = self._evaluating(params, frozen, window, None)
+        return logits[0].index_select(0, last)[0].float()
 
 
-def _transformed(logits: Callable[..., Tensor], settings: Settings) -> Callable[..., Tensor]:
-    if settings.precision in _NARROW:
-        logits = fshard.cast(logits, _NARROW[settings.precision], argnums=(0, 1))
-    logits = fshard.fsdp(logits, lazy=True)
-    return logits if settings.offload == "none" else fshard.offload(logits)
+def _each(fn: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
+    tokens, targets, positions = batch
+    return Batch(fn(tokens), fn(targets), None if positions is None else fn(positions))
 
 
 def _adamw(settings: Settings) -> Optimizer:

@@ -1,0 +1,166 @@
+"""Tokenizing a piece at a time, and keeping the result."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+from pydoc_data.topics import topics
+from unittest import mock
+
+import pytest
+import tokenizers
+import transformers
+from tokenizers import models, pre_tokenizers, processors, trainers
+
+from fshard import FshardError
+from fshard.cli.train import token_cache, tokenizing
+from fshard.cli.train import tokenizer as tokenizer_module
+from fshard.cli.train.tokenizer import bytewise, from_transformers
+
+from support.train_data import CHATML, chat_tokenizer, source, tokenized, write_records
+from support.training import ROOT, SHORT, TINY, on_pool, on_rank
+
+PROSE = topics["specialnames"][:20_000] + "日本語の文、そして。" * 99 + "1234567" * 99 + "<e>" * 99
+SPECIAL = {"special_tokens": ["<s>", "<e>", "<u>"], "vocab_size": 600, "show_progress": False}
+KINDS = {
+    "bytes": (models.BPE, pre_tokenizers.ByteLevel(False), trainers.BpeTrainer, "$A"),
+    "across words": (
+        models.BPE,
+        pre_tokenizers.Metaspace(prepend_scheme="first", split=False),
+        trainers.BpeTrainer,
+        "<s> $A",
+    ),
+    "unigram": (models.Unigram, pre_tokenizers.Metaspace(), trainers.UnigramTrainer, "<s> $A <e>"),
+}
+
+
+def trained(kind):
+    model, splitter, trainer, around = KINDS[kind]
+    core = tokenizers.Tokenizer(model())
+    core.pre_tokenizer = splitter
+    core.train_from_iterator(PROSE.splitlines(keepends=True), trainer(**SPECIAL))
+    core.post_processor = processors.TemplateProcessing(
+        around, special_tokens=[("<s>", 0), ("<e>", 1)]
+    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<e>")
+
+
+def assert_whole_tokens(tokenizer, texts, folder):
+    (folder / "a.txt").write_text(f"\n \n{texts[0]} \n\n")
+    write_records(folder / "b.jsonl", ({"text": text} for text in texts))
+    end = [tokenizer.eos_token_id]
+    whole = map(tokenizer.encode, [texts[0] + "\n", *texts])
+    expected = [token for ids in whole for token in (ids if ids[-1:] == end else ids + end)]
+    assert tokenized(source(folder), from_transformers("", tokenizer)).tokens.tolist() == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_long_document_has_the_tokens_that_it_would_have_whole(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizer_module, "_BATCH", 200)
+    monkeypatch.setattr(tokenizer_module, "_CONTEXT", 64)
+    with mock.patch.object(tokenizer_module, "_Segment", wraps=tokenizer_module._Segment) as made:
+        assert_whole_tokens(trained(kind), [PROSE, "short", PROSE[7:] + "."], tmp_path)
+    assert made.call_count > 100
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "google/flan-t5-small"])
+def test_so_it_has_with_a_published_tokenizer(name, tmp_path):
+    texts = random.Random(0).choices([*topics.values(), PROSE], k=200)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    assert_whole_tokens(tokenizer, ["".join(texts).strip(), *texts], tmp_path)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(token_cache, "SMALL", 1)
+    return tmp_path / "cache" / "fshard"
+
+
+def test_tokens_are_reused_until_anything_that_decides_them_changes(cache, tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"text": "one", "other": "two"}])
+    first = tokenized(source(path), bytewise())
+    with mock.patch.object(token_cache, "examples", side_effect=AssertionError):
+        second = tokenized(source(path), bytewise())
+    assert (first.reused, second.reused) == (False, True) and second.cache.parent == cache
+    assert bytes(second.tokens) == b"one" and second.checksum == first.checksum
+
+    assert bytes(tokenized(source(path, field="other"), bytewise()).tokens) == b"two"
+    grown = chat_tokenizer()
+    grown.add_tokens(["one"])
+    kinds = [chat_tokenizer(), chat_tokenizer(), chat_tokenizer(CHATML + "."), grown]
+    reused = [tokenized(source(path), from_transformers("", x)).reused for x in kinds]
+    assert reused == [False, True, False, False]
+    before = path.stat()
+    path.write_text(path.read_text().replace("one", "six"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert bytes(tokenized(source(path), bytewise()).tokens) == b"six"
+
+
+def test_one_writer_works_while_another_waits_and_takes_over_if_it_stops(cache, tmp_path):
+    data = source(write_records(tmp_path / "a.jsonl", [{"text": "one"}] * 4))
+    first, second = (token_cache.tokenize(data, bytewise()) for _ in range(2))
+    assert next(first) > 0 and next(second) is None
+    first.close()
+    assert [path.suffix for path in cache.iterdir()] == [".lock"]
+    assert len(list(second)) == 4
+    assert bytes(tokenized(data, bytewise()).tokens) == b"one\none\none\none"
+
+
+def test_a_damaged_entry_is_named_and_an_unwritable_cache_is_done_without(cache, tmp_path):
+    data = source(write_records(tmp_path / "a.jsonl", [{"text": "one"}]))
+    os.truncate(tokenized(data, bytewise()).cache / "tokens", 1)
+    with pytest.raises(FshardError, match=r"damaged .* Remove that folder"):
+        tokenized(data, bytewise())
+    shutil.rmtree(cache)
+    cache.touch()
+    assert bytes(tokenized(data, bytewise()).tokens) == b"one"
+
+
+def caching(mesh, folder, stop, *words):
+    """Runs with a cache and no `hf` extra, and notes each rank that reads the data."""
+
+    def examples(source, real=token_cache.examples):
+        (folder / f"read-by-{mesh.rank}").touch()
+        if stop:
+            signal.raise_signal(signal.SIGTERM)
+        return real(source)
+
+    with (
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder)),
+        mock.patch.multiple(token_cache, SMALL=1, examples=examples),
+        mock.patch.object(tokenizing, "_TURN", 0 if stop else 0.25),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name in ("transformers", "datasets", "pyarrow", "pandas", "tensorboard"):
+            patch.setitem(sys.modules, name, None)
+        return on_rank(mesh, *words)
+
+
+def test_one_rank_tokenizes_and_a_second_run_does_not(tmp_path):
+    (tmp_path / "a.csv").write_text("text\n" + "a row of text\n" * 99)
+    flags = [*TINY, "--data", tmp_path / "a.csv", "--steps", 1]
+    stopped = on_pool(2, tmp_path / "metrics", tmp_path, True, *flags, body=caching)
+    assert stopped.status == 143 and "while tokenizing" in stopped.output
+    losses = []
+    for readers, said in [(1, "cached in"), (0, "read from")]:
+        for path in tmp_path.glob("read-by-*"):
+            path.unlink()
+        result = on_pool(2, tmp_path / "metrics", tmp_path, False, *flags, body=caching)
+        assert len(list(tmp_path.glob("read-by-*"))) == readers and said in result.output
+        losses += result.losses
+    assert losses[0] == losses[1]
+
+
+def test_a_released_run_on_a_csv_file_goes_on_reading_it_as_text(tmp_path):
+    released = ROOT / "tests" / "fixtures" / "released"
+    out = shutil.copytree(released / "run", tmp_path / "run")
+    assert "version" not in json.loads((out / "run.json").read_text())
+    data = shutil.copy(released / "data.txt", tmp_path / "data.csv")
+    words = [*SHORT, "--width", 4, "--layers", 1, "--heads", 2, "--data", data, "--steps", 4]
+    result = on_pool(2, tmp_path / "metrics", *words, "--out", out, "--resume")
+    assert result.losses == pytest.approx([5.516180992126465, 5.488059043884277], rel=1e-6)
+    assert "The header of" in on_pool(2, tmp_path / "metrics", *words).status
