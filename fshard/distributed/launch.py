@@ -114,7 +114,8 @@ def _processes(ranks: int, folder: str) -> Iterator[tuple[list[BaseProcess], lis
         for rank in range(ranks):
             ours, theirs = context.Pipe()
             process = context.Process(target=_rank_main, args=(rank, ranks, folder, theirs, method))
-            process.start()
+            with shipping.spawning():
+                process.start()
             theirs.close()
             processes.append(process)
             pipes.append(ours)

@@ -7,6 +7,7 @@ import marshal
 import pickle
 import pkgutil
 import sys
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
@@ -63,8 +64,24 @@ def _original(name: str, copy: bytes) -> Any:
         return pickle.loads(copy)
 
 
+@contextlib.contextmanager
+def spawning() -> Iterator[None]:
+    """Keeps new processes from running the `__file__` of an interactive session."""
+    names = vars(sys.modules["__main__"])
+    hidden = {"__file__": names.pop("__file__")} if "__file__" in names and _is_session() else {}
+    try:
+        yield
+    finally:
+        names.update(hidden)
+
+
+def _is_session() -> bool:
+    """Editors set `__file__` in a kernel, and Python does when it reads standard input."""
+    names = vars(sys.modules["__main__"])
+    return "get_ipython" in names or names.get("__file__", "<stdin>") == "<stdin>"
+
+
 def _main_is_importable() -> bool:
     """Whether a spawned process runs the main module again. It never runs a package's."""
-    main = sys.modules["__main__"]
-    name = getattr(getattr(main, "__spec__", None), "name", "")
-    return hasattr(main, "__file__") and name.rpartition(".")[2] != "__main__"
+    name = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
+    return not _is_session() and name.rpartition(".")[2] != "__main__"

@@ -100,6 +100,13 @@ def test_a_ranks_traceback_quotes_the_cell(cell):
 
 
 @pytest.mark.long
+def test_the_file_of_an_editors_interactive_window_is_not_run_again(cell):
+    cell("import fshard\n__file__ = 'cells.py'\nopen(__file__, 'w').write('1 / 0')")
+    _, shown = cell("fshard.launch(lambda mesh: mesh.size), globals().pop('__file__')")
+    assert shown == {"text/plain": "([1], 'cells.py')"}
+
+
+@pytest.mark.long
 def test_a_closure_is_launched():
     offset = 5
     assert fshard.launch(lambda mesh: mesh.rank + offset, ranks=2) == [5, 6]
