@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from fshard.core import Mesh, World
-from fshard.distributed import digest, host_memory, progress, transport
+from fshard.distributed import digest, eager, host_memory, progress, transport
 from fshard.distributed.consistency import check_reports, compare, tick
-from fshard.distributed.eager import REMEDY
+from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.ir.graph import Program
 from fshard.plan.report.plan import Plan
 from fshard.plan.runtime import executor
 from fshard.plan.runtime.progress import Progress
@@ -22,7 +23,7 @@ from fshard.sharding import Sharded, donation
 DONATED, CAPTURED = "donated", "captured"
 _STOPS = "where the plan first writes"
 _ADJOINTS = "the list of collectives that backward undoes"
-_REMEDY = f"{REMEDY} Under jit that takes the same function, Python arguments and Schedule."
+REMEDY = f"{eager.REMEDY} Under jit that takes the same function, Python arguments and Schedule."
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,24 @@ class Planned:
     @property
     def meshes(self) -> list[Mesh]:
         return [world.full_mesh for world in self.worlds]
+
+
+def prepared(
+    recording: Recording,
+    worlds: dict[World, None],
+    donated: tuple[int, ...],
+    compiled: bool,
+    program: Program,
+    plan: Plan,
+) -> Planned:
+    """`program`, which the passes made of `recording`, ready to run."""
+    inputs, flow = program.inputs, Flow(recording.program)
+    written = {i for i, value in enumerate(inputs) if flow.is_written(value)}
+    kinds = dict.fromkeys(inputs[len(inputs) - len(recording.captured) :], CAPTURED)
+    kinds.update((inputs[i], DONATED) for i in donated)
+    executable = executor.Executable(program, kinds, compiled=compiled)
+    reused = tuple(i for i in donated if i not in written and inputs[i] in executable.written)
+    return Planned(recording, plan, executable, worlds, donated, {*donated, *written}, reused)
 
 
 def agree_on(
@@ -66,7 +85,7 @@ def agree_on(
             lists = [json.loads(theirs[-1][1]) for theirs in reports]
             if lists.count(lists[0]) < len(lists) and (needed := forced.union(*lists)) != forced:
                 return stops, needed
-        check_reports(reports, _REMEDY)
+        check_reports(reports, REMEDY)
     return stops, forced
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fshard.sharding import is_array, is_inexact, local_tensor, pytree
 from fshard.sharding.gather import gather_mode
 from fshard.transforms._common import set_context_var
+from fshard.transforms._remat_saved import Policy, Saved
 from fshard.transforms._remat_steps import Observer, Steps
 from fshard.utils import FshardError, dispatch, torch_compat
 from fshard.utils.rng_state import generator_states, set_generators
@@ -28,8 +29,8 @@ class Replay:
     """Wraps `fn`. Each call after the first sees the generators, the autocast state and the
     tensors that `fn` overwrites as the first did, and leaves them as it found them."""
 
-    def __init__(self, fn: Callable[..., Any], name: str) -> None:
-        self._fn, self._name = fn, name
+    def __init__(self, fn: Callable[..., Any], name: str, save: Policy | None) -> None:
+        self._fn, self._name, self._saved = fn, name, Saved(save)
         self._generators = generator_states()
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
@@ -43,7 +44,7 @@ class Replay:
 
     def __call__(self, *inputs: Tensor) -> Any:
         if self._traces is None:
-            with _logging_writes(self._overwritten, self._steps.observer(inputs)):
+            with _logging_writes(self._overwritten, self._steps.observer(inputs), self._saved.keep):
                 result = self._fn(*inputs)
             self._traces = _traces(result)
             return result
@@ -83,12 +84,14 @@ class Replay:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             stack.enter_context(set_context_var(gather_mode, self._gather_mode))
             stack.enter_context(set_context_var(_replaying, True))
-            stack.enter_context(_logging_writes(undo, observe))
+            stack.enter_context(_logging_writes(undo, observe, self._saved.replaying()))
             yield
 
 
 @contextlib.contextmanager
-def _logging_writes(log: list[tuple[Tensor, Tensor]], observe: Observer) -> Iterator[None]:
+def _logging_writes(
+    log: list[tuple[Tensor, Tensor]], observe: Observer, run: dispatch.Handler
+) -> Iterator[None]:
     """Logs each tensor from outside that is written within, with its contents beforehand."""
     ours: set[int] = set()
 
@@ -97,7 +100,7 @@ def _logging_writes(log: list[tuple[Tensor, Tensor]], observe: Observer) -> Iter
         for x in written:
             if torch_compat.storage_id(x) not in ours and torch.Tag.inplace_view not in op.tags:
                 log.append((x.data, x.clone()))
-        result = op(*args, **kwargs)
+        result = run(op, args, kwargs)
         made = [y for y in dispatch.tensors_in(result) if y.layout == torch.strided]
         observe(op, [*args, *kwargs.values()], made)
         if not op.is_view or op is torch.ops.aten.lift_fresh.default:

@@ -12,10 +12,9 @@ import torch
 
 from fshard.core import World, recorder
 from fshard.distributed import job_wide, report_failure
-from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.budget.search import Search
 from fshard.plan.passes.pipeline import run_passes
 from fshard.plan.report.plan import Plan, summarize
-from fshard.plan.runtime import executor
 from fshard.plan.schedule import Schedule
 from fshard.plan.trace.capture import record
 from fshard.plan.trace.inputs import Arguments, Dynamic
@@ -23,7 +22,8 @@ from fshard.plan.trace.mutation_checks import check_captured, check_no_aliasing,
 from fshard.plan.trace.recheck import check_same
 from fshard.sharding import is_traced, is_transformed
 from fshard.transforms._common import is_differentiating, positions
-from fshard.transforms._jit_run import CAPTURED, DONATED, Planned, agree_on, run
+from fshard.transforms._jit_budget import Budgeted
+from fshard.transforms._jit_run import Planned, agree_on, prepared, run
 from fshard.utils import FshardError, leaf, warn
 
 P = ParamSpec("P")
@@ -67,6 +67,8 @@ class Jitted(Generic[P, R]):
         """The adjoints that this rank runs only because another needs them."""
         self._plans: dict[_Key, list[Planned]] = {}
         self._recent: OrderedDict[Planned, _Key] = OrderedDict()
+        self._budgets: dict[Planned, Budgeted] = {}
+        """Under a budget, all the plans for the recording of each one in the cache."""
         self._warned = False
 
     def __get__(self, instance: object, _: object = None) -> Any:
@@ -82,7 +84,8 @@ class Jitted(Generic[P, R]):
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan for these arguments. Nothing runs, and no other rank takes part."""
         arguments = Arguments(args, kwargs)
-        return self._planned(arguments, arguments.worlds(), self._forced).plan
+        found = self._planned(arguments, arguments.worlds(), self._forced)
+        return (self._budgets[found].planned if found in self._budgets else found).plan
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         arguments = Arguments(args, kwargs)
@@ -97,6 +100,8 @@ class Jitted(Generic[P, R]):
             if planned.recording.differentiable:
                 break
             with job_wide(planned.meshes):
+                if planned in self._budgets:
+                    planned = self._budgets[planned].settle(planned.meshes)
                 stops, needed = agree_on(planned, arguments, forced)
                 if needed == forced:
                     self._forced = forced
@@ -135,8 +140,13 @@ class Jitted(Generic[P, R]):
         if self._dynamic is not None:
             arguments.mark_dynamic(self._dynamic)
         key, sizes = ((arguments.context(), forced), *arguments.describe()), arguments.sizes()
+        outgrown = []
         for found in self._plans.get(key, ()):
-            if found.recording.accepts(sizes):
+            if not found.recording.accepts(sizes):
+                continue
+            if found in self._budgets and not self._budgets[found].has_room(sizes):
+                outgrown.append(found)
+            else:
                 self._recent.move_to_end(found)
                 for check in found.recording.checks:
                     check()
@@ -146,13 +156,20 @@ class Jitted(Generic[P, R]):
         found = self._make(arguments, worlds, forced)
         self._plans.setdefault(key, []).append(found)
         self._recent[found] = key
+        for old in outgrown:
+            if self._budgets[found].has_room(self._budgets[old].sizes):
+                self._forget(old)
         if len(self._recent) > MOST_PLANS:
-            oldest, its_key = self._recent.popitem(last=False)
-            self._plans[its_key].remove(oldest)
-            if not self._plans[its_key]:
-                del self._plans[its_key]
-        self._warn_of_changes(key, arguments)
+            self._forget(next(iter(self._recent)))
+        if not outgrown:
+            self._warn_of_changes(key, arguments)
         return found
+
+    def _forget(self, planned: Planned) -> None:
+        self._budgets.pop(planned, None)
+        self._plans[key := self._recent.pop(planned)].remove(planned)
+        if not self._plans[key]:
+            del self._plans[key]
 
     def _make(
         self, arguments: Arguments, worlds: dict[World, None], forced: frozenset[str]
@@ -161,17 +178,17 @@ class Jitted(Generic[P, R]):
         given = positions(self._donate, count, "donate")
         donated = tuple(i for i, position in enumerate(arguments.positions) if position in given)
         recording = record(self._f, arguments, worlds, forced)
-        inputs, flow = recording.program.inputs, Flow(recording.program)
         check_writes(recording.program, arguments, frozenset(donated))
-        written = {i for i, value in enumerate(inputs) if flow.is_written(value)}
-        kinds = dict.fromkeys(inputs[len(arguments.tensors) :], CAPTURED)
-        kinds.update((inputs[i], DONATED) for i in donated)
+        spare = {recording.program.inputs[i] for i in donated}
+        build = functools.partial(prepared, recording, worlds, donated, self._compiled)
         with torch.inference_mode(False):
-            program = run_passes(recording.program, self._schedule, {inputs[i] for i in donated})
-            executable = executor.Executable(program, kinds, compiled=self._compiled)
-        reused = tuple(i for i in donated if i not in written and inputs[i] in executable.written)
-        changed = {*donated, *written}
-        return Planned(recording, summarize(program), executable, worlds, donated, changed, reused)
+            if self._schedule.memory is None:
+                program = run_passes(recording.program, self._schedule, spare, self._compiled)
+                return build(program, summarize(program))
+            search = Search(recording.program, self._schedule, spare, compiled=self._compiled)
+            budgeted = Budgeted(search, build, arguments.sizes())
+        self._budgets[budgeted.planned] = budgeted
+        return budgeted.planned
 
     def _warn_of_changes(self, key: _Key, arguments: Arguments) -> None:
         alike, variants = [k for k in self._plans if k[0] == key[0]], len(self._plans[key])

@@ -25,7 +25,7 @@ from fshard.utils import FshardError, reachable, torch_compat
 R = TypeVar("R")
 
 
-def remat(f: Callable[..., R]) -> Callable[..., R]:
+def remat(f: Callable[..., R], *, save: Callable[[Any], bool] | None = None) -> Callable[..., R]:
     """Activation checkpointing: keeps the inputs, and computes the rest again in backward.
 
     It makes the same random draws, and updates buffers only once. Without `jit`, `f` runs again,
@@ -34,6 +34,8 @@ def remat(f: Callable[..., R]) -> Callable[..., R]:
 
     Args:
         f: The function, such as one block of a model.
+        save: `save(operator)` says whether to keep the results of an operator, such as
+            `torch.ops.aten.mm.default`, and not to compute them again.
 
     Returns:
         A function with the same values and gradients.
@@ -41,12 +43,17 @@ def remat(f: Callable[..., R]) -> Callable[..., R]:
     Example:
         >>> grads = fshard.grad(fshard.fsdp(fshard.remat(loss)))(params, x)
     """
+    if save is not None and not callable(save):
+        raise FshardError(
+            f"save is {save!r}. Pass a function of an operator, such as "
+            "`lambda op: op is torch.ops.aten.mm.default`."
+        )
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> Any:
         active = recorder.get()
         if active is not None:
-            with active.recomputed():
+            with active.recomputed(save):
                 return f(*args, **kwargs)
         plain = not is_transformed()
         if torch_compat.forward_mode() or not (plain or torch_compat.innermost_transform_is_grad()):
@@ -55,7 +62,8 @@ def remat(f: Callable[..., R]) -> Callable[..., R]:
             return f(*args, **kwargs)
 
         inputs = [local_tensor(x) for x in pytree.leaves((args, kwargs)) if is_array(x)]
-        replay = Replay(_of_tensors(f, args, kwargs), getattr(f, "__name__", "a function"))
+        title = getattr(f, "__name__", "a function")
+        replay = Replay(_of_tensors(f, args, kwargs), title, save)
         if not plain:
             return _rerun_in_backward(replay, inputs)
         with checkpoint.set_checkpoint_early_stop(False):

@@ -1,11 +1,16 @@
-"""Two nudges to Linux, without which CPU ranks lose much of a small step."""
+"""Nudges to Linux, without which CPU ranks lose much of a step."""
 
 import contextlib
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Iterator
 
+from torch import Tensor
+
+_MAPPED_BYTES = 32 * 2**20
+"""glibc maps a block this large afresh each time."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -20,8 +25,16 @@ def tune_malloc() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         # Setting either stops glibc from raising the first by itself, which it does up to 32 MiB.
-        if mallopt(_M_MMAP_THRESHOLD, 32 * 2**20):
+        if mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES):
             mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def with_huge_pages(x: Tensor) -> Tensor:
+    """Has a large tensor that is still untouched fault in 2 MiB at a time, and not 4 KiB."""
+    if x.is_cpu and x.nbytes >= _MAPPED_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = ctypes.c_void_p(x.data_ptr() - x.data_ptr() % mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(x.nbytes), mmap.MADV_HUGEPAGE)
+    return x
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The choices that trade a plan's memory for its speed."""
 
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,9 @@ class Schedule:
         keep_bytes: How much gathered weight stays from forward to backward, last used first.
         passes: Experimental: functions of your own that rewrite the schedule, each checked by the
             verifier. See `fshard.plan.experimental`.
+        memory: The most bytes that a rank's tensors may take, arguments included. The planner
+            then recomputes, chunks, keeps and prefetches so as to be fastest within it. A
+            `prefetch` or `keep_bytes` other than the default stays as it is given.
 
     Example:
         >>> step = fshard.jit(fshard.fsdp(loss), schedule=fshard.Schedule(prefetch=2))
@@ -34,11 +38,18 @@ class Schedule:
     bucket_bytes: float = DefaultBytes(CPU_BUCKET_BYTES)
     keep_bytes: float = 0
     passes: Sequence[Callable[[Program], Program]] = ()
+    memory: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.passes, list | tuple) or not all(map(callable, self.passes)):
             raise FshardError(f"Schedule's passes is {self.passes!r}. Pass a tuple of functions.")
         object.__setattr__(self, "passes", tuple(self.passes))
+        is_number = isinstance(self.memory, numbers.Real) and not isinstance(self.memory, bool)
+        if self.memory is not None and not (is_number and self.memory >= 0):
+            raise FshardError(
+                f"Schedule's memory is {self.memory!r}. Pass a number of bytes, such as "
+                "70 * 2**30, or None."
+            )
         for name in ("prefetch", "bucket_bytes", "keep_bytes"):
             value = getattr(self, name)
             valid = isinstance(value, int | float) and value >= 0

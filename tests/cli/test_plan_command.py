@@ -49,17 +49,23 @@ def test_a_config_is_planned_with_its_ties_on_a_hybrid_mesh(report, tmp_path):
     }
 
 
-def test_less_memory_gives_up_kept_weights_then_activations_then_fails(report):
-    roomy = report("--memory=1GB")
-    assert roomy["settings"] == {"remat": False, "prefetch": 1, "keep_bytes": "inf"}
-    least = report()["peak_bytes"]
-    limit = (least + roomy["peak_bytes"]) // 2
-    some = report(f"--memory={limit}")
-    assert not some["settings"]["remat"] and least < some["peak_bytes"] <= limit
-    assert report(f"--keep-bytes={some['settings']['keep_bytes']}")["plan"] == some["plan"]
-    tight = report(f"--memory={least - 1}")
-    assert tight["settings"]["remat"] and tight["fits"] and tight["peak_bytes"] < least
-    assert report("--memory=1KiB", status=1)["fits"] is False
+def test_less_memory_takes_more_time_and_then_fails(report):
+    roomy, nothing = report("--memory=1GB"), report("--memory=1KiB", status=1)
+    assert not roomy["settings"]["remat"] and roomy["settings"]["keep_bytes"] == "inf"
+    tight = report(f"--memory={(least := nothing['plan']['budget']['needs'])}")
+    assert tight["settings"]["remat"] and tight["fits"] and nothing["fits"] is False
+    assert tight["peak_bytes"] <= least < report()["peak_bytes"] < roomy["peak_bytes"]
+    assert tight["estimate"]["seconds"] > roomy["estimate"]["seconds"]
+
+
+def test_tensor_and_expert_axes(report, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 128, "num_local_experts": 4}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    transformers.MixtralConfig(num_hidden_layers=1, **sizes, **heads).save_pretrained(tmp_path)
+    found = report(f"--model={tmp_path}", "--tensor-parallel=2", "--expert-parallel=2")
+    assert found["axes"] == {"shard": 2, "expert": 2, "tensor": 2}
+    plain = {(c["kind"], *c["axes"]) for c in found["plan"]["collectives"] if not c["paths"]}
+    assert ("all_reduce", "tensor") in plain and any(axes == ["expert"] for _, *axes in plain)
 
 
 def test_the_text_labels_its_estimate_and_a_picture_is_written(report, capsys, tmp_path):
@@ -75,6 +81,8 @@ def test_the_text_labels_its_estimate_and_a_picture_is_written(report, capsys, t
     ("words", "message"),
     [
         (["--ranks=6", "--replicas=4"], "do not split into 4 replicas"),
+        (["--ranks=6", "--tensor-parallel=4"], "a multiple of the product"),
+        (["--expert-parallel=2"], "follow a model's own plan"),
         (["--flops=0"], "Cannot estimate time"),
         (["--prefetch=0.5"], "prefetch is 0.5"),
         (["--model={empty}"], "Cannot build a causal language model"),

@@ -48,11 +48,22 @@ def recorded(f, *args):
     return record(f, arguments, arguments.worlds()).program
 
 
-def around(name, f, *args, donated=0, **schedule):
+def around(name, f, *args, donated=0, compiled=False, **schedule):
     """The words of the program before and after a pass. It may overwrite its first inputs."""
     program, at = recorded(f, *args), [step.name for step in PASSES].index(name)
-    options = fshard.Schedule(**{"bucket_bytes": 0} | schedule), set(program.inputs[:donated])
-    return [words(pipeline.run(PASSES[:end], program, *options)) for end in (at, at + 1)]
+    options = (
+        fshard.Schedule(**{"bucket_bytes": 0} | schedule),
+        set(program.inputs[:donated]),
+        compiled,
+    )
+    return [
+        words(pipeline.run(PASSES[:end], program, *options)) if end else words(program)
+        for end in (at, at + 1)
+    ]
+
+
+def up_to(name):
+    return PASSES[: [step.name for step in PASSES].index(name)]
 
 
 def only(program, *parts):
@@ -74,10 +85,10 @@ def test_schedule_subgraphs():
     bodies = [
         {
             op.target
-            for op in pipeline.run(PASSES[:end], program, fshard.Schedule()).ops
+            for op in pipeline.run(up_to(name), program, fshard.Schedule()).ops
             if type(op.target) is Program
         }
-        for end in (2, 3)
+        for name in ("schedule_subgraphs", "place_gathers")
     ]
     (before,), (after,) = bodies
     assert "all_gather:a" in words(before) and "+all_gather:ab" in words(after)
@@ -91,9 +102,67 @@ def test_recompute():
 
 def test_fold_casts():
     program = recorded(fshard.fsdp(fshard.cast(chain, torch.bfloat16)), weights("a"), X)
-    for end, dtype in ((4, torch.float32), (5, torch.bfloat16)):
-        ops = pipeline.run(PASSES[:end], program, fshard.Schedule()).ops
+    for name, dtype in (("fold_casts", torch.float32), ("unstack_gathers", torch.bfloat16)):
+        ops = pipeline.run(up_to(name), program, fshard.Schedule()).ops
         assert [op.comm.dtype for op in ops if op.kind] == [dtype]
+
+
+STACK = fshard.shard(
+    torch.ones(2, 4, 4), fshard.abstract_mesh({"shard": 2}), rule=lambda *_: {"shard": 1}
+)
+STACKED = fshard.grad(fshard.fsdp(lambda stack, x: chain({i: stack[i] for i in range(2)}, x)))
+
+
+def test_unstack_gathers():
+    before, after = around("unstack_gathers", STACKED, STACK, X)
+    assert (only(before, "gather"), only(after, "gather")) == (
+        "all_gather:",
+        "all_gather:[0] all_gather:[1]",
+    )
+
+
+def test_unstack_gradients():
+    _, after = around("unstack_gradients", STACKED, STACK, X)
+    assert only(after, "reduce") == "reduce_scatter:[1] reduce_scatter:[0]"
+
+
+def test_stack_on_arrival():
+    before, after = around("stack_on_arrival", STACKED, STACK, X)
+    assert (
+        "stack" in before
+        and "stack" not in after
+        and "-reduce_scatter:[1] empty _put" in " ".join(after)
+    )
+
+
+def test_trim_waste():
+    before, after = around("trim_waste", lambda x: (x**1 + torch.zeros_like(x)).sin(), X)
+    assert (only(before, "pow", "add"), after) == ("pow add", ["alias", "alias", "sin", "return"])
+
+
+def test_chunk_loss():
+    def loss(w, x):
+        return torch.nn.functional.cross_entropy(x @ w, x[:, 0].long())
+
+    before, after = around("chunk_loss", fshard.grad(loss), torch.ones(4, 4096), torch.ones(512, 4))
+    assert "mm" in before and "mm" not in after and "row_loop" in after
+
+
+def test_widen_regions():
+    def normed(p, x):
+        return ((x @ p["a"]).sin() * p["b"][0]).cos()
+
+    before, after = around("widen_regions", fshard.fsdp(normed), weights(), X, compiled=True)
+    assert only(before, "mm", "sin", "-").endswith("mm sin -all_gather:b")
+    assert only(after, "mm", "sin", "-").endswith("mm -all_gather:b sin")
+
+
+def test_hoist_selections():
+    def step(a, b, keep):
+        return [torch.where(keep, new, old) for new, old in [(a.sin(), a), (b.sin(), b)]]
+
+    _, after = around("hoist_selections", step, X, X.clone(), torch.tensor(True), donated=2)
+    assert after == ["sin", "where", "sin", "where", "return"]
 
 
 def test_hoist_producers():
@@ -229,10 +298,10 @@ def test_a_misplaced_pass_is_refused():
         with refused(f"the pass {late} needs", "is already split"):
             pipeline.run([*PASSES[:-1], named[late]], program, schedule)
     with refused("the pass recompute needs a recorded program, but it is per-leaf"):
-        pipeline.run([*PASSES[:9], named["recompute"]], program, schedule)
+        pipeline.run([*up_to("bucket_gathers"), named["recompute"]], program, schedule)
     idle = named["prefetch all_gather"]._replace(run=lambda program, *_: program)
     with refused("the pass insert_h2d needs", "not yet split"):
-        pipeline.run([*PASSES[:10], idle, *PASSES[11:]], program, schedule)
+        pipeline.run([*up_to("prefetch all_gather"), idle, named["insert_h2d"]], program, schedule)
 
 
 def test_one_logger_shows_what_each_pass_changes(caplog):

@@ -233,3 +233,33 @@ def test_batch_norm_dropout_and_python_state_in_a_modules_blocks(mesh, how):
         assert calls == twins[mesh.rank].first.calls == 2
     with refused("Conv1d", "Block"):
         fshard.from_module(model, remat=[nn.Conv1d])
+
+
+def is_product(op):
+    return op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+
+
+@on_both(1)
+def test_what_save_keeps_is_not_computed_again(mesh):
+    def block(p, x):
+        x = torch.dropout((x @ p["w"]).sin(), 0.5, True) + torch.rand_like(x)
+        return ((x @ p["w"]).add_(1).cos() @ p["w"].T).tanh().sum()  # One product is overwritten.
+
+    def backward(f):
+        return lambda p, x: autograd(lambda p: f(p, x), p)[1]
+
+    params, x = {"w": randn(5, 5, seed=0)}, randn(4, 5, seed=1)
+    torch.manual_seed(0)
+    expected = backward(block)(params, x)
+    for grad in (backward, fshard.grad, torch.func.grad, lambda f: fshard.jit(fshard.grad(f))):
+        products = []
+        for save in (None, is_product, lambda op: True):
+            gradient = grad(fshard.remat(block, save=save))
+            gradient(params, x)
+            torch.manual_seed(0)
+            with torch.profiler.profile() as profile:
+                close(gradient(params, x), expected)
+            products.append(sum(x.name == "aten::mm" for x in profile.events()))
+        assert products[0] > products[1] == products[2], products
+    with refused("save is", "function of an operator"):
+        fshard.remat(block, save=["mm"])

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from fshard.cli.arguments import nbytes, positive
-from fshard.cli.plan import fit, models
-from fshard.cli.plan.fit import Choice
+from fshard.cli.plan import models
 from fshard.cli.plan.step import PRECISIONS, Workload
 from fshard.core.mesh import Mesh, abstract_mesh
 from fshard.plan.report import svg, text, timeline
 from fshard.plan.report.hardware import GPUS, NCCL_SHARE, Cluster
+from fshard.plan.report.plan import Plan
 from fshard.plan.report.text import size
 from fshard.plan.report.timeline import Machine, Rates, Timeline, duration
 from fshard.plan.schedule import Schedule
@@ -31,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hardware", str.lower, None, "plan for hosts of eight such GPUs", choices=list(GPUS))
     add("--ranks", positive, 8, "ranks in all")
     add("--replicas", positive, 1, "groups of ranks that each hold a full copy: hybrid sharding")
+    add(
+        "--tensor-parallel",
+        positive,
+        1,
+        "ranks that split each layer of --model, and share a batch",
+    )
+    add("--expert-parallel", positive, 1, "ranks that split the experts of --model")
     add("--batch", positive, 1, "sequences per rank")
     add("--length", positive, 2048, "tokens per sequence")
     add("--precision", str, "bf16", "of computation; shards are fp32", choices=PRECISIONS)
@@ -38,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prefetch", nbytes, "1", "buckets gathered ahead", metavar="N")
     add("--bucket-bytes", nbytes, None, "the most that small tensors are grouped into, say 4MiB")
     add("--keep-bytes", nbytes, "0", "gathered weights kept for backward, or inf")
-    add("--memory", nbytes, None, "choose --keep-bytes and --remat to fit in this, say 80GB")
+    add("--memory", nbytes, None, "plan the fastest step within this per rank, say 80GB")
     add("--flops", float, None, "for the estimate: FLOP per second of one rank")
     add("--bandwidth", nbytes, None, "for the estimate: bytes that one rank sends per second")
     add("--latency", float, None, "for the estimate: seconds per collective")
@@ -48,29 +55,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    schedule = Schedule(prefetch=options.prefetch, keep_bytes=options.keep_bytes)
+    schedule = Schedule(
+        prefetch=options.prefetch, keep_bytes=options.keep_bytes, memory=options.memory
+    )
     if options.bucket_bytes is not None:
         schedule = dataclasses.replace(schedule, bucket_bytes=options.bucket_bytes)
-    axes = _axes(options.ranks, options.replicas)
-    mesh = abstract_mesh(axes, device="meta" if options.hardware else "cpu")
+    mesh = abstract_mesh(_axes(options), device="meta" if options.hardware else "cpu")
     machine, rates = _machine(options, mesh)
-    model = models.load(options.model)
+    model = models.load(options.model, mesh, remat=options.remat)
     workload = Workload(model, mesh, (options.batch, options.length), options.precision)
-    if options.memory is None:
-        choice = fit.planned(workload, schedule, options.remat)
-    else:
-        choice = fit.fit(workload, schedule, options.remat, options.memory)
-    line = timeline.simulate(choice.plan, machine, NCCL_SHARE if options.hardware else 0)
-    report = _report(workload, choice, line, rates, options.memory) | {"hardware": options.hardware}
+    crowding = NCCL_SHARE if options.hardware else 0
+    plan = workload.plan(schedule, (machine, crowding))
+    line = timeline.simulate(plan, machine, crowding)
+    report = _report(workload, plan, line, rates, options)
     if options.json:
-        print(json.dumps(report | {"plan": json.loads(choice.plan.to_json())}, allow_nan=False))
+        print(json.dumps(report | {"plan": json.loads(plan.to_json())}, allow_nan=False))
     else:
-        print("\n".join(_lines(report, choice)))
+        print("\n".join(_lines(report, plan, options.memory)))
         if options.schedule:
-            print(f"\n{choice.plan}")
+            print(f"\n{plan}")
     if options.svg:
         try:
-            options.svg.write_text(svg.svg(choice.plan, line), encoding="utf-8")
+            options.svg.write_text(svg.svg(plan, line), encoding="utf-8")
         except OSError as error:
             raise FshardError(
                 f"Cannot write {options.svg}: {error.strerror}. Give --svg a path that can be."
@@ -91,55 +97,64 @@ def _machine(options: argparse.Namespace, mesh: Mesh) -> tuple[Machine, Rates]:
     return cluster, Rates(flops, bandwidth, latency)
 
 
-def _axes(ranks: int, replicas: int) -> dict[str, int]:
-    if ranks % replicas:
+def _axes(options: argparse.Namespace) -> dict[str, int]:
+    """Tensor parallelism comes last, which keeps it within a host."""
+    inner = {"expert": options.expert_parallel, "tensor": options.tensor_parallel}
+    if options.ranks % options.replicas:
         raise FshardError(
-            f"{ranks} ranks do not split into {replicas} replicas. Make --ranks a multiple of it."
+            f"{options.ranks} ranks do not split into {options.replicas} replicas. Make --ranks a "
+            "multiple of it."
         )
-    return ({"replicate": replicas} if replicas > 1 else {}) | {"shard": ranks // replicas}
+    shards, rest = divmod(options.ranks // options.replicas, math.prod(inner.values()))
+    if rest:
+        raise FshardError(
+            f"--ranks is {options.ranks}. Make it a multiple of the product of --replicas, "
+            "--tensor-parallel and --expert-parallel."
+        )
+    axes = {"replicate": options.replicas, "shard": shards, **inner}
+    return {name: size for name, size in axes.items() if size > 1 or name == "shard"}
 
 
 def _report(
-    workload: Workload, choice: Choice, line: Timeline, rates: Rates, memory: float | None
+    workload: Workload, plan: Plan, line: Timeline, rates: Rates, options: argparse.Namespace
 ) -> dict[str, Any]:
-    totals = text.totals(choice.plan)
+    totals = text.totals(plan)
     kinds = totals["peak_by_kind"]
     resident = workload.resident_bytes()
     resident["inputs"] = kinds.pop("arguments") - sum(resident.values())
-    numbers = {name: getattr(choice.schedule, name) for name in ("prefetch", "keep_bytes")}
+    choice = plan._choice
+    numbers = {name: getattr(choice or options, name) for name in ("prefetch", "keep_bytes")}
     return {
         "model": workload.model.name,
         "parameters": workload.parameters,
         "axes": dict(workload.mesh.axes),
         "batch": list(workload.batch),
         "precision": workload.precision,
-        "settings": {"remat": choice.remat} | _finite(numbers),
-        "fits": None if memory is None else choice.plan.peak_bytes <= memory,
-        "peak_bytes": choice.plan.peak_bytes,
+        "settings": {"remat": options.remat or bool(choice and choice.recomputed)}
+        | text.finite(numbers),
+        "fits": choice and choice.needs <= choice.memory,
+        "peak_bytes": plan.peak_bytes,
         "peak_by_kind": resident | kinds,
         "sent_bytes": totals["sent_bytes"],
         "estimate": {"seconds": line.times[-1], "waiting": sum(line.stalls.values())}
-        | _finite(rates._asdict()),
+        | text.finite(rates._asdict()),
+        "hardware": options.hardware,
     }
-
-
-def _finite(numbers: dict[str, float]) -> dict[str, Any]:
-    """JSON has no infinity."""
-    return {name: "inf" if x == math.inf else x if x % 1 else int(x) for name, x in numbers.items()}
 
 
 _NAMES = {"weights": "gathered weights", "buffers": "transport buffers", "moments": "AdamW moments"}
 
 
-def _lines(report: dict[str, Any], choice: Choice) -> list[str]:
+def _lines(report: dict[str, Any], plan: Plan, memory: float | None) -> list[str]:
     estimate, settings = report["estimate"], report["settings"]
     flags = f"--prefetch {settings['prefetch']} --keep-bytes {settings['keep_bytes']}"
-    flags += " --remat" * settings["remat"]
-    speed = math.prod(report["batch"]) / estimate["seconds"] if estimate["seconds"] else math.inf
+    flags = flags + " --remat" * settings["remat"] if memory is None else f"--memory {memory:.0f}"
+    tokens = math.prod(report["batch"]) / report["axes"].get("tensor", 1)
+    speed = tokens / estimate["seconds"] if estimate["seconds"] else math.inf
     where = f" of {report['hardware'].upper()}s" if report["hardware"] else ""
     verdicts = {
         None: [],
-        True: ["", f"To fit in --memory, use {flags}"],
+        True: ["", f"To fit in --memory, use fshard.Schedule(memory={memory or 0:.0f})"],
         False: [
             "",
             "Nothing fits in --memory: this is the smallest plan found. Shorten --batch or "
@@ -152,9 +167,10 @@ def _lines(report: dict[str, Any], choice: Choice) -> list[str]:
         "",
         f"Peak memory per rank: {size(report['peak_bytes'])}",
         *(f"  {_NAMES.get(k, k):<17}{size(n):>10}" for k, n in report["peak_by_kind"].items()),
+        *(["", "The plan", *chosen] if (chosen := text.choices(plan)) else []),
         "",
         f"Sent per rank and step: {size(report['sent_bytes'])}",
-        *text.traffic(choice.plan),
+        *text.traffic(plan),
         "",
         f"Estimated step time: {duration(estimate['seconds'])}, of which "
         f"{duration(estimate['waiting'])} waits for communication",

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fshard.cli import llama
+from fshard.core import Mesh
 from fshard.interop.hf import compat
 from fshard.interop.hf.compat import library
-from fshard.interop.nn.functional import from_module
+from fshard.interop.hf.parallel import from_model
 from fshard.sharding import Tree
 from fshard.utils import FshardError
 
@@ -22,37 +23,45 @@ class Model(NamedTuple):
     name: str
     params: Tree
     buffers: Tree
-    loss: Callable[[Tree, Tree, Tensor, bool], Tensor]
-    """Takes full parameters, buffers, tokens and whether to recompute blocks."""
+    loss: Callable[[Tree, Tree, Tensor], Tensor]
+    """Takes gathered parameters, buffers and tokens."""
+    rule: Any = None
+    local: Any = ()
 
 
-def load(name: str | None) -> Model:
-    return built_in(_BUILT_IN) if name is None else _hugging_face(name)
+def load(name: str | None, mesh: Mesh, *, remat: bool) -> Model:
+    """The model, split over the axes "tensor" and "expert" if `mesh` has them."""
+    axes = {f"{axis}_axis": axis for axis in ("tensor", "expert") if axis in mesh.names}
+    if name is not None:
+        return _hugging_face(name, mesh, remat, axes)
+    if axes:
+        raise FshardError(
+            f"--tensor-parallel and --expert-parallel follow a model's own plan. {_REMEDY}"
+        )
+    return built_in(_BUILT_IN, remat=remat)
 
 
-def built_in(config: llama.Config) -> Model:
-    def loss(params: Tree, buffers: Tree, tokens: Tensor, remat: bool) -> Tensor:
+def built_in(config: llama.Config, *, remat: bool = False) -> Model:
+    def loss(params: Tree, buffers: Tree, tokens: Tensor) -> Tensor:
         return llama.loss(config, params, tokens, tokens.roll(-1, -1), remat=remat)
 
     return Model("the built-in decoder", llama.shapes(config), {}, loss)
 
 
-def _hugging_face(name: str) -> Model:
+def _hugging_face(name: str, mesh: Mesh, remat: bool, axes: dict[str, str]) -> Model:
     module = _weightless(name).train().requires_grad_()
-    listed = compat.of(module, "block_names") or ()
+    listed = (compat.of(module, "block_names") or ()) if remat else ()
     blocks = {type(part) for part in module.modules() if type(part).__name__ in listed}
-    plain, params, _, buffers = from_module(module)
-    recomputing = from_module(module, remat=blocks)[0]
+    if remat and not blocks:
+        raise FshardError(f"{name} names no blocks to recompute. Use --memory in place of --remat.")
+    apply, params, _, buffers, rule = from_model(module, mesh, remat=blocks, **axes)
 
-    def loss(params: Tree, buffers: Tree, tokens: Tensor, remat: bool) -> Tensor:
-        if remat and not blocks:
-            raise FshardError(f"{name} names no blocks to recompute. Plan it without remat.")
-        apply = recomputing if remat else plain
+    def loss(params: Tree, buffers: Tree, tokens: Tensor) -> Tensor:
         output, _ = apply(params, buffers, input_ids=tokens, labels=tokens, use_cache=False)
         value: Tensor = output.loss
         return value
 
-    return Model(name, params, buffers, loss)
+    return Model(name, params, buffers, loss, rule, apply.local)
 
 
 def _weightless(name: str) -> Any:

@@ -8,9 +8,11 @@ from torch import Tensor
 import fshard
 from fshard.cli.plan.models import Model
 from fshard.core import Mesh
+from fshard.plan.budget.search import Search
 from fshard.plan.ir.graph import Program, Value
 from fshard.plan.passes.pipeline import run_passes
 from fshard.plan.report.plan import Plan, summarize
+from fshard.plan.report.timeline import Machine
 from fshard.plan.schedule import Schedule
 from fshard.plan.trace.capture import record
 from fshard.plan.trace.inputs import Arguments
@@ -21,36 +23,36 @@ PRECISIONS = ("fp32", "bf16", "bf16-reduce")
 
 
 class Workload:
-    """Plans as `jit` does, but records only once for all the schedules that a search tries."""
+    """Plans as `jit` does, but for a given machine, and also where nothing fits."""
 
     def __init__(self, model: Model, mesh: Mesh, batch: tuple[int, int], precision: str) -> None:
         self.model, self.mesh, self.batch, self.precision = model, mesh, batch, precision
         self.parameters = sum(x.numel() for x in pytree.leaves(model.params))
         self._adamw = fshard.optim.adamw()
-        self._params = fshard.shard(model.params, mesh)
+        self._params = fshard.shard(model.params, mesh, rule=model.rule)
         self._moments = self._adamw.init(self._params)
-        self._recorded: dict[bool, tuple[Program, set[Value]]] = {}
 
     def resident_bytes(self) -> dict[str, int]:
         trees = {"parameters": self._params, "moments": self._moments}
         return {k: sum(local_tensor(x).nbytes for x in pytree.leaves(v)) for k, v in trees.items()}
 
-    def plan(self, schedule: Schedule, remat: bool) -> Plan:
-        if remat not in self._recorded:
-            self._recorded = {remat: self._record(remat)}
-        program, donated = self._recorded[remat]
-        return summarize(run_passes(program, schedule, donated))
+    def plan(self, schedule: Schedule, machine: tuple[Machine, float]) -> Plan:
+        program, donated = self._record()
+        if schedule.memory is None:
+            return summarize(run_passes(program, schedule, donated))
+        search = Search(program, schedule, donated, machine=machine)
+        return (search.fastest if search.fits else search.smallest).plan
 
-    def _record(self, remat: bool) -> tuple[Program, set[Value]]:
+    def _record(self) -> tuple[Program, set[Value]]:
         loss = self.model.loss
         if self.precision == "bf16":
             loss = fshard.cast(loss, torch.bfloat16)
-        loss = fshard.fsdp(loss)
+        loss = fshard.fsdp(loss, local=self.model.local)
         if self.precision == "bf16-reduce":
             loss = fshard.cast(loss, torch.bfloat16)
 
         def step(params: Tree, moments: Tree, buffers: Tree, tokens: Tensor) -> Any:
-            value, grads = fshard.value_and_grad(loss)(params, buffers, tokens, remat)
+            value, grads = fshard.value_and_grad(loss)(params, buffers, tokens)
             grads, _ = fshard.optim.clip_by_global_norm(grads, 1.0)
             return *self._adamw.step(params, grads, moments), value
 

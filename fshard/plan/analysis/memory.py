@@ -43,6 +43,13 @@ def usage(program: Program) -> Iterator[Usage]:
         if value.offload is None and not on_host and not cases.get(value):
             held[kinds.get(value, _ACTIVATIONS)] += sign * value.nbytes
 
+    def within(op: Op) -> Iterator[Usage]:
+        for body in op.bodies:
+            if body not in inner:
+                inner[body] = list(usage(body))
+            for _, *own in inner[body]:  # Its arguments are counted here already.
+                yield Usage(*map(sum, zip(held, [0, *own], strict=True)))
+
     for value in program.inputs:
         hold(value)
     for op in program.ops:
@@ -52,11 +59,8 @@ def usage(program: Program) -> Iterator[Usage]:
                 if not views[roots[value]]:
                     hold(roots[value], -1)
             continue
-        if isinstance(op.target, Program):
-            if op.target not in inner:
-                inner[op.target] = list(usage(op.target))
-            for _, *own in inner[op.target]:  # Its arguments are counted here already.
-                yield Usage(*map(sum, zip(held, [0, *own], strict=True)))
+        if isinstance(op.target, Program):  # Its results are its own until it returns.
+            yield from within(op)
         made = op.outs if op.base is None and not isinstance(op.target, Wait) else ()
         if isinstance(op.target, Start):
             made = results[op.outs[0]]
@@ -67,7 +71,7 @@ def usage(program: Program) -> Iterator[Usage]:
         for value in op.outs:
             views[roots[value]] += 1
         if not isinstance(op.target, Program):
-            yield Usage(*held)
+            yield from within(op) if op.bodies else [Usage(*held)]
         if isinstance(op.target, Wait):
             held[_BUFFERS] -= scratch.pop(op.reads[0])
 

@@ -4,6 +4,7 @@ Autograd leaves the casts and reductions of all weights to the very end of backw
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 
 import torch
 
@@ -59,6 +60,18 @@ def hoist_consumers(program: Program, kind: str) -> Program:
             chosen.add(i)
             reduced.update(op.outs if op.call is not None else ())
     return _hoist(program, flow, chosen)
+
+
+def hoist_selections(program: Program, donated: Collection[Value]) -> Program:
+    """Hoists each choice between a new value and a donated one, as in a step that may be skipped.
+
+    Otherwise all new values would be made before the first old one could be overwritten.
+    """
+    selections = (i for i, op in enumerate(program.ops) if op.target is aten.where.self)
+    chosen = {
+        i for i in selections if any(v in donated and v.shape for v in program.ops[i].reads[1:])
+    }
+    return _hoist(program, Flow(program), chosen)
 
 
 def _hoist(program: Program, flow: Flow, chosen: set[int]) -> Program:

@@ -12,9 +12,11 @@ def insert_frees(program: Program) -> Program:
     dying: dict[int, list[Value]] = defaultdict(list)
     for value, made in flow.made.items():
         dying[max(flow.readers[value], default=made)].append(value)
+    subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
+    freed = {subgraph: insert_frees(subgraph) for subgraph in subgraphs}
     ops = []
     for i, op in enumerate(program.ops[:end]):
-        ops.append(op)
+        ops.append(op._replace(target=freed[op.target]) if isinstance(op.target, Program) else op)
         if op.base is None and not isinstance(op.target, Start | Wait):
             mapped = [v for v in op.reads if (at := flow.root(v).offload) and at.directory]
             if mapped:

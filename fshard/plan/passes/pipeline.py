@@ -5,8 +5,8 @@ To see what each changes, set the logger `fshard.passes` to `DEBUG`.
 
 import dataclasses
 import logging
-from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from fshard.core.comm_op import CommOp, default_bucket_bytes
 from fshard.plan.ir import listing
@@ -14,7 +14,8 @@ from fshard.plan.ir.equivalence import checked
 from fshard.plan.ir.forms import ASYNC, FINAL, PER_LEAF, RECORDED, Form, bucketed, started
 from fshard.plan.ir.graph import Program, Value
 from fshard.plan.ir.verify import Invalid, verify
-from fshard.plan.passes import bucketing, donation, hoist_grads, overlap, simplify
+from fshard.plan.passes import bucketing, donation, hoist_grads, overlap, simplify, unstack
+from fshard.plan.passes.chunk_loss import chunk_loss
 from fshard.plan.passes.defer_host_work import defer_host_work
 from fshard.plan.passes.fold_casts import fold_casts
 from fshard.plan.passes.insert_frees import insert_frees
@@ -23,6 +24,8 @@ from fshard.plan.passes.optimizer_in_backward import optimizer_in_backward
 from fshard.plan.passes.place_gathers import place_gathers
 from fshard.plan.passes.place_reductions import place_reductions
 from fshard.plan.passes.remat import recompute
+from fshard.plan.passes.trim_waste import trim_waste
+from fshard.plan.passes.widen_regions import widen_regions
 from fshard.plan.schedule import DefaultBytes, Schedule
 
 _log = logging.getLogger("fshard.passes")
@@ -31,7 +34,8 @@ _log = logging.getLogger("fshard.passes")
 class Pass(NamedTuple):
     """`run` takes the program, then the options that `reads` names, then its `kind` if it has one.
 
-    It is skipped if it needs a `kind` of collective that the program lacks, or donated inputs.
+    It is skipped if it needs a `kind` of collective that the program lacks, or an option
+    that is empty.
     """
 
     run: Callable[..., Program]
@@ -45,9 +49,16 @@ class Pass(NamedTuple):
         return " ".join(filter(None, (self.run.__name__, self.kind)))
 
 
-def schedule_subgraphs(program: Program, schedule: Schedule) -> Program:
+class Options(NamedTuple):
+    schedule: Schedule
+    donated: Collection[Value] = ()
+    compiled: bool = False
+
+
+def schedule_subgraphs(program: Program, options: Options) -> Program:
+    schedule, _, compiled = options
     subgraphs = dict.fromkeys(op.target for op in program.ops if isinstance(op.target, Program))
-    done = {subgraph: run_passes(subgraph, schedule) for subgraph in subgraphs}
+    done = {one: run((*SHARED, *PLACING), one, schedule, (), compiled) for one in subgraphs}
     return program.running(
         op._replace(target=done[op.target]) if isinstance(op.target, Program) else op
         for op in program.ops
@@ -66,15 +77,22 @@ def _for_gradients(kind: str, before: str) -> Iterable[Pass]:
     yield Pass(hoist_grads.hoist_consumers, started(kind), started(kind), (), kind)
 
 
-PASSES = (
+SHARED = (
     Pass(simplify.simplify, RECORDED, RECORDED),
     Pass(simplify.eliminate_dead_code, RECORDED, RECORDED),
-    Pass(schedule_subgraphs, RECORDED, RECORDED, ("schedule",)),
     Pass(recompute, RECORDED, RECORDED),
     Pass(fold_casts, RECORDED, RECORDED),
+    Pass(simplify.eliminate_dead_code, RECORDED, RECORDED),
+    Pass(unstack.unstack_gathers, RECORDED, RECORDED),
+    Pass(unstack.unstack_gradients, RECORDED, RECORDED),
     Pass(simplify.eliminate_dead_code, RECORDED, PER_LEAF),
     Pass(hoist_grads.hoist_producers, PER_LEAF, PER_LEAF),
     Pass(place_reductions, PER_LEAF, PER_LEAF),
+)
+"""The same for every schedule."""
+
+PLACING = (
+    Pass(schedule_subgraphs, PER_LEAF, PER_LEAF, ("options",)),
     Pass(place_gathers, PER_LEAF, PER_LEAF, ("schedule",)),
     Pass(bucketing.bucket_gathers, PER_LEAF, bucketed("all_gather"), ("schedule",)),
     Pass(
@@ -88,24 +106,37 @@ PASSES = (
     Pass(overlap.split_plain, started("store"), ASYNC),
     Pass(user_passes, ASYNC, ASYNC, ("schedule",)),
     Pass(donation.reuse_donated, ASYNC, ASYNC, ("donated",)),
+    Pass(hoist_grads.hoist_selections, ASYNC, ASYNC, ("donated",)),
     Pass(optimizer_in_backward, ASYNC, ASYNC, ("donated",)),
     Pass(donation.copy_into_donated, ASYNC, ASYNC, ("donated",)),
     Pass(defer_host_work, ASYNC, ASYNC),
-    Pass(insert_frees, ASYNC, FINAL),
+    # These move no collective past another, so they may depend on the batch.
+    Pass(unstack.stack_on_arrival, ASYNC, ASYNC),
+    Pass(trim_waste, ASYNC, ASYNC),
+    Pass(chunk_loss, ASYNC, ASYNC, ("schedule",)),
+    Pass(widen_regions, ASYNC, ASYNC, ("compiled",)),
 )
+"""A memory budget runs these for several schedules, and recomputes what each then needs to."""
+
+PASSES = (*SHARED, *PLACING, Pass(insert_frees, ASYNC, FINAL))
 
 
-def run_passes(program: Program, schedule: Schedule, donated: Collection[Value] = ()) -> Program:
-    program = run(PASSES, program, schedule, donated)
-    verify(program)
+def run_passes(program: Program, *options: Any) -> Program:
+    """The program that will run, given the fields of `Options`."""
+    return finished(run(PASSES[:-1], program, *options))
+
+
+def finished(program: Program) -> Program:
+    program = run(PASSES[-1:], program, Schedule())
+    for each in (program, *{op.target for op in program.ops if isinstance(op.target, Program)}):
+        verify(each)
     return program
 
 
-def run(
-    passes: Iterable[Pass], program: Program, schedule: Schedule, donated: Collection[Value] = ()
-) -> Program:
-    """Applies `passes` to a recorded program, and checks that each gets the form that it needs."""
-    form, names = RECORDED, dict[Value, str]()
+def run(passes: Sequence[Pass], program: Program, *given: Any) -> Program:
+    """Applies `passes` with the fields of `Options`. Each must get the form that it needs."""
+    options, names = Options(*given), dict[Value, str]()
+    form, schedule = passes[0].needs, options.schedule
     for step in passes:
         if fault := step.needs.fault(program) or (form != step.needs and f"it is {form.name}"):
             raise Invalid(f"the pass {step.name} needs a {step.needs.name} program, but {fault}")
@@ -114,9 +145,10 @@ def run(
             most = default_bucket_bytes((op.comm, op.comm_bytes) for op in comms)
             schedule = dataclasses.replace(schedule, bucket_bytes=most)
         form, before = step.gives, program
-        options = [{"schedule": schedule, "donated": donated}[name] for name in step.reads]
-        if all(options) and (not step.kind or any(op.kind == step.kind for op in program.ops)):
-            program = step.run(program, *options, *filter(None, [step.kind]))
+        known = options._asdict() | {"schedule": schedule, "options": options}
+        read = [known[name] for name in step.reads]
+        if all(read) and (not step.kind or any(op.kind == step.kind for op in program.ops)):
+            program = step.run(program, *read, *filter(None, [step.kind]))
         if _log.isEnabledFor(logging.DEBUG):
             _log.debug("%s\n%s", step.name, listing.diff(before, program, names) or "(no change)")
     return program

@@ -8,9 +8,13 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
+import torch
+
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import Op, Program, Value, clone, rearranged
 from fshard.plan.trace import rng
+
+_CPU_STATE = Value.dense(torch.Generator().get_state().shape, torch.uint8, torch.device("cpu"))
 
 
 def recompute(program: Program) -> Program:
@@ -83,7 +87,7 @@ def _needed(
 
 def _replay(op: Op, at: int, copies: dict[Value, Value], flow: Flow) -> tuple[list[Op], list[Op]]:
     """What forward must save just before `op`, and the operations that then repeat it."""
-    saves, again, swaps = [], [], {}
+    saves, swaps = [], {}
     for value in dict.fromkeys(op.reads):
         if value in copies:
             swaps[value] = copies[value]
@@ -92,13 +96,18 @@ def _replay(op: Op, at: int, copies: dict[Value, Value], flow: Flow) -> tuple[li
             saves.append(clone(op, value, swaps[value]))
     outs = tuple(value.twin() for value in op.outs)
     copies.update(zip(op.outs, outs, strict=True))
-    again.append(op.reading(swaps)._replace(outs=outs, impure=False))
-    if op.is_random:
-        device = (*op.outs, *op.reads)[0].device
-        assert device is not None
-        get, put = (functools.partial(fn, device) for fn in (rng.get_state, rng.set_state))
-        then, now = Value(), Value()
-        saves.append(op.sibling(get, [], [then]))
-        rewind, restore = (op.sibling(put, [state])._replace(impure=True) for state in (then, now))
-        again = [op.sibling(get, [], [now]), rewind, *again, restore]
-    return saves, again
+    states, again = with_same_draws(op.reading(swaps)._replace(outs=outs))
+    return saves + states, again
+
+
+def with_same_draws(op: Op) -> tuple[list[Op], list[Op]]:
+    """For a repetition `op`: what must run just before the original, and then what repeats it."""
+    op = op._replace(impure=False)
+    if not op.is_random:
+        return [], [op]
+    device = (*op.outs, *op.reads)[0].device
+    assert device is not None
+    get, put = (functools.partial(fn, device) for fn in (rng.get_state, rng.set_state))
+    then, now = (_CPU_STATE.twin() if device.type == "cpu" else Value() for _ in range(2))
+    rewind, restore = (op.sibling(put, [state])._replace(impure=True) for state in (then, now))
+    return [op.sibling(get, [], [then])], [op.sibling(get, [], [now]), rewind, op, restore]

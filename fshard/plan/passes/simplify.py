@@ -3,7 +3,7 @@
 import torch
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.graph import Op, Program, Value
+from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
 
 aten = torch.ops.aten
 
@@ -57,7 +57,8 @@ def eliminate_dead_code(program: Program) -> Program:
     ops = []
     for op in reversed(program.ops):
         writes_needed = op.writes and any(flow.root(v) in storages for v in op.written)
-        if op.impure or writes_needed or not needed.isdisjoint(op.outs):
+        begun = isinstance(op.target, Start | Wait)  # By then, other ranks count on it.
+        if op.impure or begun or writes_needed or not needed.isdisjoint(op.outs):
             needed.update(op.reads)
             storages.update(map(flow.root, op.reads))
             ops.append(op)

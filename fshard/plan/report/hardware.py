@@ -1,4 +1,4 @@
-"""How long a plan's steps and collectives take on a cluster of GPUs. It is a model."""
+"""How long a plan's steps and collectives take on a cluster of GPUs, or on CPUs. It is a model."""
 
 import math
 from dataclasses import dataclass
@@ -102,3 +102,19 @@ class Cluster:
             return p.base + rounds * hops if self.latency is None else self.latency
 
         return [(latency(p), self.bandwidth or rate * p.payload) for p in _PROTOCOLS]
+
+
+class Cores:
+    """A rank on a CPU, in round figures. Only their ratios matter to a choice between plans."""
+
+    CROWDING = 0.5
+    """Sending is largely copying, on the cores that compute."""
+
+    def computing(self, step: Step) -> float:
+        return step.work.flops / 1e11 + step.work.nbytes / 1e10
+
+    def sending(self, comm: Collective) -> float:
+        return 1e-4 + comm.sent_bytes / 2e9
+
+    def link(self, comm: Collective) -> object:
+        return comm.axes

@@ -1,12 +1,14 @@
 """What a user sees of a planned step."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from fshard.plan.analysis import cost_model
 from fshard.plan.analysis.memory import usage
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import FREE, Program, Start, Value, Wait
+from fshard.plan.ir.row_loop import RowLoop
 from fshard.plan.report import svg, text, timeline
 from fshard.plan.report.summary import Collective, Step, Summary
 
@@ -50,7 +52,8 @@ class Plan(Summary):
         printer.text(str(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, (self.collectives, self.transfers, self.peak_bytes, self._steps, None)
+        figures = self.collectives, self.transfers, self.peak_bytes, self._steps
+        return Plan, (*figures, None, self._chunks, self._choice)
 
 
 def summarize(program: Program) -> Plan:
@@ -78,4 +81,15 @@ def summarize(program: Program) -> Plan:
         else Step(phase, cost_model.flops(op), held, cost_model.work(op))
         for op, phase, held in zip(ops, phases, usage(program), strict=True)
     )
-    return Plan(collectives, transfers, max(sum(step.memory) for step in steps), steps, program)
+    peak = max(sum(step.memory) for step in steps)
+    return Plan(
+        collectives, transfers, peak, steps, program, tuple(dict.fromkeys(_chunks(program)))
+    )
+
+
+def _chunks(program: Program) -> Iterator[tuple[int, int]]:
+    for op in program.ops:
+        if isinstance(op.target, Program):
+            yield from _chunks(op.target)
+        elif isinstance(op.target, RowLoop):
+            yield len(op.bodies), min(op.target.rows, op.target.count)

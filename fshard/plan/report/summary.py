@@ -39,6 +39,20 @@ class Step(NamedTuple):
     work: cost_model.KernelCost = cost_model.KernelCost()
 
 
+class Choice(NamedTuple):
+    """What the planner chose for a budget of `memory` bytes."""
+
+    memory: float
+    needs: int
+    """The plan's peak, with room for what its kernels allocate."""
+    prefetch: float
+    keep_bytes: float
+    recomputed: tuple[tuple[str, int], ...]
+    """How many operations of each name run again in backward."""
+    seconds: float
+    """The estimate by which it was chosen."""
+
+
 @dataclass(frozen=True)
 class Summary:
     collectives: tuple[Collective, ...]
@@ -46,3 +60,6 @@ class Summary:
     peak_bytes: int
     _steps: tuple[Step, ...] = field(compare=False, repr=False)
     _program: Program | None = field(compare=False, repr=False)
+    _chunks: tuple[tuple[int, int], ...] = field(default=(), compare=False, repr=False)
+    """The number and the rows of the chunks of each loss that has some."""
+    _choice: Choice | None = field(default=None, compare=False, repr=False)

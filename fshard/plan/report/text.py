@@ -4,8 +4,9 @@ import bisect
 import dataclasses
 import difflib
 import json
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fshard.plan.report.summary import Collective, Summary
@@ -42,13 +43,42 @@ def totals(plan: Summary) -> dict[str, Any]:
     }
 
 
-def summary(plan: Summary) -> list[str]:
+def peak(plan: Summary) -> str:
     total = totals(plan)
     held = ", ".join(f"{kind} {size(n)}" for kind, n in total["peak_by_kind"].items() if n)
+    return f"peak {size(plan.peak_bytes)}, in {total['peak_phase']}: {held or 'no tensors'}"
+
+
+def choices(plan: Summary) -> list[str]:
+    """What the planner decided beyond where collectives go."""
+    lines = [
+        f"  the loss runs in {n} chunk{'s' * (n > 1)} of up to {rows} rows"
+        for n, rows in plan._chunks
+    ]
+    if (choice := plan._choice) is None:
+        return lines
+    kept = {0: "no", math.inf: "all"}.get(choice.keep_bytes, f"up to {size(choice.keep_bytes)} of")
+    again = ", ".join(f"{count} {name}" for name, count in choice.recomputed)
+    return [
+        f"  needs {size(choice.needs)} of memory={choice.memory:.0f}, with room for kernels",
+        f"  prefetches {choice.prefetch:g}, and keeps {kept} gathered weights for backward",
+        f"  recomputes {again or 'nothing'}",
+        *lines,
+    ]
+
+
+def finite(numbers: Mapping[str, float]) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return {name: "inf" if x == math.inf else x if x % 1 else int(x) for name, x in numbers.items()}
+
+
+def summary(plan: Summary) -> list[str]:
+    total = totals(plan)
     return [
         f"Plan for one rank: {total['steps']} steps, {total['flops']:.3g} FLOP, "
         f"{size(total['sent_bytes'])} sent",
-        f"  peak {size(plan.peak_bytes)}, in {total['peak_phase']}: {held or 'no tensors'}",
+        f"  {peak(plan)}",
+        *choices(plan),
         *traffic(plan),
     ]
 
@@ -95,7 +125,11 @@ def as_json(plan: Summary) -> str:
         return [dataclasses.asdict(comm) | {"dtype": dtype_name(comm.dtype)} for comm in some]
 
     listed = {"collectives": entries(plan.collectives), "transfers": entries(plan.transfers)}
-    return json.dumps(totals(plan) | listed)
+    chosen: dict[str, Any] = {"loss_chunks": plan._chunks} if plan._chunks else {}
+    if plan._choice is not None:
+        numbers = plan._choice._asdict()
+        chosen["budget"] = {"recomputed": dict(numbers.pop("recomputed"))} | finite(numbers)
+    return json.dumps(totals(plan) | chosen | listed)
 
 
 def diff(old: Summary, new: Summary) -> str:

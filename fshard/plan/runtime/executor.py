@@ -18,7 +18,8 @@ from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
-from fshard.plan.runtime import views
+from fshard.plan.ir.row_loop import RowLoop
+from fshard.plan.runtime import row_loop, views
 from fshard.plan.runtime.codegen import Source
 from fshard.plan.runtime.inductor import compile_regions
 from fshard.plan.runtime.progress import Progress, current
@@ -88,6 +89,9 @@ class Executable:
             return op._replace(target=Work.wait, reads=op.reads[:1])
         if isinstance(op.target, Program):
             return op._replace(target=self._subgraphs[op.target])
+        if isinstance(op.target, RowLoop):
+            body = Executable(op.bodies[0], {}, compiled=self.compiled)
+            return op._replace(target=functools.partial(row_loop.run, op.target, body, op.outs))
         return op
 
 

@@ -1,0 +1,1 @@
+"""Fits a step into `Schedule(memory=...)`."""

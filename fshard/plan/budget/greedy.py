@@ -1,0 +1,197 @@
+"""Lowers a program's peak one move at a time, by the move that costs least per byte.
+
+The moves do not depend on the budget, which only says where to stop. So a larger budget never
+recomputes more. Memory is followed as the interval for which each storage lives.
+"""
+
+import heapq
+import itertools
+import math
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fshard.plan.analysis.cost_model import work
+from fshard.plan.budget.footprint import own_peak
+from fshard.plan.budget.units import Graph, Unit, is_late
+from fshard.plan.ir.graph import Op, Value
+from fshard.plan.ir.row_loop import RowLoop
+from fshard.plan.passes.chunk_loss import FEWEST_ROWS
+
+_FLOPS_PER_BYTE = {False: 16, True: 256}
+"""About how many operations of a product take as long as moving one byte, by 16-bit or not."""
+_LONGEST = 32
+"""The most units that one move repeats."""
+
+Span = tuple[int, int]
+
+
+def cost(ops: Iterable[Op]) -> float:
+    """The time of some operations, in bytes moved. Attention runs at half a product's rate."""
+    works = map(work, ops)
+    return sum(w.nbytes + w.flops * (1 + w.attention) / _FLOPS_PER_BYTE[w.half] for w in works)
+
+
+class Greedy:
+    """`when` says before which position each unit is repeated, and `loops` has the smaller ones."""
+
+    def __init__(self, graph: Graph, needs: NDArray[np.int64]) -> None:
+        self._graph, self._needs = graph, needs.copy()
+        self.when: dict[Unit, int] = {}
+        self.loops: dict[int, RowLoop] = {}
+        self._dependents: dict[Value, list[Unit]] = defaultdict(list)
+        units = dict.fromkeys(graph.units.values())
+        for unit in units:
+            for need in unit.needs:
+                for root in [copy.value for copy in graph.copies.get(need, ())] or [need]:
+                    self._dependents[root].append(unit)
+        self._costs = {unit: cost(graph.ops[i] for i in unit.places) for unit in units}
+        self._saved = [unit for unit in units if unit.first_late is not None]
+        self._halvings: dict[RowLoop, tuple[RowLoop, int, float]] = {}
+        self._known: dict[Value, list[Span]] = {}
+
+    @property
+    def peak(self) -> int:
+        return int(self._needs.max())
+
+    def moves(self) -> Iterator[None]:
+        """Makes one move for each item, until none helps."""
+        ties, progress = itertools.count(), True
+        while progress:
+            progress, at = False, -1
+            queue: list[tuple[float, int, int, Unit]] = []
+            idle = [unit for unit in self._saved if unit not in self.when]
+            while True:
+                if at != (at := int(self._needs.argmax())):
+                    for unit in [unit for unit in idle if self._spans_gap(unit, at)]:
+                        heapq.heappush(queue, (0, unit.places[0], next(ties), unit))
+                    idle = [unit for unit in idle if not self._spans_gap(unit, at)]
+                if self._shrink_loop(at, queue[0][0] if queue else math.inf):
+                    progress = True
+                    yield
+                    continue
+                if not queue:
+                    break
+                unit = heapq.heappop(queue)[-1]
+                if not self._spans_gap(unit, at):
+                    idle += [unit] * (unit not in self.when)
+                    continue
+                price, units = self._cheapest(unit, at)
+                if units and queue and price > queue[0][0]:
+                    heapq.heappush(queue, (price, unit.places[0], next(ties), unit))
+                elif units and self._repeat(units, at):
+                    progress = True
+                    yield
+
+    def _spans_gap(self, unit: Unit, at: int) -> bool:
+        return unit not in self.when and unit.places[-1] < at < (unit.first_late or 0)
+
+    def _cheapest(self, unit: Unit, at: int) -> tuple[float, list[Unit]]:
+        """The units to repeat so as to drop `unit`, and their cost per byte freed `at` the peak.
+
+        An operand that is gone by then must be kept instead, or be repeated too, latest first.
+        """
+        graph, due = self._graph, self._due(unit)
+        freed = sum(graph.nbytes(root) for root in unit.made if self._lives(root, at))
+        best, spent, units = (math.inf, list[Unit]()), 0.0, list[Unit]()
+        kept: dict[Value, int] = {}
+        while unit.deadline >= due and len(units) < _LONGEST:
+            units.append(unit)
+            spent += self._costs[unit]
+            for root in (graph.source(need, due) for need in unit.needs):
+                if graph.units.get(root) not in self.when and not self._lives(root, at):
+                    kept[root] = graph.nbytes(root) * (graph.flow.made.get(root, at) < at)
+            for root in unit.made:
+                kept.pop(root, None)
+            gain = freed - sum(kept.values())
+            if gain > 0 and spent / gain < best[0]:
+                best = spent / gain, list(units)
+            more = [graph.units[root] for root in kept if root in graph.units]
+            if not more or spent >= best[0] * freed:
+                break
+            unit = max(more, key=lambda other: other.places[-1])
+        return best
+
+    def _due(self, unit: Unit) -> int:
+        """Where the results of `unit` are first needed in backward."""
+        others = (self.when.get(other) for root in unit.made for other in self._dependents[root])
+        return min(filter(None, (unit.first_late, *others)))
+
+    def _repeat(self, units: Sequence[Unit], at: int) -> bool:
+        """Makes the move, if it frees memory `at` the peak and makes no higher one."""
+        graph, changed = self._graph, dict[Unit, int]()
+        when, due = ChainMap(changed, self.when), self._due(units[0])
+        pending = [(unit, due) for unit in units]
+        while pending:
+            unit, due = pending.pop()
+            if unit in when and when[unit] <= due:
+                continue
+            due = due if unit in when or not self._is_needed(unit) else min(due, self._due(unit))
+            if not unit.places[-1] < due <= unit.deadline:
+                return False
+            changed[unit] = due
+            earlier = filter(None, map(graph.units.get, unit.needs))
+            pending += [(other, due) for other in earlier if other in when or other in units]
+        roots = {root for unit in changed for root in (*unit.made, *unit.needs)}
+        roots |= {copy.value for root in roots for copy in graph.copies.get(root, ())}
+        spans = {root: self._spans(root, when) for root in roots if graph.nbytes(root)}
+        needs = self._needs.copy()
+        for root, new in spans.items():
+            for sign, some in ((-1, self._present(root)), (1, new)):
+                for first, last in some:
+                    needs[first : last + 1] += sign * graph.nbytes(root)
+        if needs[at] >= self._needs[at] or needs.max() > self._needs[at]:
+            return False
+        self._needs = needs
+        self.when.update(changed)
+        self._known.update(spans)
+        return True
+
+    def _is_needed(self, unit: Unit) -> bool:
+        others = (other for root in unit.made for other in self._dependents[root])
+        return unit.first_late is not None or any(other in self.when for other in others)
+
+    def _lives(self, root: Value, at: int) -> bool:
+        return any(first <= at <= last for first, last in self._present(root))
+
+    def _present(self, root: Value) -> list[Span]:
+        if root not in self._known:
+            self._known[root] = self._spans(root, self.when)
+        return self._known[root]
+
+    def _spans(self, root: Value, when: Mapping[Unit, int]) -> list[Span]:
+        """The first and last position of the life of `root`, and of its recomputed twin's."""
+        graph, unit = self._graph, self._graph.units.get(root)
+        made, uses = graph.flow.made.get(root, 0), graph.uses[root]
+        again = [when[other] for other in self._dependents[root] if other in when]
+        again = [at for at in again if graph.source(root, at) is root]
+        if unit is None or unit not in when:
+            return [(made, max([made, *uses, *again]))]
+        early = [i for i in uses if not is_late(graph.ops[i])]
+        late = [i for i in uses if is_late(graph.ops[i])]
+        return [(made, max([made, *early])), (when[unit], max([when[unit], *late, *again]))]
+
+    def _shrink_loop(self, at: int, price: float) -> bool:
+        """Halves the chunks of the loop `at` the peak, if there is one and that is as cheap."""
+        loop = self.loops.get(at, self._graph.ops[at].target)
+        if not isinstance(loop, RowLoop):
+            return False
+        if loop not in self._halvings:
+            self._halvings[loop] = _halved(loop)
+        smaller, freed, extra = self._halvings[loop]
+        if freed <= 0 or extra / freed > price:
+            return False
+        self.loops[at] = smaller
+        self._needs[at] -= freed
+        return True
+
+
+def _halved(loop: RowLoop) -> tuple[RowLoop, int, float]:
+    """The loop with chunks of half the size, the bytes that this frees, and what it costs."""
+    rows = -(-min(loop.rows, loop.count) // 2)
+    smaller = loop.in_chunks_of(rows) if rows >= FEWEST_ROWS else loop
+    old, new = (own_peak(x.bodies[0]) for x in (loop, smaller))
+    before, after = (sum(cost(body.ops) for body in x.bodies) for x in (loop, smaller))
+    return smaller, old - new, after - before

@@ -1,0 +1,144 @@
+"""Plans a step for each way of gathering its weights, and picks the fastest that fits.
+
+How far to prefetch and which weights to keep change the collectives, so all ranks must use the same
+rung of one short ladder. Prefetching further also lets backward recompute products, whose weights
+are then at hand.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from fshard.core import CommOp, Mesh
+from fshard.plan.budget.fit import fit
+from fshard.plan.ir.graph import Program, Start, Value
+from fshard.plan.passes import pipeline
+from fshard.plan.report import text, timeline
+from fshard.plan.report.hardware import GPUS, NCCL_SHARE, Cluster, Cores
+from fshard.plan.report.plan import Plan, summarize
+from fshard.plan.report.summary import Choice
+from fshard.plan.schedule import Schedule
+from fshard.utils import FshardError
+
+LADDER = (
+    (1, 1.0),
+    (2, 1.0),
+    (1, 0.0),
+    (2, 0.0),
+    (2, 0.75),
+    (2, 0.5),
+    (2, 0.25),
+    (4, 0.0),
+    (8, 0.0),
+    (0, 0.0),
+)
+"""Buckets of prefetch, and the share of the gathered weights to keep. Ties go to the earlier."""
+
+
+class Candidate(NamedTuple):
+    program: Program
+    plan: Plan
+    needs: int
+    seconds: float
+    """Infinite if it does not fit."""
+
+
+class Search:
+    """`seconds` has the estimated time of each rung. A plan is made again when it is asked for."""
+
+    def __init__(
+        self,
+        recorded: Program,
+        schedule: Schedule,
+        donated: Collection[Value] = (),
+        *,
+        compiled: bool = False,
+        machine: tuple[timeline.Machine, float] | None = None,
+    ) -> None:
+        assert schedule.memory is not None
+        self._schedule, self._budget = schedule, schedule.memory
+        self._options = pipeline.Options(schedule, donated, compiled)
+        self._shared = pipeline.run(pipeline.SHARED, recorded, *self._options)
+        self._machine = machine or _machine(recorded)
+        self._weights = _gathered_bytes(self._shared)
+        self.seconds: list[float] = []
+        self.smallest = self.fastest = self.at(0)
+        known: dict[object, float] = {self._schedule_at(0): self.fastest.seconds}
+        for rung in range(len(LADDER)):
+            if (key := self._schedule_at(rung)) not in known:
+                found = self.at(rung)
+                known[key] = found.seconds
+                self.smallest = min(self.smallest, found, key=lambda x: x.needs)
+                self.fastest = min(self.fastest, found, key=lambda x: x.seconds)
+            self.seconds.append(known[key])
+
+    def at(self, rung: int) -> Candidate:
+        schedule = self._schedule_at(rung)
+        placed = pipeline.run(
+            pipeline.PLACING, self._shared, *self._options._replace(schedule=schedule)
+        )
+        fitted = fit(placed, self._budget)
+        program = pipeline.finished(fitted.program)
+        plan = summarize(program)
+        seconds = timeline.simulate(plan, *self._machine).times[-1]
+        recomputed = tuple(fitted.recomputed.most_common())
+        choice = Choice(
+            self._budget, fitted.needs, schedule.prefetch, schedule.keep_bytes, recomputed, seconds
+        )
+        plan = dataclasses.replace(plan, _choice=choice)
+        return Candidate(
+            program, plan, fitted.needs, seconds if fitted.needs <= self._budget else math.inf
+        )
+
+    def _schedule_at(self, rung: int) -> Schedule:
+        """What the user has set stays."""
+        (prefetch, share), given = LADDER[rung], self._schedule
+        keep = math.inf if share == 1 else int(share * self._weights)
+        if not self._weights:
+            prefetch, keep = 1, 0
+        prefetch = prefetch if given.prefetch == Schedule.prefetch else given.prefetch
+        return dataclasses.replace(given, prefetch=prefetch, keep_bytes=given.keep_bytes or keep)
+
+    @property
+    def fits(self) -> bool:
+        return self.smallest.needs <= self._budget
+
+    def check(self) -> None:
+        """Raises unless some plan fits."""
+        least = self.smallest
+        if not self.fits:
+            raise FshardError(
+                f"No plan fits in memory={self._budget:.0f} ({text.size(self._budget)}). The "
+                f"least that fits is memory={least.needs} ({text.size(least.needs)}), and that "
+                f"plan has its {text.peak(least.plan)}. Raise it, shorten the batch, "
+                "accumulate, donate or offload the arguments, or shard over more ranks."
+            )
+
+
+def best_rung(seconds: Sequence[Sequence[float]]) -> int:
+    """The rung on which the slowest rank is fastest, given each rank's `seconds`."""
+    slowest = [max(column) for column in zip(*seconds, strict=True)]
+    if min(slowest) == math.inf:
+        raise FshardError(
+            "Each rank's step fits in the Schedule's memory, but only by gathering weights in ways "
+            "that differ, and ranks must gather alike. Raise it a little."
+        )
+    return slowest.index(min(slowest))
+
+
+def _gathered_bytes(program: Program) -> int:
+    gathers = (op for op in program.unrolled() if op.kind == "all_gather" and not op.comm.is_plain)
+    sizes = {(op.comm.layouts[0].path, op.comm.layouts[0].tree_id): op.comm_bytes for op in gathers}
+    return sum(sizes.values())
+
+
+def _machine(program: Program) -> tuple[timeline.Machine, float]:
+    """What to estimate on, and the share of a collective's time that computation loses."""
+    values = (v for op in program.unrolled() for v in op.outs)
+    if all(v.device is None or v.device.type == "cpu" for v in values):
+        return Cores(), Cores.CROWDING
+    comms = (op.comm for op in program.unrolled() if isinstance(op.target, CommOp | Start))
+    meshes: list[Mesh] = [comm.mesh.world.full_mesh for comm in comms]
+    axes = {name: size for mesh in meshes for name, size in mesh.axes}
+    return Cluster(GPUS["h100"], tuple(axes.items())), NCCL_SHARE

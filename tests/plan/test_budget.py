@@ -1,0 +1,238 @@
+"""`Schedule(memory=...)`: the step stays within it, and gives the same results."""
+
+import json
+import math
+import pickle
+import re
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import fshard
+from fshard.cli import llama
+from fshard.plan.budget.fit import fit
+from fshard.plan.ir.equivalence import verify_rewrite
+from fshard.plan.passes import pipeline
+from fshard.plan.trace.capture import record
+from fshard.plan.trace.inputs import Arguments
+
+from support import allocator
+from support.oracle import autograd, batches, close, counted, mlp, mlp_loss, over, planned, refused
+from support.pool import on, on_both
+
+BUCKET = 2**14
+
+
+def within(f, memory, **options):
+    return fshard.jit(f, schedule=fshard.Schedule(memory=memory, bucket_bytes=BUCKET), **options)
+
+
+def chosen(step, *args):
+    return json.loads(step.plan(*args).to_json())["budget"]
+
+
+def least(f, *args, **options):
+    with refused("least that fits", "activations|arguments") as error:
+        within(f, 0, **options).plan(*args)
+    return int(re.search(r"fits is memory=(\d+)", str(error.value))[1])
+
+
+def budgets(f, *args, count):
+    most = chosen(within(f, math.inf), *args)["needs"]
+    return [int(x) for x in np.linspace(least(f, *args), most, count)]
+
+
+def decoder(mesh, length=48, dropout=0.0):
+    config = llama.Config(vocabulary=512, width=32, layers=3, heads=2, dropout=dropout)
+    torch.manual_seed(0)
+    params = fshard.tree.map(lambda x: torch.randn(x.shape) / 4, llama.shapes(config))
+    torch.manual_seed(1 + mesh.rank)
+    tokens = torch.randint(512, (2, length)).to(mesh.device)
+    return lambda p, x: llama.loss(config, p, x, x.roll(-1, -1)), params, tokens
+
+
+def of_module(module, mesh, loss, x):
+    apply, params, _, buffers = fshard.from_module(module.train())
+    buffers = {name: b.to(mesh.device) for name, b in buffers.items()}
+    return (
+        lambda p, x: loss(lambda *a, **k: apply(p, buffers, *a, **k)[0], x),
+        params,
+        x.to(mesh.device),
+    )
+
+
+def gpt2(mesh):
+    """With dropout, biases, a tied head, and attention that is chosen on each call."""
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=512, n_embd=32, n_layer=3, n_head=2, attn_pdrop=0)
+    module = transformers.GPT2LMHeadModel(config)
+
+    def loss(model, x):
+        return model(
+            input_ids=x, labels=x, attention_mask=x >= 40 * mesh.rank, use_cache=False
+        ).loss
+
+    return of_module(module, mesh, loss, torch.randint(512, (2, 48)))
+
+
+def convolutions(mesh):
+    torch.manual_seed(0)
+    blocks = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True)) for _ in range(8)]
+    module = nn.Sequential(*(layer for block in blocks for layer in block))
+    return of_module(
+        module, mesh, lambda model, x: model(x).square().mean(), torch.randn(4, 8, 16, 16)
+    )
+
+
+def check_budgets(mesh, build, count):
+    loss, params, x = build(mesh)
+    gradient, params = fshard.value_and_grad(fshard.fsdp(loss)), fshard.shard(params, mesh)
+    torch.manual_seed(5)
+    expected, after = fshard.gather(gradient(params, x)), torch.rand(1, device=mesh.device)
+    choices = []
+    for budget in budgets(gradient, params, x, count=count):
+        budget = int(fshard.all_gather(budget, mesh).max())
+        step = within(gradient, budget)
+        choices.append(chosen(step, params, x))
+        step(params, x)
+        torch.manual_seed(5)
+        result, measured = allocator.peak(step, params, x)
+        assert measured <= budget and step.plan(params, x).peak_bytes <= budget
+        close(result, fshard.tree.map(torch.Tensor.cpu, expected), 1e-5)
+        assert torch.rand(1, device=mesh.device) == after
+    seconds = [choice["seconds"] for choice in choices]
+    assert seconds == sorted(seconds, reverse=True) and seconds[0] > seconds[-1]
+    assert choices[0]["recomputed"] and not choices[-1]["recomputed"]
+
+
+@on(2)
+def test_the_allocator_stays_within_each_budget(mesh):
+    check_budgets(mesh, lambda mesh: decoder(mesh, dropout=0.1), 3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model", ["decoder", "gpt2", "convolutions"])
+@on(3, "sim 2")
+def test_ten_budgets(mesh, model):
+    check_budgets(mesh, globals()[model], 10)
+
+
+def wide_mlp(mesh, rows):
+    params = mlp(depth=8, width=48)
+    xs = [batches(mesh, count, 48)[rank] for rank, count in enumerate(rows)]
+    return fshard.shard(params, mesh), xs[mesh.rank], autograd(over(mlp_loss, xs), params)
+
+
+GRADIENT = fshard.value_and_grad(fshard.fsdp(mlp_loss))
+
+
+def anywhere(mesh, number):
+    return int(fshard.all_gather(number, mesh).max())
+
+
+@on_both(2)
+def test_ranks_whose_batches_differ_settle_on_one_plan(mesh):
+    params, x, _ = wide_mlp(mesh, (400, 2))
+    budget = anywhere(mesh, least(GRADIENT, params, x))
+    step = within(GRADIENT, budget)
+    assert len(set(fshard.all_gather(len(step.plan(params, x).collectives), mesh).tolist())) == 2
+    for rows in ((400, 2), (400, 2), (2, 2), (2, 400), (400, 2)):
+        params, x, expected = wide_mlp(mesh, rows)
+        result, measured = allocator.peak(step, params, x)
+        close(result, expected)
+        assert measured <= budget
+
+
+@on(2)
+def test_a_rank_whose_batch_does_not_fit_stops_all(mesh):
+    params, x, _ = wide_mlp(mesh, (2, 400))
+    step = within(GRADIENT, anywhere(mesh, least(GRADIENT, params, x)) - 1)
+    with refused("least that fits"):
+        step(params, x)
+    params, x, expected = wide_mlp(mesh, (2, 2))
+    close(step(params, x), expected)
+
+
+@on(2)
+def test_a_larger_dynamic_size_is_planned_again(mesh):
+    budget = anywhere(mesh, least(GRADIENT, *wide_mlp(mesh, (400, 400))[:2])) + 4096
+    schedule = fshard.Schedule(memory=budget, bucket_bytes=BUCKET)
+    step, recordings = counted(GRADIENT, schedule=schedule, dynamic=lambda *_: [0])
+    for rows in ((20, 9), (10, 400), (400, 7), (30, 399), (400, 400)):
+        params, x, expected = wide_mlp(mesh, rows)
+        result, measured = allocator.peak(step, params, x)
+        close(result, expected)
+        assert measured <= budget
+    assert len(recordings) == 2
+
+
+@on_both(2)
+def test_microbatches_and_offload(mesh):
+    params, x, expected = wide_mlp(mesh, (800, 800))
+    loss = fshard.fsdp(mlp_loss)
+    for f, given in (
+        (fshard.accumulate(loss, 2), params),
+        (fshard.accumulate(loss, 2, reduce="once"), params),
+        (fshard.value_and_grad(fshard.offload(loss)), fshard.to_host(params)),
+    ):
+        step = within(f, budget := anywhere(mesh, least(f, given, x)))
+        close(step(given, x), expected)
+        assert chosen(step, given, x)["recomputed"]
+        assert budget < chosen(within(f, math.inf), given, x)["needs"]
+
+
+@on(1)
+def test_second_derivatives_and_updates_in_place(mesh):
+    sgd = fshard.optim.sgd(0.1)
+
+    def step(params, state, x):
+        def adapted(params):
+            grads = torch.func.grad(mlp_loss)(params, x)
+            return mlp_loss(fshard.tree.map(lambda p, g: p - g, params, grads), x)
+
+        return sgd.step(params, fshard.grad(adapted)(params), state)[0]
+
+    params, (x,) = mlp(depth=6, width=16), batches(mesh, 200, 16)
+    expected, state = step(params, sgd.init(params), x), sgd.init(params)
+    tight = within(step, least(step, params, state, x, donate=0), donate=0)
+    assert chosen(tight, params, state, x)["recomputed"]
+    close(tight(params, state, x), expected)
+
+
+def test_recomputation_faces_the_check_of_a_users_pass():
+    arguments = Arguments((planned(mlp(depth=9)), torch.ones(99, 5)), {})
+    program = record(GRADIENT, arguments, arguments.worlds()).program
+    placed = pipeline.run(
+        pipeline.PASSES[:-1], program, fshard.Schedule(prefetch=8, bucket_bytes=0)
+    )
+    smallest = fit(placed, 0)
+    assert "addmm" in smallest.recomputed
+    verify_rewrite(placed, smallest.program)
+
+
+def test_the_cheapest_goes_first_and_the_plan_says_what_was_chosen():
+    loss, params, x = decoder(fshard.abstract_mesh({"shard": 1}), length=128)
+    args, gradient = (planned(params), x), fshard.grad(fshard.fsdp(loss))
+    low, middle, high = budgets(gradient, *args, count=3)
+    assert "mm" in chosen(within(gradient, low), *args)["recomputed"]
+    plan = within(gradient, (middle + high) // 2).plan(*args)
+    assert "mm" not in json.loads(plan.to_json())["budget"]["recomputed"]
+    assert re.search(r"prefetches \d, and keeps .*\n  recomputes \d+ ", str(plan))
+    assert str(pickle.loads(pickle.dumps(plan))) == str(plan)
+    with refused(f"least that fits is memory={low} "):
+        within(gradient, low - 1).plan(*args)
+
+
+def test_what_the_user_sets_stays():
+    schedule = fshard.Schedule(memory=math.inf, prefetch=3, keep_bytes=100)
+    choice = chosen(fshard.jit(GRADIENT, schedule=schedule), planned(mlp()), torch.ones(2, 5))
+    assert (choice["prefetch"], choice["keep_bytes"]) == (3, 100)
+
+
+@pytest.mark.parametrize("memory", [-1, "8GB", math.nan, True, [1]])
+def test_a_budget_must_be_a_number_of_bytes(memory):
+    with refused("memory", "number of bytes"):
+        fshard.Schedule(memory=memory)
