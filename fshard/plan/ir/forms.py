@@ -27,7 +27,7 @@ class Form(NamedTuple):
                 kind, split = "plain" if op.comm.is_plain else op.kind, type(op.target) is Start
                 if split != (kind in self.started):
                     return f"{name(op)} is {'already' if split else 'not yet'} split"
-                if not split and len(op.reads) > 1 and kind != self.bucketed:
+                if not split and len(op.reads) > 1 and kind not in (self.bucketed, "plain"):
                     return f"{name(op)} is already bucketed"
         return None
 

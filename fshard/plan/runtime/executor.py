@@ -83,8 +83,7 @@ class Executable:
 
     def _lowered(self, op: Op) -> Op:
         if isinstance(op.target, Start):
-            unsure = any(value.symbolic for value in op.reads)
-            return op._replace(target=functools.partial(_start, op.comm, unsure))
+            return op._replace(target=functools.partial(_start, op.comm, _is_unsure(op)))
         if isinstance(op.target, Wait):
             return op._replace(target=Work.wait, reads=op.reads[:1])
         if isinstance(op.target, Program):
@@ -107,8 +106,13 @@ class _Ranges:
         self._open += [record_function(name).__enter__() for name in names[len(self._open) :]]
 
 
+def _is_unsure(op: Op) -> bool:
+    """Whether ranks can compare the sizes of a collective only when it starts."""
+    return op.comm.is_ragged or any(value.symbolic for value in op.reads)
+
+
 def _fingerprints(op: Op) -> Iterator[Fingerprint]:
-    yield from op.comm.fingerprints(None if any(v.symbolic for v in op.reads) else op.reads)
+    yield from op.comm.fingerprints(None if _is_unsure(op) else op.reads)
     yield "the end of a bucket", f"{len(op.reads)} leaves"
 
 

@@ -47,7 +47,8 @@ class Progress:
 
     def stand_in(self) -> None:
         for op in self._starts[self._started :]:
-            if self._started in self._stops or any(v.symbolic for v in op.reads):
+            unsure = op.comm.is_ragged or any(v.symbolic for v in op.reads)
+            if self._started in self._stops or unsure:
                 return
             zeros = [torch.zeros(v.shape, dtype=v.dtype, device=v.device) for v in op.reads]
             transport.start(op.comm, zeros).wait()
