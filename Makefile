@@ -18,7 +18,7 @@ test-long: $(VENV)/.dev
 test-gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -m gpu tests/distributed/test_gpu.py $(ARGS)
 
-# Downloads HuggingFaceTB/SmolLM2-135M.
+# Downloads HuggingFaceTB/SmolLM2-135M and SmolLM2-135M-Instruct.
 test-finetune: $(VENV)/.dev
 	$(BIN)/pytest -m long tests/cli/test_train_smollm.py $(ARGS)
 

@@ -32,10 +32,11 @@ Collectives = list[tuple[CommOp, list[torch.Tensor]]]
 ROUNDS = 15
 
 
-def collectives_of(model: plan_models.Model, ranks: int) -> tuple[int, Collectives]:
+def collectives_of(folder: str, ranks: int) -> tuple[int, Collectives]:
     """How many collectives the default plan has; its gathers and reductions, with operands."""
     mesh = fshard.abstract_mesh({"shard": ranks}, device="meta")
-    plan = Workload(model, mesh, (1, 8192), "bf16").plan(fshard.Schedule(), remat=True)
+    model = plan_models.load(folder, mesh, remat=True)
+    plan = Workload(model, mesh, (1, 8192), "bf16").plan(fshard.Schedule())
     starts = [op for op in plan._program.unrolled() if isinstance(op.target, Start)]
     return len(plan.collectives), [
         (op.target.comm, [torch.empty(v.shape, dtype=v.dtype, device="meta") for v in op.reads])
@@ -55,8 +56,7 @@ def host() -> bool:
     print("Host time for the collectives of a Llama-3 8B step: meta tensors, backend stubbed")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(llama_config(*LLAMAS["8B"][0])))
-        model = plan_models.load(folder)
-    plans = {ranks: collectives_of(model, ranks) for ranks in (8, 1024)}
+        plans = {ranks: collectives_of(folder, ranks) for ranks in (8, 1024)}
     work = mock.Mock(spec=["wait"], wait=lambda: None)
     stubs = dict.fromkeys(
         ("_ALL_GATHER", "_REDUCE_SCATTER", "process_group"), lambda *_, **__: work

@@ -2,6 +2,7 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+import transformers
 
 from fshard.cli import llama
 from fshard.cli.main import main

@@ -157,6 +157,15 @@ def test_widen_regions():
     assert only(after, "mm", "sin", "-").endswith("mm -all_gather:b sin")
 
 
+def test_rescale_on_use():
+    def step(a, b):
+        a, b = a * 2, b / 2
+        return a.sin(), b.cos()
+
+    _, after = around("rescale_on_use", step, X, X.clone(), donated=1)
+    assert after == ["mul", "sin", "div", "cos", "return"]
+
+
 def test_hoist_selections():
     def step(a, b, keep):
         return [torch.where(keep, new, old) for new, old in [(a.sin(), a), (b.sin(), b)]]

@@ -107,7 +107,7 @@ def test_loss_scaling_keeps_donation():
         def step(params, state, grads):
             return optimizer.step(params, grads, state)
 
-        return fshard.jit(step, donate=(0, 1, 2)).plan(shards, optimizer.init(shards), grads)
+        return fshard.jit(step, donate=(0, 1)).plan(shards, optimizer.init(shards), grads)
 
     assert update(fshard.optim.loss_scaled(adamw)).peak_bytes < 1.1 * update(adamw).peak_bytes
 

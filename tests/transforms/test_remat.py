@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from torch import func, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import fshard
 
@@ -257,9 +258,9 @@ def test_what_save_keeps_is_not_computed_again(mesh):
             gradient = grad(fshard.remat(block, save=save))
             gradient(params, x)
             torch.manual_seed(0)
-            with torch.profiler.profile() as profile:
+            with FlopCounterMode(display=False) as counter:
                 close(gradient(params, x), expected)
-            products.append(sum(x.name == "aten::mm" for x in profile.events()))
+            products.append(counter.get_total_flops())
         assert products[0] > products[1] == products[2], products
     with refused("save is", "function of an operator"):
         fshard.remat(block, save=["mm"])

@@ -36,7 +36,7 @@ class Workload:
         trees = {"parameters": self._params, "moments": self._moments}
         return {k: sum(local_tensor(x).nbytes for x in pytree.leaves(v)) for k, v in trees.items()}
 
-    def plan(self, schedule: Schedule, machine: tuple[Machine, float]) -> Plan:
+    def plan(self, schedule: Schedule, machine: tuple[Machine, float] | None = None) -> Plan:
         program, donated = self._record()
         if schedule.memory is None:
             return summarize(run_passes(program, schedule, donated))

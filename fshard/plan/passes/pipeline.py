@@ -24,6 +24,7 @@ from fshard.plan.passes.optimizer_in_backward import optimizer_in_backward
 from fshard.plan.passes.place_gathers import place_gathers
 from fshard.plan.passes.place_reductions import place_reductions
 from fshard.plan.passes.remat import recompute
+from fshard.plan.passes.rescale_on_use import rescale_on_use
 from fshard.plan.passes.trim_waste import trim_waste
 from fshard.plan.passes.widen_regions import widen_regions
 from fshard.plan.schedule import DefaultBytes, Schedule
@@ -106,6 +107,7 @@ PLACING = (
     Pass(overlap.split_plain, started("store"), ASYNC),
     Pass(user_passes, ASYNC, ASYNC, ("schedule",)),
     Pass(donation.reuse_donated, ASYNC, ASYNC, ("donated",)),
+    Pass(rescale_on_use, ASYNC, ASYNC, ("donated",)),
     Pass(hoist_grads.hoist_selections, ASYNC, ASYNC, ("donated",)),
     Pass(optimizer_in_backward, ASYNC, ASYNC, ("donated",)),
     Pass(donation.copy_into_donated, ASYNC, ASYNC, ("donated",)),
