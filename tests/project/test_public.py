@@ -17,7 +17,7 @@ from support.training import python_blocks, save_tiny_llama
 HERE = Path(__file__).parents[1]
 MEMBERS = {
     "Mesh": ["rank", "size", "device"],
-    "Sharded": ["shape", "ndim", "dtype", "local"],
+    "Sharded": ["shape", "ndim", "dtype", "local", "numel", "offsets"],
     "Plan": ["collectives", "transfers", "peak_bytes", "to_json", "to_svg", "diff"],
 }
 
@@ -56,7 +56,7 @@ def test_public_classes_keep_their_members():
 def test_the_reference_lists_every_name_with_its_real_signature():
     page = (HERE.parent / "docs" / "api.md").read_text()
     spans = {span.replace('"', "'") for span in re.findall(r"`([^`\n]+)`", page)}
-    shown = (re.sub(r"Schedule\((prefetch.*?\(\))\)", "Schedule()", line(*x)) for x in public())
+    shown = (re.sub(r"=Schedule\(prefetch.*?None\)", "=Schedule()", line(*x)) for x in public())
     assert [entry for entry in shown if entry not in spans] == []
     assert "__version__" in spans and fshard.__version__ == importlib.metadata.version("fshard")
 

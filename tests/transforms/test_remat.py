@@ -249,10 +249,14 @@ def test_what_save_keeps_is_not_computed_again(mesh):
     def backward(f):
         return lambda p, x: autograd(lambda p: f(p, x), p)[1]
 
+    def jitted(f):
+        step = fshard.jit(fshard.value_and_grad(f))
+        return lambda *args: step(*args)[1]
+
     params, x = {"w": randn(5, 5, seed=0)}, randn(4, 5, seed=1)
     torch.manual_seed(0)
     expected = backward(block)(params, x)
-    for grad in (backward, fshard.grad, torch.func.grad, lambda f: fshard.jit(fshard.grad(f))):
+    for grad in (backward, fshard.grad, torch.func.grad, jitted):
         products = []
         for save in (None, is_product, lambda op: True):
             gradient = grad(fshard.remat(block, save=save))

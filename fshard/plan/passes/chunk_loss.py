@@ -11,6 +11,7 @@ import torch
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.logits import Head, find_head
+from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Value, rearranged
 from fshard.plan.passes.loss_loop import LossLoop, loss_loop
 from fshard.plan.schedule import Schedule
@@ -27,6 +28,8 @@ _COPIES = 3
 
 def chunk_loss(program: Program, schedule: Schedule) -> Program:
     for loss in [op for op in program.ops if op.target is torch.ops.aten.nll_loss_forward.default]:
+        if loss.outs[0] in branches.cases(program.ops):
+            continue  # A loop cannot be skipped.
         flow = Flow(program)
         head = find_head(program.ops, flow, flow.made[loss.outs[0]])
         if head is not None and (rows := _rows(program.ops, head, schedule)):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.ir import branches
 from fshard.plan.ir.calls import arguments, calling, viewing, writing
 from fshard.plan.ir.graph import Op, Program, Value
 from fshard.plan.passes.simplify import eliminate_dead_code
@@ -40,9 +41,11 @@ class _Context:
 
 
 def trim_waste(program: Program) -> Program:
-    context, ops = _Context(program), list[Op]()
+    context, gated, ops = _Context(program), branches.cases(program.ops), list[Op]()
     for context.at, op in enumerate(program.ops):
-        trimmed = (rule(op, context) for rule in _RULES if op.aten and len(op.outs) == 1)
+        # What stood in for an operation of a branch might not be skipped with it.
+        plain = op.aten and len(op.outs) == 1 and op.outs[0] not in gated
+        trimmed = (rule(op, context) for rule in _RULES if plain)
         ops += next(filter(None, trimmed), [op])
     return eliminate_dead_code(program.running(ops))
 
@@ -99,7 +102,7 @@ def _halves(op: Op, context: _Context) -> list[Op] | None:
             range(cut),
             range(cut, size),
         ]:
-            dense = op.outs[0].stride == terms[0].stride and len(shape) > 0
+            dense = op.outs[0].stride == terms[0].stride
             return [calling(op, _joined, [a, b, dim], op.outs[0])] if dense else None
     return None
 
