@@ -1,14 +1,13 @@
 """Adam with decoupled weight decay."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fshard.core import effect
 from fshard.optim.base import LearningRate, Optimizer, elementwise, require
+from fshard.optim.opaque import opaque
 from fshard.utils import torch_compat
 
 
@@ -72,13 +71,6 @@ def adamw(
             maximize=maximize,
         )
 
-    def kernel(p: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Any, number: Tensor) -> None:
-        # One opaque step: the operator's schema wrongly says that it writes the gradient.
-        tensors = [number, g, p, *moments]
-        if isinstance(rate, Tensor):
-            effect(fused, rate, *tensors, writes=range(3, 1 + len(tensors)))
-        else:
-            effect(functools.partial(fused, rate), *tensors, writes=range(2, len(tensors)))
-
     names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if amsgrad else [])]
-    return elementwise(lr, names, formula, kernel, state_dtype)
+    # Opaque, since the operator's schema wrongly says that it writes the gradient.
+    return elementwise(lr, names, formula, opaque(fused), state_dtype)

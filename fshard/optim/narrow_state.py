@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.optim.opaque import opaque
 from fshard.utils import FshardError
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _DROPPED = 2**16
 """How many values of float32 lie from one bfloat16 to the next."""
+_PIECE = 2**22
+"""How many elements are widened at a time, which bounds the scratch memory."""
 
 
 def check_state_dtype(dtype: object) -> None:
@@ -53,16 +56,17 @@ def wide_formula(formula: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def wide_kernel(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """The same for its kernel. Only one parameter's moments are wide at a time."""
+    """The same for its kernel. It is one opaque step, so that a plan can move it into backward."""
 
-    def wide(p: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Any, number: Tensor) -> None:
-        param = widened(p)
-        copies = [x.to(param.dtype) for x in moments]
-        kernel(param, g.to(param.dtype), copies, rate, number)
-        if param.dtype != p.dtype:
-            p.copy_(param)
-        for x, copy in zip(moments, copies, strict=True):
-            if copy.dtype != x.dtype:
-                x.copy_(rounded(copy, x.dtype, number))
+    def update(rate: Any, number: Tensor, *tensors: Tensor) -> None:
+        for g, p, *moments in zip(*(x.view(-1).split(_PIECE) for x in tensors), strict=True):
+            param = widened(p)
+            copies = [x.to(param.dtype) for x in moments]
+            kernel(param, g.to(param.dtype), copies, rate, number)
+            if param.dtype != p.dtype:
+                p.copy_(param)
+            for x, copy in zip(moments, copies, strict=True):
+                if copy.dtype != x.dtype:
+                    x.copy_(rounded(copy, x.dtype, number))
 
-    return wide
+    return opaque(update)

@@ -24,7 +24,6 @@ Loss = Callable[[Any, Tree], Tensor]
 Watch = Callable[[nn.Module], contextlib.AbstractContextManager[Any]]
 """Gives a context in which a model's calls are observed."""
 
-_WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 _PARALLEL = {"DistributedDataParallel", "DTensor", "FSDPModule", "FullyShardedDataParallel"}
 _SAME_MODEL = "Make make_model build the same model each time; its weights alone may vary."
 
@@ -107,7 +106,7 @@ def _walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, n
     is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
     for name, child in module.named_children():
         if id(child) not in seen:
-            wrapped = is_ddp or name in _WRAPPED_CHILDREN
+            wrapped = is_ddp or name in torch_compat.WRAPPED_CHILDREN
             yield from _walk(child, path if wrapped else f"{path}.{name}".lstrip("."), seen)
 
 

@@ -10,7 +10,18 @@ import transformers
 import fshard
 from fshard import optim
 
-from support.oracle import F64, MODES, autograd, close, counted, randn, refused
+from support.oracle import (
+    F64,
+    MODES,
+    autograd,
+    close,
+    counted,
+    mlp,
+    mlp_loss,
+    planned,
+    randn,
+    refused,
+)
 from support.pool import on, on_both
 from support.samples import random_rule, random_tree
 from support.training import ROOT, python_blocks
@@ -136,6 +147,31 @@ def test_bfloat16_moments_stay_near_torchs_and_are_the_same_however_they_are_run
     assert (params["w"].cpu() - w).norm() < 0.03 * (drawn(0)["w"].cpu() - w).norm()
     for step in (fshard.jit(ours.step, donate=(0, 2)), differentiated):
         close(trained(step, lambda tree: fshard.shard(tree, mesh)), alone, 1e-6)
+
+
+def test_bfloat16_moments_lower_a_plans_peak_by_what_they_save():
+    def peak(adamw):
+        def step(params, moments, x):
+            return adamw.step(params, fshard.grad(fshard.fsdp(mlp_loss))(params, x), moments)
+
+        return (
+            fshard.jit(step, donate=(0, 1), schedule=small)
+            .plan(params, adamw.init(params), x)
+            .peak_bytes
+        )
+
+    params, x = planned(mlp(6, 8, dtype=torch.float32)), torch.ones(1, 8)
+    small = fshard.Schedule(bucket_bytes=1)
+    held = sum(w.local.nbytes for w in fshard.sharding.pytree.leaves(params))
+    assert peak(optim.adamw()) - peak(optim.adamw(state_dtype=BF16)) == held
+
+
+def test_pieces_and_strides_do_not_change_a_narrow_update(monkeypatch):
+    w, adamw = randn(5, 3, seed=0, dtype=torch.float32).T, optim.adamw(state_dtype=BF16)
+    expected = adamw.step(w.contiguous(), w.contiguous(), adamw.init(w.contiguous()))
+    monkeypatch.setattr("fshard.optim.narrow_state._PIECE", 4)
+    for step in (adamw.step, fshard.jit(adamw.step, donate=(0, 2))):
+        close(step(w.clone(), w, adamw.init(w)), expected, 1e-6)
 
 
 @on(2)

@@ -192,7 +192,10 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize(
+    "mistake",
+    [pytest.param(x, marks=[pytest.mark.long] if i > 4 else []) for i, x in enumerate(MISTAKES)],
+)
 @on(2)
 def test_a_users_mistake_is_caught_and_the_peer_is_named(mesh, mistake):
     peer, options, when, module = MISTAKES[mistake]

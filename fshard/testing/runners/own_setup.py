@@ -38,11 +38,12 @@ class OwnSetup(TorchRunner):
         self._fsdp2 = [x for x in model.modules() if isinstance(x, fsdp.FSDPModule)]
         self._flat = [x for x in model.parameters() if isinstance(x, fsdp.FlatParameter)]
         known = {x: name or ROOT for name, x in named_modules(model).items()}
-        units = [*self._fsdp2, *(x.module for x in self._fsdp1)]
+        units: list[Any] = [*self._fsdp2, *(x.module for x in self._fsdp1)]
         tap = CommLog(mesh, {_name(unit, known): unit for unit in units})
         # One kernel for many tensors cannot mix DTensors and plain ones.
         optimizer = own or options.torch_optimizer(model.parameters(), foreach=False)
         super().__init__(model, optimizer, tap, loss, mesh, options)
+        self._quantities: list[str] = []
         if own is not None:
             self._groups = self._names_by_group(names)
             self.spec = OptimizerSpec.of(own, self._groups)
