@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import fshard
+from benchmarks.limit import limit
 from fshard.core import CommOp
 from fshard.distributed import transport
 from fshard.distributed.transport.base import Work
@@ -121,6 +122,16 @@ def floor(model: nn.Module, mesh: fshard.Mesh, *, dtype: torch.dtype | None) -> 
     return stepper(model.to(mesh.device), dtype)
 
 
+def at_its_best(
+    contestant: Callable[..., Step], model: nn.Module, mesh: fshard.Mesh, **options: Any
+) -> Step:
+    """With the model edited to chunk its loss, and its blocks compiled."""
+    model.chunked = True
+    for block in model.blocks:
+        block.compile()
+    return contestant(model, mesh, **options)
+
+
 def ddp(model: nn.Module, mesh: fshard.Mesh, *, dtype: torch.dtype | None) -> Step:
     wrap = torch.nn.parallel.DistributedDataParallel
     return stepper(
@@ -182,15 +193,24 @@ CONTESTANTS = {
     "fshard lazy": lazy_step,
     "FSDP2": fsdp2,
     "FSDP2 compiled": functools.partial(fsdp2, compile=True),
+    "FSDP2 best": functools.partial(at_its_best, fsdp2),
     "FSDP1": fsdp1,
     **({"ZeRO-3": zero3} if importlib.util.find_spec("deepspeed") else {}),
     "DDP": ddp,
     "floor": floor,
+    "floor best": functools.partial(at_its_best, floor),
+    "limit": limit,
 }
+ALONE = ("floor", "floor best", "limit")
+"""These do not communicate, so their losses differ on several ranks."""
 
 
-def usual(on_gpus: bool, ranks: int) -> list[str]:
+def usual(on_gpus: bool, ranks: int, workload: str) -> list[str]:
     """The contestants that differ here. On one rank, the floor is plain PyTorch."""
     left_out = {"fshard, sockets"} if on_gpus or ranks == 1 else set()
     left_out |= {"FSDP1", "ZeRO-3", "DDP"} if ranks == 1 else set()
+    if workload == "real":  # Memory for all would run out.
+        left_out |= {"fshard lazy", "FSDP2 compiled", "FSDP1", "ZeRO-3", "DDP"}
+    if workload not in ("real", "large") or not hasattr(nn, "LinearCrossEntropyOptions"):
+        left_out |= {"FSDP2 best", "floor best"}
     return [name for name in CONTESTANTS if name not in left_out]

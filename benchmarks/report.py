@@ -47,10 +47,11 @@ def summary(contests: dict[str, Results]) -> str:
     """All contests side by side: speed over FSDP2, and peak memory."""
     heads = [head for title in contests for head in (f"{title}: speed", "MiB")]
     rows = [["", *heads], ["---"] + ["--:"] * len(heads)]
-    for name in next(iter(contests.values())):
+    for name in dict.fromkeys(name for results in contests.values() for name in results):
         rows.append([name])
         for results in contests.values():
-            rows[-1] += [spread(results, "FSDP2", name), f"{results[name]['peak_bytes'] / MIB:.0f}"]
+            peak = f"{results[name]['peak_bytes'] / MIB:.0f}" if name in results else ""
+            rows[-1] += [spread(results, "FSDP2", name), peak]
     return markdown(rows)
 
 
@@ -73,7 +74,7 @@ def chart(contests: dict[str, Results]) -> str:
                 "#1f6feb"
                 if "fshard" in name
                 else "#c8ccd1"
-                if name in ("DDP", "floor")
+                if name in ("DDP", "floor", "floor best", "limit")
                 else "#6e7781"
             )
             shapes += [

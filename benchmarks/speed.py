@@ -25,15 +25,15 @@ from torch import Tensor
 
 import fshard
 from benchmarks import gauges, report
-from benchmarks.contestants import CONTESTANTS, PRECISIONS, Step, usual
+from benchmarks.contestants import ALONE, CONTESTANTS, PRECISIONS, Step, usual
 from benchmarks.report import Results
 from benchmarks.workloads import MODELS, WORKLOADS, batch
 from fshard.distributed.consistency import all_gather_json
 
 WARM_UP = 2
-STEPS_A_TURN = {"small": 5, "wide": 1, "long": 1, "large": 5}
+STEPS_A_TURN = {"small": 5, "wide": 1, "long": 1, "large": 5, "real": 1}
 TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}
-CROWDED = ("wide",)
+CROWDED = ("wide", "real")
 """All contestants at their peaks would not fit in 24 GiB. So each returns its freed memory after a
 turn, and takes it back with an untimed step before the next."""
 
@@ -110,7 +110,8 @@ def contest(model: str, workload: str, options: argparse.Namespace) -> Results:
                 jobs[name].result()
         return pipes[name].recv()
 
-    pipes, jobs, times = {}, {}, {name: [] for name in options.contestants}
+    names = options.contestants or usual(options.device == "cuda", options.ranks, workload)
+    pipes, jobs, times = {}, {}, {name: [] for name in names}
     with ThreadPoolExecutor(len(times)) as threads:
         try:
             for name in times:
@@ -146,7 +147,7 @@ def claim(mesh: fshard.Mesh, work: tuple[str, ...], copies: list[bytes]) -> dict
 
 
 def refuse_other_losses(results: Results, options: argparse.Namespace) -> None:
-    alone = ["floor"] if options.ranks > 1 else []
+    alone = ALONE if options.ranks > 1 else ["limit"]
     trained = {name: r["losses"] for name, r in results.items() if name not in alone}
     first, expected = next(iter(trained.items()))
     for name, losses in trained.items():
@@ -169,8 +170,7 @@ def main() -> None:
     on_gpus = options.device == "cuda"
     options.ranks = options.ranks or (torch.cuda.device_count() if on_gpus else 2)
     options.models = options.models or list(MODELS)
-    options.workloads = options.workloads or (["large"] if on_gpus else ["small", "wide", "long"])
-    options.contestants = options.contestants or usual(on_gpus, options.ranks)
+    usual_workloads = ["large"] if on_gpus else ["real", "small", "wide", "long"]
 
     kind = torch.cuda.get_device_name() if on_gpus else "cpu"
     machine = f"{platform.machine()}, {os.cpu_count()} cores, {options.ranks} ranks on {kind}"
@@ -178,8 +178,8 @@ def main() -> None:
     found = {"machine": machine, "torch": torch.__version__, "precision": options.precision}
     found["contests"] = {}
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    for model in options.models:
-        for workload in options.workloads:
+    for workload in options.workloads or usual_workloads:
+        for model in ["llama"] if workload == "real" else options.models:
             results = found["contests"][f"{workload} {model}"] = contest(model, workload, options)
             print(report.table(f"{workload} {model}", results), flush=True)
             options.out.with_suffix(".json").write_text(json.dumps(found, indent=1))

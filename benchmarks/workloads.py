@@ -25,7 +25,24 @@ WORKLOADS = {
     "wide": Workload(8192, 768, 8, 12, 1, 128),
     "long": Workload(4096, 384, 6, 6, 4, 256),
     "large": Workload(32768, 1536, 12, 12, 2, 2048),  # For a GPU.
+    "real": Workload(49152, 576, 8, 9, 1, 1024),
 }
+_SMOLLM2 = {
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100000,
+    "initializer_range": 1 / 24,
+}
+"""With these, the Llama of `real` is SmolLM2-135M with 8 of its 30 layers."""
+
+
+def chunked_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """torch's own loss without logits, in chunks of the size that is fastest here."""
+    rows = 256 if hidden.is_cpu else 2048
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None)
+    return F.linear_cross_entropy(hidden.flatten(0, 1), weight, targets.flatten(), options=options)
 
 
 class Block(nn.Module):
@@ -58,6 +75,8 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     """A Llama-style decoder as a module, since the peers need one. It returns its loss."""
 
+    chunked = False
+
     def __init__(self, size: Workload) -> None:
         super().__init__()
         self.embed = nn.Embedding(size.vocabulary, size.width)
@@ -72,12 +91,16 @@ class Decoder(nn.Module):
         x, cos, sin = self.embed(tokens[:, :-1]), self.angles.cos(), self.angles.sin()
         for block in self.blocks:
             x = block(x, cos.to(x.dtype), sin.to(x.dtype))
+        if self.chunked:
+            return chunked_cross_entropy(self.norm(x), self.head.weight, tokens[:, 1:])
         logits = self.head(self.norm(x)).float()
         return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
 class Llama(nn.Module):
     """Hugging Face's Llama of the same size, with the same interface."""
+
+    chunked = False
 
     def __init__(self, size: Workload) -> None:
         import transformers
@@ -90,6 +113,7 @@ class Llama(nn.Module):
             num_hidden_layers=size.layers,
             num_attention_heads=size.heads,
             use_cache=False,
+            **(_SMOLLM2 if size == WORKLOADS["real"] else {}),
         )
         self.llama = transformers.LlamaForCausalLM(config)
 
@@ -98,6 +122,10 @@ class Llama(nn.Module):
         return self.llama.model.layers
 
     def forward(self, tokens: Tensor) -> Tensor:
+        if self.chunked:
+            hidden = self.llama.model(input_ids=tokens[:, :-1]).last_hidden_state
+            targets = F.pad(tokens[:, 1:-1], (0, 1), value=-100)
+            return chunked_cross_entropy(hidden, self.llama.lm_head.weight, targets)
         return self.llama(input_ids=tokens[:, :-1], labels=tokens[:, :-1]).loss
 
 
