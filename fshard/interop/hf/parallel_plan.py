@@ -34,8 +34,9 @@ def split_layers(model: Any, mesh: Mesh) -> list[Split]:
 
 
 def split_experts(model: Any, mesh: Mesh, tensor: Mesh | None) -> list[Split]:
-    """Applies the `ep_plan` over `mesh`. The ranks of `tensor` share a batch."""
+    """Applies the `ep_plan` over `mesh`, to the experts alone. Ranks of `tensor` share a batch."""
     entries = _expanded(model, compat.of(model, "ep_plan"))
+    entries = {path: name for path, name in entries.items() if name not in STYLES}
     _check_styles(model, "expert", entries, expert_parallel.STYLES)
     splits: list[Split] = []
     for path, names in _experts(model).items():
@@ -48,6 +49,9 @@ def split_experts(model: Any, mesh: Mesh, tensor: Mesh | None) -> list[Split]:
             raise _refusal(model, "expert", f"{path} does not take tokens, routes and weights")
         if (count := len(getattr(module, names[0]))) % mesh.size:
             raise _indivisible(model, f"{count} experts", "expert", mesh)
+        others = dict((*module.named_parameters(), *module.named_buffers()))
+        if left := [n for n, x in others.items() if n not in names and x.ndim > 1 and len(x) == count]:
+            raise _refusal(model, "expert", f"its plan omits {listing(left)} of {path}")
         compat.keep_experts(module, count // mesh.size)
         shared = tensor is mesh
         wrap(module, expert_parallel.shared_batch if shared else expert_parallel.own_batches, mesh)
