@@ -1,6 +1,7 @@
 """Hugging Face models on a tensor axis and an expert axis, against transformers in one process."""
 
 import functools
+import sys
 from unittest import mock
 
 import peft
@@ -15,6 +16,7 @@ from fshard.interop.hf.parallel import from_model
 
 from support.oracle import refused
 from support.pool import on, on_both, run
+from support.training import ROOT
 from support.versions import RECORDABLE_EXPERTS
 
 DECODER = {"vocab_size": 23, "hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2}
@@ -99,9 +101,7 @@ def check_steps(model, loaded, way, steps=3, tokens=tokens):
     for step, expected in enumerate(plain_steps(model, data.size, steps, tokens)):
         ids = tokens(step, data.rank).to(data.device)
         params, moments, value, grads = update(params, moments, frozen, ids)
-        assert_close(
-            [value, *fshard.gather((grads, params))], expected, **CLOSE
-        )
+        assert_close([value, *fshard.gather((grads, params))], expected, **CLOSE)
     return params
 
 
@@ -176,6 +176,59 @@ def test_generation_matches_and_a_rank_reads_only_its_own_experts(mesh, models):
     ids = tokens(0, data.rank, (1, 4))
     expected = reference(models / "mixtral").generate(ids, **options)
     assert_close(generate(params, buffers, ids, **options)[0], expected)
+
+
+@on(4)
+def test_llama_agrees_with_fsdp2_and_parallelize_module_and_sends_no_more(mesh, tmp_path):
+    with mock.patch.object(sys, "path", [str(ROOT), *sys.path]):
+        from benchmarks.tensor_parallel import AXES, torch_setup
+
+    def make_model():
+        return hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER | {"vocab_size": 128}, use_cache=False))
+
+    def ours(model):
+        if mesh.rank == 0:
+            model.save_pretrained(tmp_path)
+        fshard.psum(0, mesh)
+        return fshard.from_pretrained(tmp_path, mesh, tensor_axis="tensor", train=True)
+
+    mesh = fshard.make_mesh(AXES, device=mesh.device)
+    batches = [tokens(step, mesh["shard"].rank, (4, 32)) for step in range(3)]
+    report = fshard.testing.compare(
+        make_model,
+        lambda model, ids: model(input_ids=ids, labels=ids).loss,
+        batches,
+        mesh,
+        peer=torch_setup,
+        ours=ours,
+        optimizer="adamw",
+        jit=True,
+    )
+    assert report.ok, report
+    sent = {side: sum(x.sent_bytes for x in found) for side, found in report.collectives.items()}
+    assert 0 < sent["fshard"] <= 1.05 * sent["torch_setup"], sent
+
+
+@on(2)
+def test_the_loss_of_split_logits_takes_the_options_of_transformers(mesh, models):
+    apply, params, _, buffers = fshard.from_pretrained(models / "qwen3", mesh, tensor_axis="shard")
+    ids, model = tokens(0, 0), reference(models / "qwen3")
+    labels = [tokens(1, rank).masked_fill(ids < 8, -100) for rank in range(2)]
+
+    def loss(call, labels, options):
+        output = call(input_ids=ids, labels=labels, **options)
+        return output.loss + (output.logits.square().mean() if options else 0)
+
+    def ours(params, *args):
+        return loss(lambda **inputs: apply(params, buffers, **inputs)[0], *args)
+
+    gradient = fshard.value_and_grad(fshard.fsdp(ours, local=apply.local))
+    for options in ({}, {"num_items_in_batch": 7, "shift_labels": labels[0]}):
+        model.zero_grad()
+        (expected := sum(loss(model, some, options) for some in labels) / 2).backward()
+        grads = {name: x.grad for name, x in model.named_parameters()}
+        found = fshard.gather(gradient(params, labels[mesh.rank], options))
+        assert_close(found, (expected, grads), **CLOSE)
 
 
 def save_or_load(mesh, folder, checkpoint, *, split, saving):

@@ -60,18 +60,18 @@ def fetch(name: StrPath, mesh: Mesh, *, revision: str | None = None, weights: bo
 
 def _download(name: StrPath, revision: str | None, weights: bool) -> Path:
     needed = [CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *([WEIGHTS, INDEX] if weights else [])]
-    folder = snapshot(name, needed, revision, progress=weights)
+    folder = _snapshot(name, needed, revision, progress=weights)
     commit = folder.name  # The branch may move meanwhile.
     if weights and not (folder / WEIGHTS).exists() and (folder / INDEX).exists():
-        snapshot(name, sorted(set(read_index(folder).values())), commit, progress=True)
+        _snapshot(name, sorted(set(read_index(folder).values())), commit, progress=True)
     try:
-        snapshot(name, COMPANIONS, commit)
+        _snapshot(name, COMPANIONS, commit)
     except FshardError as error:
         warn(f"An export of {name} will lack tokenizer files that are not cached. {error}")
     return folder
 
 
-def snapshot(
+def _snapshot(
     name: StrPath, patterns: Sequence[str], revision: str | None, *, progress: bool = False
 ) -> Path:
     """The cache's folder, once it holds the hub's files that match `patterns`."""

@@ -36,7 +36,9 @@ def own_batches(
     chosen, order = routes.flatten().sort(stable=True)
     counts = chosen.new_zeros(mesh.size * module.num_experts)
     counts = counts.index_add(0, chosen, torch.ones_like(chosen)).view(mesh.size, -1)
-    rows, sizes = ragged_all_to_all(x.index_select(0, order // routes.shape[-1]), counts.sum(1), mesh)
+    rows, sizes = ragged_all_to_all(
+        x.index_select(0, order // routes.shape[-1]), counts.sum(1), mesh
+    )
     # A row of zeros is added, since no rank's experts may run on nothing.
     arrived, rows = rows.shape[0], torch.cat([rows, x.new_zeros(1, x.shape[-1])])
     repeats = nn.functional.pad(all_to_all(counts, mesh).flatten(), (0, 1), value=1)

@@ -14,13 +14,13 @@ from fshard.checkpoint.atomic_io import damaged
 from fshard.checkpoint.safetensors_io import Stored, read_header
 from fshard.interop.hf import compat
 from fshard.interop.hf.compat import library
-from fshard.interop.hf.download import CONFIG, INDEX, WEIGHTS, cause, read_index, snapshot
+from fshard.interop.hf.download import CONFIG, INDEX, WEIGHTS, cause, read_index
 from fshard.interop.nn.meta_init import meta_module, seeded
 from fshard.utils import FshardError
 from fshard.utils.paths import StrPath
 
 
-def read_config(name: StrPath, folder: Path | None, given: Any) -> Any:
+def read_config(name: StrPath, folder: Path, given: Any) -> Any:
     """A copy of the config `given`, or else that of the model `name`, which is in `folder`."""
     transformers = library("transformers")
     if given is not None and not isinstance(given, transformers.PreTrainedConfig):
@@ -28,9 +28,6 @@ def read_config(name: StrPath, folder: Path | None, given: Any) -> Any:
             f"config is a {type(given).__name__}. Pass one such as "
             "transformers.AutoConfig.from_pretrained(name, num_labels=3)."
         )
-    if folder is None:
-        folder = Path(name).expanduser()
-        folder = folder if folder.is_dir() else snapshot(name, [CONFIG], None)
     if given is None and not (folder / CONFIG).is_file():
         raise FshardError(f"{name} has no {CONFIG}. Pass a model that save_pretrained wrote.")
     try:

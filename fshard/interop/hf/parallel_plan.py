@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fshard.core import Mesh
 from fshard.interop.hf import compat, expert_parallel, tensor_parallel
 from fshard.interop.hf.tensor_parallel import COLWISE, EMBEDDING, STYLES, Style, block_of, wrap
+from fshard.interop.hf.vocabulary_loss import split_loss
 from fshard.utils import FshardError, listing
 
 Split = tuple[nn.Module, str, int]
@@ -30,6 +31,7 @@ def split_layers(model: Any, mesh: Mesh) -> list[Split]:
     for path in [path for path, style in styles.items() if style is COLWISE]:
         _check_none_per_head(model, path, splits)
     wrap(model.base_model, tensor_parallel.check_batch, mesh)
+    split_loss(model, mesh)
     return splits
 
 
@@ -50,7 +52,9 @@ def split_experts(model: Any, mesh: Mesh, tensor: Mesh | None) -> list[Split]:
         if (count := len(getattr(module, names[0]))) % mesh.size:
             raise _indivisible(model, f"{count} experts", "expert", mesh)
         others = dict((*module.named_parameters(), *module.named_buffers()))
-        if left := [n for n, x in others.items() if n not in names and x.ndim > 1 and len(x) == count]:
+        if left := [
+            n for n, x in others.items() if n not in names and x.ndim > 1 and len(x) == count
+        ]:
             raise _refusal(model, "expert", f"its plan omits {listing(left)} of {path}")
         compat.keep_experts(module, count // mesh.size)
         shared = tensor is mesh
@@ -183,7 +187,9 @@ def _check_none_per_head(model: Any, path: str, splits: Collection[Split]) -> No
         shapes = [x.shape for key, x in own.items() if (part, key, 0) not in splits]
         counts = [shape[0] for shape in shapes if shape not in ((), (width,))]
         if heads in counts or (isinstance(part, nn.ModuleList) and len(part) == heads):
-            raise _refusal(model, "tensor", f"{inner} has weights for each head, which its plan omits")
+            raise _refusal(
+                model, "tensor", f"{inner} has weights for each head, which its plan omits"
+            )
 
 
 def _check_size(model: Any, path: str, size: int, style: Style, mesh: Mesh) -> None:

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from fshard.core import Mesh
 from fshard.sharding.collectives import all_gather, psum
 from fshard.transforms.debug import debug
-from fshard.utils import FshardError
+from fshard.utils import FshardError, torch_compat
 
+_BLOCK = "fshard_block"
 Forward = Callable[..., Any]
 Wrapper = Callable[..., Any]
 """`wrapper(mesh, module, forward, *args, **kwargs)` runs in the place of a module's `forward`."""
@@ -41,12 +42,32 @@ def block_of(size: int, mesh: Mesh) -> tuple[int, int]:
     return step * mesh.rank, step
 
 
+def own_index(ids: Tensor, size: int, length: int, mesh: Mesh) -> tuple[Tensor, Tensor]:
+    """`ids` into a dim of `size` as ids into this rank's `length` of it, and which lie elsewhere.
+
+    Those become 0. One that no rank has stays out of range, and fails as it would without the axis.
+    """
+    start, _ = block_of(size, mesh)
+    elsewhere = ((ids < start) | (ids >= start + length)) & (ids >= 0) & (ids < size)
+    return (ids - start).masked_fill(elsewhere, 0), elsewhere
+
+
+def own_columns(x: Tensor) -> Tensor | None:
+    """This rank's block of `x`, if `x` is a layer's gathered output and has not been written."""
+    block, version = vars(x).get(_BLOCK, (None, None))
+    return block if block is not None and version == torch_compat.version(x) else None
+
+
 def _gather_output(mesh: Mesh, module: Any, forward: Forward, x: Tensor) -> Tensor:
-    y, (_, step) = forward(x), block_of(module.out_features, mesh)
+    block, (_, step) = forward(x), block_of(module.out_features, mesh)
     if step * mesh.size == module.out_features:
-        return all_gather(y, mesh, dim=-1)
-    padded = nn.functional.pad(y, (0, step - y.shape[-1]))
-    return all_gather(padded, mesh, dim=-1)[..., : module.out_features].contiguous()
+        y: Tensor = all_gather(block, mesh, dim=-1)
+    else:
+        padded = nn.functional.pad(block, (0, step - block.shape[-1]))
+        y = all_gather(padded, mesh, dim=-1)[..., : module.out_features].contiguous()
+    if y.requires_grad:
+        vars(y)[_BLOCK] = block, torch_compat.version(y)
+    return y
 
 
 def _sum_output(mesh: Mesh, module: Any, forward: Forward, x: Tensor) -> Tensor:
@@ -64,11 +85,8 @@ def share_bias(mesh: Mesh, module: Any, forward: Forward, x: Tensor) -> Tensor:
 
 
 def _look_up(mesh: Mesh, module: Any, forward: Forward, ids: Tensor) -> Tensor:
-    start, _ = block_of(module.num_embeddings, mesh)
-    mine = (ids >= start) & (ids < start + module.weight.shape[0])
-    # An id that no rank has goes out of range on all, as it would without the axis.
-    elsewhere = ~mine & (ids >= 0) & (ids < module.num_embeddings)
-    rows = forward((ids - start).masked_fill(elsewhere, 0))
+    ids, elsewhere = own_index(ids, module.num_embeddings, module.weight.shape[0], mesh)
+    rows = forward(ids)
     total: Tensor = psum(rows.masked_fill(elsewhere.unsqueeze(-1), 0), mesh)
     return total
 
@@ -90,7 +108,9 @@ STYLES: dict[str, Style | None] = {
     **dict.fromkeys(["colwise_gather_output", "colwise_rep"], Style(0, _gather_output, True)),
     **dict.fromkeys(["rowwise_split_input", "rowwise_rep"], Style(1, _split_input)),
     # These only tell transformers where to sum gradients, or to unwrap its DTensors.
-    **dict.fromkeys(["replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "local_params"]),
+    **dict.fromkeys(
+        ["replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "local_params"]
+    ),
 }
 
 
