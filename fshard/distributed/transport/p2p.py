@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fshard.core import CommOp, Mesh, summable
+from fshard.distributed.cpu_tuning import with_huge_pages
 from fshard.distributed.transport import exchange
 from fshard.distributed.transport.base import Work
 from fshard.distributed.transport.exchange import ByPeer
@@ -60,7 +61,7 @@ def _parts(comm: CommOp, fulls: Sequence[Tensor]) -> dict[int, Sequence[Tensor]]
 
 def _all_gather(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Work:
     mesh = comm.mesh
-    fulls = [x.new_empty(shape) for x, shape in zip(xs, comm.global_shapes(xs), strict=True)]
+    fulls = list(map(with_huge_pages, map(Tensor.new_empty, xs, comm.global_shapes(xs))))
     parts = _parts(comm, fulls)
     own = parts.pop(mesh.rank)
 
@@ -82,7 +83,7 @@ def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Wo
         if comm.mean and max(comm.divisors) > 1:
             torch_compat.foreach_div_(copies, comm.divisors)
         return Work.ready(copies)
-    results = [x.new_empty(x.shape) for x in own]
+    results = [with_huge_pages(x.new_empty(x.shape)) for x in own]
 
     def total(arrivals: ByPeer) -> list[Tensor]:
         first, *others = arrivals.values()
