@@ -19,9 +19,9 @@ class TensorMeta(NamedTuple):
 
 class Recorder(Protocol):
     adjoints: list[str]
-    """The plain collectives that backward has undone, by their counts."""
+    """The plain collectives whose operands autograd tracks, and those that backward has undone."""
     forced_adjoints: frozenset[str]
-    """Those that it must undo, since another rank's does."""
+    """Those that it must track or undo, since another rank does."""
 
     def count_collective(self) -> int:
         """A number for a plain collective that has just been recorded."""
@@ -34,6 +34,9 @@ class Recorder(Protocol):
         writes: Sequence[int] = (),
     ) -> list[Tensor]:
         """Records `target(*tensors)` as one step, without looking inside."""
+
+    def estimate(self, size: Any, like: Any) -> None:
+        """Has a `size` that depends on data count as `like` in the plan's figures."""
 
     def wrote(self, x: Tensor) -> bool:
         """Whether an operator has changed `x` in place, even without declaring it."""

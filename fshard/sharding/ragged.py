@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import CommOp, Layout, Mesh, TensorMeta, effect
+from fshard.core import CommOp, Layout, Mesh, TensorMeta, effect, recorder
 from fshard.distributed.eager import run_or_trace_one
 from fshard.distributed.failure import spreading
 from fshard.sharding.autograd import LinearOp, apply_plain, is_inexact
@@ -51,6 +51,8 @@ def ragged_all_to_all(
         effect(_check_sizes, counts, torch.full((), x.shape[0], device="cpu"))
         total = counts[1].sum().item()
         torch_compat.assume(total >= 0)
+    if (active := recorder.get()) is not None:
+        active.estimate(total, x.shape[0])
     op = _Ragged(counts, (x.shape[0], total))
     return apply_plain(op, plain_layout(mesh, -x.ndim), x.to(mesh.device)), received
 

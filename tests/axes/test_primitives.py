@@ -129,6 +129,17 @@ def test_one_plan_serves_any_ragged_sizes(mesh):
     assert len(recordings) == 1
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_plan_counts_ragged_rows_as_balanced():
+    def there_and_back(x, sizes):
+        rows, received = fshard.ragged_all_to_all(x, sizes, mesh)
+        return fshard.ragged_all_to_all(rows.repeat(1, 2), received, mesh)
+
+    mesh = fshard.abstract_mesh({"ep": 4})
+    plan = fshard.jit(there_and_back).plan(torch.ones(8, 3), torch.zeros(4, dtype=torch.int64))
+    assert [c.sent_bytes for c in plan.collectives if c.kind == "ragged_all_to_all"] == [72, 144]
+
+
 @on_both(2)
 def test_bad_ragged_sizes_on_one_rank_are_an_error_on_all(mesh):
     x = torch.ones(3, 2, device=mesh.device)

@@ -1,6 +1,7 @@
 """Sizes that a recording does not fix: those marked `dynamic`, and those that depend on data."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from fshard.utils import USE_LAZY, FshardError, torch_compat
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_estimates: "weakref.WeakKeyDictionary[Any, dict[Any, int]]" = weakref.WeakKeyDictionary()
 
 
 def new_size(env: Any, value: int, name: str) -> Any:
@@ -19,13 +22,20 @@ def new_size(env: Any, value: int, name: str) -> Any:
 
 
 def hint(size: Any) -> int:
-    """A size as recorded. One that depends on data counts as its upper bound, if it has one."""
+    """A size as recorded. One that depends on data counts as its estimate or bound, if any."""
     if not isinstance(size, torch.SymInt):
         return int(size)
     if size.node.hint is not None:
         return int(size.node.hint)
-    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
+    env = size.node.shape_env
+    upper = env.bound_sympy(size.node.expr.subs(_estimates.get(env, {}))).upper
     return int(upper) if upper < 2**62 else 0
+
+
+def estimate(size: Any, like: Any) -> None:
+    """Has a size that depends on data count as `like` in a plan's figures."""
+    if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+        _estimates.setdefault(size.node.shape_env, {})[size.node.expr] = hint(like)
 
 
 def formula(expression: Any) -> tuple[Callable[..., Any], list[Any]]:

@@ -12,7 +12,7 @@ from fshard.core import CommOp, TensorMeta, World
 from fshard.distributed.host_memory import Duplicate
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Ref, Value
-from fshard.plan.trace import subgraphs
+from fshard.plan.trace import subgraphs, symbolic_shapes
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
 from fshard.utils import dispatch, torch_compat, user_frame
@@ -124,6 +124,11 @@ class Tracer:
 
     def count_collective(self) -> int:
         return next(self._collectives)
+
+    def estimate(self, size: Any, like: Any) -> None:
+        symbolic_shapes.estimate(size, like)
+        if isinstance(size, SYMBOLIC):  # A dead read, so that it is not warned of as unused.
+            self.graph.emit(int, [self.graph.value(size)], [], None)
 
     def before_each_call(self, check: Callable[[], None]) -> None:
         self.graph.checks[check] = None
