@@ -83,10 +83,12 @@ def _take_independent(ops: list[Op], start: Op) -> list[Op]:
     needed, free, products, count = set(start.reads), list[int](), 0, 0
     for i in reversed(range(len(ops))):
         op = ops[i]
-        if not _is_pure(op) or op.phase != start.phase or products == _MOST_PRODUCTS:
+        moves_weights = op.kind is not None and not op.comm.is_plain
+        in_reach = op.phase == start.phase and products < _MOST_PRODUCTS
+        if not in_reach or not (moves_weights or _is_pure(op)):
             break
         products += (is_product := flops(op) > 0)
-        if needed.isdisjoint(op.outs):
+        if not moves_weights and needed.isdisjoint(op.outs):
             free.append(i)
             count = len(free) if is_product else count
         else:
