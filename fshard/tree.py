@@ -114,6 +114,7 @@ def vdot(a: Tree, b: Tree) -> Tensor:
     rights = pytree.flatten_like(b, structure, "The second tree", "the first")
     paths = pytree.paths(structure)
     check_not_mixed(list(zip(paths, lefts, strict=True)), "A reduction")
+    _warn_of_submeshes(paths, lefts)
     xs = local_shards(lefts)
     ys = xs if a is b else local_shards(rights)
     terms: dict[tuple[Mesh | None, torch.device], Tensor] = {}
@@ -133,6 +134,18 @@ def vdot(a: Tree, b: Tree) -> Tensor:
         totals[group] = totals[group] + term if group in totals else term
     sums = [psum(x, group) if group and group.size > 1 else x for group, x in totals.items()]
     return sum(sums[1:], sums[0]) if sums else torch.zeros(())
+
+
+def _warn_of_submeshes(paths: Sequence[str], leaves: Sequence[Any]) -> None:
+    named = {x.layout.mesh: path for path, x in zip(paths, leaves, strict=True) if is_sharded(x)}
+    if len({mesh.members for mesh in named}) > 1:
+        small, *_, large = sorted(named, key=lambda mesh: mesh.size)
+        warn(
+            f"A reduction got {leaf(named[small])} on {small} and {leaf(named[large])} on {large}. "
+            "Each line of a submesh holds values of its own, so the result can differ by rank, and "
+            "clipping by it would drive replicas apart. Shard every leaf over the whole mesh, and "
+            "use fsdp(f, local=...)."
+        )
 
 
 def _dot(x: Tensor, y: Tensor) -> Tensor:

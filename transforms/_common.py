@@ -105,7 +105,8 @@ def pull_back(
         # What backward runs again, such as `remat`, must see our context variables.
         one_thread = torch.autograd.set_multithreading_enabled(False)
         guarded = _refusing_backward_through([x for x in inputs if not x.is_leaf])
-        with one_thread, set_context_var(_nested, nested), differentiating(), guarded:
+        anchored = set_context_var(adjoints.differentiated, inputs[0] if inputs else None)
+        with one_thread, set_context_var(_nested, nested), differentiating(), guarded, anchored:
             with adjoints.watching() as collectives:
                 loss, aux = fn(*inputs)
             in_forward = list(map(_take_grad, inputs))

@@ -110,15 +110,18 @@ def all_gather_json(mesh: Mesh, value: Any) -> list[Any]:
     return [values[claims[0][1]] for claims in reports]
 
 
-def on_any_rank(mesh: Mesh, what: str, flag: bool) -> bool:
-    """Whether `flag` is set on some rank. While all hold the same, this costs one agreement."""
-    reports = compare(mesh, [(what, str(flag))], None)
+def on_any_rank(
+    mesh: Mesh, what: str, flag: bool, claims: Iterable[Fingerprint] = (), remedy: str = SAME_CALLS
+) -> bool:
+    """Whether `flag` is set on some rank. While all hold the same, this costs one agreement.
+
+    That agreement covers `claims` too.
+    """
+    reports = compare(mesh, [*claims, (what, str(flag))], None)
     if reports is None:
         return flag
-    check_reports(
-        [[(what, "asked") if f[0] == what else f for f in fingerprints] for fingerprints in reports]
-    )
-    return [[what, "True"]] in reports
+    check_reports([[(what, "asked") if f[0] == what else f for f in x] for x in reports], remedy)
+    return any([what, "True"] in fingerprints for fingerprints in reports)
 
 
 def compare(mesh: Mesh, claims: Iterable[Fingerprint], known: bytes | None) -> Reports:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fshard.core import Fingerprint, TensorMeta, recorder
 from fshard.core.comm_op import CommOp, buckets, default_bucket_bytes, merged
 from fshard.distributed import transport
-from fshard.distributed.consistency import agree, progress, tick
+from fshard.distributed.consistency import agree, on_any_rank, progress, tick
 from fshard.distributed.failure import job_wide
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
@@ -20,6 +20,8 @@ REMEDY = "Every rank must run the same collectives, on the same leaves, in the s
 
 adjoint_of: ContextVar[tuple[Fingerprint, ...]] = ContextVar("fshard.adjoint_of", default=())
 """In backward, which collective of forward is being undone. Two may look alike."""
+operand_tracked: ContextVar[list[bool] | None] = ContextVar("fshard.tracked", default=None)
+"""Whether this rank differentiates a plain operand. Agreement appends whether any rank does."""
 
 Call = tuple[CommOp, Sequence[Tensor]]
 
@@ -72,7 +74,11 @@ def _agree_and_run(calls: Mapping[int, Call]) -> dict[int, list[Tensor]]:
         for mesh in meshes:
             ours = [(comm, xs) for comm, xs in collectives if comm.mesh.world is mesh.world]
             claims = [claim for comm, xs in ours for claim in comm.fingerprints(xs)]
-            agree(mesh, [progress(mesh), *claims, *adjoint_of.get()], REMEDY)
+            claims = [progress(mesh), *claims, *adjoint_of.get()]
+            if (flags := operand_tracked.get()) is None:
+                agree(mesh, claims, REMEDY)
+            else:
+                flags.append(on_any_rank(mesh, "an operand's gradient", flags[0], claims, REMEDY))
             if any(not comm.is_plain and comm.kind != "all_gather" for comm, _ in ours):
                 tick(mesh)
                 stepped.append(mesh)

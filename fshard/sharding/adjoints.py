@@ -2,24 +2,31 @@
 
 The adjoint of a plain collective is a collective too, so if one rank's backward reaches it, every
 rank's must. To run all of them would send zeros back through metrics, and zero times inf is NaN.
+
+Operands differ too. If one rank's needs a gradient, every rank's result must, even that of a
+pipeline stage which passed a constant.
 """
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from fshard.core import Mesh, recorder
 from fshard.distributed import all_gather_json
 from fshard.distributed.connections import connections
-from fshard.distributed.eager import adjoint_of
+from fshard.distributed.eager import adjoint_of, operand_tracked
+
+T = TypeVar("T")
 
 Noted = list[tuple[Mesh, str, Tensor | None]]
 """Plain collectives, each with its name and, if backward can reach it, its token."""
 
 _watchers: ContextVar[tuple[Noted, ...]] = ContextVar("fshard.collectives", default=())
+differentiated: ContextVar[Tensor | None] = ContextVar("fshard.differentiated", default=None)
+"""An input of the gradient being taken. Backward runs every node that leads to it."""
 
 
 @contextlib.contextmanager
@@ -37,15 +44,28 @@ def is_watching() -> bool:
     return bool(_watchers.get())
 
 
-def note(mesh: Mesh, token: Tensor | None) -> str:
-    """A name for the collective that has just run, which is the same on every rank."""
+def run_named(mesh: Mesh, run: Callable[[], T], *, tracked: bool) -> tuple[T, str, bool]:
+    """Runs a collective, whose operand on this rank is `tracked` by autograd or not.
+
+    Gives its result, a name that is the same on every rank, and whether any operand is tracked.
+    """
     if mesh.world.size == 1:
-        return ""
-    active = recorder.get()
-    name = str(connections(mesh).votes if active is None else active.count_collective())
-    for noted in _watchers.get():
+        return run(), "", tracked
+    if (active := recorder.get()) is not None:
+        result, name = run(), str(active.count_collective())
+        if anywhere := tracked or f"{name} tracked" in active.forced_adjoints:
+            active.adjoints.append(f"{name} tracked")
+        return result, name, anywhere
+    token = operand_tracked.set(flags := [tracked])
+    try:
+        return run(), str(connections(mesh).votes), any(flags)
+    finally:
+        operand_tracked.reset(token)
+
+
+def note(mesh: Mesh, name: str, token: Tensor | None) -> None:
+    for noted in _watchers.get() if name else ():
         noted.append((mesh, name, token))
-    return name
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fshard.core import Layout, recorder
 from fshard.sharding import adjoints
-from fshard.utils import torch_compat
+from fshard.utils import torch_compat, warn
 
 cotangent_filter: ContextVar[Callable[[Tensor], Tensor] | None]
 cotangent_filter = ContextVar("fshard.cotangent_filter", default=None)
@@ -36,13 +36,32 @@ def apply(op: LinearOp, layouts: Sequence[Any], xs: Sequence[Tensor]) -> list[Te
 
 def apply_plain(op: LinearOp, layout: Layout, x: Tensor) -> Tensor:
     """`apply` for a collective on a plain tensor, whose result only some ranks may use."""
-    if not is_traced([x]):
-        (y,) = op.run([layout], [x])
-        adjoints.note(layout.mesh, None)
-        return y
-    token, y = _Linear.apply(call := _Call(op, [layout]), None, x)
-    call.name = adjoints.note(layout.mesh, token if is_tracked(token) else None)
+    call, tracked = _Call(op, [layout]), torch.is_grad_enabled() and is_tracked(x)
+
+    def run() -> Sequence[Any]:
+        return _Linear.apply(call, None, x) if is_traced([x]) else (None, *op.run([layout], [x]))
+
+    (token, y), call.name, anywhere = adjoints.run_named(layout.mesh, run, tracked=tracked)
+    if anywhere and not tracked and torch.is_grad_enabled() and is_inexact(x):
+        token, y = _tracked_result(call, x, y)
+    adjoints.note(
+        layout.mesh, call.name, token if token is not None and is_tracked(token) else None
+    )
     return _filtered(y)
+
+
+def _tracked_result(call: "_Call", x: Tensor, y: Tensor) -> Sequence[Any]:
+    """A token and `y`, the result of `call` on a constant, joined to the graph like its peers'."""
+    anchor = adjoints.differentiated.get()
+    if anchor is None or is_transformed():
+        warn(
+            "A collective's operand needs a gradient on another rank, but is a constant on this "
+            "one, so no gradient flows back through this rank's result. Use fshard.grad, or "
+            "select the constant with torch.where."
+        )
+        return None, y
+    call.done = [y]
+    return _Linear.apply(call, anchor, x)  # type: ignore[no-any-return]
 
 
 def apply_plain_each(op: LinearOp, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:
@@ -128,6 +147,8 @@ class _Call:
 
     def __init__(self, op: LinearOp, layouts: Sequence[Layout], name: str = "") -> None:
         self.op, self.layouts, self.name = op, layouts, name
+        self.done: list[Tensor] = []
+        """Its results, if it has run already and only lacks its node."""
 
 
 class _Linear(torch.autograd.Function):
@@ -136,7 +157,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, anchor: Tensor | None, *xs: Tensor) -> tuple[Tensor, ...]:
-        ys = call.op.run(call.layouts, xs)
+        ys, call.done = call.done or call.op.run(call.layouts, xs), []
         fresh = (y.detach() if y is x else y for x, y in zip(xs, ys, strict=True))
         return torch.empty(0, dtype=torch.float32, device=xs[0].device), *fresh
 
@@ -147,12 +168,15 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        anchored = torch.is_grad_enabled() and recorder.get() is None
+        name = ctx.call.name  # Only a plain collective has one.
+        anchored = torch.is_grad_enabled() and (name or recorder.get() is None)
         anchor = ctx.saved_tensors[0] if anchored else None
-        name = ctx.call.name
         adjoint = _Call(ctx.call.op.adjoint(), ctx.call.layouts, name and f"{name}'")
         with adjoints.undoing(name):
-            return None, None, *_Linear.apply(adjoint, anchor, *map(dense, cotangents))[1:]
+            token, *grads = _Linear.apply(adjoint, anchor, *map(dense, cotangents))
+        if anchored and name and is_tracked(token):
+            adjoints.note(adjoint.layouts[0].mesh, adjoint.name, token)
+        return None, None, *grads
 
     @staticmethod
     def jvp(ctx: Any, _: None, anchor: Tensor | None, *tangents: Tensor) -> Any:

@@ -39,7 +39,7 @@ class Recording:
     """Whether a result needs a gradient, through a tensor that the function closes over."""
     checks: tuple[Callable[[], None], ...]
     adjoints: tuple[str, ...]
-    """The plain collectives that backward undoes, in its order."""
+    """The plain collectives that autograd tracks, and those that backward undoes, in order."""
 
 
 def record(
