@@ -5,6 +5,7 @@ import torch
 
 import fshard
 
+from support import pool
 from support.oracle import MODES, autograd, close, dot, paths, randn, refused
 from support.pool import on, on_both
 
@@ -155,3 +156,46 @@ def test_a_bad_axis_is_refused_on_every_rank(mesh):
     with refused("Rank 0 has"):
         fshard.gather(params, local=TP if mesh.rank else ())
     close(params, weights())
+
+
+def adamw_steps(step, params, x):
+    adamw = fshard.optim.adamw(0.1)
+
+    def train(params, moments, x):
+        grads, _ = fshard.optim.clip_by_global_norm(step(params, x), 0.1)
+        return adamw.step(params, grads, moments)
+
+    state, train = (params, adamw.init(params)), fshard.jit(train, donate=(0, 1))
+    for _ in range(2):
+        state = train(*state, x)
+    return dict(zip(("params", "moments"), state, strict=True))
+
+
+def train_and_save(mesh, folder):
+    whole, f, x, _ = problem(mesh)
+    params = sharded(whole, mesh)
+    fshard.save(folder, adamw_steps(fshard.grad(fshard.fsdp(f, local=TP)), params, x))
+
+
+def load_and_save(mesh, source, target):
+    params = sharded(weights(), mesh) if TP in mesh.names else fshard.shard(weights(), mesh)
+    state = fshard.load(source, {"params": params, "moments": fshard.optim.adamw().init(params)})
+    fshard.save(target, state)
+    return fshard.gather(state)
+
+
+def test_a_checkpoint_of_two_axes_loads_on_plain_ranks_and_back(tmp_path):
+    pool.run("2x2", train_and_save, tmp_path / "2x2")
+    expected, *_, objective = problem(fshard.abstract_mesh({TP: 2, DP: 2}))
+    adamw = torch.optim.AdamW([x.requires_grad_() for x in expected.values()], 0.1)
+    for _ in range(2):
+        adamw.zero_grad()
+        objective(expected).backward()
+        assert torch.nn.utils.clip_grad_norm_(expected.values(), 0.1) > 0.1
+        adamw.step()
+    squares = {name: adamw.state[x]["exp_avg_sq"] for name, x in expected.items()}
+    for ranks in (1, 3, 4):
+        plain = pool.run(ranks, load_and_save, tmp_path / "2x2", tmp_path / str(ranks))
+        back = pool.run("2x2", load_and_save, tmp_path / str(ranks), tmp_path / f"{ranks} back")
+        for state in (*plain, *back):
+            close((state["params"], state["moments"]["exp_avg_sq"]), (expected, squares), 1e-8)

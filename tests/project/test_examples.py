@@ -1,22 +1,9 @@
-import importlib
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch.testing import assert_close
 
+from support.examples import example
 from support.pool import on_both
-
-FOLDER = str(Path(__file__).parents[2] / "examples")
-
-
-def example(name):
-    sys.path.insert(0, FOLDER)
-    try:
-        return importlib.import_module(name)
-    finally:
-        sys.path.remove(FOLDER)
 
 
 @pytest.mark.parametrize("name", ["functional_loop", "lora", "maml"])

@@ -1,0 +1,73 @@
+"""Causal attention over a sequence that is split across ranks.
+
+Keys and values go round the ring "cp". A rank skips each block that lies wholly in its future, and
+only passes it on. Under `jit`, a block travels while it is being attended to, in backward too.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fshard
+from fshard import optim
+
+Tree = Any  # Nested dicts, lists and tuples of sharded tensors.
+AXES = {"shard": 2, "cp": 2}
+WIDTH = 6
+
+
+def ring_attention(q: Tensor, k: Tensor, v: Tensor, cp: fshard.Mesh) -> Tensor:
+    ring = [(rank, (rank + 1) % cp.size) for rank in range(cp.size)]
+    future = torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool, device=q.device).triu(1)
+    block, outputs, log_sums = torch.stack([k, v]), [], []
+    for hops in range(cp.size):
+        if hops:
+            block = fshard.ppermute(block, cp, ring)
+        if hops <= cp.rank:  # Otherwise the block came from a later rank.
+            k, v = block
+            scores = q @ k.mT / q.shape[-1] ** 0.5
+            scores = scores if hops else scores.masked_fill(future, -torch.inf)
+            outputs.append(scores.softmax(-1) @ v)
+            log_sums.append(scores.logsumexp(-1, keepdim=True))
+    return (torch.stack(log_sums).softmax(0) * torch.stack(outputs)).sum(0)
+
+
+@fshard.fsdp
+def loss(w: dict[str, Tensor], x: Tensor, mesh: fshard.Mesh) -> Tensor:
+    q, k, v = (x @ w["qkv"]).chunk(3, -1)
+    return F.mse_loss(ring_attention(q, k, v, mesh["cp"]) @ w["out"], x)
+
+
+def problem() -> tuple[dict[str, Tensor], Tensor]:
+    torch.manual_seed(0)
+    weights = {"qkv": 0.3 * torch.randn(WIDTH, 3 * WIDTH), "out": 0.3 * torch.randn(WIDTH, WIDTH)}
+    return weights, torch.randn(2, 12, WIDTH)
+
+
+def own_batch(x: Tensor, mesh: fshard.Mesh) -> Tensor:
+    """Some of the sequences, and one stretch of each."""
+    sequences = x.chunk(mesh["shard"].size)[mesh["shard"].rank]
+    return sequences.chunk(mesh["cp"].size, 1)[mesh["cp"].rank].to(mesh.device)
+
+
+def main(mesh: fshard.Mesh) -> list[float]:
+    weights, data = problem()
+    params, adamw = fshard.shard(weights, mesh), optim.adamw(0.03)
+
+    @fshard.jit
+    def step(params: Tree, moments: Tree, batch: Tensor) -> tuple[Tree, Tree, Tensor]:
+        value, grads = fshard.value_and_grad(loss)(params, batch, mesh)
+        return *adamw.step(params, grads, moments), value
+
+    moments, losses = adamw.init(params), []
+    for _ in range(30):
+        params, moments, value = step(params, moments, own_batch(data, mesh))
+        losses.append(value.item())
+    return losses
+
+
+if __name__ == "__main__":
+    losses, *_ = fshard.launch(main, axes=AXES)
+    print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
