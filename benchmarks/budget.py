@@ -116,7 +116,8 @@ def eight_billion() -> None:
             found = json.loads(subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout)
             print(
                 f"8B on 8 H100s, {flag}: {found['peak_bytes'] / 2**30:.1f} GiB, an estimated "
-                f"{found['estimate']['seconds']:.3f} s a step, in {time.perf_counter() - start:.0f} s"
+                f"{found['estimate']['seconds']:.3f} s a step, "
+                f"found in {time.perf_counter() - start:.0f} s"
             )
 
 

@@ -20,24 +20,13 @@ from fshard.plan.trace.capture import record
 from fshard.plan.trace.inputs import Arguments
 
 from support import allocator
+from support.budgets import BUCKET, chosen, least, within
 from support.oracle import autograd, batches, close, counted, mlp, mlp_loss, over, planned, refused
 from support.pool import on, on_both
 
-BUCKET = 2**14
 
-
-def within(f, memory, **options):
-    return fshard.jit(f, schedule=fshard.Schedule(memory=memory, bucket_bytes=BUCKET), **options)
-
-
-def chosen(step, *args):
-    return json.loads(step.plan(*args).to_json())["budget"]
-
-
-def least(f, *args, **options):
-    with refused("least that fits", "activations|arguments") as error:
-        within(f, 0, **options).plan(*args)
-    return int(re.search(r"fits is memory=(\d+)", str(error.value))[1])
+def anywhere(mesh, number):
+    return fshard.pmax(number, mesh).item()
 
 
 def budgets(f, *args, count):
@@ -94,7 +83,7 @@ def check_budgets(mesh, build, count):
     expected, after = fshard.gather(gradient(params, x)), torch.rand(1, device=mesh.device)
     choices = []
     for budget in budgets(gradient, params, x, count=count):
-        budget = int(fshard.all_gather(budget, mesh).max())
+        budget = anywhere(mesh, budget)
         step = within(gradient, budget)
         choices.append(chosen(step, params, x))
         step(params, x)
@@ -127,10 +116,6 @@ def wide_mlp(mesh, rows):
 
 
 GRADIENT = fshard.value_and_grad(fshard.fsdp(mlp_loss))
-
-
-def anywhere(mesh, number):
-    return int(fshard.all_gather(number, mesh).max())
 
 
 @on_both(2)

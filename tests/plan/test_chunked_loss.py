@@ -46,7 +46,7 @@ def tied(p, x):
 
 
 def capped(p, x):
-    logits = (hidden(p, x) @ p["head"].T.contiguous() + p["bias"]) * 0.7
+    logits = (hidden(p, x) @ p["head"].T.contiguous() + p["bias"][None]) * 0.7
     return entropy((3 * torch.tanh(logits / 3))[:, 2:], x[:, :-2])
 
 

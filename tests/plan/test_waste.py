@@ -141,6 +141,20 @@ def test_trimmed_programs_give_the_same(mesh):
 
 
 @on(1)
+def test_rows_are_not_added_to_a_tensor_that_is_still_needed(mesh):
+    def f(table, x):
+        total, rows = table.sin(), table[x]
+        copy = total * 1
+        sparse = torch.ops.aten.embedding_dense_backward(rows, x, 7, -1, False)
+        return (total + sparse) * copy, (table * 1 + sparse).cos()
+
+    args = randn(7, 6, seed=0), torch.tensor([1, 1, 4])
+    expected = f(*args)
+    close(fshard.jit(f)(*args), expected)
+    close(args[0], randn(7, 6, seed=0))
+
+
+@on(1)
 def test_a_copy_stays_where_it_could_be_told_from_its_source(mesh):
     def f(x):
         y, z = x.sin(), x * 1

@@ -94,7 +94,8 @@ def _is_contained(op: Op, wide: dict[Value, Rows], flow: Flow) -> bool:
     """Whether `op` has no effect, except perhaps on all rows of the logits."""
     written = {wide.get(x) for v in op.written for x in (v, flow.root(v))}
     whole = len(written) < 2 and all(rows and rows.stage is Stage.LOGITS for rows in written)
-    return op.aten is not None and not op.impure and whole
+    too_late = written and any(rows.stage is Stage.LOG_PROBS for rows in wide.values())
+    return op.aten is not None and not op.impure and whole and not too_late
 
 
 _STEPS = {
@@ -154,8 +155,8 @@ def _elementwise(op: Op, wide: dict[Value, Rows]) -> Rows | None:
     if not op.aten or not (op.target in _COPIES or torch.Tag.pointwise in op.aten.tags):
         return None
     first, *others = (wide[v] for v in op.reads if v in wide)
-    shapes = {(v.shape, v.device) for v in (*op.reads, *op.outs) if len(v.shape) > 1}
-    foreign = any(len(v.shape) > 1 and v not in wide for v in op.reads)
+    shapes = {(v.shape, v.device) for v in (*op.reads, *op.outs) if v in wide or v in op.outs}
+    foreign = any(v.symbolic or v.shape[:-1] not in ((), (1,)) for v in op.reads if v not in wide)
     if len(shapes) > 1 or foreign or any(rows.stage is not Stage.LOGITS for rows in others):
         return None
     linear = op.target in _COPIES or op.aten.__name__.partition(".")[0] in _LINEAR

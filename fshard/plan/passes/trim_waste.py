@@ -3,7 +3,7 @@
 Each rule takes an operation, and gives what stands in its place or `None`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -40,14 +40,23 @@ class _Context:
         return source.meta == out.meta and private and not changes
 
 
+_Rule = Callable[[Op, _Context], list[Op] | None]
+
+
 def trim_waste(program: Program) -> Program:
+    # The last writes in place, so it must see which values the others have made share memory.
+    for rules in ((_filled, _by_one, _plus_zeros, _halves), (_tied_embedding,)):
+        program = _applied(rules, program)
+    return eliminate_dead_code(program)
+
+
+def _applied(rules: Sequence[_Rule], program: Program) -> Program:
     context, gated, ops = _Context(program), branches.cases(program.ops), list[Op]()
     for context.at, op in enumerate(program.ops):
         # What stood in for an operation of a branch might not be skipped with it.
         plain = op.aten and len(op.outs) == 1 and op.outs[0] not in gated
-        trimmed = (rule(op, context) for rule in _RULES if plain)
-        ops += next(filter(None, trimmed), [op])
-    return eliminate_dead_code(program.running(ops))
+        ops += next(filter(None, (rule(op, context) for rule in rules if plain)), [op])
+    return program.running(ops)
 
 
 def _filled(op: Op, _: _Context) -> list[Op] | None:
@@ -135,12 +144,3 @@ def _add_rows(table: torch.Tensor, rows: torch.Tensor, indices: torch.Tensor, pa
         table.index_add_(0, indices, rows)
     else:
         table.index_put_((indices,), rows, accumulate=True)
-
-
-_RULES: tuple[Callable[[Op, _Context], list[Op] | None], ...] = (
-    _filled,
-    _by_one,
-    _plus_zeros,
-    _halves,
-    _tied_embedding,
-)

@@ -6,7 +6,7 @@ product, and what cannot move up moves down to the next. They keep their order a
 
 from fshard.plan.analysis.cost_model import flops
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.graph import RETURN, Op, Program, Value
+from fshard.plan.ir.graph import Op, Program, Value
 
 
 class _Group:
@@ -32,7 +32,7 @@ def widen_regions(program: Program, compiled: bool) -> Program:
     flow, ops = Flow(program), list[Op]()
     up, run, down = (_Group(flow) for _ in range(3))
     for op in program.ops:
-        fixed = op.target is RETURN or bool(op.bodies) or flops(op) > 0
+        fixed = (op.impure and not op.is_random) or bool(op.bodies) or flops(op) > 0
         fusible = op.call is not None and not op.impure
         if fixed or (fusible and down.precedes(op)):
             ops += up.ops + run.ops + down.ops

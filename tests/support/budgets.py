@@ -1,0 +1,25 @@
+"""Steps under a memory budget."""
+
+import json
+import re
+
+import fshard
+
+from support.oracle import refused
+
+BUCKET = 2**14
+
+
+def within(f, memory, **options):
+    return fshard.jit(f, schedule=fshard.Schedule(memory=memory, bucket_bytes=BUCKET), **options)
+
+
+def chosen(step, *args):
+    return json.loads(step.plan(*args).to_json())["budget"]
+
+
+def least(f, *args, **options):
+    """The least budget that fits, as the error for none at all names it."""
+    with refused("least that fits", "activations|arguments") as error:
+        within(f, 0, **options).plan(*args)
+    return int(re.search(r"fits is memory=(\d+)", str(error.value))[1])
