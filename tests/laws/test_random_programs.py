@@ -1,5 +1,6 @@
 """The Transparency law on random functions, trees, transform stacks and schedules."""
 
+import dataclasses
 import math
 import random
 from unittest import mock
@@ -12,6 +13,7 @@ import fshard
 from fshard import optim
 from fshard.distributed.transport import shared_memory
 
+from support.budgets import least
 from support.oracle import autograd, close, randn
 from support.pool import WORLDS, on
 from support.samples import random_rule
@@ -142,11 +144,14 @@ def check(mesh, seed, folder):
         bucket_bytes=pick.choice([0, 100, 250, 500, math.inf]),
         keep_bytes=pick.choice([0, 0, 250, math.inf]),
     )
-    jitted = fshard.jit(step, schedule=schedule, donate=pick.choice([(), (0, 1)]), dynamic=dynamic)
+    options = {"donate": pick.choice([(), (0, 1)]), "dynamic": dynamic}
     p = fshard.shard(params, mesh, rule=random_rule(seed, mesh) if pick.random() < 0.5 else None)
     rests = [lambda t: t, lambda t: t, fshard.to_host, lambda t: fshard.to_disk(t, folder)]
     p["layers"] = [pick.choice(rests)(layer) for layer in p["layers"]]
-    draws = []
+    if seed % 3 == 0:
+        memory = least(step, p, sgd.init(p), xs[mesh.rank], schedule=schedule, **options)
+        schedule = dataclasses.replace(schedule, memory=fshard.pmax(memory, mesh).item())
+    jitted, draws = fshard.jit(step, schedule=schedule, **options), []
     for run in (step, jitted):
         torch.manual_seed(mesh.rank)
         # Some steps work in float32, where another order of summation shows.

@@ -1,5 +1,6 @@
 """Steps under a memory budget."""
 
+import dataclasses
 import json
 import re
 
@@ -8,10 +9,11 @@ import fshard
 from support.oracle import refused
 
 BUCKET = 2**14
+SCHEDULE = fshard.Schedule(bucket_bytes=BUCKET)
 
 
-def within(f, memory, **options):
-    return fshard.jit(f, schedule=fshard.Schedule(memory=memory, bucket_bytes=BUCKET), **options)
+def within(f, memory, schedule=SCHEDULE, **options):
+    return fshard.jit(f, schedule=dataclasses.replace(schedule, memory=memory), **options)
 
 
 def chosen(step, *args):
