@@ -186,6 +186,8 @@ def test_no_flag_overwrites_the_input(tmp_path):
     (tmp_path / "a.txt").write_text("text")
     with pytest.raises(FshardError, match="would overwrite --data"):
         parse("--data", tmp_path / "a.txt", "--metrics", tmp_path / "." / "a.txt")
+    with pytest.raises(FshardError, match="would mix its files"):
+        parse("--data", tmp_path, "--out", tmp_path)
     with pytest.raises(FshardError, match="would overwrite --model"):
         parse("--model", tmp_path, "--out", tmp_path)
 

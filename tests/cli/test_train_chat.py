@@ -197,7 +197,7 @@ def test_a_mixture_of_experts_has_the_loss_that_transformers_gives_it(flags, tmp
     (experts(tmp_path) / "a.txt").write_text(text)
     words = ["--data", tmp_path / "a.txt", "--batch", 4, *flags.split()]
     result = tune(tmp_path, tmp_path / "metrics", *words)
-    assert result.status == 0 and "router loss x 0.5" in result.output
+    assert result.status == 0 and "no plan" not in result.output
 
     def own(rows):
         inputs, targets = rows[:, :-1], rows[:, 1:].contiguous()
@@ -207,6 +207,14 @@ def test_a_mixture_of_experts_has_the_loss_that_transformers_gives_it(flags, tmp
     batches = in_order(windows([*TOKENIZER.encode(text), 1], LENGTH)[0], 4, STEPS)
     steps = [lambda x=x: sum(map(own, x.chunk(2))) / 2 for x in batches]
     assert result.losses == pytest.approx(plain_steps(model, steps, RATES), rel=1e-5)
+
+
+@pytest.mark.long
+def test_a_dense_model_of_a_family_of_mixtures_has_no_router_loss(tmp_path):
+    config = transformers.Qwen3MoeConfig(mlp_only_layers=[0, 1], router_aux_loss_coef=0.5, **SIZES)
+    result = tune(save(tmp_path, config), tmp_path / "metrics")
+    expected = follow(load(tmp_path), packed_batches(CHATS[:-2], LENGTH, BATCH, STEPS))
+    assert result.losses == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.long

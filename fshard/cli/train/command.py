@@ -160,6 +160,9 @@ def _check_conflicts(s: Settings) -> None:
         "--metrics would overwrite --eval-data. Name another file.": any(
             same(path, s.metrics) for path in s.eval_data or ()
         ),
+        "--out would mix its files with those of --data. Name another folder.": any(
+            same(path, s.out) for path in s.data or ()
+        ),
         "--out would overwrite --model. Name another folder.": same(s.model, s.out),
     }
     for message, conflict in conflicts.items():

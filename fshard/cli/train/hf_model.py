@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,11 +66,11 @@ def pretrained(base: Base, settings: Settings, mesh: Mesh) -> tuple[LanguageMode
         tree = params if settings.lora else params | frozen | buffers
         fshard.export_pretrained(folder, tree, like=name, **shared)
 
-    router = _router_weight(config) if settings.version > 1 else 0.0
+    router = _router_weight(config, params | frozen) if settings.version > 1 else 0.0
     adapters = f" with adapters of rank {settings.lora}" if settings.lora else ""
     forward = compat.library("transformers").MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].forward
     model = LanguageModel(
-        title=name + adapters + (f", router loss x {router:g}" if router else ""),
+        title=name + adapters,
         vocabulary=config.get_text_config().vocab_size,
         training=_forward(apply, buffers, router),
         evaluating=_forward(without_dropout or apply, buffers, 0.0),
@@ -101,8 +102,11 @@ def _forward(apply: Any, buffers: Tree, router: float) -> Forward:
     return forward
 
 
-def _router_weight(config: Any) -> float:
+def _router_weight(config: Any, paths: Iterable[str]) -> float:
     """What a mixture of experts multiplies its load-balancing loss by, under any of its names."""
+    # A dense model of such a family has the setting too, and fails if it is asked for that loss.
+    if not any(re.search(r"\.(router|gate)\.", path) for path in paths):
+        return 0.0
     text = config.get_text_config()
     owners = text, getattr(text, "ffn_config", None)
     names = "router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"

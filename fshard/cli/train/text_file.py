@@ -31,7 +31,7 @@ class TextFile:
                 size = self.path.stat().st_size
                 while line := text.readline(limit):
                     if "\0" in line:
-                        raise self._unknown_format()
+                        raise self._unknown_format(number)
                     if at_start:  # Files that were joined with `cat` have a mark on each.
                         line = line.lstrip("\ufeff") if number == 1 else line.removeprefix("\ufeff")
                     self.done = raw.tell() / size
@@ -39,8 +39,8 @@ class TextFile:
                     at_start = line.endswith("\n")
                     number += at_start
         except UnicodeDecodeError as error:
-            if error.encoding == "utf-8" and b"\0" in error.object:
-                raise self._unknown_format() from error
+            if error.encoding == "utf-8" and (nul := error.object.find(b"\0")) >= 0:
+                raise self._unknown_format(number + error.object[:nul].count(b"\n")) from error
             number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
             raise FshardError(
                 f"Line {number} of {self.path} is not {(self.encoding or error.encoding).upper()} "
@@ -58,10 +58,10 @@ class TextFile:
             with io.TextIOWrapper(data, encoding) as text:
                 yield raw, text
 
-    def _unknown_format(self) -> FshardError:
+    def _unknown_format(self, line: int) -> FshardError:
         return FshardError(
-            f"{self.path} has NUL bytes, so it is not text, and its format is unknown. Save it as "
-            f"{FORMATS}, plain or gzipped."
+            f"Line {line} of {self.path} has a NUL byte. If the file is text, remove that. "
+            f"Otherwise its format is unknown. Save it as {FORMATS}."
         )
 
 

@@ -66,7 +66,7 @@ def tokenize(source: Source, tokenizer: Tokenizer) -> Generator[float | None, No
                 yield from _fill(entry, source, tokenizer)
                 return _read(entry, tokenizer.dtype, entry, reused)
         root = Path(tempfile.gettempdir())
-        with tempfile.TemporaryDirectory(prefix="fshard-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="fshard-", ignore_cleanup_errors=True) as scratch:
             yield from _write(Path(scratch), source, tokenizer)
             return _read(Path(scratch), tokenizer.dtype, None, False)
     except OSError as error:
