@@ -102,7 +102,7 @@ def plan_of(mesh, *words):
     trainer = Trainer(model, settings, mesh)
     state = trainer.start(params, frozen)
     batch = dataloader.Batch(*(torch.zeros(3, 64, dtype=torch.long) for _ in range(2)))
-    return trainer.gradient.plan(state.params, batch, {}, torch.ones(()), torch.ones(()))
+    return trainer.gradient.plan(state.params, batch, {}, torch.ones(()), torch.ones(()), None)
 
 
 @pool.on(2)
@@ -114,6 +114,39 @@ def test_the_flags_that_leave_losses_alone_do_change_the_plan(mesh, tmp_path):
     narrow = plan_of(mesh, *flags)
     assert {c.dtype for c in narrow.collectives if c.kind == "all_gather"} == {torch.bfloat16}
     assert narrow.transfers and not usual.transfers
+
+
+@pytest.mark.parametrize(
+    ("world", "flags"),
+    [(2, ""), pytest.param("sim 2", "--microbatches 3 --offload host", marks=pytest.mark.long)],
+)
+def test_the_least_memory_that_a_refusal_names_is_enough(world, flags, tmp_path):
+    words = [*BRIEF, *flags.split(), "--memory"]
+    refusal = on_pool(world, tmp_path / "metrics", *words, "1KiB").status
+    least = int(re.match(r"No plan fits in --memory 1024 .* fits is --memory (\d+)", refusal)[1])
+    result = on_pool(world, tmp_path / "metrics", *words, least)
+    assert result.status == 0 and "no plan" not in result.output
+    assert result.losses == pytest.approx(plain()[0], rel=1e-6)
+
+
+@pool.on(2)
+def test_a_memory_budget_counts_the_moments_and_lowers_the_peak(mesh):
+    def plan(*words):
+        settings = parse(*TINY, "--length", 128, *words)
+        model, params, frozen = built_in(settings, mesh)
+        trainer = Trainer(model, settings, mesh)
+        batch = dataloader.Batch(*(torch.zeros(6, 128, dtype=torch.long) for _ in range(2)))
+        trainer._call = mock.Mock(side_effect=StopIteration)
+        with pytest.raises(StopIteration):
+            trainer.step(trainer.start(params, frozen), batch)
+        jitted, *args = trainer._call.call_args.args
+        return jitted.plan(*args), sum(x.local.nbytes for x in pytree.leaves(params))
+
+    usual, shards = plan()
+    tight, _ = plan("--memory", budget := int(0.9 * usual.peak_bytes))
+    assert tight.peak_bytes <= budget
+    before, after = (float(re.search(r"arguments (\S+) KiB", str(x))[1]) for x in (usual, tight))
+    assert after - before == pytest.approx(2 * shards / 1024, abs=0.2)
 
 
 def masks_on_rank(mesh, *words):

@@ -1,14 +1,18 @@
 """`fshard train` on conversations, against plain PyTorch on each conversation alone."""
 
+import json
 import random
 import re
 import shutil
+from unittest import mock
 
 import peft
 import pytest
 import torch
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from fshard.cli.train import fallback
 
 from support.train_data import (
     answer_losses,
@@ -20,7 +24,7 @@ from support.train_data import (
     windows,
     write_records,
 )
-from support.training import TINY, on_pool
+from support.training import TINY, on_pool, on_rank
 
 LENGTH, BATCH, STEPS = 48, 5, 4
 FLAGS = ["--length", LENGTH, "--batch", BATCH, "--steps", STEPS, "--lr", 0.01, "--warmup", 0]
@@ -57,9 +61,9 @@ def base(tmp_path_factory):
     return save(tmp_path_factory.mktemp("base"), transformers.LlamaConfig(**SIZES))
 
 
-def tune(folder, metrics, *words, world=2):
+def tune(folder, metrics, *words, world=2, **options):
     data = ["--model", folder, "--data", folder / "chats.jsonl", "--sample", 0]
-    return on_pool(world, metrics, *data, *FLAGS, *words)
+    return on_pool(world, metrics, *data, *FLAGS, *words, **options)
 
 
 def held_out_loss(result):
@@ -148,6 +152,31 @@ def test_a_tensor_parallel_run_with_dropout_exports_and_resumes_without_the_axis
 )
 def test_axes_that_do_not_fit_are_refused(flags, message, base, tmp_path):
     assert message in tune(base, tmp_path / "metrics", *flags.split()).status
+
+
+def chunked_on_rank(mesh, *words):
+    """As `on_rank`, and the output names each function whose plan has the loss in chunks."""
+
+    def call(self, jitted, *args):
+        if "loss_chunks" in json.loads(jitted.plan(*args).to_json()) and mesh.rank == 0:
+            print(f"chunked {jitted.__name__}")
+        return real(self, jitted, *args)
+
+    real = fallback.Caller.__call__
+    with mock.patch.object(fallback.Caller, "__call__", call):
+        return on_rank(mesh, *words)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flags", ["", "--microbatches 2 --memory 1GB"])
+def test_the_loss_over_a_large_vocabulary_runs_in_chunks(flags, tmp_path):
+    save(tmp_path, transformers.LlamaConfig(**SIZES | {"vocab_size": 8192}))
+    words = ["--length", 256, "--batch", 8, "--steps", 1, *flags.split()]
+    result = tune(tmp_path, tmp_path / "metrics", *words, body=chunked_on_rank)
+    assert "chunked _gradient" in result.output and "chunked _summed_loss" in result.output
+    (chats,) = packed_batches(CHATS[:-2], 256, 8, 1)
+    expected = answer_losses(load(tmp_path), chats).mean().item()
+    assert result.losses == pytest.approx([expected], rel=1e-5)
 
 
 @pytest.mark.long

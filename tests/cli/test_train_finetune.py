@@ -80,6 +80,7 @@ def test_a_model_that_jit_refuses_trains_lazily_and_says_so_once(flags, base, tm
     assert result.status == 0 and " ".join(result.output.split()).count("lazy gathering") == 1
     expected = plain_losses(lambda x: model(x).logits, model.parameters(), ROWS, RATES)
     assert result.losses == pytest.approx(expected, rel=1e-5)
+    assert "Leave out --memory" in tune(folder, tmp_path / "metrics", "--memory", "1GB").status
 
 
 @pytest.mark.long

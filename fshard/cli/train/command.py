@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import fshard
-from fshard.cli.arguments import number
+from fshard.cli.arguments import nbytes, number
 from fshard.cli.train.config import Settings, flag
 from fshard.cli.train.loop import INTERRUPTED, train
 from fshard.cli.train.progress import erase_bar
@@ -81,6 +81,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     seconds = {"type": number(float, 1, below=1e9), "metavar": "SECONDS"}
     add("--timeout", "how long a rank waits for another", default=600, **seconds)
     add("--precision", "of the computation", default="fp32", choices=("fp32", "bf16", "fp16"))
+    add(
+        "--memory",
+        "plan the fastest step within this per rank, say 70GiB",
+        type=nbytes,
+        metavar="SIZE",
+    )
     add("--remat", "recompute each block in backward", action="store_true")
     add("--microbatches", "pieces of each rank's batch", default=1, **count)
     add("--offload", "where shards are offloaded", default="none", choices=("none", "host", "disk"))

@@ -38,6 +38,7 @@ class Settings:
     device: str | None
     timeout: float
     precision: str
+    memory: float | None
     remat: bool
     microbatches: int
     offload: str

@@ -20,6 +20,7 @@ from fshard.cli.train.token_cache import Tokens
 from fshard.cli.train.tokenizer import Tokenizer, bytewise
 from fshard.distributed.consistency import agree, on_any_rank
 from fshard.distributed.failure import all_or_none
+from fshard.plan.report.text import size
 from fshard.sharding import Tree, pytree
 from fshard.utils import FshardError
 
@@ -134,8 +135,9 @@ def _introduce(run: Run, state: State, source: str) -> None:
     details = {
         f"{mesh.size} on {mesh.device.type}": True,
         f"{s.batch} x {s.length} tokens a step": True,
-        **{f"{axis} parallel over {size}": True for axis, size in parallel.axes(s).items()},
+        **{f"{axis} parallel over {n}": True for axis, n in parallel.axes(s).items()},
         s.precision: True,
+        f"within {size(s.memory or 0)}": s.memory is not None,
         "remat": s.remat,
         f"{s.microbatches} microbatches": s.microbatches > 1,
         f"offload to {s.offload}": s.offload != "none",

@@ -15,11 +15,10 @@ from fshard.cli.llama import cross_entropy
 from fshard.cli.train import packing, parallel
 from fshard.cli.train.config import Settings
 from fshard.cli.train.dataloader import IGNORED, Batch, Rows
+from fshard.cli.train.fallback import Caller
 from fshard.cli.train.model import Forward, LanguageModel
 from fshard.distributed.consistency import on_any_rank
-from fshard.optim.base import Optimizer
 from fshard.sharding import Tree
-from fshard.utils import USE_LAZY
 
 _NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -51,7 +50,8 @@ class Trainer:
     """Trains, evaluates and samples a model. Its methods take the rows of all ranks together.
 
     A step is two plans, the gradient and the update, so that leaving out a bad update needs no
-    second copy of the state.
+    second copy of the state. Each takes the part of the state that it does not use as `idle`, since
+    a memory budget counts only a plan's own arguments.
     """
 
     def __init__(
@@ -61,9 +61,9 @@ class Trainer:
         mesh: Mesh,
         say: Callable[[str], None] = print,
     ) -> None:
-        self._settings, self._mesh, self._say = settings, mesh, say
+        self._settings, self._mesh = settings, mesh
         self._data = parallel.data_mesh(mesh)
-        self._recordable: dict[object, bool] = {}
+        self._call = Caller(mesh, say, budget=settings.memory is not None)
         self._scaled = settings.precision == "fp16"
         self._max_norm = settings.clip or math.inf
         self._optimizer = _adamw(settings)
@@ -72,9 +72,10 @@ class Trainer:
         self._model, narrow = model, _NARROW.get(settings.precision)
         self._training = self._transformed(model.training, narrow)
         self._evaluating = self._transformed(model.evaluating, narrow)
-        self.gradient = fshard.jit(self._gradient, compile=settings.compile)
-        self.update = fshard.jit(self._update, donate=(0, 2))
-        self._summed, self._next = fshard.jit(self._summed_loss), fshard.jit(self._next_logits)
+        jit = functools.partial(fshard.jit, schedule=fshard.Schedule(memory=settings.memory))
+        self.gradient = jit(self._gradient, compile=settings.compile)
+        self.update = jit(self._update, donate=(0, 2))
+        self._summed, self._next = jit(self._summed_loss), fshard.jit(self._next_logits)
 
     def start(self, params: Tree, frozen: Tree) -> State:
         if self._settings.offload == "host":
@@ -92,10 +93,10 @@ class Trainer:
         # A rank with more targets counts for more.
         share = own.target_count() * self._data.size / batch.target_count()
         arguments = params, self._on_device(own), frozen, scale, share.to(self._mesh.device)
-        loss, grads, norm = self._call(self.gradient, *arguments)
+        loss, grads, norm = self._call(self.gradient, *arguments, self._idle(moments))
         outcome = Outcome(float(loss), float(norm), float(scale))
         if outcome.finite or outcome.overflowed:  # Then loss_scaled only lowers its scale.
-            params, moments = self.update(params, grads, moments)
+            params, moments = self._call(self.update, params, grads, moments, self._idle(frozen))
         return State(params, moments, frozen), outcome
 
     @torch.no_grad()
@@ -111,7 +112,8 @@ class Trainer:
             targets[len(numbers) - at :] = IGNORED
             batch = batch._replace(targets=targets)
             own = self._on_device(self._own(batch))
-            total += float(self._call(self._summed, state.params, state.frozen, own))
+            idle = self._idle(state.moments)
+            total += float(self._call(self._summed, state.params, state.frozen, own, idle))
             count += int(batch.target_count())
         return total / count
 
@@ -150,19 +152,8 @@ class Trainer:
         forward = fshard.fsdp(forward, local=self._model.local, lazy=True)
         return forward if self._settings.offload == "none" else fshard.offload(forward)
 
-    def _call(self, jitted: Any, *args: Any) -> Any:
-        """Without `jit`, and so with lazy gathering, if any rank cannot record the model."""
-        if jitted not in self._recordable:
-            cause = ""
-            try:
-                jitted.plan(*args)
-            except Exception as error:  # If the fault is not jit's, it comes up again below.
-                cause = f" The cause: {str(error).removesuffix(USE_LAZY).strip()}"
-            recordable = not on_any_rank(self._mesh, "whether jit refuses", bool(cause))
-            if not recordable and all(self._recordable.values()):
-                self._say(f"jit cannot record this model, so it runs with lazy gathering.{cause}")
-            self._recordable[jitted] = recordable
-        return (jitted if self._recordable[jitted] else jitted.__wrapped__)(*args)
+    def _idle(self, tree: Tree) -> Tree:
+        return None if self._settings.memory is None else tree
 
     def _own(self, batch: Batch) -> Batch:
         return _each(lambda x: x.tensor_split(self._data.size)[self._data.rank], batch)
@@ -171,7 +162,7 @@ class Trainer:
         return _each(lambda x: x.to(self._mesh.device, copy=True).contiguous(), batch)
 
     def _gradient(
-        self, params: Tree, batch: Batch, frozen: Tree, scale: Tensor, share: Tensor
+        self, params: Tree, batch: Batch, frozen: Tree, scale: Tensor, share: Tensor, idle: Tree
     ) -> tuple[Tensor, Tree, Tensor]:
         scale = scale.to(share.device)
 
@@ -189,10 +180,10 @@ class Trainer:
             return value / scale, grads, fshard.tree.norm(grads) / scale
         return value, *optim.clip_by_global_norm(grads, self._max_norm)
 
-    def _update(self, params: Tree, grads: Tree, moments: Tree) -> tuple[Tree, Tree]:
+    def _update(self, params: Tree, grads: Tree, moments: Tree, idle: Tree) -> tuple[Tree, Tree]:
         return self._optimizer.step(params, grads, moments)
 
-    def _summed_loss(self, params: Tree, frozen: Tree, batch: Batch) -> Any:
+    def _summed_loss(self, params: Tree, frozen: Tree, batch: Batch, idle: Tree) -> Any:
         logits, _ = self._evaluating(params, frozen, batch.tokens, batch.positions)
         flat, targets = logits.float().flatten(0, 1), batch.targets.flatten()
         return fshard.psum(F.cross_entropy(flat, targets, reduction="sum"), self._data)
@@ -207,7 +198,7 @@ def _each(fn: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
     return Batch(fn(tokens), fn(targets), None if positions is None else fn(positions))
 
 
-def _adamw(settings: Settings) -> Optimizer:
+def _adamw(settings: Settings) -> optim.Optimizer:
     # The rate does not depend on --steps, so that a finished run can be made longer.
     final = settings.lr / 10 if settings.decay_steps else settings.lr
     end = settings.decay_steps or settings.warmup
