@@ -4,16 +4,13 @@ Experts are split over "ep", and their weights are sharded over "shard". Every r
 its own, and a different number of them. None is dropped and none is padded.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
+from fit import Tree, fit
 from torch import Tensor
 
 import fshard
-from fshard import optim
 
-Tree = Any  # Nested dicts, lists and tuples of sharded tensors.
 AXES = {"shard": 2, "ep": 2}
 EXPERTS, WIDTH, HIDDEN = 4, 6, 10
 
@@ -65,18 +62,7 @@ def own_batch(x: Tensor, mesh: fshard.Mesh) -> Tensor:
 
 def main(mesh: fshard.Mesh) -> list[float]:
     weights, data = problem()
-    params, adamw = fshard.shard(weights, mesh, rule=rule), optim.adamw(0.03)
-
-    @fshard.jit
-    def step(params: Tree, moments: Tree, batch: Tensor) -> tuple[Tree, Tree, Tensor]:
-        value, grads = fshard.value_and_grad(loss)(params, batch, mesh)
-        return *adamw.step(params, grads, moments), value
-
-    moments, losses = adamw.init(params), []
-    for _ in range(30):
-        params, moments, value = step(params, moments, own_batch(data, mesh))
-        losses.append(value.item())
-    return losses
+    return fit(loss, fshard.shard(weights, mesh, rule=rule), own_batch(data, mesh), mesh)
 
 
 if __name__ == "__main__":

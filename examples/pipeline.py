@@ -4,15 +4,12 @@ The stages' weights are stacked and split over "pp". Under `jit` all ranks must 
 one order, so every stage runs every tick, and `torch.where` picks what counts. Backward is derived.
 """
 
-from typing import Any
-
 import torch
+from fit import Tree, fit
 from torch import Tensor
 
 import fshard
-from fshard import optim
 
-Tree = Any  # Nested dicts, lists and tuples of sharded tensors.
 AXES = {"pp": 2, "shard": 2}
 WIDTH, HIDDEN, MICROBATCHES = 6, 10, 3
 
@@ -55,18 +52,7 @@ def own_batch(x: Tensor, mesh: fshard.Mesh) -> Tensor:
 
 def main(mesh: fshard.Mesh) -> list[float]:
     weights, data = problem()
-    params, adamw = fshard.shard(weights, mesh, rule=rule), optim.adamw(0.03)
-
-    @fshard.jit
-    def step(params: Tree, moments: Tree, batch: Tensor) -> tuple[Tree, Tree, Tensor]:
-        value, grads = fshard.value_and_grad(loss)(params, batch, mesh)
-        return *adamw.step(params, grads, moments), value
-
-    moments, losses = adamw.init(params), []
-    for _ in range(30):
-        params, moments, value = step(params, moments, own_batch(data, mesh))
-        losses.append(value.item())
-    return losses
+    return fit(loss, fshard.shard(weights, mesh, rule=rule), own_batch(data, mesh), mesh)
 
 
 if __name__ == "__main__":

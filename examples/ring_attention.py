@@ -4,16 +4,13 @@ Keys and values go round the ring "cp". A rank skips each block that lies wholly
 only passes it on. Under `jit`, a block travels while it is being attended to, in backward too.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
+from fit import fit
 from torch import Tensor
 
 import fshard
-from fshard import optim
 
-Tree = Any  # Nested dicts, lists and tuples of sharded tensors.
 AXES = {"shard": 2, "cp": 2}
 WIDTH = 6
 
@@ -54,18 +51,7 @@ def own_batch(x: Tensor, mesh: fshard.Mesh) -> Tensor:
 
 def main(mesh: fshard.Mesh) -> list[float]:
     weights, data = problem()
-    params, adamw = fshard.shard(weights, mesh), optim.adamw(0.03)
-
-    @fshard.jit
-    def step(params: Tree, moments: Tree, batch: Tensor) -> tuple[Tree, Tree, Tensor]:
-        value, grads = fshard.value_and_grad(loss)(params, batch, mesh)
-        return *adamw.step(params, grads, moments), value
-
-    moments, losses = adamw.init(params), []
-    for _ in range(30):
-        params, moments, value = step(params, moments, own_batch(data, mesh))
-        losses.append(value.item())
-    return losses
+    return fit(loss, fshard.shard(weights, mesh), own_batch(data, mesh), mesh)
 
 
 if __name__ == "__main__":

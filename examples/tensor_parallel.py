@@ -4,16 +4,13 @@ Heads, hidden units and the vocabulary are split over "tp", and need not divide 
 one "tp" line take the same batch. Each partial result is completed by a plain `psum`.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
+from fit import Tree, fit
 from torch import Tensor
 
 import fshard
-from fshard import optim
 
-Tree = Any  # Nested dicts, lists and tuples of sharded tensors.
 AXES = {"shard": 2, "tp": 2}
 VOCABULARY, WIDTH, HEADS, HEAD, HIDDEN = 11, 8, 3, 4, 13
 
@@ -76,19 +73,8 @@ def own_batch(tokens: Tensor, mesh: fshard.Mesh) -> Tensor:
 
 
 def main(mesh: fshard.Mesh) -> list[float]:
-    weights, tokens = problem()
-    params, adamw = fshard.shard(weights, mesh, rule=rule), optim.adamw(0.03)
-
-    @fshard.jit
-    def step(params: Tree, moments: Tree, tokens: Tensor) -> tuple[Tree, Tree, Tensor]:
-        value, grads = fshard.value_and_grad(loss)(params, tokens, mesh)
-        return *adamw.step(params, grads, moments), value
-
-    moments, losses = adamw.init(params), []
-    for _ in range(30):
-        params, moments, value = step(params, moments, own_batch(tokens, mesh))
-        losses.append(value.item())
-    return losses
+    weights, data = problem()
+    return fit(loss, fshard.shard(weights, mesh, rule=rule), own_batch(data, mesh), mesh)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def seeded(f: Callable[..., R]) -> Callable[..., R]:
     """
 
     @named_after(f)
-    def transformed(key: int | Tensor, /, *args: Any, **kwargs: Any) -> R:
+    def transformed(key: Any, /, *args: Any, **kwargs: Any) -> R:
         _check_key(key)
         # `jit` records these two functions of each module, so that they run on every call.
         modules: list[Any] = [torch, torch.cuda] if torch.cuda.is_initialized() else [torch]

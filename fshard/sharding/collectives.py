@@ -81,7 +81,7 @@ def pmax(x: T, mesh: Mesh) -> T:
             return top
         holds = (x == top) & x.isfinite()
         terms = torch.stack([torch.where(holds, x - x.detach(), 0), holds.to(x.dtype)])
-        zero, ties = psum(terms, mesh)
+        zero, ties = psum(terms, mesh).unbind()
         return top + zero / ties.detach().clamp(min=1)
 
     return tree.unflatten(list(map(attached, xs, tops)))

@@ -69,17 +69,22 @@ def test_only_a_few_are_in_flight():
 
 def program(seed, mesh):
     """The same collectives on every rank, among work and writes that differ by rank."""
+    collectives = [
+        lambda y: fshard.pmean(y, mesh),
+        lambda y: fshard.ppermute(y, mesh, [(0, 1), (1, 0)]),
+        lambda y: fshard.all_gather(y, mesh)[1:4],
+        lambda y: fshard.psum_scatter(y.repeat(2, 1), mesh),
+    ]
 
     def f(w, x):
         shared, own = random.Random(seed), random.Random(f"{seed} {mesh.rank}")
-        values, ring = [x @ w, x.cos() @ w], [(r, (r + 1) % mesh.size) for r in range(mesh.size)]
+        values = [x @ w, x.cos() @ w]
         for _ in range(8):
             for _ in range(own.randrange(4)):
                 a, b = own.choice(values), own.choice(values)
                 values.append(own.choice([lambda: (a @ b).tanh(), a.t, lambda: a + b])())
             operand = own.choice(values) * 1
-            collective = shared.choice([fshard.pmean, lambda y, m: fshard.ppermute(y, m, ring)])
-            values.append(collective(operand, mesh))
+            values.append(shared.choice(collectives)(operand))
             if own.random() < 0.5:
                 values.append(operand.mul_(0.5))
         return sum(torch.dropout(y, 0.2, True).sin().sum() for y in own.sample(values, 5))

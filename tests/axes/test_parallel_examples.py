@@ -161,3 +161,24 @@ def test_an_example_learns(mesh, name):
     module = example(name)
     losses = module.main(fshard.make_mesh(module.AXES, device="cpu"))
     assert losses[-1] < 0.7 * losses[0]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ORACLES)
+@on("2x2")
+def test_an_example_is_right_under_other_schedules(mesh, name):
+    module, mesh = set_up(name, mesh)
+    weights, data = module.problem()
+    params = fshard.shard(weights, mesh, rule=getattr(module, "rule", None))
+    arguments = params, module.own_batch(data, mesh), mesh
+    step, expected = (
+        fshard.value_and_grad(module.loss),
+        autograd(lambda w: ORACLES[name](w, data), weights),
+    )
+    roomy = 2 * fshard.pmax(fshard.jit(step).plan(*arguments).peak_bytes, mesh).item()
+    for options in ({"bucket_bytes": 0}, {"bucket_bytes": 300, "prefetch": 3}, {"memory": roomy}):
+        close(fshard.jit(step, schedule=fshard.Schedule(**options))(*arguments), expected)
+    close(fshard.jit(fshard.value_and_grad(fshard.remat(module.loss)))(*arguments), expected)
+    close(
+        fshard.jit(step, dynamic=lambda path, x: [0] * (name != "pipeline"))(*arguments), expected
+    )

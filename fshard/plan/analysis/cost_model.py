@@ -59,7 +59,7 @@ def _is_strided(op: Op) -> bool:
 
 def _is_causal(op: Op) -> bool:
     assert op.call is not None
-    names = (name for name, _ in torch_compat.parameters(op.target))
+    names = (name for name, _ in torch_compat.parameters(op.aten))
     return bool(dict(zip(names, op.call.args, strict=False), **op.call.kwargs).get("is_causal"))
 
 
