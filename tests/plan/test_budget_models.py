@@ -23,6 +23,7 @@ KINDS += [("bert", "AutoModelForMaskedLM")]
 @on(2)
 def test_the_least_memory_gives_the_same_gradients(mesh, kind, auto):
     model = next(tiny_models.candidates(kind, auto))
+    model.config.decoder_start_token_id = 1
     apply, params, frozen, buffers = fshard.from_module(model)
     tokens = torch.randint(4, 60, (3, 40), generator=torch.Generator().manual_seed(mesh.rank))
 

@@ -81,6 +81,20 @@ def from_log_probs(p, x):
     return F.nll_loss(log_probs[:, :-1].flatten(0, 1), x[:, 1:].flatten())
 
 
+def gathered(p, x):
+    log_probs = F.linear(hidden(p, x), p["head"]).div(1).log_softmax(-1)[:, :-1]
+    return -(log_probs.gather(-1, x[:, 1:, None])[..., 0] * (x[:, 1:] % 2)).mean()
+
+
+def transposed(p, x):
+    return F.cross_entropy(F.linear(hidden(p, x), p["head"]).mT, x, reduction="none")[1].mean()
+
+
+def twice_gathered(p, x):
+    log_probs, labels = F.linear(hidden(p, x), p["head"]).log_softmax(-1), x[..., None]
+    return (log_probs.gather(2, labels) - 2 * log_probs.gather(2, labels.flip(1))).mean()
+
+
 def two_heads(p, x):
     return plain(p, x) + 0.5 * tied(p, x)
 
@@ -115,8 +129,8 @@ def hooked(p, x):
 
 
 CHUNKED = [plain, shifted, tied, capped, squashed, ignoring, masked, with_penalty, squared]
-CHUNKED += [from_log_probs, two_heads, recomputed]
-LEFT_ALONE = [z_loss, centred, smoothed, focal, hooked]
+CHUNKED += [from_log_probs, gathered, transposed, two_heads, recomputed]
+LEFT_ALONE = [z_loss, centred, smoothed, focal, hooked, twice_gathered]
 
 
 def chunks(plan):

@@ -134,7 +134,7 @@ def _result(op: Op, loss: Op, wide: dict[Value, Rows]) -> Rows | None:
         return rows._replace(stage=gives) if alike and [x.stage for x in found] == takes else None
     if any(len(v.shape) < 2 or v.shape[-1] != loss.reads[0].shape[-1] for v in op.outs):
         return None
-    if op.target in (*RESHAPES, aten.clone.default):
+    if op.target in (*RESHAPES, aten.clone.default, aten.alias.default):
         return rows
     return _sliced(op, rows) if op.target in SLICES else _elementwise(op, wide)
 

@@ -13,8 +13,11 @@ from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.logits import Head, find_head
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Value, rearranged
+from fshard.plan.passes.gather_as_nll import as_nll, picks_one_class
 from fshard.plan.passes.loss_loop import LossLoop, loss_loop
 from fshard.plan.schedule import Schedule
+
+_NLL = torch.ops.aten.nll_loss_forward.default
 
 FEWEST_ROWS = 16
 _CPU_ROWS, _GPU_ROWS = 256, 2048
@@ -27,13 +30,14 @@ _COPIES = 3
 
 
 def chunk_loss(program: Program, schedule: Schedule) -> Program:
-    for loss in [op for op in program.ops if op.target is torch.ops.aten.nll_loss_forward.default]:
-        if loss.outs[0] in branches.cases(program.ops):
-            continue  # A loop cannot be skipped.
-        flow = Flow(program)
-        head = find_head(program.ops, flow, flow.made[loss.outs[0]])
-        if head is not None and (rows := _rows(program.ops, head, schedule)):
-            program = _chunked(program, flow, head, rows) or program
+    for op in [op for op in program.ops if op.target is _NLL or picks_one_class(op)]:
+        if op.outs[0] in branches.cases(program.ops):
+            continue  # A loop cannot be skipped with its branch.
+        tried, loss = (program, op) if op.target is _NLL else as_nll(program, op)
+        at = (flow := Flow(tried)).made.get(loss.outs[0])
+        head = None if at is None else find_head(tried.ops, flow, at)
+        if head is not None and (rows := _rows(tried.ops, head, schedule)):
+            program = _chunked(tried, flow, head, rows) or program
     return program
 
 

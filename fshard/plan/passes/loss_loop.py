@@ -23,6 +23,7 @@ _NO_OPS = (
     *RESHAPES,
     *SLICES,
     aten.t.default,
+    aten.alias.default,
     aten.nll_loss_backward.default,
     aten._log_softmax.default,
 )

@@ -1,4 +1,5 @@
-"""What a recording calls in place of torch functions that fake tensors would get wrong."""
+"""What a recording calls in place of torch functions that fake tensors would get wrong, or that
+the passes know in another form."""
 
 import contextlib
 import functools
@@ -6,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fshard.plan.ir.graph import Call, Ref
@@ -25,6 +27,7 @@ def patches(graph: GraphBuilder) -> list[Patch]:
         (Tensor, "new_tensor", _stacking(Tensor.new_tensor, 1)),
         (torch, "embedding", functools.partial(_dense, torch.embedding, 4)),
         (torch, "embedding_bag", functools.partial(_dense, torch.embedding_bag, 5)),
+        (F, "cross_entropy", functools.partial(_by_rows, F.cross_entropy)),
         (owner, name, functools.partial(_check, graph, getattr(owner, name))),
     ]
 
@@ -71,6 +74,20 @@ def _dense(lookup: Callable[..., Any], place: int, *args: Any, **kwargs: Any) ->
     """`lookup`, with a dense gradient whatever its argument `sparse`, at `place`, asks for."""
     kwargs.pop("sparse", None)
     return lookup(*(False if i == place else x for i, x in enumerate(args)), **kwargs)
+
+
+def _by_rows(real: Any, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`cross_entropy` of `logits.transpose(1, 2)` as one of rows, which can be chunked."""
+    plain = isinstance(input, Tensor) and isinstance(target, Tensor) and not args
+    if not (plain and (input.ndim, target.ndim) == (3, 2) and _is_transposed(input, target)):
+        return real(input, target, *args, **kwargs)
+    loss = real(input.mT.flatten(0, 1), target.flatten(), **kwargs)
+    return loss.view(target.shape) if loss.ndim else loss
+
+
+def _is_transposed(logits: Tensor, labels: Tensor) -> bool:
+    alike = logits.shape[0] == labels.shape[0] and logits.shape[2] == labels.shape[1]
+    return bool(torch_compat.statically_true(logits.stride(1) == 1) and alike)
 
 
 def _check(
