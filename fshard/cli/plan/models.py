@@ -31,10 +31,9 @@ class Model(NamedTuple):
 
 def load(name: str | None, mesh: Mesh, *, remat: bool) -> Model:
     """The model, split over the axes "tensor" and "expert" if `mesh` has them."""
-    axes = {f"{axis}_axis": axis for axis in ("tensor", "expert") if axis in mesh.names}
     if name is not None:
-        return _hugging_face(name, mesh, remat, axes)
-    if axes:
+        return _hugging_face(name, mesh, remat)
+    if mesh.names & {"tensor", "expert"}:
         raise FshardError(
             f"--tensor-parallel and --expert-parallel follow a model's own plan. {_REMEDY}"
         )
@@ -48,13 +47,16 @@ def built_in(config: llama.Config, *, remat: bool = False) -> Model:
     return Model("the built-in decoder", llama.shapes(config), {}, loss)
 
 
-def _hugging_face(name: str, mesh: Mesh, remat: bool, axes: dict[str, str]) -> Model:
+def _hugging_face(name: str, mesh: Mesh, remat: bool) -> Model:
     module = _weightless(name).train().requires_grad_()
     listed = (compat.of(module, "block_names") or ()) if remat else ()
     blocks = {type(part) for part in module.modules() if type(part).__name__ in listed}
     if remat and not blocks:
         raise FshardError(f"{name} names no blocks to recompute. Use --memory in place of --remat.")
-    apply, params, _, buffers, rule = from_model(module, mesh, remat=blocks, **axes)
+    tensor, expert = (axis if axis in mesh.names else None for axis in ("tensor", "expert"))
+    apply, params, _, buffers, rule = from_model(
+        module, mesh, tensor_axis=tensor, expert_axis=expert, remat=blocks
+    )
 
     def loss(params: Tree, buffers: Tree, tokens: Tensor) -> Tensor:
         output, _ = apply(params, buffers, input_ids=tokens, labels=tokens, use_cache=False)

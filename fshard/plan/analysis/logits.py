@@ -81,7 +81,7 @@ def find_head(ops: Sequence[Op], flow: Flow, loss: int) -> Head | None:
 
 def picks_rows(op: Op) -> bool:
     """Whether a slice of the head, or its backward, leaves out rows. Else it changes nothing."""
-    return _slice(op)[0] != len(op.outs[0].shape) - 1
+    return bool(_slice(op)[0] != len(op.outs[0].shape) - 1)
 
 
 def _slice(op: Op) -> tuple[Any, ...]:

@@ -21,17 +21,10 @@ from fshard.plan.report.summary import Choice
 from fshard.plan.schedule import Schedule
 from fshard.utils import FshardError
 
-LADDER = (
-    (1, 1.0),
-    (2, 1.0),
-    (1, 0.0),
-    (2, 0.0),
-    (2, 0.75),
-    (2, 0.5),
-    (2, 0.25),
-    (4, 0.0),
-    (8, 0.0),
-    (0, 0.0),
+LADDER: Sequence[tuple[float, float]] = (
+    *((prefetch, 1) for prefetch in (1, 2)),
+    *((prefetch, 0) for prefetch in (1, 2, 4, 8, 0)),
+    *((2, share) for share in (0.75, 0.5, 0.25)),
 )
 """Buckets of prefetch, and the share of the gathered weights to keep. Ties go to the earlier."""
 

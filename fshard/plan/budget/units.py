@@ -85,7 +85,7 @@ class Graph:
         views = (self.ops[i] for i in uses if self.ops[i].base is not None)
         if (late and late[0] < places[-1]) or not all(map(_is_view, views)):
             return None
-        needs, deadline = {}, len(self.ops)
+        needs, deadline = dict[Value, None](), len(self.ops)
         for i, op in zip(places, ops, strict=True):
             for place, value in enumerate(op.reads):
                 root = flow.root(value)

@@ -7,7 +7,7 @@ right by reasoning about roots: a value's root is the one that owns its storage.
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -189,7 +189,7 @@ class Program:
                 yield op
 
 
-class Loop(Protocol):
+class Loop(Hashable, Protocol):
     """A target that runs programs of its own."""
 
     @property

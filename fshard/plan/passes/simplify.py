@@ -3,6 +3,7 @@
 import torch
 
 from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.ir.calls import arguments
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
 
 aten = torch.ops.aten
@@ -29,7 +30,7 @@ def simplify(program: Program) -> Program:
             op = op._replace(reads=(source, *op.reads[1:]))
         if op.target in _ALIASES or (op.target in _IDLE_IF_SAME and source.meta == out.meta):
             same[out] = source
-        elif op.target is aten.t.default and maker is not None and maker.target is op.target:
+        elif maker is not None and _swapped(op) and _swapped(op) == _swapped(maker):
             same[out] = maker.reads[0]
         elif (
             op.target is aten.clone.default
@@ -42,6 +43,15 @@ def simplify(program: Program) -> Program:
             makers[out] = op
             ops.append(op)
     return program.running(ops)
+
+
+def _swapped(op: Op) -> set[int]:
+    """The dims that `op` transposes, if that is what it does."""
+    if op.target is aten.t.default:
+        return {0, 1}
+    if op.target is not aten.transpose.int or len(op.reads) > 1:
+        return set()
+    return {dim % max(len(op.reads[0].shape), 1) for dim in arguments(op)[1:]}
 
 
 def _is_dense(value: Value) -> bool:

@@ -14,11 +14,8 @@ from fshard.plan.ir.row_loop import Part, RowLoop
 def run(
     loop: RowLoop, body: Callable[..., list[Tensor]], outs: Sequence[Value], *operands: Any
 ) -> list[Tensor]:
-    heights = {
-        part: len(x)
-        for part, x in zip(loop.operands, operands, strict=True)
-        if part is not Part.WHOLE
-    }
+    parts = list(zip(loop.operands, operands, strict=True))
+    heights: dict[Part, int] = {part: len(x) for part, x in parts if part is not Part.WHOLE}
     results = [_blank(out, part, heights) for out, part in zip(outs, loop.results, strict=True)]
     named = list(zip(loop.results, results, strict=True))
     sums = [x for part, x in named if part is Part.WHOLE]
@@ -27,8 +24,7 @@ def run(
         rows: dict[Part, Any] = {Part.CHUNK: slice(start, start + loop.rows)}
         if Part.INDEXED in heights:
             rows[Part.INDEXED] = operands[1][rows[Part.CHUNK]]
-        pairs = zip(loop.operands, operands, strict=True)
-        made = body(*(x if part is Part.WHOLE else x[rows[part]] for part, x in pairs), *sums)
+        made = body(*(x if part is Part.WHOLE else x[rows[part]] for part, x in parts), *sums)
         for part, result in others:
             result[rows[part]] = made.pop(0)
     return results
