@@ -92,7 +92,7 @@ def program(seed, mesh):
     return fshard.value_and_grad(fshard.fsdp(f))
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 60), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 60), marks=pytest.mark.long)])
 @on_both(2)
 def test_ranks_that_compute_different_things_keep_one_order(mesh, seeds):
     w, x = fshard.shard(randn(3, 3, seed=0), mesh), randn(3, 3, seed=1 + mesh.rank)

@@ -80,6 +80,7 @@ def test_an_example_has_one_processs_loss_and_gradients(mesh, name):
     check_gradients(name, mesh)
 
 
+@pytest.mark.long
 @on("2x2")
 def test_a_rank_may_be_sent_no_tokens(mesh):
     check_gradients("expert_parallel", mesh, edit=lambda weights: weights["router"].zero_())
@@ -165,7 +166,7 @@ def test_an_example_learns(mesh, name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ORACLES)
-@on("2x2")
+@on_both("2x2")
 def test_an_example_is_right_under_other_schedules(mesh, name):
     module, mesh = set_up(name, mesh)
     weights, data = module.problem()
@@ -178,6 +179,8 @@ def test_an_example_is_right_under_other_schedules(mesh, name):
     roomy = 2 * fshard.pmax(fshard.jit(step).plan(*arguments).peak_bytes, mesh).item()
     for options in ({"bucket_bytes": 0}, {"bucket_bytes": 300, "prefetch": 3}, {"memory": roomy}):
         close(fshard.jit(step, schedule=fshard.Schedule(**options))(*arguments), expected)
+    if mesh.device.type != "cpu":  # The simulator traces each region, and generates no code.
+        close(fshard.jit(step, compile=True)(*arguments), expected)
     close(fshard.jit(fshard.value_and_grad(fshard.remat(module.loss)))(*arguments), expected)
     close(
         fshard.jit(step, dynamic=lambda path, x: [0] * (name != "pipeline"))(*arguments), expected

@@ -18,7 +18,7 @@ def assert_same_shards(ours, expected):
         assert torch.equal(*pair), name
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 30), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 30), marks=pytest.mark.long)])
 @on_both(3, "2x2")
 def test_resharding_gives_what_shard_would(mesh, seeds):
     for seed in seeds:
