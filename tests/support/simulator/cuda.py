@@ -76,7 +76,8 @@ def install(gpus):
 
     def properties(device=None):
         uuid = f"simulated-{numbers[_index(device)]}"
-        return types.SimpleNamespace(major=9, minor=0, name=uuid, uuid=uuid, total_memory=80 << 30)
+        memory = {"total_memory": 80 << 30, "memory_clock_rate": 2619000, "memory_bus_width": 5120}
+        return types.SimpleNamespace(major=9, minor=0, name=uuid, uuid=uuid, **memory)
 
     shared = {
         "_lazy_init": _nothing,

@@ -51,10 +51,17 @@ def _fused_adamw(params, grads, means, squares, maxima, steps, *, lr, **options)
         aten._fused_adamw_(*lists, lr=host(lr).item() if torch.is_tensor(lr) else lr, **options)
 
 
+def _histc(x, bins=100, min=0, max=0):
+    """CUDA's takes integers too, and does not wait."""
+    places = ((x.double() - min) * bins / (max - min or 1)).long().clamp(0, bins - 1).flatten()
+    return x.new_zeros(bins).index_add(0, places, ((x >= min) & (x <= max)).flatten().to(x.dtype))
+
+
 def install():
     reading = ("_local_scalar_dense", "equal", "nonzero", "masked_select")
     kernels = {name: _synchronizing(getattr(aten, name).default) for name in reading} | {
         "copy_": streams.copy_,
+        "histc": _histc,
         "record_stream": lambda *_: None,
         "_scaled_dot_product_flash_attention": _flash,
         "_scaled_dot_product_flash_attention_backward": _flash_backward,
