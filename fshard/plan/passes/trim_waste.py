@@ -112,12 +112,8 @@ def _halves(op: Op, context: _Context) -> list[Op] | None:
             range(cut, size),
         ]:
             dense = op.outs[0].stride == terms[0].stride
-            return [calling(op, _joined, [a, b, dim], op.outs[0])] if dense else None
+            return [calling(op, aten.cat.default, [[a, b], dim], op.outs[0])] if dense else None
     return None
-
-
-def _joined(a: torch.Tensor, b: torch.Tensor, dim: int) -> torch.Tensor:
-    return torch.cat([a, b], dim).contiguous()
 
 
 def _tied_embedding(op: Op, context: _Context) -> list[Op] | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fshard.plan.analysis.cost_model import flops
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import FREE, Op, Program, Value
@@ -17,6 +18,8 @@ from fshard.plan.runtime.codegen import Source
 
 _FEWEST = 4
 """A region with fewer operations than this, views aside, gains less than a compiled call costs."""
+_LARGE = 2**28
+"""A product of so many FLOP is left out, since a region frees none of its inputs until it ends."""
 
 
 def compile_regions(program: Program) -> list[Op]:
@@ -39,7 +42,7 @@ def compile_regions(program: Program) -> list[Op]:
 def _is_fusible(op: Op) -> bool:
     if op.target is FREE:
         return True
-    if not op.aten or op.impure:
+    if not op.aten or op.impure or flops(op) >= _LARGE:
         return False
     unknown = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.aten.tags}
     if op.target is torch.ops.aten.index.Tensor and all(v.dtype != torch.bool for v in op.reads):
