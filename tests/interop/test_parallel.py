@@ -17,7 +17,7 @@ from fshard.interop.hf.parallel import from_model
 from support.oracle import refused
 from support.pool import on, on_both, run
 from support.training import ROOT
-from support.versions import RECORDABLE_EXPERTS
+from support.versions import OLD_TRANSFORMERS, RECORDABLE_EXPERTS
 
 DECODER = {"vocab_size": 23, "hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2}
 DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
@@ -59,15 +59,15 @@ def load(mesh, folder, setup, **options):
     axes, split = SETUPS[setup]
     mesh = fshard.make_mesh(axes, device=mesh.device)
     data = mesh[tuple(axis for axis in axes if axis != split.get("tensor_axis"))]
-    config = hf.AutoConfig.from_pretrained(
-        folder, **RECORDABLE_EXPERTS, **options.pop("config", {})
-    )
+    changes = RECORDABLE_EXPERTS | options.pop("config", {})
+    config = hf.AutoConfig.from_pretrained(folder, **changes)
     return data, *fshard.from_pretrained(
         folder, mesh, train=True, config=config, **split, **options
     )
 
 
-def tokens(step, number, shape=(3, 5)):
+def tokens(step, number, shape=None):
+    shape = shape or (3, 5 + number)
     return torch.randint(23, shape, generator=torch.Generator().manual_seed(10 * step + number))
 
 
@@ -113,19 +113,23 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
-@pytest.mark.parametrize("way", ["eager", "jit", long("lazy")])
+CASES = {
+    "llama": ["tensor"],
+    "qwen3": ["tensor first"],
+    "mixtral": ["expert", "tensor", "experts on shard", "one axis for both"],
+    "qwen3_moe": ["an axis each", "expert", "one axis for both"],
+}
+QUICK = [("llama", "tensor", "eager"), ("mixtral", "one axis for both", "eager")]
+QUICK += [("qwen3_moe", "an axis each", "jit")]
+
+
 @pytest.mark.parametrize(
-    "kind, setup",
+    "kind, setup, way",
     [
-        ("llama", "tensor"),
-        long("qwen3", "tensor first"),
-        long("mixtral", "expert"),
-        long("mixtral", "tensor"),
-        long("mixtral", "experts on shard"),
-        ("mixtral", "one axis for both"),
-        ("qwen3_moe", "an axis each"),
-        long("qwen3_moe", "expert"),
-        long("qwen3_moe", "one axis for both"),
+        (kind, setup, way) if (kind, setup, way) in QUICK else long(kind, setup, way)
+        for kind, setups in CASES.items()
+        for setup in setups
+        for way in ("eager", "jit", "lazy")
     ],
 )
 @on_both(4)
@@ -143,7 +147,8 @@ def test_three_steps_match_one_process_and_export(mesh, models, tmp_path, kind, 
         ("llama", "tensor", {"target_modules": "all-linear", "lora_bias": True}),
         long("llama", "tensor", {"target_modules": ["lm_head"], "modules_to_save": ["down_proj"]}),
         long("qwen3", "tensor", {"modules_to_save": ["embed_tokens", "lm_head"]}),
-        long("mixtral", "an axis each", {"target_modules": ["q_proj", "o_proj"]}),
+        long("mixtral", "an axis each", {"target_modules": "all-linear"}),
+        long("qwen3_moe", "one axis for both", {"target_modules": "all-linear"}),
     ],
 )
 @on(4)
@@ -159,10 +164,12 @@ def test_adapters_are_split_with_their_layers_under_remat(mesh, models, kind, se
 @pytest.mark.parametrize("experts", ["eager", long("grouped_mm"), long("batched_mm")])
 @on(4)
 def test_a_rank_whose_experts_nobody_chose_keeps_in_step(mesh, models, setup, experts):
+    if OLD_TRANSFORMERS and (setup, experts) == ("one axis for both", "eager"):
+        experts = "grouped_mm"  # In 5.17, eager experts cannot skip a route.
     changes = {"num_experts_per_tok": 1, "output_router_logits": False}
     model = hf.AutoModelForCausalLM.from_pretrained(models / "mixtral", **changes)
-    with mock.patch.dict(RECORDABLE_EXPERTS, experts_implementation=experts):
-        loaded = load(mesh, models / "mixtral", setup, config=changes)
+    changes["experts_implementation"] = experts
+    loaded = load(mesh, models / "mixtral", setup, config=changes)
     check_steps(model, loaded, "eager", steps=1, tokens=lambda *_: torch.full((1, 3), 7))
 
 
@@ -213,7 +220,7 @@ def test_llama_agrees_with_fsdp2_and_parallelize_module_and_sends_no_more(mesh, 
 def test_the_loss_of_split_logits_takes_the_options_of_transformers(mesh, models):
     apply, params, _, buffers = fshard.from_pretrained(models / "qwen3", mesh, tensor_axis="shard")
     ids, model = tokens(0, 0), reference(models / "qwen3")
-    labels = [tokens(1, rank).masked_fill(ids < 8, -100) for rank in range(2)]
+    labels = [tokens(1, rank, ids.shape).masked_fill(ids < 8, -100) for rank in range(2)]
 
     def loss(call, labels, options):
         output = call(input_ids=ids, labels=labels, **options)
@@ -282,12 +289,42 @@ def test_ranks_of_the_tensor_axis_must_share_a_batch(mesh, models, way):
         logits(params, tokens(0, 0).roll(mesh.rank, 0))
 
 
+@on(2)
+def test_adapters_on_a_split_embedding_are_refused(mesh, models):
+    lora = peft.LoraConfig(target_modules=["embed_tokens"])
+    with refused("peft adapts model.embed_tokens", "modules_to_save"):
+        fshard.from_pretrained(models / "qwen3", mesh, tensor_axis="shard", lora=lora)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "deepseek_v3"])
+def test_heads_are_counted_though_a_projection_has_no_one_width(kind):
+    config = hf.AutoConfig.for_model(kind, num_hidden_layers=1, num_attention_heads=2)
+    with torch.device("meta"):
+        model = hf.AutoModelForCausalLM.from_config(config)
+    with refused("2 heads", "4 ranks"):
+        from_model(model, fshard.abstract_mesh({"tensor": 4}), tensor_axis="tensor")
+
+
+@pytest.mark.long
+@on(3)
+def test_a_model_of_the_hub_has_its_gradients_on_a_tensor_axis(mesh):
+    name, ids = "HuggingFaceTB/SmolLM2-135M", tokens(0, 0) * 97
+    options = {"dtype": torch.float32, "tensor_axis": "shard"}
+    apply, params, _, buffers = fshard.from_pretrained(name, mesh, **options)
+    loss = fshard.fsdp(lambda w: apply(w, buffers, ids, labels=ids)[0].loss, local=apply.local)
+    value, grads = fshard.value_and_grad(loss)(params)
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    (expected := model(ids, labels=ids).loss).backward()
+    assert_close(value, expected, **CLOSE)
+    for key, x in model.named_parameters():
+        assert (fshard.gather(grads[key]) - x.grad).norm() < 1e-3 * x.grad.norm(), key
+
+
 @on(3)
 def test_what_cannot_be_split_is_refused_on_every_rank(mesh, models):
     tensor, expert = {"tensor_axis": "shard"}, {"expert_axis": "shard"}
     packed = hf.AutoConfig.from_pretrained(models / "llama")
     packed.base_model_tp_plan = {"layers.*.mlp.up_proj": "packed_colwise"}
-    on_experts = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
     for kind, options, words in [
         ("llama", {"tensor_axis": "tp"}, ["tensor_axis is 'tp'", "no such axis"]),
         ("llama", {"expert_axis": 2}, ["expert_axis is 2", "no such axis"]),
@@ -296,7 +333,6 @@ def test_what_cannot_be_split_is_refused_on_every_rank(mesh, models):
         ("gpt2", tensor, ["GPT2LMHeadModel", "no tp_plan"]),
         ("llama", expert, ["LlamaForCausalLM", "no ep_plan"]),
         ("llama", tensor | {"config": packed}, ['"packed_colwise" for model.layers']),
-        ("qwen3_moe", expert | {"lora": on_experts}, ["peft adapts model.layers.1.mlp.experts"]),
         ("qwen3_moe", expert if mesh.rank else {}, ["rank 0", "rank 1"]),
     ]:
         with refused(*words):

@@ -19,7 +19,7 @@ from fshard.interop.hf.parallel import from_model
 
 from support import pool, tiny_models
 
-LEAST = {"tensor": 90, "expert": 40}
+LEAST = {"tensor": 115, "expert": 55}
 """Fewer models than this would mean that too many are refused."""
 
 

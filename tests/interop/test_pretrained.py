@@ -262,7 +262,11 @@ def test_adapters_that_do_not_fit_are_refused(saved, copied, tmp_path):
 
 @pytest.mark.parametrize(
     "name, world, options",
-    [("llama", 3, {}), ("tied", 2, {"rule": last_dim}), ("marian", 2, {}), ("bert", 2, {})],
+    [
+        ("llama", 3, {}),
+        ("tied", 2, {"rule": last_dim}),
+        *(pytest.param(name, 2, {}, marks=pytest.mark.long) for name in ("marian", "bert")),
+    ],
 )
 def test_a_larger_vocabulary_keeps_its_rows_and_adds_their_mean(
     saved, tmp_path, name, world, options

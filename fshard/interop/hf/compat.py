@@ -38,6 +38,9 @@ def takes_routes(experts: Any) -> bool:
 def keep_experts(experts: Any, count: int) -> None:
     """Tells a module that it holds only `count` experts, and must skip routes beyond them."""
     experts.num_experts, experts._is_expert_parallel = count, True
+    # "auto" would choose by the number of tokens that arrive, which a recording does not know.
+    if experts.config._experts_implementation == "auto":
+        experts.config._experts_implementation = "grouped_mm"
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """A transformers `ep_plan`: each rank runs the model's own code on a block of the experts."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from fshard.core import Mesh
 from fshard.interop.hf.tensor_parallel import Forward, block_of
 from fshard.sharding.collectives import all_gather, all_to_all, psum
 from fshard.sharding.ragged import ragged_all_to_all
+from fshard.utils import torch_compat
 
 STYLES = ("grouped_gemm", "ep_dispatch_experts", "moe_tp_experts", "ep_router")
 """The first marks the weights. The others say how transformers would move tokens."""
@@ -57,4 +59,16 @@ def split_tokens(
     start, step = block_of(x.shape[0], mesh)
     rows = (torch.arange(step, device=x.device) + start).clamp(max=x.shape[0] - 1)
     part = forward(*(y.index_select(0, rows) for y in (x, routes, weights)))
-    return all_gather(part, mesh).narrow(0, 0, x.shape[0])
+    joined: Tensor = all_gather(part, mesh)
+    return joined.narrow(0, 0, x.shape[0])
+
+
+def own_adapters(mesh: Mesh, module: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """peft interleaves the experts in the columns of B, so a rank gets all and picks its own."""
+    tables = [torch_compat.module_tables(factor)[0] for factor in module.lora_B.values()]
+    with contextlib.ExitStack() as stack:
+        for table in tables:
+            stack.callback(table.update, weight=table["weight"])
+            by_rank = table["weight"].unflatten(1, (-1, mesh.size, module.num_experts))
+            table["weight"] = by_rank[:, :, mesh.rank].flatten(1)
+        return forward(*args, **kwargs)

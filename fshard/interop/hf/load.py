@@ -87,7 +87,7 @@ def from_pretrained(
             remat=blocks,
             rule=rule,
         )
-        fingerprints = [("the seed", repr(seed)), ("train", repr(train))]
+        fingerprints: list[Fingerprint] = [("the seed", repr(seed)), ("train", repr(train))]
         fingerprints += [("tensor_axis", repr(tensor_axis)), ("expert_axis", repr(expert_axis))]
         fingerprints += [_fingerprint(tensors), _fingerprint(origin.adapters)]
     weights = params | frozen

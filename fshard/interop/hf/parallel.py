@@ -93,7 +93,7 @@ def _by_name(module: nn.Module, splits: Iterable[tuple[Split, str]]) -> dict[str
     for path, x in module.named_parameters(remove_duplicate=False):
         owner, _, name = path.rpartition(".")
         uses.setdefault(x, {})[path] = planned.get((module.get_submodule(owner), name))
-    found = {}
+    found: dict[str, tuple[str, int]] = {}
     for names in uses.values():
         if len(set(names.values())) > 1:
             raise FshardError(

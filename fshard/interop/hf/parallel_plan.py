@@ -43,18 +43,15 @@ def split_experts(model: Any, mesh: Mesh, tensor: Mesh | None) -> list[Split]:
     splits: list[Split] = []
     for path, names in _experts(model).items():
         module = model.get_submodule(path)
-        if hasattr(module, "base_layer"):
-            raise _refusal(
-                model, "expert", f"peft adapts {path}", "List other layers in target_modules"
-            )
+        adapters: list[Any] = []
+        while hasattr(module, "base_layer"):  # peft wraps it once for each weight that it adapts.
+            module, adapters = module.base_layer, [*adapters, module]
         if not compat.takes_routes(module) or not names:
             raise _refusal(model, "expert", f"{path} does not take tokens, routes and weights")
         if (count := len(getattr(module, names[0]))) % mesh.size:
             raise _indivisible(model, f"{count} experts", "expert", mesh)
         others = dict((*module.named_parameters(), *module.named_buffers()))
-        if left := [
-            n for n, x in others.items() if n not in names and x.ndim > 1 and len(x) == count
-        ]:
+        if left := [n for n, x in others.items() if n not in names and x.shape[:1] == (count,)]:
             raise _refusal(model, "expert", f"its plan omits {listing(left)} of {path}")
         compat.keep_experts(module, count // mesh.size)
         shared = tensor is mesh
@@ -62,12 +59,17 @@ def split_experts(model: Any, mesh: Mesh, tensor: Mesh | None) -> list[Split]:
         if tensor is not None and not shared:
             wrap(module, expert_parallel.split_tokens, tensor)
         splits += [(module, name, 0) for name in names]
+        for adapter in [x for x in adapters if x.parameter_name in names]:
+            adapter.num_experts = module.num_experts
+            wrap(adapter, expert_parallel.own_adapters, mesh)
+            splits += [(factor, "weight", 0) for factor in adapter.lora_A.values()]
     return splits
 
 
 def _expanded(model: Any, plan: Mapping[str, str] | None) -> dict[str, str]:
     """The style of each module or parameter that the plan's patterns match."""
-    paths = [path for path, _ in (*model.named_modules(), *model.named_parameters())]
+    paths = [path for path, _ in model.named_modules()]
+    paths += [path.replace(".base_layer", "") for path, _ in model.named_parameters()]
     patterns = [(re.compile(key.replace("*", r"\d+")), name) for key, name in (plan or {}).items()]
     return {path: name for path in paths for pattern, name in patterns if pattern.fullmatch(path)}
 
@@ -93,7 +95,7 @@ def _check_styles(
             model, kind, f"its plan uses {uses}, and fshard has only {listing(known, 20)}"
         )
     if not entries:
-        raise _refusal(model, kind, f"transformers gives it no {kind[0]}p_plan")
+        raise _refusal(model, kind, f"it has no {kind[0]}p_plan that names any of its modules")
 
 
 def _tied_embeddings(model: Any, styles: Mapping[str, Style]) -> dict[str, Style]:
@@ -152,8 +154,9 @@ def _apply(model: Any, path: str, style: Style, mesh: Mesh) -> Iterator[Split]:
     for layer in [*layers, *(module.lora_B.values() if adapted else ())] if style.dim else ():
         if layer.bias is not None:
             wrap(layer, tensor_parallel.share_bias, mesh)
-    for layer in ([module] if adapted else layers) if style.wrapper else ():
-        wrap(layer, style.wrapper, mesh)
+    if style.wrapper is not None:
+        for layer in [module] if adapted else layers:
+            wrap(layer, style.wrapper, mesh)
 
 
 def _adapters(module: Any, style: Style) -> list[nn.Linear]:
@@ -169,9 +172,13 @@ def _shift_padding(embedding: Any, mesh: Mesh) -> None:
 
 
 def _check_heads(model: Any, path: str, owner: nn.Module, size: int, mesh: Mesh) -> None:
-    width = getattr(owner, "head_dim", None)
-    if isinstance(width, int) and size % width == 0 and size // width % mesh.size:
-        raise _indivisible(model, f"{size // width} heads in {path}", "tensor", mesh)
+    width, heads = getattr(owner, "head_dim", None), 0
+    if isinstance(width, int) and size % width == 0:
+        heads = size // width
+    elif "Attention" in type(owner).__name__:  # Its projections are fused, or of several widths.
+        heads = getattr(getattr(owner, "config", None), "num_attention_heads", 0)
+    if heads % mesh.size:
+        raise _indivisible(model, f"{heads} heads in {path}", "tensor", mesh)
 
 
 def _check_none_per_head(model: Any, path: str, splits: Collection[Split]) -> None:

@@ -24,7 +24,7 @@ def write_weights(
     with all_or_none(mesh, "splitting a model into files"):
         split = _split(groups, most)
     agree(mesh, [("max_shard_size", repr(most))], "Pass the same on every rank.")
-    places = {}
+    places: dict[str, str] = {}
     for file, numbers in split.filename_to_tensors.items():
         keys = write_groups(folder / file, [groups[int(n)] for n in numbers], convert, mesh)
         places |= dict.fromkeys(keys, file)
