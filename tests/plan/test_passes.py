@@ -155,6 +155,10 @@ def test_widen_regions():
     before, after = around("widen_regions", fshard.fsdp(normed), weights(), X, compiled=True)
     assert only(before, "mm", "sin", "-").endswith("mm sin -all_gather:b")
     assert only(after, "mm", "sin", "-").endswith("mm -all_gather:b sin")
+    _, after = around(
+        "widen_regions", lambda x, w: (x @ w).sin() * (x @ w), X, X.T @ X, compiled=True
+    )
+    assert after == ["mm", "mm", "sin", "mul", "return"]
 
 
 def test_rescale_on_use():

@@ -18,6 +18,8 @@ from fshard.plan.runtime.codegen import Source
 
 _FEWEST = 4
 """A region with fewer operations than this, views aside, gains less than a compiled call costs."""
+_BULKY = 2**20
+"""Two operations with results of so many bytes are enough."""
 _LARGE = 2**28
 """A product of so many FLOP is left out, since a region frees none of its inputs until it ends."""
 
@@ -32,11 +34,16 @@ def compile_regions(program: Program) -> list[Op]:
     for fusible, group in itertools.groupby(program.ops, is_fusible):
         region = list(group)
         at += len(region)
-        if fusible and sum(op.target is not FREE and op.base is None for op in region) >= _FEWEST:
+        if fusible and _pays(region):
             ops += _fused(region, flow, at, cache)
         else:
             ops += region
     return ops
+
+
+def _pays(region: Sequence[Op]) -> bool:
+    work = [op for op in region if op.target is not FREE and op.base is None]
+    return len(work) >= _FEWEST or sum(op.outs[0].nbytes >= _BULKY for op in work if op.outs) > 1
 
 
 def _is_fusible(op: Op) -> bool:
