@@ -86,10 +86,8 @@ def test_a_rank_may_be_sent_no_tokens(mesh):
     check_gradients("expert_parallel", mesh, edit=lambda weights: weights["router"].zero_())
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["tensor_parallel", *(pytest.param(x, marks=pytest.mark.long) for x in list(ORACLES)[1:])],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", ORACLES)
 @on_both("2x2")
 def test_second_derivatives_through_an_example(mesh, name):
     module, mesh = set_up(name, mesh)

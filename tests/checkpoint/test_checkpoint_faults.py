@@ -74,7 +74,7 @@ def survive_kills(folder, points):
     lines = run(2, save_until, folder, 1, None, None, False)
     good = 1
     for generation, (victim, fraction, everyone) in enumerate(points, 2):
-        with pytest.raises(pytest.fail.Exception, match=r"process died|PeerError"):
+        with pytest.raises(pytest.fail.Exception, match=r"process died|Peer(Lost)?Error"):
             run(2, save_until, folder, generation, victim, int(fraction * lines[victim]), everyone)
         found = generation_in(alone, folder)
         assert found in (good, generation)

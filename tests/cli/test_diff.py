@@ -97,6 +97,7 @@ def search_with_a_fault(mesh):
         return status, text
 
 
+@pytest.mark.long
 def test_the_search_shrinks_a_fault_to_its_cause_and_prints_a_command_for_it():
     status, text = run(2, search_with_a_fault)[0]
     found = json.loads(text)
@@ -116,6 +117,7 @@ def test_a_random_search_finds_nothing_against_either_fsdp():
     assert status == 0, text
 
 
+@pytest.mark.long
 def test_a_hugging_face_model_is_loaded_from_its_directory(tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -50,6 +50,7 @@ def test_a_config_is_planned_with_its_ties_on_a_hybrid_mesh(report, tmp_path):
     }
 
 
+@pytest.mark.long
 def test_less_memory_takes_more_time_and_then_fails(report):
     roomy, nothing = report("--memory=1GB"), report("--memory=1KiB", status=1)
     assert not roomy["settings"]["remat"] and roomy["settings"]["keep_bytes"] == "inf"

@@ -105,6 +105,7 @@ def plan_of(mesh, *words):
     return trainer.gradient.plan(state.params, batch, {}, torch.ones(()), torch.ones(()), None)
 
 
+@pytest.mark.long
 @pool.on(2)
 def test_the_flags_that_leave_losses_alone_do_change_the_plan(mesh, tmp_path):
     usual = plan_of(mesh)

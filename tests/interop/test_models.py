@@ -202,6 +202,7 @@ def test_remat_of_a_models_blocks(mesh, name):
     check(mesh, model, paddings(text)[:2], remat=blocks)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 @on(2)
 def test_dynamic_lengths_that_differ_between_ranks(mesh, kind):

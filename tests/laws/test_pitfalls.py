@@ -93,7 +93,7 @@ def in_remat_blocks(params, x, wrap=fshard.remat):
     return (params["gain"] * x).square().mean()
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.long)])
 @on_both(2)
 def test_recomputed_blocks_compile_and_share_one_gather_with_their_backward(mesh, compile):
     params, xs = mlp(6), batches(mesh)

@@ -160,7 +160,7 @@ def check(mesh, seed, folder):
     assert draws[0] == draws[1]
 
 
-@pytest.mark.parametrize("count", [6, pytest.param(150, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [4, pytest.param(150, marks=pytest.mark.long)])
 @on(*WORLDS)
 def test_jit_follows_eager_follows_one_process(mesh, count, tmp_path):
     first = 1000 * (mesh.size + len(mesh.axes) ** 2)

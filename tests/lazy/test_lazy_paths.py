@@ -65,7 +65,7 @@ def try_random_paths(mesh, seed, folder):
         close(grads, autograd(objective, params)[1])
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 112), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 112), marks=pytest.mark.long)])
 @on_both(2, 3, "2x2")
 def test_each_rank_takes_a_random_path(mesh, seeds, tmp_path):
     for seed in seeds:

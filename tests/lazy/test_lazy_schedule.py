@@ -172,6 +172,7 @@ def test_evaluating_first_or_between_steps_leaves_the_recorded_order_alone(mesh)
         assert schedule_of(fshard.grad(lazy(either)), p, x, True) == expected
 
 
+@pytest.mark.long
 @on_both(2)
 def test_recomputed_blocks_may_be_compiled_and_share_a_gather_with_their_backward(mesh):
     activation = torch.compile(lambda x: x.sin() + x, backend="aot_eager")

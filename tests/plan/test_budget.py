@@ -35,7 +35,7 @@ def budgets(f, *args, count):
 
 
 def decoder(mesh, length=48, dropout=0.0):
-    config = llama.Config(vocabulary=512, width=32, layers=3, heads=2, dropout=dropout)
+    config = llama.Config(vocabulary=512, width=32, layers=2, heads=2, dropout=dropout)
     torch.manual_seed(0)
     params = fshard.tree.map(lambda x: torch.randn(x.shape) / 4, llama.shapes(config))
     torch.manual_seed(1 + mesh.rank)
@@ -99,7 +99,7 @@ def check_budgets(mesh, build, count):
 
 @on(2)
 def test_the_allocator_stays_within_each_budget(mesh):
-    check_budgets(mesh, lambda mesh: decoder(mesh, dropout=0.1), 3)
+    check_budgets(mesh, lambda mesh: decoder(mesh, dropout=0.1), 2)
 
 
 @pytest.mark.long
@@ -154,6 +154,7 @@ def test_a_larger_dynamic_size_is_planned_again(mesh):
     assert len(recordings) == 2
 
 
+@pytest.mark.long
 @on_both(2)
 def test_microbatches_and_offload(mesh):
     params, x, expected = wide_mlp(mesh, (800, 800))

@@ -153,10 +153,7 @@ def test_flops_are_those_that_torch_counts():
     assert flops_of(network, *arguments) == counter.get_total_flops()
     # Backward does two more for each product, but the first layer's input needs no gradient.
     first = 2 * (2 * 4 * 4 * 4) * 9
-    assert (
-        flops_of(fshard.value_and_grad(network), *arguments)
-        == 3 * counter.get_total_flops() - first
-    )
+    assert flops_of(fshard.grad(network), *arguments) == 3 * counter.get_total_flops() - first
 
 
 def test_attention_counts_two_products_forward_and_five_backward():

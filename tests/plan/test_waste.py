@@ -166,3 +166,10 @@ def test_a_copy_stays_where_it_could_be_told_from_its_source(mesh):
     changed, copy = fshard.jit(f)(x)
     close(changed, x.sin() + 1)
     assert copy.data_ptr() != x.data_ptr()
+
+
+def test_a_loss_that_is_not_returned_still_raises_for_a_bad_index():
+    gradient = fshard.grad(lambda table, x: F.embedding(x, table).sum())
+    for schedule in (fshard.Schedule(), fshard.Schedule(memory=2**20)):
+        with pytest.raises(IndexError):
+            fshard.jit(gradient, schedule=schedule)(torch.ones(3, 2), torch.tensor([0, 3]))

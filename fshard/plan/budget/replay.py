@@ -7,7 +7,6 @@ from fshard.plan.budget.units import Graph, Unit, is_late, statistics
 from fshard.plan.ir.calls import arguments, calling
 from fshard.plan.ir.graph import Op, Program, Value, rearranged
 from fshard.plan.passes.remat import with_same_draws
-from fshard.plan.passes.simplify import eliminate_dead_code
 
 
 def replayed(program: Program, graph: Graph, when: Mapping[Unit, int]) -> Program:
@@ -56,7 +55,7 @@ def replayed(program: Program, graph: Graph, when: Mapping[Unit, int]) -> Progra
                 v for v in reader.reads if flow.made.get(v, at) < first_late.get(flow.root(v), 0)
             )
             ops[at] = reader.reading({v: stand_in(v, at) for v in old})
-    return eliminate_dead_code(program.running(rearranged(ops, before, early_waits)))
+    return program.running(rearranged(ops, before, early_waits))
 
 
 def _without_statistics(op: Op) -> Op:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.calls import arguments, calling, viewing
 from fshard.plan.ir.graph import Op, Program, Value, rearranged
-from fshard.plan.passes.simplify import eliminate_dead_code
+from fshard.plan.passes.simplify import drop_unread
 
 aten = torch.ops.aten
 
@@ -53,7 +53,8 @@ def as_nll(program: Program, gather: Op) -> tuple[Program, Op]:
                 calling(op, aten.nll_loss_backward.default, [cotangent, *options, total], wide),
                 viewing(op, aten.view.default, [wide, scores.shape], op.outs[0]),
             ]
-    return eliminate_dead_code(program.running(rearranged(program.ops, before, before))), nll
+    rewritten = program.running(rearranged(program.ops, before, before))
+    return drop_unread(rewritten, aten.new_zeros.default), nll
 
 
 def _is_backward(op: Op, scores: Value, ops: Sequence[Op], flow: Flow) -> bool:

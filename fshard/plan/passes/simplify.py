@@ -4,7 +4,7 @@ import torch
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.calls import arguments
-from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
+from fshard.plan.ir.graph import Op, Program, Value
 
 aten = torch.ops.aten
 
@@ -67,9 +67,21 @@ def eliminate_dead_code(program: Program) -> Program:
     ops = []
     for op in reversed(program.ops):
         writes_needed = op.writes and any(flow.root(v) in storages for v in op.written)
-        begun = isinstance(op.target, Start | Wait)  # By then, other ranks count on it.
-        if op.impure or begun or writes_needed or not needed.isdisjoint(op.outs):
+        if op.impure or writes_needed or not needed.isdisjoint(op.outs):
             needed.update(op.reads)
             storages.update(map(flow.root, op.reads))
             ops.append(op)
     return program.running(reversed(ops))
+
+
+def drop_unread(program: Program, *targets: object) -> Program:
+    """Removes the operations with these targets that a rewrite has left without a reader.
+
+    Other such operations stay. A loss that is not returned still raises for a bad index.
+    """
+    flow = Flow(program)
+    return program.running(
+        op
+        for op in program.ops
+        if op.target not in targets or any(flow.readers[v] for v in op.outs)
+    )

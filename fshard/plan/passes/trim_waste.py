@@ -11,7 +11,7 @@ from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.calls import arguments, calling, viewing, writing
 from fshard.plan.ir.graph import Op, Program, Value
-from fshard.plan.passes.simplify import eliminate_dead_code
+from fshard.plan.passes.simplify import drop_unread
 
 aten = torch.ops.aten
 
@@ -47,7 +47,9 @@ def trim_waste(program: Program) -> Program:
     # The last writes in place, so it must see which values the others have made share memory.
     for rules in ((_filled, _by_one, _plus_zeros, _halves), (_tied_embedding,)):
         program = _applied(rules, program)
-    return eliminate_dead_code(program)
+    return drop_unread(
+        program, *_ZEROS, aten.slice_backward.default, aten.embedding_dense_backward.default
+    )
 
 
 def _applied(rules: Sequence[_Rule], program: Program) -> Program:
