@@ -2,12 +2,13 @@ import json
 from xml.etree import ElementTree
 
 import pytest
-import transformers
 
 from fshard.cli import llama
 from fshard.cli.main import main
 from fshard.cli.plan import models as plan_models
 from fshard.plan.report.hardware import GPUS, Cluster
+
+from support.versions import RECORDABLE_EXPERTS
 
 LLAMA = {
     "model_type": "llama",
@@ -61,9 +62,8 @@ def test_less_memory_takes_more_time_and_then_fails(report):
 
 
 def test_tensor_and_expert_axes(report, tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 128, "num_local_experts": 4}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    transformers.MixtralConfig(num_hidden_layers=1, **sizes, **heads).save_pretrained(tmp_path)
+    config = LLAMA | {"model_type": "mixtral", "num_local_experts": 4} | RECORDABLE_EXPERTS
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_key_value_heads": 2}))
     found = report(f"--model={tmp_path}", "--tensor-parallel=2", "--expert-parallel=2")
     assert found["axes"] == {"shard": 2, "expert": 2, "tensor": 2}
     plain = {(c["kind"], *c["axes"]) for c in found["plan"]["collectives"] if not c["paths"]}

@@ -25,6 +25,7 @@ from support.train_data import (
     write_records,
 )
 from support.training import TINY, on_pool, on_rank
+from support.versions import OLD_TRANSFORMERS
 
 LENGTH, BATCH, STEPS = 48, 5, 4
 FLAGS = ["--length", LENGTH, "--batch", BATCH, "--steps", STEPS, "--lr", 0.01, "--warmup", 0]
@@ -226,7 +227,7 @@ def test_a_mixture_of_experts_has_the_loss_that_transformers_gives_it(flags, tmp
     (experts(tmp_path) / "a.txt").write_text(text)
     words = ["--data", tmp_path / "a.txt", "--batch", 4, *flags.split()]
     result = tune(tmp_path, tmp_path / "metrics", *words)
-    assert result.status == 0 and "no plan" not in result.output
+    assert result.status == 0 and (OLD_TRANSFORMERS or "no plan" not in result.output)
 
     def own(rows):
         inputs, targets = rows[:, :-1], rows[:, 1:].contiguous()

@@ -296,7 +296,8 @@ def test_adapters_on_a_split_embedding_are_refused(mesh, models):
         fshard.from_pretrained(models / "qwen3", mesh, tensor_axis="shard", lora=lora)
 
 
-@pytest.mark.parametrize("kind", ["gpt_neox", "deepseek_v3"])
+# In 5.17, DeepSeek's plan does not split attention.
+@pytest.mark.parametrize("kind", ["gpt_neox", *["deepseek_v3"] * (not OLD_TRANSFORMERS)])
 def test_heads_are_counted_though_a_projection_has_no_one_width(kind):
     config = hf.AutoConfig.for_model(kind, num_hidden_layers=1, num_attention_heads=2)
     with torch.device("meta"):

@@ -35,8 +35,11 @@ def encode(name: str, tokenizer: Any, chat: Conversation) -> tuple[list[int], ND
 
     answers = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
     if _MARKER.search(template) and chat.trained == answers:
-        found = apply(chat.messages, return_dict=True, return_assistant_tokens_mask=True)
-        return found["input_ids"], np.array(found["assistant_masks"], bool)
+        wanted = {"return_dict": True, "return_assistant_tokens_mask": True}
+        found = apply(chat.messages, tokenizer_kwargs={"return_offsets_mapping": True}, **wanted)
+        ends = np.array([end for _, end in found["offset_mapping"]])
+        # transformers 5.17 marks only the first of the tokens that share a turn's last character.
+        return found["input_ids"], np.isin(ends, ends[np.array(found["assistant_masks"], bool)])
 
     text = render(chat.messages)
     found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
