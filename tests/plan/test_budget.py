@@ -21,7 +21,18 @@ from fshard.plan.trace.inputs import Arguments
 
 from support import allocator
 from support.budgets import BUCKET, chosen, least, within
-from support.oracle import autograd, batches, close, counted, mlp, mlp_loss, over, planned, refused
+from support.oracle import (
+    autograd,
+    batches,
+    close,
+    counted,
+    mlp,
+    mlp_loss,
+    over,
+    planned,
+    randn,
+    refused,
+)
 from support.pool import on, on_both
 
 
@@ -222,3 +233,42 @@ def test_what_the_user_sets_stays():
 def test_a_budget_must_be_a_number_of_bytes(memory):
     with refused("memory", "number of bytes"):
         fshard.Schedule(memory=memory)
+
+
+@pytest.mark.long
+@on(2)
+def test_a_compiled_step_with_a_chunked_loss_and_a_budget(mesh):
+    loss, params, x = decoder(mesh, length=128, dropout=0.1)
+    gradient, params = fshard.value_and_grad(fshard.fsdp(loss)), fshard.shard(params, mesh)
+    budget = anywhere(mesh, budgets(gradient, params, x, count=3)[1])
+    step, results = within(gradient, budget, compile=True), []
+    for f in (gradient, step):
+        torch.manual_seed(mesh.rank)
+        results.append(fshard.gather(f(params, x)))
+    close(*results, 1e-4)
+    assert chosen(step, params, x)["recomputed"]
+
+
+@pytest.mark.long
+@on_both("2x2")
+def test_a_budget_with_a_local_axis(mesh):
+    weights = [randn(2, 7, 16, seed=i) / 4 for i in range(6)]
+
+    def loss(weights, x, total=lambda y: y):
+        for up, down in weights:
+            x = x + total((x @ up.T).sin().tanh() @ down)
+        return x.square().mean()
+
+    def split(weights, x):
+        return loss(weights, x, lambda y: fshard.psum(y, mesh["replicate"]))
+
+    xs = batches(mesh["shard"], 300, 16)
+    params = fshard.shard(weights, mesh, rule=lambda *_: {"replicate": 1, "shard": 2})
+    gradient, x = (
+        fshard.value_and_grad(fshard.fsdp(split, local="replicate")),
+        xs[mesh["shard"].rank],
+    )
+    step = within(gradient, budget := anywhere(mesh, least(gradient, params, x)))
+    result, measured = allocator.peak(step, params, x)
+    close(result, autograd(over(loss, xs), weights))
+    assert measured <= budget and chosen(step, params, x)["recomputed"]
