@@ -128,7 +128,9 @@ def table(heads: list[str], rows: list[list[str]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=["sweep", "remat", "8b"])
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["real", "long"])
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=["real", "long", "wide"]
+    )
     options, ranks = parser.parse_args(), {"ranks": 2, "device": "cpu"}
     if options.only in (None, "sweep"):
         heads = ["Model", "Budgets, MiB", "Measured peak over budget", "Gradients differ by"]

@@ -272,3 +272,18 @@ def test_a_budget_with_a_local_axis(mesh):
     result, measured = allocator.peak(step, params, x)
     close(result, autograd(over(loss, xs), weights))
     assert measured <= budget and chosen(step, params, x)["recomputed"]
+
+
+@pytest.mark.long
+def test_what_remat_of_every_block_needs_is_enough_with_a_large_tied_head():
+    config = llama.Config(vocabulary=32768, width=256, layers=4, heads=4)
+    shapes = {name: x for name, x in llama.shapes(config).items() if name != "head"}
+    args = planned(shapes, 2), torch.empty(1, 1024, dtype=torch.int64, device="meta")
+
+    def loss(p, x, remat=False):
+        return llama.loss(config, p | {"head": p["embed"]}, x, x, remat=remat)
+
+    gradient = fshard.value_and_grad(fshard.fsdp(loss))
+    by_hand = within(gradient, None).plan(*args, True)
+    ours = within(gradient, by_hand.peak_bytes).plan(*args)
+    assert json.loads(ours.to_json())["flops"] <= json.loads(by_hand.to_json())["flops"]

@@ -176,7 +176,10 @@ def _all_reduce(comm: CommOp, xs: Sequence[Tensor]) -> Work:
         if ordered:
             _reorder_negatives(flat)
         _divide(comm, flat, pieces := flat.split([x.numel() for x in xs]))
-        return [p.view(x.shape).to(comm.dtype, copy=True) for p, x in zip(pieces, xs, strict=True)]
+        sums = [p.view(x.shape).to(comm.dtype, copy=True) for p, x in zip(pieces, xs, strict=True)]
+        if works and flat.is_cpu:  # Gloo's thread would let go of it when it is next scheduled.
+            flat.untyped_storage().resize_(0)
+        return sums
 
     return waiting(mesh, works).then(total)
 

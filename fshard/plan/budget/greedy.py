@@ -120,7 +120,7 @@ class Greedy:
         return min(filter(None, (unit.first_late, *others)))
 
     def _repeat(self, units: Sequence[Unit], at: int) -> bool:
-        """Makes the move, if it frees memory `at` the peak and makes no higher one."""
+        """Makes the move, if it frees memory `at` the peak and on the whole, and makes no new peak."""
         graph, changed = self._graph, dict[Unit, int]()
         when, due = ChainMap(changed, self.when), self._due(units[0])
         pending = [(unit, due) for unit in units]
@@ -143,6 +143,8 @@ class Greedy:
                 for first, last in some:
                     needs[first : last + 1] += sign * graph.nbytes(root)
         if needs[at] >= self._needs[at] or needs.max() > self._needs[at]:
+            return False
+        if needs.sum() >= self._needs.sum():  # Such as keeping an embedding's table for its rows.
             return False
         self._needs = needs
         self.when.update(changed)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fshard.core import CommOp, Mesh
 from fshard.plan.budget.fit import fit
+from fshard.plan.budget.hold_back import hold_back
 from fshard.plan.ir.graph import Program, Start, Value
 from fshard.plan.passes import pipeline
 from fshard.plan.report import text, timeline
@@ -27,6 +28,8 @@ LADDER: Sequence[tuple[float, float]] = (
     *((2, share) for share in (0.75, 0.5, 0.25)),
 )
 """Buckets of prefetch, and the share of the gathered weights to keep. Ties go to the earlier."""
+_FOR_OVERLAP = 2
+"""Prefetching further than this only serves recomputation."""
 
 
 class Candidate(NamedTuple):
@@ -71,7 +74,9 @@ class Search:
         placed = pipeline.run(
             pipeline.PLACING, self._shared, *self._options._replace(schedule=schedule)
         )
-        fitted = fit(placed, self._budget)
+        fitted = fit(
+            hold_back(placed) if schedule.prefetch > _FOR_OVERLAP else placed, self._budget
+        )
         program = pipeline.finished(fitted.program)
         plan = summarize(program)
         seconds = timeline.simulate(plan, *self._machine).times[-1]
