@@ -39,7 +39,7 @@ class Gpt2(nn.Module):
     def __init__(self, size: Workload) -> None:
         super().__init__()
         sizes = {"n_embd": size.width, "n_layer": size.layers, "n_head": size.heads}
-        config = transformers.GPT2Config(size.vocabulary, **sizes, use_cache=False)
+        config = transformers.GPT2Config(vocab_size=size.vocabulary, **sizes, use_cache=False)
         self.gpt2 = transformers.GPT2LMHeadModel(config)
 
     def forward(self, tokens: Tensor) -> Tensor:

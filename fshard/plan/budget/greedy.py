@@ -120,7 +120,7 @@ class Greedy:
         return min(filter(None, (unit.first_late, *others)))
 
     def _repeat(self, units: Sequence[Unit], at: int) -> bool:
-        """Makes the move, if it frees memory `at` the peak and on the whole, and makes no new peak."""
+        """Makes the move, if it frees memory `at` the peak and overall, and makes no new peak."""
         graph, changed = self._graph, dict[Unit, int]()
         when, due = ChainMap(changed, self.when), self._due(units[0])
         pending = [(unit, due) for unit in units]
