@@ -39,7 +39,8 @@ class Gpt2(nn.Module):
     def __init__(self, size: Workload) -> None:
         super().__init__()
         sizes = {"n_embd": size.width, "n_layer": size.layers, "n_head": size.heads}
-        config = transformers.GPT2Config(vocab_size=size.vocabulary, **sizes, use_cache=False)
+        tokens = {"vocab_size": size.vocabulary, "bos_token_id": 0, "eos_token_id": 0}
+        config = transformers.GPT2Config(**tokens, **sizes, use_cache=False)
         self.gpt2 = transformers.GPT2LMHeadModel(config)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -87,6 +88,7 @@ def sweep(mesh: fshard.Mesh, model: Callable[[Workload], nn.Module]) -> list[str
 
 
 def against_remat(mesh: fshard.Mesh, workload: str) -> list[str]:
+    torch.manual_seed(0)
     size = WORKLOADS[workload]
     tokens, steps = batch(size, 0, mesh.rank), []
     blocks = (type(Llama(size._replace(layers=1, vocabulary=8)).blocks[0]),)
