@@ -1,21 +1,22 @@
 """Lowers a program's peak one move at a time, by the move that costs least per byte.
 
 The moves do not depend on the budget, which only says where to stop. So a larger budget never
-recomputes more. Memory is followed as the interval for which each storage lives.
+recomputes more.
 """
 
 import heapq
 import itertools
 import math
-from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fshard.plan.analysis.cost_model import work
 from fshard.plan.budget.footprint import own_peak
-from fshard.plan.budget.units import Graph, Unit, is_late
+from fshard.plan.budget.lifetimes import Lifetimes
+from fshard.plan.budget.units import Graph, Unit
 from fshard.plan.ir.graph import Op, Value
 from fshard.plan.ir.row_loop import RowLoop
 from fshard.plan.passes.chunk_loss import FEWEST_ROWS
@@ -24,8 +25,6 @@ _FLOPS_PER_BYTE = {False: 16, True: 256}
 """About how many operations of a product take as long as moving one byte, by 16-bit or not."""
 _LONGEST = 32
 """The most units that one move repeats."""
-
-Span = tuple[int, int]
 
 
 def cost(ops: Iterable[Op]) -> float:
@@ -38,23 +37,18 @@ class Greedy:
     """`when` says before which position each unit is repeated, and `loops` has the smaller ones."""
 
     def __init__(self, graph: Graph, needs: NDArray[np.int64]) -> None:
-        self._graph, self._needs = graph, needs.copy()
-        self.when: dict[Unit, int] = {}
+        self._graph, self._memory = graph, Lifetimes(graph, needs)
+        self.when = self._memory.when
         self.loops: dict[int, RowLoop] = {}
-        self._dependents: dict[Value, list[Unit]] = defaultdict(list)
         units = dict.fromkeys(graph.units.values())
-        for unit in units:
-            for need in unit.needs:
-                for root in [copy.value for copy in graph.copies.get(need, ())] or [need]:
-                    self._dependents[root].append(unit)
         self._costs = {unit: cost(graph.ops[i] for i in unit.places) for unit in units}
-        self._saved = [unit for unit in units if unit.first_late is not None]
+        self._saved = {unit: unit.first_late for unit in units if unit.first_late is not None}
+        """What backward reads, itself or to recompute from, and where it first does."""
         self._halvings: dict[RowLoop, tuple[RowLoop, int, float]] = {}
-        self._known: dict[Value, list[Span]] = {}
 
     @property
     def peak(self) -> int:
-        return int(self._needs.max())
+        return int(self._memory.needs.max())
 
     def moves(self) -> Iterator[None]:
         """Makes one move for each item, until none helps."""
@@ -64,7 +58,7 @@ class Greedy:
             queue: list[tuple[float, int, int, Unit]] = []
             idle = [unit for unit in self._saved if unit not in self.when]
             while True:
-                if at != (at := int(self._needs.argmax())):
+                if at != (at := int(self._memory.needs.argmax())):
                     for unit in [unit for unit in idle if self._spans_gap(unit, at)]:
                         heapq.heappush(queue, (0, unit.places[0], next(ties), unit))
                     idle = [unit for unit in idle if not self._spans_gap(unit, at)]
@@ -82,11 +76,21 @@ class Greedy:
                 if units and queue and price > queue[0][0]:
                     heapq.heappush(queue, (price, unit.places[0], next(ties), unit))
                 elif units and self._repeat(units, at):
+                    for kept in self._save_operands(units):
+                        heapq.heappush(queue, (0, kept.places[0], next(ties), kept))
                     progress = True
                     yield
 
     def _spans_gap(self, unit: Unit, at: int) -> bool:
-        return unit not in self.when and unit.places[-1] < at < (unit.first_late or 0)
+        return unit not in self.when and unit.places[-1] < at < self._saved[unit]
+
+    def _save_operands(self, repeated: Iterable[Unit]) -> list[Unit]:
+        """The units that are saved from now on, only to repeat these from. They may go in turn."""
+        operands = (self._graph.units.get(need) for unit in repeated for need in unit.needs)
+        kept = [unit for unit in dict.fromkeys(operands) if unit and unit not in self.when]
+        new = [unit for unit in kept if unit not in self._saved]
+        self._saved.update((unit, self._due(unit)) for unit in kept)
+        return new
 
     def _cheapest(self, unit: Unit, at: int) -> tuple[float, list[Unit]]:
         """The units to repeat so as to drop `unit`, and their cost per byte freed `at` the peak.
@@ -94,14 +98,14 @@ class Greedy:
         An operand that is gone by then must be kept instead, or be repeated too, latest first.
         """
         graph, due = self._graph, self._due(unit)
-        freed = sum(graph.nbytes(root) for root in unit.made if self._lives(root, at))
+        freed = sum(graph.nbytes(root) for root in unit.made if self._memory.lives(root, at))
         best, spent, units = (math.inf, list[Unit]()), 0.0, list[Unit]()
         kept: dict[Value, int] = {}
         while unit.deadline >= due and len(units) < _LONGEST:
             units.append(unit)
             spent += self._costs[unit]
             for root in (graph.source(need, due) for need in unit.needs):
-                if graph.units.get(root) not in self.when and not self._lives(root, at):
+                if graph.units.get(root) not in self.when and not self._memory.lives(root, at):
                     kept[root] = graph.nbytes(root) * (graph.flow.made.get(root, at) < at)
             for root in unit.made:
                 kept.pop(root, None)
@@ -116,7 +120,9 @@ class Greedy:
 
     def _due(self, unit: Unit) -> int:
         """Where the results of `unit` are first needed in backward."""
-        others = (self.when.get(other) for root in unit.made for other in self._dependents[root])
+        others = (
+            self.when.get(other) for root in unit.made for other in self._graph.dependents[root]
+        )
         return min(filter(None, (unit.first_late, *others)))
 
     def _repeat(self, units: Sequence[Unit], at: int) -> bool:
@@ -134,46 +140,17 @@ class Greedy:
             changed[unit] = due
             earlier = filter(None, map(graph.units.get, unit.needs))
             pending += [(other, due) for other in earlier if other in when or other in units]
-        roots = {root for unit in changed for root in (*unit.made, *unit.needs)}
-        roots |= {copy.value for root in roots for copy in graph.copies.get(root, ())}
-        spans = {root: self._spans(root, when) for root in roots if graph.nbytes(root)}
-        needs = self._needs.copy()
-        for root, new in spans.items():
-            for sign, some in ((-1, self._present(root)), (1, new)):
-                for first, last in some:
-                    needs[first : last + 1] += sign * graph.nbytes(root)
-        if needs[at] >= self._needs[at] or needs.max() > self._needs[at]:
+        old, trial = self._memory.needs, self._memory.trial(changed)
+        if trial.needs[at] >= old[at] or trial.needs.max() > old[at]:
             return False
-        if needs.sum() >= self._needs.sum():  # Such as keeping an embedding's table for its rows.
+        if trial.needs.sum() >= old.sum():  # Such as keeping an embedding's table for its rows.
             return False
-        self._needs = needs
-        self.when.update(changed)
-        self._known.update(spans)
+        self._memory.accept(trial)
         return True
 
     def _is_needed(self, unit: Unit) -> bool:
-        others = (other for root in unit.made for other in self._dependents[root])
+        others = (other for root in unit.made for other in self._graph.dependents[root])
         return unit.first_late is not None or any(other in self.when for other in others)
-
-    def _lives(self, root: Value, at: int) -> bool:
-        return any(first <= at <= last for first, last in self._present(root))
-
-    def _present(self, root: Value) -> list[Span]:
-        if root not in self._known:
-            self._known[root] = self._spans(root, self.when)
-        return self._known[root]
-
-    def _spans(self, root: Value, when: Mapping[Unit, int]) -> list[Span]:
-        """The first and last position of the life of `root`, and of its recomputed twin's."""
-        graph, unit = self._graph, self._graph.units.get(root)
-        made, uses = graph.flow.made.get(root, 0), graph.uses[root]
-        again = [when[other] for other in self._dependents[root] if other in when]
-        again = [at for at in again if graph.source(root, at) is root]
-        if unit is None or unit not in when:
-            return [(made, max([made, *uses, *again]))]
-        early = [i for i in uses if not is_late(graph.ops[i])]
-        late = [i for i in uses if is_late(graph.ops[i])]
-        return [(made, max([made, *early])), (when[unit], max([when[unit], *late, *again]))]
 
     def _shrink_loop(self, at: int, price: float) -> bool:
         """Halves the chunks of the loop `at` the peak, if there is one and that is as cheap."""
@@ -186,7 +163,7 @@ class Greedy:
         if freed <= 0 or extra / freed > price:
             return False
         self.loops[at] = smaller
-        self._needs[at] -= freed
+        self._memory.needs[at] -= freed
         return True
 
 

@@ -108,9 +108,10 @@ class Search:
         if not self.fits:
             raise FshardError(
                 f"No plan fits in memory={self._budget:.0f} ({text.size(self._budget)}). The "
-                f"least that fits is memory={least.needs} ({text.size(least.needs)}), and that "
-                f"plan has its {text.peak(least.plan)}. Raise it, shorten the batch, "
-                "accumulate, donate or offload the arguments, or shard over more ranks."
+                f"least that fits is memory={least.needs} ({text.size(least.needs)}). That plan "
+                f"has its {text.peak(least.plan)}. Room for kernels' own workspace adds "
+                f"{text.size(least.needs - least.plan.peak_bytes)}. Raise the budget, shorten "
+                "the batch, accumulate, donate or offload the arguments, or shard over more ranks."
             )
 
 

@@ -47,10 +47,21 @@ class Graph:
         """All gathers of the same weight, for each of them."""
         units = filter(None, map(self._unit, self._groups()))
         self.units = {root: unit for unit in units for root in unit.made}
+        self.dependents: dict[Value, list[Unit]] = defaultdict(list)
+        """The units that read each root, or another gather of the same weight."""
+        for unit in dict.fromkeys(self.units.values()):
+            for need in unit.needs:
+                for root in [copy.value for copy in self.copies.get(need, ())] or [need]:
+                    self.dependents[root].append(unit)
 
     def nbytes(self, root: Value) -> int:
         """As the plan counts it: arguments are always there, and one branch stands for all."""
         return root.nbytes if root in self.flow.made and not self._cases.get(root) else 0
+
+    def made_bytes(self, at: int) -> int:
+        """What the kernel at a position allocates for its results."""
+        op = self.ops[at]
+        return sum(map(self.nbytes, op.outs)) if op.call is not None and op.base is None else 0
 
     def source(self, root: Value, at: int) -> Value:
         """What a recomputation reads for `root`: of a weight, the latest gather that has begun."""
