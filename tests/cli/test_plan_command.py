@@ -51,6 +51,27 @@ def test_a_config_is_planned_with_its_ties_on_a_hybrid_mesh(report, tmp_path):
     }
 
 
+WIDE = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
+WIDE |= {"model_type": "llama", "num_hidden_layers": 8, "num_attention_heads": 32}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("config", "batch", "length"), [(WIDE, 2, 4096), ({"model_type": "gpt2"}, 16, 1024)]
+)
+def test_what_remat_needs_is_enough_in_bfloat16(config, batch, length, tmp_path, capsys):
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+
+    def planned(flag):
+        words = f"--model={path}", f"--batch={batch}", f"--length={length}", flag
+        assert main(["plan", "--json", "--hardware=h100", *words]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    by_hand = planned("--remat")
+    ours = planned(f"--memory={by_hand['peak_bytes']}")
+    assert ours["fits"] and ours["plan"]["flops"] < by_hand["plan"]["flops"]
+
+
 @pytest.mark.long
 def test_less_memory_takes_more_time_and_then_fails(report):
     roomy, nothing = report("--memory=1GB"), report("--memory=1KiB", status=1)
