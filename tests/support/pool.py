@@ -28,7 +28,7 @@ import torch
 import torch.distributed as dist
 
 import fshard
-from fshard.distributed import groups
+from fshard.distributed import connect, groups
 
 from support import real_gpus, simulator
 
@@ -152,11 +152,20 @@ def _serve(pipe, kind, rank, backend):
         pipe.send_bytes(outcome)
 
 
+def _drop_last_run():
+    """A gloo group polls until it is collected. Hundreds would pile up, and slow every test."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    connect._newest.clear()
+    connect._made.clear()
+    gc.collect()
+    gc.freeze()
+
+
 def _perform(rank, module, name, args, kwargs, axes, kind, count, folder):
     global DEVICE
     fn = getattr(importlib.import_module(module), name)
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    _drop_last_run()
     os.environ.update(LOCAL_RANK=str(rank), FSHARD_SHARED_MEMORY=str(int(count != 3)))
     backend = f"cpu:gloo,cuda:{groups.BACKENDS['cuda']}" if kind else "gloo"
     store = dist.FileStore(os.path.join(folder, "store"), count)
