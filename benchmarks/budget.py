@@ -80,7 +80,7 @@ def sweep(mesh: fshard.Mesh, model: Callable[[Workload], nn.Module]) -> list[str
         seconds.append(chosen(step.plan(*args))["seconds"])
     return [
         f"{least / MIB:.0f} to {most / MIB:.0f}",
-        f"{min(shares):.3f} to {max(shares):.4f}",
+        f"{min(shares):.2f} to {max(shares):.2f}" + " (over budget)" * (max(shares) > 1),
         f"{max(errors):.0e}",
         f"{seconds[0] / seconds[-1]:.2f}",
         "no" if seconds == sorted(seconds, reverse=True) else "yes",
@@ -136,7 +136,7 @@ def main() -> None:
     options, ranks = parser.parse_args(), {"ranks": 2, "device": "cpu"}
     if options.only in (None, "sweep"):
         heads = ["Model", "Budgets, MiB", "Measured peak over budget", "Gradients differ by"]
-        heads += ["Estimated time, least over most", "It ever rises"]
+        heads += ["Estimated time, tightest over loosest", "It ever rises"]
         models = {"decoder": Decoder, "Llama": Llama, "GPT-2": Gpt2}
         table(heads, [[name, *fshard.launch(sweep, x, **ranks)[0]] for name, x in models.items()])
     if options.only in (None, "remat"):
