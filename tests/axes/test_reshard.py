@@ -7,7 +7,7 @@ from torch import func
 import fshard
 
 from support.oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, randn, refused
-from support.pool import on, on_both
+from support.pool import long, on, on_both
 from support.samples import random_rule, random_tree
 
 
@@ -18,7 +18,7 @@ def assert_same_shards(ours, expected):
         assert torch.equal(*pair), name
 
 
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 30), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(2), long(range(2, 30))])
 @on_both(3, "2x2")
 def test_resharding_gives_what_shard_would(mesh, seeds):
     for seed in seeds:

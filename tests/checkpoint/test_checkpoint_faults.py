@@ -23,7 +23,7 @@ import fshard
 from fshard import FshardError
 from fshard.checkpoint import atomic_io, manifest, save
 
-from support.pool import on, run
+from support.pool import long, on, run
 from support.training import ROOT, finish, started
 
 
@@ -304,7 +304,7 @@ JUNK = [None, True, False, 0, 1, 2, 3, -1, 2**63, 10**400, 0.5, 1.0, float("nan"
 JUNK += ["float64", "nan", "\ud800", [], [[]], [0, 2, 1], [True, 2, 1], {}, {"value": {}}]
 
 
-@pytest.mark.parametrize("rounds", [400, pytest.param(30000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [400, long(30000)])
 def test_a_fuzzed_manifest_or_header_gives_the_saved_tensors_or_our_error(folder, rounds):
     rng, path, alone = random.Random(rounds), folder / manifest.NAME, fshard.make_mesh(device="cpu")
     text, data = path.read_bytes(), data_file(folder, 1)

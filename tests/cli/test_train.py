@@ -20,6 +20,7 @@ from fshard.core.trace_state import effect
 from fshard.sharding import pytree
 
 from support import pool
+from support.pool import long
 from support.train_data import in_order, windows
 from support.training import FSHARD, TINY, command, on_pool, on_rank, parse, plain_losses, rows_of
 
@@ -74,12 +75,12 @@ def overflowing_at_first(mesh, *words):
         (2, "--precision bf16 --offload disk", 1e-3),
         (2, "--precision fp16 --microbatches 3", 1e-4),
         ("sim 2", "--remat --microbatches 2 --offload host", 1e-6),
-        ("sim 2", "--precision bf16 --offload disk", 1e-3),
-        pytest.param("sim 1", "", 1e-6, marks=pytest.mark.long),
-        pytest.param("sim 4", "", 1e-6, marks=pytest.mark.long),
-        pytest.param("sim 2", "--precision fp16 --microbatches 3", 1e-4, marks=pytest.mark.long),
-        pytest.param("sim 3", "--precision fp16 --offload host", 1e-4, marks=pytest.mark.long),
-        pytest.param(2, "--compile --remat --microbatches 3", 1e-5, marks=pytest.mark.long),
+        long("sim 2", "--precision bf16 --offload disk", 1e-3),
+        long("sim 1", "", 1e-6),
+        long("sim 4", "", 1e-6),
+        long("sim 2", "--precision fp16 --microbatches 3", 1e-4),
+        long("sim 3", "--precision fp16 --offload host", 1e-4),
+        long(2, "--compile --remat --microbatches 3", 1e-5),
     ],
 )
 def test_losses_follow_plain_pytorch(world, flags, tolerance, tmp_path):
@@ -119,7 +120,7 @@ def test_the_flags_that_leave_losses_alone_do_change_the_plan(mesh, tmp_path):
 
 @pytest.mark.parametrize(
     ("world", "flags"),
-    [(2, ""), pytest.param("sim 2", "--microbatches 3 --offload host", marks=pytest.mark.long)],
+    [(2, ""), long("sim 2", "--microbatches 3 --offload host")],
 )
 def test_the_least_memory_that_a_refusal_names_is_enough(world, flags, tmp_path):
     words = [*BRIEF, *flags.split(), "--memory"]

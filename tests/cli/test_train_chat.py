@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fshard.cli.train import fallback
 
+from support.pool import long
 from support.train_data import (
     answer_losses,
     chat_tokenizer,
@@ -114,11 +115,11 @@ def test_losses_resuming_and_the_export_are_those_of_each_conversation_alone(bas
         pytest.param(
             4, "--tensor-parallel 2 --microbatches 2 --remat", 1e-5, marks=pytest.mark.long
         ),
-        pytest.param("sim 2", "--tensor-parallel 2 --sample 2", 1e-5, marks=pytest.mark.long),
-        pytest.param("sim 2", "--microbatches 2", 1e-5, marks=pytest.mark.long),
-        pytest.param(3, "--remat --offload host", 1e-5, marks=pytest.mark.long),
-        pytest.param(1, "--microbatches 3 --precision bf16", 2e-3, marks=pytest.mark.long),
-        pytest.param("sim 2", "--offload host --precision bf16", 2e-3, marks=pytest.mark.long),
+        long("sim 2", "--tensor-parallel 2 --sample 2", 1e-5),
+        long("sim 2", "--microbatches 2", 1e-5),
+        long(3, "--remat --offload host", 1e-5),
+        long(1, "--microbatches 3 --precision bf16", 2e-3),
+        long("sim 2", "--offload host --precision bf16", 2e-3),
     ],
 )
 def test_every_token_counts_alike_however_the_batch_is_split(
@@ -220,7 +221,7 @@ def experts(folder):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--expert-parallel 2", *(pytest.param(x, marks=pytest.mark.long) for x in ("", "--remat"))],
+    ["--expert-parallel 2", *(long(x) for x in ("", "--remat"))],
 )
 def test_a_mixture_of_experts_has_the_loss_that_transformers_gives_it(flags, tmp_path):
     text = "the rank saves the shard, and gathers a step\n" * 40
@@ -289,14 +290,14 @@ def test_eval_data_is_evaluated_whole_and_logged_with_each_step_once(base, tmp_p
 
 
 def test_what_is_cut_or_left_out_is_counted(base, tmp_path):
-    long = " ".join(["the", *["step"] * LENGTH])
-    pairs = [("the", long), ("the", long), (long, "the"), ("the", " "), ("the", "the")]
+    wordy = " ".join(["the", *["step"] * LENGTH])
+    pairs = [("the", wordy), ("the", wordy), (wordy, "the"), ("the", " "), ("the", "the")]
     records = [{"prompt": a, "completion": b} for a, b in pairs] + [{"messages": MESSAGES[0][:1]}]
     data = ["--data", write_records(tmp_path / "a.jsonl", records), "--steps", 1]
     result = tune(base, tmp_path / "metrics", *data)
     assert "2 of 6 conversations have no assistant tokens" in result.output
     assert "3 of 6 conversations are longer than --length 48: 2 are cut, and 1 are" in result.output
-    messages = [{"role": "user", "content": "the"}, {"role": "assistant", "content": long}]
+    messages = [{"role": "user", "content": "the"}, {"role": "assistant", "content": wordy}]
     tokens, said = chatml(TOKENIZER.encode, messages)
     assert f"--length {len(tokens)} would hold the longest" in result.output
     expected = answer_losses(load(base), [(tokens[:LENGTH], said[:LENGTH])]).mean().item()

@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import transformers
 
+from support.pool import long
 from support.train_data import in_order, windows
 from support.training import SHORT, on_pool, on_rank, plain_losses
 
@@ -65,9 +66,7 @@ def test_losses_and_the_exported_model_are_those_of_plain_training(lora, base, t
     assert transformers.AutoTokenizer.from_pretrained(out)("a rank")["input_ids"] == [2, 3]
 
 
-@pytest.mark.parametrize(
-    "flags", ["", pytest.param("--remat --microbatches 3 --offload host", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("flags", ["", long("--remat --microbatches 3 --offload host")])
 def test_a_model_that_jit_refuses_trains_lazily_and_says_so_once(flags, base, tmp_path):
     shutil.copytree(base, folder := tmp_path / "dynamic")
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}

@@ -21,7 +21,7 @@ from fshard.distributed.transport import c10d
 
 from support import pool
 from support.oracle import autograd, close, eager, lazy, randn, refused
-from support.pool import on, on_both
+from support.pool import long, on, on_both
 
 UNBUCKETED = fshard.Schedule(bucket_bytes=0)
 WAYS = {
@@ -77,7 +77,7 @@ def out_of_memory(mesh, victim, at):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@on("sim 2", pytest.param("sim 2x2", marks=pytest.mark.long))
+@on("sim 2", long("sim 2x2"))
 def test_running_out_of_memory_in_any_collective_leaves_the_gpus_in_step(mesh, way):
     mode, fsdp = WAYS[way]
     if way == "lazy":

@@ -16,6 +16,7 @@ import torch
 import fshard
 
 from support.oracle import refused
+from support.pool import long
 from support.training import TORCHRUN, command
 
 
@@ -72,7 +73,7 @@ def is_zombie(pid):
     [
         ("raise", ["Rank 1 raised", "Traceback", "in misbehave", "own words"]),
         ("kill", ["Rank 1 was killed by SIGKILL"]),
-        ("return", ["Rank 1 has returned"]),
+        long("return", ["Rank 1 has returned"]),
     ],
 )
 def test_a_rank_that_fails_is_named_and_the_others_are_ended(how, words, tmp_path):
@@ -81,9 +82,7 @@ def test_a_rank_that_fails_is_named_and_the_others_are_ended(how, words, tmp_pat
     assert not survivors(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "blow", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("blow", [signal.SIGINT, long(signal.SIGKILL)])
 def test_no_rank_outlives_the_launcher(blow, tmp_path):
     call = f"fshard.launch(misbehave, 'sleep', {str(tmp_path)!r}, ranks=2)"
     launcher = subprocess.Popen(

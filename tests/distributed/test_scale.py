@@ -20,7 +20,7 @@ from fshard.distributed.transport import c10d, packing
 from fshard.distributed.transport.base import Work
 
 from support.oracle import planned, refused
-from support.pool import on, run
+from support.pool import long, on, run
 
 MIB = 2**20
 
@@ -136,8 +136,8 @@ def test_a_rank_agrees_with_three_others_at_most(pipes):
     assert most == [(1, 1), (3, 6), (3, 6), (3, 6)]
 
 
-@pytest.mark.parametrize("late", [0, 2, 7])
-@pytest.mark.parametrize("pipes", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("late", [long(0), 2, long(7)])
+@pytest.mark.parametrize("pipes", [False, long(True)])
 @on(8)
 def test_a_late_rank_is_named_by_ranks_that_are_not_its_neighbours(mesh, late, pipes):
     os.environ["FSHARD_SHARED_MEMORY"] = str(int(pipes))
@@ -159,7 +159,7 @@ def surviving(mesh, folder):
     (folder / str(mesh.rank)).write_text(str(raised.value))
 
 
-@pytest.mark.parametrize("world", [8, pytest.param("sim 8", marks=pytest.mark.long)])
+@pytest.mark.parametrize("world", [8, long("sim 8")])
 def test_a_dead_rank_is_named_by_all(world, tmp_path):
     with (
         mock.patch("support.pool.GRACE", 60),

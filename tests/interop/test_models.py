@@ -11,7 +11,7 @@ from torch import nn
 import fshard
 
 from support.oracle import close, counted, eager, randn
-from support.pool import on
+from support.pool import long, on
 from support.versions import OLD_TRANSFORMERS, RECORDABLE_EXPERTS
 
 SIZE = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -118,6 +118,7 @@ MODELS = {
     "encoder": (functools.partial(Wrapped, "encoder"), text),
 }
 MARKS = {"whisper": pytest.mark.skipif(OLD_TRANSFORMERS, reason="it branches on a layerdrop of 0")}
+MARKS |= dict.fromkeys(["qwen3", "bert", "vit", "encoder"], pytest.mark.long)
 OTHERS = [
     *("mistral", "gemma2", "gemma3_text", "phi", "phi3", "opt", "gpt_neox", "falcon", "bloom"),
     *("olmo2", "qwen2_moe", "qwen3_moe", "starcoder2", "gptj", "mamba", "cohere", "granite"),
@@ -186,7 +187,9 @@ def test_other_architectures(mesh, kind):
     assert check(mesh, model, paddings(text)) == 1
 
 
-@pytest.mark.parametrize(("name", "reentrant"), [("gpt2", False), ("lora", False), ("llama", True)])
+@pytest.mark.parametrize(
+    ("name", "reentrant"), [("gpt2", False), long("lora", False), ("llama", True)]
+)
 @on(2)
 def test_a_models_own_gradient_checkpointing_with_dropout(mesh, name, reentrant):
     model = MODELS[name][0]()
@@ -194,7 +197,7 @@ def test_a_models_own_gradient_checkpointing_with_dropout(mesh, name, reentrant)
     check(mesh, model, paddings(text)[:2])
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral", "t5"])
+@pytest.mark.parametrize("name", ["llama", long("mixtral"), long("t5")])
 @on(2)
 def test_remat_of_a_models_blocks(mesh, name):
     model = MODELS[name][0]()

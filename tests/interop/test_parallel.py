@@ -15,7 +15,7 @@ from fshard.checkpoint import Stored
 from fshard.interop.hf.parallel import from_model
 
 from support.oracle import refused
-from support.pool import on, on_both, run
+from support.pool import long, on, on_both, run
 from support.training import ROOT
 from support.versions import OLD_TRANSFORMERS, RECORDABLE_EXPERTS
 
@@ -107,10 +107,6 @@ def check_steps(model, loaded, way, steps=3, tokens=tokens):
 
 def reference(folder):
     return hf.AutoModelForCausalLM.from_pretrained(folder).train()
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 CASES = {

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers as hf
 
-from support.pool import run
+from support.pool import long, run
 from support.training import ROOT
 
 RANKS = 2
-WORLDS = [RANKS, pytest.param(f"sim {RANKS}", marks=pytest.mark.long)]
+WORLDS = [RANKS, long(f"sim {RANKS}")]
 
 
 def example(name):

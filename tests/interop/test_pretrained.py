@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import fshard
 from fshard import FshardError
 
-from support.pool import on, run
+from support.pool import long, on, run
 
 TEXT = {"vocab_size": 23, "hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
 DECODER = TEXT | {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 4}
@@ -265,7 +265,7 @@ def test_adapters_that_do_not_fit_are_refused(saved, copied, tmp_path):
     [
         ("llama", 3, {}),
         ("tied", 2, {"rule": last_dim}),
-        *(pytest.param(name, 2, {}, marks=pytest.mark.long) for name in ("marian", "bert")),
+        *(long(name, 2, {}) for name in ("marian", "bert")),
     ],
 )
 def test_a_larger_vocabulary_keeps_its_rows_and_adds_their_mean(

@@ -12,7 +12,7 @@ import fshard
 from fshard.distributed import control_plane, transport
 
 from support.oracle import MODES, batches, close, layer, mlp, mlp_loss, refused
-from support.pool import on_both
+from support.pool import long, on_both
 
 
 @contextlib.contextmanager
@@ -122,7 +122,7 @@ def test_a_rank_that_never_arrives_is_named(mesh):
     fshard.psum(1, mesh)
 
 
-@pytest.mark.parametrize("then", ["save", "the same again"])
+@pytest.mark.parametrize("then", ["save", long("the same again")])
 @on_both(2, 3, 4)
 def test_ranks_that_were_interrupted_while_waiting_for_another_go_on(mesh, then, tmp_path):
     def alarmed(vote, finish=control_plane._Vote.finish):

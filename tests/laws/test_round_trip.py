@@ -13,7 +13,7 @@ import fshard
 from fshard.distributed.transport import exchange, shared_memory
 
 from support.oracle import MODES, autograd, close, randn, refused
-from support.pool import WORLDS, on_both, run
+from support.pool import WORLDS, long, on_both, run
 from support.samples import random_rule, random_tree
 
 
@@ -26,9 +26,10 @@ def same_bits(ours, expected):
 @pytest.mark.parametrize(
     ("world", "wire"),
     [
-        *itertools.product(WORLDS, ["shared", "packed", "direct"]),
-        *((f"sim {world}", "native") for world in (1, 2, 3, 4, "2x2")),
-        pytest.param("sim 3x3", "native", marks=pytest.mark.long),
+        *itertools.product([1, 2, 3, "2x2"], ["shared", "packed", "direct"]),
+        *(long(4, wire) for wire in ["shared", "packed", "direct"]),
+        *((f"sim {world}", "native") for world in (1, 3, "2x2")),
+        *(long(f"sim {world}", "native") for world in (2, 4, "3x3")),
     ],
 )
 def test_gather_undoes_shard_and_scatter_is_the_mean(world, wire):

@@ -68,7 +68,7 @@ WRAPS = {
 
 
 @pytest.mark.parametrize("wrap", WRAPS)
-@on_both(2, "2x2", quick=2)
+@on_both(2, "2x2")
 def test_live_weights_and_gradients_do_not_grow_with_depth(mesh, wrap):
     def peak(depth, wrap, kinds=("all_gather",)):
         p = fshard.shard([randn(16, 16, seed=i) / 4 for i in range(depth)], mesh)

@@ -10,7 +10,7 @@ import fshard
 from fshard import optim
 
 from support.oracle import F64, close, counted, refused
-from support.pool import on, on_both
+from support.pool import long, on, on_both
 from support.samples import random_rule, random_tree
 
 CLASSES = {
@@ -104,7 +104,7 @@ class Lion(torch.optim.Optimizer):
     [
         (Lion, {}),
         (torch.optim.SGD, {"foreach": True, "momentum": 0.9, "nesterov": True}),
-        pytest.param(torch.optim.AdamW, {"fused": True}, marks=pytest.mark.long),
+        long(torch.optim.AdamW, {"fused": True}),
     ],
 )
 @on("2x2")

@@ -13,7 +13,7 @@ from fshard.plan.trace import masks
 
 from support.attention_calls import AttentionCalls
 from support.oracle import autograd, close, planned, randn
-from support.pool import on, on_both
+from support.pool import long, on, on_both
 
 SIZE = {"vocab_size": 23, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 SIZE |= {"num_attention_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -94,7 +94,7 @@ WAYS = {
 
 @pytest.mark.parametrize(
     "way",
-    [*WAYS, "torch.func", "dynamic", "accumulate", pytest.param("compile", marks=pytest.mark.long)],
+    [*WAYS, "torch.func", "dynamic", "accumulate", long("compile")],
 )
 @on_both(1)
 def test_the_choice_composes_with_every_transform(mesh, way):

@@ -22,7 +22,7 @@ from support.oracle import (
     planned,
     refused,
 )
-from support.pool import WORLDS, on
+from support.pool import WORLDS, long, on
 
 GRADIENT = fshard.value_and_grad(fshard.fsdp(mlp_loss))
 X = torch.ones(4, 5, dtype=torch.float64)
@@ -140,7 +140,7 @@ def test_a_bad_schedule_is_refused():
             Schedule(**options)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float64, long(torch.bfloat16)])
 @on(2)
 def test_live_whole_weights_and_gradients_do_not_grow_with_depth(mesh, dtype):
     def peak(depth, mode):

@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONT
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if python_blocks(page)], ids=lambda p: p.name
 )
-@on_both(2, quick=2)
+@on_both(2)
 def test_the_code_on_a_page_runs(mesh, page, tmp_path):
     scope = {"mesh": mesh, "__name__": "page"}
     with contextlib.chdir(tmp_path):

@@ -41,6 +41,11 @@ DEVICE = torch.device("cpu")
 _workers = {"": [], "sim": [], "gpu": []}
 
 
+def long(*values):
+    """A case of `parametrize` that is left to `make test-long`."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def on(*worlds):
     def decorate(body):
         @functools.wraps(body)
@@ -51,9 +56,9 @@ def on(*worlds):
         world = inspect.Parameter("world", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([world, *others])
         test.body = body
-        # Where a 2x2 mesh is tried, four ranks in a line are among the long tests.
-        four = pytest.param(4, marks=pytest.mark.long if "2x2" in worlds else [])
-        return pytest.mark.parametrize("world", [four if x == 4 else x for x in worlds])(test)
+        # Where a 2x2 mesh is tried, two or four ranks in a line are among the long tests.
+        marked = [long(x) if x in (2, 4) and "2x2" in worlds else x for x in worlds]
+        return pytest.mark.parametrize("world", marked)(test)
 
     return decorate
 

@@ -12,7 +12,7 @@ from fshard import optim
 from fshard.distributed.transport import transfers
 
 from support.oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, refused
-from support.pool import on, on_both
+from support.pool import long, on, on_both
 
 
 def train(mesh, mode, place_params, place_moments):
@@ -138,8 +138,7 @@ def blocks_in_a_step(mesh, depth, mode, place, microbatches):
 
 
 @pytest.mark.parametrize(
-    "where",
-    ["host host", "disk disk", "device host", pytest.param("host device", marks=pytest.mark.long)],
+    "where", ["host host", long("disk disk"), long("device host"), long("host device")]
 )
 @on("sim 2")
 def test_the_host_waits_for_the_gpu_a_few_times_however_many_leaves_there_are(
