@@ -21,8 +21,7 @@ from fshard.checkpoint.safetensors_io import make_header, storable
 from fshard.checkpoint.snapshot import snapshot
 from fshard.core import Mesh
 from fshard.distributed import all_gather_json, all_or_none, host_memory, job_wide
-from fshard.distributed.background import Pending
-from fshard.distributed.connect import side_mesh
+from fshard.distributed.background import start
 from fshard.sharding import Tree, is_array, local_tensor
 from fshard.utils import FshardError, raw
 from fshard.utils.paths import StrPath, local_path
@@ -68,8 +67,7 @@ def save(
         if not background:
             shards = {name: local_tensor(x).detach() for name, x in held.items()}
             return _publish(folder, entries, shards.copy, mesh)
-        side = side_mesh(mesh)
-        return Pending(lambda: _publish(folder, entries, copies, side))
+        return start(mesh, lambda side: _publish(folder, entries, copies, side))
 
 
 def _publish(

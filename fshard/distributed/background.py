@@ -5,6 +5,11 @@ import os
 import threading
 from collections.abc import Callable
 
+from fshard.core import Mesh
+from fshard.distributed.connect import side_mesh
+from fshard.distributed.connections import connections
+from fshard.distributed.consistency import check_reports
+from fshard.distributed.rounds import Round, digest
 from fshard.distributed.worker import Job
 
 
@@ -14,9 +19,8 @@ class Pending:
     def __init__(self, work: Callable[[], None]) -> None:
         self._job, self._process = Job(work), os.getpid()
         # Not a daemon, so that Python waits for it before it exits.
-        thread = threading.Thread(target=self._job.run, name="fshard save", daemon=False)
+        threading.Thread(target=self._job.run, name="fshard save", daemon=False).start()
         _unawaited.append(self)
-        thread.start()
 
     def wait(self) -> None:
         """Returns when the work is done. If it failed on any rank, this raises on every rank."""
@@ -27,6 +31,24 @@ class Pending:
 
 
 _unawaited: list[Pending] = []
+
+
+def start(mesh: Mesh, work: Callable[[Mesh], None]) -> Pending:
+    """Starts `work` on every rank or on none, with a mesh of its own. Call it just after agreeing.
+
+    Were an interrupt to keep one rank from starting, the others' threads would wait for it.
+    """
+    claims, started = [("the next step", "starting in the background")], list[Pending]()
+
+    def begin() -> None:
+        side = side_mesh(mesh)
+        started.append(Pending(lambda: work(side)))
+
+    if mesh.world.size == 1:
+        begin()
+    else:
+        check_reports(Round(connections(mesh), claims, digest(claims), begin).result() or [])
+    return started[0]
 
 
 def is_done(pending: Pending) -> bool:

@@ -136,7 +136,7 @@ def side_mesh(mesh: Mesh) -> Mesh:
         ).full_mesh
         connections(side).timeout = net.timeout
         if side.size > 1:
-            net.rounds.submit(lambda: _link(side, PrefixStore("side", net.store))).result()
+            _link(side, PrefixStore("side", net.store))
         net.side = side
     return net.side
 

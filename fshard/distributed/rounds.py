@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -63,8 +63,16 @@ def exclusive(net: Connections) -> Iterator[None]:
 
 
 class Round:
-    def __init__(self, net: Connections, claims: Iterable[Fingerprint], vote: bytes) -> None:
-        self._net, self._claims, self.vote = net, claims, vote
+    """If the vote passes, the worker calls `then`: so every rank does, even an interrupted one."""
+
+    def __init__(
+        self,
+        net: Connections,
+        claims: Iterable[Fingerprint],
+        vote: bytes,
+        then: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._net, self._claims, self.vote, self._then = net, claims, vote, then
         self._passed = self._abandoned = False
         self._next: Round | None = None
         self._followed: threading.Event | None = None
@@ -75,6 +83,7 @@ class Round:
         if not net.owes_claims:
             if self._passed or control_plane.unanimous(net, self.vote):
                 self._passed = True
+                self._then()
                 return None
             net.owes_claims = True
         if self._abandoned:  # The next call may be what the others are waiting at, such as a save.

@@ -11,6 +11,7 @@ A world such as "sim 2" is on simulated GPUs, and "gpu 2" on real ones. `on_both
 CPUs and, among the long tests, on simulated GPUs too.
 """
 
+import faulthandler
 import functools
 import gc
 import importlib
@@ -18,6 +19,7 @@ import inspect
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -86,7 +88,7 @@ def run(world, fn, *args, **kwargs):
         job = (fn.__module__, fn.__name__, args, kwargs, axes, kind, count, folder)
         for rank, (_, pipe) in enumerate(workers[:count]):
             pipe.send_bytes(pickle.dumps((rank, *job)))
-        return _collect([pipe for _, pipe in workers[:count]])
+        return _collect(*zip(*workers[:count], strict=True))
 
 
 def need_simulator():
@@ -95,7 +97,7 @@ def need_simulator():
     simulator.library()
 
 
-def _collect(pipes):
+def _collect(processes, pipes):
     results, failures, waiting = {}, [], list(pipes)
     deadline = time.monotonic() + PATIENCE
     while waiting and (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
@@ -110,8 +112,11 @@ def _collect(pipes):
             failures.append(f"rank {rank}: {value}")
             deadline = min(deadline, time.monotonic() + GRACE)
     if failures or waiting:
-        stop()
         hung = [pipes.index(pipe) for pipe in waiting]
+        for rank in [] if failures else hung:
+            os.kill(processes[rank].pid, signal.SIGUSR1)  # It prints where its threads are.
+            time.sleep(0.2)
+        stop()
         pytest.fail(failures[0] if failures else f"ranks {hung} did not finish", pytrace=False)
     return [results[rank] for rank in range(len(pipes))]
 
@@ -137,6 +142,7 @@ def stop():
 
 
 def _serve(pipe, kind, rank, backend):
+    faulthandler.register(signal.SIGUSR1)
     groups.BACKENDS["cuda"] = backend
     if kind == "sim":
         simulator.install(9)
