@@ -52,10 +52,13 @@ def save_until(mesh, folder, generation, victim, line, everyone):
     pids = fshard.all_gather(torch.tensor([os.getpid()]), mesh).tolist()
     tree, lines, write = fshard.shard(state(generation), mesh), itertools.count(), os.write
 
+    def die():
+        for pid in [pid for pid in pids if everyone and pid != os.getpid()] + [os.getpid()]:
+            os.kill(pid, signal.SIGKILL)
+
     def trace(frame, event, _):
         if event == "line" and next(lines) == line and mesh.rank == victim:
-            for pid in [pid for pid in pids if everyone and pid != os.getpid()] + [os.getpid()]:
-                os.kill(pid, signal.SIGKILL)
+            die()
         return trace if frame.f_code.co_filename in (save.__file__, atomic_io.__file__) else None
 
     with mock.patch("os.write", lambda descriptor, data: write(descriptor, data[:64])):
@@ -64,6 +67,8 @@ def save_until(mesh, folder, generation, victim, line, everyone):
             fshard.save(folder, tree)
         finally:
             sys.settrace(None)
+    if mesh.rank == victim:  # It ran fewer lines, having listed the folder before another's write.
+        die()
     return next(lines)
 
 
