@@ -13,6 +13,7 @@ from fshard.lazy.call import differentiating
 from fshard.sharding import adjoints, is_array, is_inexact, is_transformed, local_tensor, pytree
 from fshard.sharding.blocks import LocalAxes, blocks
 from fshard.utils import FshardError, torch_compat
+from fshard.utils.context_vars import set_context_var
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -73,15 +74,6 @@ def argument_blocks(
 ) -> tuple[list[Any], dict[str, Any]]:
     """The arguments, with each `Sharded` leaf as this rank's block along the `local` axes."""
     return [blocks(x, local) for x in args], {name: blocks(x, local) for name, x in kwargs.items()}
-
-
-@contextlib.contextmanager
-def set_context_var(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def pull_back(

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fshard.sharding import is_array, is_inexact, local_tensor, pytree
 from fshard.sharding.gather import gather_mode
-from fshard.transforms._common import set_context_var
 from fshard.transforms._remat_saved import Policy, Saved
 from fshard.transforms._remat_steps import Observer, Steps
 from fshard.utils import FshardError, dispatch, torch_compat
+from fshard.utils.context_vars import set_context_var
 from fshard.utils.rng_state import generator_states, set_generators
 
 _DEVICES = ("cpu", "cuda")

@@ -14,11 +14,12 @@ from fshard.sharding.autograd import apply, cotangent_filter, dense, is_traced
 from fshard.sharding.blocks import shared_blocks
 from fshard.sharding.gather import gather_mode, offload_shards
 from fshard.sharding.primitives import Scatter
-from fshard.transforms._common import is_differentiating, named_after, set_context_var
+from fshard.transforms._common import is_differentiating, named_after
 from fshard.transforms._microbatches import Weight, scales, split
 from fshard.transforms._unreduced import MicrobatchMode, mask_nonfinite
 from fshard.transforms.grad import differentiable_leaves, gradients, mesh_of, zeros_like
 from fshard.utils import FshardError
+from fshard.utils.context_vars import set_context_var
 
 
 def accumulate(

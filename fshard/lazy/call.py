@@ -20,6 +20,7 @@ from fshard.lazy.order import Bucket, Cursor, Key, Order, bucketed
 from fshard.plan.schedule import DefaultBytes, Schedule
 from fshard.sharding import Sharded
 from fshard.utils import FshardError, PeerLostError, dtype_name, leaf, torch_compat
+from fshard.utils.context_vars import set_context_var
 
 MOST_ORDERS = 256
 _orders: dict[object, Order] = {}
@@ -243,16 +244,14 @@ def differentiating() -> Iterator[None]:
     """Around a forward and a backward pass. If lazy calls are made within, it ends only when every
     rank's does, and an error on one rank is raised on all."""
     calls: list[LazyCall] = []
-    token = _scope.set(calls)
-    try:
-        yield
-        _end_backward(calls)
-    except BaseException as error:
-        for call in calls:
-            call.fail(error)
-        raise
-    finally:
-        _scope.reset(token)
+    with set_context_var(_scope, calls):
+        try:
+            yield
+            _end_backward(calls)
+        except BaseException as error:
+            for call in calls:
+                call.fail(error)
+            raise
 
 
 def _end_backward(calls: Sequence[LazyCall]) -> None:

@@ -18,6 +18,7 @@ from fshard.core import Mesh, recorder
 from fshard.distributed import all_gather_json
 from fshard.distributed.connections import connections
 from fshard.distributed.eager import adjoint_of, operand_tracked
+from fshard.utils.context_vars import set_context_var
 
 T = TypeVar("T")
 
@@ -33,11 +34,8 @@ differentiated: ContextVar[Tensor | None] = ContextVar("fshard.differentiated", 
 def watching() -> Iterator[Noted]:
     """The plain collectives that run within."""
     noted: Noted = []
-    token = _watchers.set((*_watchers.get(), noted))
-    try:
+    with set_context_var(_watchers, (*_watchers.get(), noted)):
         yield noted
-    finally:
-        _watchers.reset(token)
 
 
 def is_watching() -> bool:
@@ -56,11 +54,8 @@ def run_named(mesh: Mesh, run: Callable[[], T], *, tracked: bool) -> tuple[T, st
         if anywhere := tracked or f"{name} tracked" in active.forced_adjoints:
             active.adjoints.append(f"{name} tracked")
         return result, name, anywhere
-    token = operand_tracked.set(flags := [tracked])
-    try:
+    with set_context_var(operand_tracked, flags := [tracked]):
         return run(), str(connections(mesh).votes), any(flags)
-    finally:
-        operand_tracked.reset(token)
 
 
 def note(mesh: Mesh, name: str, token: Tensor | None) -> None:
@@ -73,11 +68,9 @@ def undoing(name: str) -> Iterator[None]:
     """Around the adjoint of the collective called `name`, if it has a name."""
     if name and (active := recorder.get()) is not None:
         active.adjoints.append(name)
-    token = adjoint_of.set((("the forward collective that backward undoes", name),) if name else ())
-    try:
+    claims = (("the forward collective that backward undoes", name),) if name else ()
+    with set_context_var(adjoint_of, claims):
         yield
-    finally:
-        adjoint_of.reset(token)
 
 
 def extra_roots(noted: Noted, reach: Callable[[list[Tensor]], Iterable[Any]]) -> list[Tensor]:

@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from unittest import mock
@@ -16,8 +17,10 @@ import pytest
 import torch
 
 import fshard
-from fshard.core import effect
+from fshard.core import effect, recorder
 from fshard.distributed.transport import c10d
+from fshard.lazy import call as lazy_call
+from fshard.sharding import adjoints
 
 from support import pool
 from support.oracle import autograd, close, eager, lazy, randn, refused
@@ -253,3 +256,34 @@ def start_method(mesh):
 @pytest.mark.long
 def test_launch_leaves_the_start_method_of_data_loaders_alone():
     assert fshard.launch(start_method) == [multiprocessing.get_start_method()]
+
+
+@pytest.mark.parametrize("way", ["eager", "lazy", "jit"])
+@on_both(2)
+def test_an_interrupt_leaves_no_context_variable_set(mesh, way):
+    """Python raises an interrupt as a call into C returns, even that which sets the variable."""
+
+    def interrupt(frame, event, function):
+        sets = event == "c_return" and function.__qualname__ == "ContextVar.set"
+        if sets and function.__self__ in scoped and next(calls) == target:
+            raise KeyboardInterrupt
+
+    mode, fsdp = WAYS[way]
+    gradient = fshard.grad(fsdp(lambda w: fshard.psum(w.square().sum(), mesh)))
+    w = fshard.shard(torch.ones(4), mesh)
+    scoped = [
+        *(adjoints._watchers, adjoints.adjoint_of, adjoints.operand_tracked),
+        *(adjoints.differentiated, lazy_call._scope, recorder),
+    ]
+    before = [variable.get() for variable in scoped]
+    for target in itertools.count():
+        calls, step = itertools.count(), mode(gradient)
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            step(w)
+        sys.setprofile(None)
+        assert [variable.get() for variable in scoped] == before
+        if next(calls) <= target:
+            break
+    assert target >= 3
+    close(fshard.gather(mode(gradient)(w)), torch.full((4,), 4.0))

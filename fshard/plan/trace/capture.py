@@ -24,6 +24,7 @@ from fshard.plan.trace.rng import recorded_generators
 from fshard.plan.trace.tracer import Tracer
 from fshard.sharding import Sharded
 from fshard.utils import FshardError, dispatch, torch_compat
+from fshard.utils.context_vars import set_context_var
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ def _recording(tracer: Tracer, *, symbolic: bool) -> Iterator[None]:
     graph, worlds = tracer.graph, tracer.worlds
     with contextlib.ExitStack() as stack:
         stack.callback(graph.retire_fakes)
-        stack.callback(recorder.reset, recorder.set(tracer))
+        stack.enter_context(set_context_var(recorder, tracer))
         # Autocast's cache would carry real tensors into the recording, and fakes out of it.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
