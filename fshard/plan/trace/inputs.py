@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fshard.core import Mesh, World
 from fshard.sharding import pytree
@@ -26,9 +27,19 @@ _BY_IDENTITY = (
 )
 
 
+@functools.cache
+def _choose_attention_once() -> None:
+    """torch reorders its kernels to suit the GPU when it first chooses one, changing every key."""
+    q = torch.empty(1, 1, 1, 8, device="cuda")
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.ops.aten._fused_sdp_choice(q, q, q)
+
+
 def _attention_kernels() -> tuple[object, ...]:
     """What `sdpa_kernel` sets."""
     cuda = torch.backends.cuda
+    if cuda.is_built() and torch.cuda.is_initialized():
+        _choose_attention_once()
     enabled = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
     return *enabled, cuda.cudnn_sdp_enabled(), *torch_compat.sdp_priority_order()
 
