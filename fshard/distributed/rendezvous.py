@@ -1,17 +1,21 @@
 """Meeting the other ranks of a job, and starting its default process group."""
 
 import contextlib
+import functools
+import ipaddress
 import os
 import secrets
+import socket
 import time
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
-from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
-from fshard.distributed.launchers import Task, store_url
+from fshard.distributed.launchers import Task, is_on_one_host, keep_to_loopback, store_url
 from fshard.utils import FshardError
 
 _LAZY = "TORCH_GLOO_LAZY_INIT"
@@ -34,7 +38,11 @@ def fresh_store(task: Task) -> Any:
     Its count of restarts would not do, since each host keeps its own. Rank 0 draws the prefix.
     """
     url = store_url(task)
+    if is_on_one_host(task):
+        keep_to_loopback(insist=False)
     try:
+        if task.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            _server(url)
         store, rank, size = next(rendezvous(url, task.rank, task.size))
     except dist.DistError as error:
         raise FshardError(
@@ -55,3 +63,23 @@ def fresh_store(task: Task) -> Any:
             store.set(f"fshard/answer/{store.get(f'fshard/asks/{peer}').decode()}", token)
         time.sleep(0.01)
     return PrefixStore(token, store)
+
+
+@functools.cache
+def _server(url: str) -> Any:
+    """A store that listens only at `url`. `rendezvous` then shares it, and opens none of its own.
+
+    The store has no password, and torch's would listen on every address. It is left to do so where
+    this host cannot know the one that others use: behind address translation, or if its own name
+    resolves to loopback here.
+    """
+    host, port = urlsplit(url).hostname or "", urlsplit(url).port or 0
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        if ipaddress.ip_address(address[0]).is_loopback and host not in ("localhost", address[0]):
+            return None
+        listener = socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
+    except OSError:
+        return None
+    options: dict[str, Any] = {"multi_tenant": True, "master_listen_fd": listener.detach()}
+    return TCPStore(str(address[0]), port, is_master=True, wait_for_workers=False, **options)

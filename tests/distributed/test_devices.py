@@ -17,7 +17,7 @@ from fshard.distributed import launchers
 
 from support import pool, simulator
 from support.oracle import refused
-from support.pool import on
+from support.pool import long, on
 from support.training import FSHARD, ROOT, TINY, finish, on_pool, parse, rows_of, started
 
 BRIEF = [*TINY, "--steps", 3]
@@ -124,7 +124,8 @@ def test_tasks_of_srun_that_each_see_one_gpu_train_together(tmp_path):
         ("PROCID=3 NTASKS=4", (3, 4, "srun")),
         ("PROCID=1 NTASKS=8 STEP_NUM_TASKS=2 STEP_ID=0 ENVIRONMENT=BATCH", (1, 2, "srun")),
         ("PROCID=0 NTASKS=8 ENVIRONMENT=BATCH", None),
-        ("PROCID=0 NTASKS=8 STEP_ID=0 PTY_PORT=1", None),
+        ("PROCID=0 NTASKS=8 STEP_ID=4294967290 PTY_PORT=1", None),
+        ("PROCID=3 STEP_NUM_TASKS=8 STEP_ID=1 PTY_PORT=1", (3, 8, "srun")),
         ("PROCID=0 NTASKS=8 STEP_NUM_TASKS=1 STEP_ID=0", None),
         ("PROCID=1 NTASKS=2 RANK=9 WORLD_SIZE=16 MASTER_ADDR=a", (9, 16, "torchrun")),
     ],
@@ -135,6 +136,76 @@ def test_only_the_tasks_of_a_step_join_a_slurm_job(variables, expected):
     env = {name if name in others else f"SLURM_{name}": value for name, value in pairs}
     with mock.patch.dict(os.environ, env, clear=True):
         assert launchers.current_task() == expected
+
+
+# Without torch, it starts at once.
+WHICH_TASK = """
+import os, runpy, sys, types
+sys.modules["fshard.utils"] = types.SimpleNamespace(FshardError=Exception)
+print(runpy.run_path(sys.argv[1])["current_task"]() is not None)
+"""
+
+
+@pytest.mark.parametrize(
+    ("task", "terminal", "joins"),
+    [
+        ("exec {}", False, True),  # Typed in a shell of --pty: srun -n8 python train.py
+        ("{}; true", False, True),  # There too: srun -n8 train.sh
+        ("exec {}", True, True),  # srun -n8 --pty python train.py
+        ("{} < /dev/null; true", True, False),  # Typed in srun -n8 --pty bash: python train.py
+        ("(setsid -w {} < /dev/null); true", True, False),  # A notebook's kernel there
+    ],
+)
+def test_task_zero_tells_an_interactive_shell_from_a_step_that_was_typed_in_one(
+    task, terminal, joins
+):
+    job = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_ID": "0"}
+    script = "export SLURM_TASK_PID=$$; " + task.format('"$@"')
+    python = [sys.executable, "-c", WHICH_TASK, launchers.__file__]
+    ours, theirs = os.openpty()
+    with open(ours), open(theirs):
+        answer = subprocess.check_output(
+            ["setsid", "-wc" if terminal else "-w", "sh", "-c", script, "sh", *python],
+            stdin=theirs if terminal else subprocess.DEVNULL,
+            env=os.environ | job | {"SLURM_PTY_PORT": "40000"},
+            text=True,
+        )
+    assert answer == f"{joins}\n"
+
+
+LISTENING = """
+import fshard, psutil
+mesh = fshard.make_mesh(device="cpu")
+listeners = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+print("found", fshard.psum(1, mesh).item(), *listeners)
+"""
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "SLURM_PROCID={0} SLURM_STEP_NUM_TASKS=2 SLURM_PTY_PORT=1 SLURM_STEP_NODELIST=localhost",
+        long("SLURM_PROCID={0} SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=127.0.0.[1-2]"),
+        long("RANK={0} WORLD_SIZE=2 MASTER_ADDR=localhost"),
+    ],
+)
+def test_a_job_listens_only_where_its_ranks_meet(variables):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = [f"MASTER_PORT={free.getsockname()[1]}", "setsid", "-w", sys.executable]
+    with contextlib.ExitStack() as stack:
+        commands = (["env", *variables.format(n).split(), *shared, "-c", LISTENING] for n in "01")
+        tasks = [stack.enter_context(started(*words)) for words in commands]
+        for status, output in map(finish, tasks):
+            assert status == 0 and output.endswith("found 2 127.0.0.1\n"), output
+
+
+def test_a_step_on_one_host_keeps_to_loopback():
+    variables = {"SLURM_STEP_NODELIST": "gpu08", "MASTER_ADDR": "gpu08", "MASTER_PORT": "7"}
+    with mock.patch.dict(os.environ, variables | {"NCCL_SOCKET_IFNAME": "ib0"}, clear=True):
+        assert launchers.store_url(launchers.Task(1, 2, "srun")) == "tcp://127.0.0.1:7"
+        assert launchers.store_url(launchers.Task(1, 2, "torchrun")) == "tcp://gpu08:7"
+        launchers.keep_to_loopback(insist=False)
+        assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]) == ("lo", "ib0")
 
 
 def test_a_step_meets_on_its_first_node_at_a_port_of_its_own():
