@@ -7,8 +7,8 @@ import math
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -27,16 +27,23 @@ from fshard.distributed import background, shipping
 from fshard.distributed.connect import fitted_axes, join, make_mesh
 from fshard.distributed.consistency import all_gather_json, announce_end
 from fshard.distributed.forks import keep_from_children
-from fshard.distributed.launchers import Task, current_task
+from fshard.distributed.launchers import Task, current_task, keep_to_loopback
 from fshard.utils.errors import FshardError, PeerError, RankError
 
 Result = TypeVar("Result")
+
+_UNWINDING_SECONDS = 5
+"""How long the ranks get for their `finally` blocks, once one has failed."""
 
 
 class _Failure(NamedTuple):
     traceback: str
     brief: str | None
     blames_peer: bool
+
+
+class _Interrupted:
+    """The outcome of a rank that raised `KeyboardInterrupt`."""
 
 
 def launch(
@@ -49,7 +56,8 @@ def launch(
 ) -> list[Result]:
     """Runs `fn(mesh, *args)` on local processes. Under `torchrun` or `srun`, it joins that job.
 
-    If a rank fails, the others are ended, and the error shows that rank's traceback.
+    If a rank fails, the others are ended, and the error shows that rank's traceback. Ctrl-C
+    raises `KeyboardInterrupt` in every rank, and waits for them. A second one kills them.
 
     Args:
         fn: It is pickled, as are `args` and the results. One that a new process cannot import, such
@@ -87,14 +95,17 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="fshard-") as folder:
         with open(os.path.join(folder, "work"), "wb") as file:
             file.write(work)
-        with _processes(ranks, folder) as (processes, pipes), _passing_on_sigterm(processes):
-            return _collect(processes, pipes)
+        with _processes(ranks, folder) as (processes, pipes), _passing_on(processes) as interrupted:
+            results = _collect(processes, pipes, interrupted)
+    if results is None:
+        raise KeyboardInterrupt
+    return results
 
 
 def _run(fn: Callable[..., Result], mesh: Mesh, args: Sequence[Any]) -> Result:
     try:
         result = fn(mesh, *args)
-    except Exception:
+    except (Exception, KeyboardInterrupt):
         with contextlib.suppress(Exception):  # A checkpoint that is half written may yet be needed.
             background.wait_for_all()
         raise
@@ -120,10 +131,11 @@ def _processes(ranks: int, folder: str) -> Iterator[tuple[list[BaseProcess], lis
             processes.append(process)
             pipes.append(ours)
         yield processes, pipes
-        for pipe in pipes:
-            pipe.close()
-        for done in processes:
-            done.join(30)
+        _dismiss(processes, pipes, 30)
+    except RankError:
+        _send(processes, signal.SIGINT)
+        _dismiss(processes, pipes, _UNWINDING_SECONDS)
+        raise
     finally:
         for running in processes:
             running.kill()
@@ -131,42 +143,69 @@ def _processes(ranks: int, folder: str) -> Iterator[tuple[list[BaseProcess], lis
             running.join()
 
 
+def _dismiss(processes: Sequence[BaseProcess], pipes: Sequence[Connection], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for pipe in pipes:
+        pipe.close()
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+
+
+def _send(processes: Sequence[BaseProcess], number: int) -> None:
+    for process in processes:
+        if process.pid is not None and process.exitcode is None:
+            os.kill(process.pid, number)
+
+
 @contextlib.contextmanager
-def _passing_on_sigterm(processes: Sequence[BaseProcess]) -> Iterator[None]:
-    """Lets the ranks decide what SIGTERM means, as `torchrun` does."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
+def _passing_on(processes: Sequence[BaseProcess]) -> Iterator[threading.Event]:
+    """Lets the ranks decide what SIGTERM and the first SIGINT mean. The event tells of that one."""
+    interrupted = threading.Event()
 
-    def pass_on(*_: object) -> None:
-        for process in processes:
-            process.terminate()
+    def pass_on(number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            if interrupted.is_set():
+                raise KeyboardInterrupt
+            interrupted.set()
+        _send(processes, number)
 
-    before = signal.signal(signal.SIGTERM, pass_on)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, pass_on))
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, pass_on))
+        yield interrupted
 
 
-def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> list[Any]:
+def _collect(
+    processes: Sequence[BaseProcess], pipes: Sequence[Connection], interrupted: threading.Event
+) -> list[Any] | None:
+    """Each rank's result, or `None` if Ctrl-C has kept some rank from giving one."""
     results: dict[int, Any] = {}
     waiting = {pipe: rank for rank, pipe in enumerate(pipes)}
     symptom: RankError | None = None
-    # A rank that lost a peer is only a symptom. Give the cause a moment to show itself.
-    while waiting and (ready := wait(list(waiting), 2 if symptom else None)):
+    while waiting:
+        # A rank that lost a peer is only a symptom. Give the cause a moment to show itself.
+        if not (ready := wait(list(waiting), 2 if symptom and not interrupted.is_set() else None)):
+            break
         rank = waiting.pop(ready[0])  # type: ignore[call-overload]
         try:
             outcome = pickle.loads(pipes[rank].recv_bytes())
         except (EOFError, ConnectionError):
-            raise _death(rank, processes[rank]) from None
-        if not isinstance(outcome, _Failure):
+            if not interrupted.is_set():
+                raise _death(rank, processes[rank]) from None
+            outcome = _Interrupted()  # While it was starting.
+        if isinstance(outcome, _Interrupted):
+            interrupted.set()
+        elif not isinstance(outcome, _Failure):
             results[rank] = outcome
-            continue
-        error = RankError(f"Rank {rank} raised:\n\n{outcome.traceback}", outcome.brief)
-        if not outcome.blames_peer:
-            raise error
-        symptom = symptom or error
+        else:
+            error = RankError(f"Rank {rank} raised:\n\n{outcome.traceback}", outcome.brief)
+            if not outcome.blames_peer:
+                raise error
+            symptom = symptom or error
+    if interrupted.is_set() and len(results) < len(pipes):
+        return None
     if symptom:
         raise symptom
     return [results[rank] for rank in range(len(pipes))]
@@ -191,8 +230,9 @@ def _death(rank: int, process: BaseProcess) -> RankError:
 def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection, method: str | None) -> None:
     multiprocessing.set_start_method(method, force=True)  # Else data loaders would be spawned too.
     keep_from_children(pipe.fileno())
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends us.
-    threading.Thread(target=_end_with_parent, name="fshard parent", daemon=True).start()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt_once)
+    threading.Thread(None, _end_with_parent, "fshard parent", [folder], daemon=True).start()
     _prepare_environment(rank, ranks)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A notebook's is a pipe, and would show nothing.
         sys.stdout.reconfigure(line_buffering=True)
@@ -207,27 +247,42 @@ def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection, method: str
         brief = str(error) if isinstance(error, FshardError) else None
         failure = _Failure(traceback.format_exc(), brief, isinstance(error, PeerError))
         outcome = pickle.dumps(failure)
+    except KeyboardInterrupt:
+        outcome = pickle.dumps(_Interrupted())
+    was_interrupted = signal.signal(signal.SIGINT, _ignore) is _ignore
     sys.stdout.flush()
     sys.stderr.flush()
-    pipe.send_bytes(outcome)
     with contextlib.suppress(EOFError, ConnectionError):
+        pipe.send_bytes(outcome)
+        if was_interrupted:  # A peer that is waiting for this rank must learn that it has gone.
+            return
         pipe.recv_bytes()  # Stay connected, so that peers do not mistake our end for the fault.
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def _end_with_parent() -> None:
+def _interrupt_once(*_: object) -> None:
+    """One Ctrl-C comes from both the terminal and the parent, and must not cut off a save."""
+    signal.signal(signal.SIGINT, _ignore)
+    raise KeyboardInterrupt
+
+
+def _ignore(*_: object) -> None:
+    """Unlike `SIG_IGN`, this is not inherited, and may take over a signal that is pending."""
+
+
+def _end_with_parent(folder: str) -> None:
     parent = multiprocessing.parent_process()
     if parent is not None:
         parent.join()
+        shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
 
 
 def _prepare_environment(rank: int, ranks: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    keep_to_loopback(insist=True)
     if "OMP_NUM_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         torch.set_num_threads(max(1, (cores or 1) // ranks))

@@ -1,6 +1,7 @@
 """`launch` on processes of its own. The functions live here so that the ranks can import them."""
 
 import concurrent.futures
+import contextlib
 import os
 import signal
 import subprocess
@@ -50,8 +51,6 @@ def misbehave(mesh, how, folder):
             os.kill(os.getpid(), signal.SIGKILL)
         if how == "return":
             return
-    if how == "sleep":
-        time.sleep(300)
     fshard.psum(1, mesh)
 
 
@@ -82,23 +81,74 @@ def test_a_rank_that_fails_is_named_and_the_others_are_ended(how, words, tmp_pat
     assert not survivors(tmp_path)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGINT, long(signal.SIGKILL)])
-def test_no_rank_outlives_the_launcher(blow, tmp_path):
-    call = f"fshard.launch(misbehave, 'sleep', {str(tmp_path)!r}, ranks=2)"
+@contextlib.contextmanager
+def launching(function, *args):
+    """A process, in a group of its own, that launches `function` on two ranks."""
+    call = f"fshard.launch({function.__name__}, *{tuple(map(str, args))}, ranks=2)"
     launcher = subprocess.Popen(
         [sys.executable, "-c", f"from test_launch import *; {call}"],
         cwd=Path(__file__).parent,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stderr=subprocess.DEVNULL,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        process_group=0,
     )
     try:
-        until(lambda: len(os.listdir(tmp_path)) == 2)
-        launcher.send_signal(blow)
-        assert launcher.wait(120) != 0
-        until(lambda: not survivors(tmp_path))
+        yield launcher
     finally:
         launcher.kill()
+
+
+def saving_at_last(mesh, ending, folder):
+    """With shards on disk, it waits for Ctrl-C. Each rank leaves a file at each stage."""
+    params = fshard.to_disk(fshard.shard(torch.arange(4.0), mesh), f"{folder}/shards")
+    Path(folder, "pids").mkdir(exist_ok=True)
+    try:
+        Path(folder, "pids", str(os.getpid())).touch()
+        fshard.psum(1, mesh)
+        if ending == "raise" and mesh.rank == 1:
+            raise ValueError("a bug")
+        time.sleep(300)
+    finally:
+        time.sleep(0.2)  # By now the parent has passed the same Ctrl-C on.
+        Path(folder, f"unwound{mesh.rank}").touch()
+        if ending == "save" or (ending == "save alone" and mesh.rank == 0):
+            fshard.save(f"{folder}/checkpoint", params)
+        if ending == "hang":
+            time.sleep(300)
+
+
+@pytest.mark.parametrize(
+    ("send", "ending"), [(os.killpg, "save"), long(os.kill, "save"), long(os.killpg, "save alone")]
+)
+def test_ctrl_c_lets_every_rank_finish_its_finally(send, ending, tmp_path):
+    with launching(saving_at_last, ending, tmp_path) as launcher:
+        until(lambda: len(list(tmp_path.glob("pids/*"))) == 2)
+        time.sleep(1)
+        send(launcher.pid, signal.SIGINT)
+        assert launcher.wait(120) == -signal.SIGINT
+    assert not survivors(tmp_path / "pids") and len(list(tmp_path.glob("unwound*"))) == 2
+    if ending == "save":
+        assert fshard.load(tmp_path / "checkpoint", torch.empty(4)).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("blow", [signal.SIGINT, long(signal.SIGKILL)])
+def test_no_rank_or_shard_outlives_a_second_ctrl_c_or_the_launcher(blow, tmp_path):
+    with launching(saving_at_last, "hang", tmp_path) as launcher:
+        until(lambda: len(list(tmp_path.glob("pids/*"))) == 2)
+        launcher.send_signal(signal.SIGINT)
+        until(lambda: len(list(tmp_path.glob("unwound*"))) == 2)
+        launcher.send_signal(blow)
+        assert launcher.wait(120) == -blow
+        until(lambda: not survivors(tmp_path / "pids"))
+    assert not os.listdir(tmp_path / "shards")
+
+
+@pytest.mark.long
+def test_an_error_on_one_rank_lets_the_others_unwind(tmp_path):
+    with launching(saving_at_last, "raise", tmp_path) as launcher:
+        assert launcher.wait(120) == 1
+    assert len(list(tmp_path.glob("unwound*"))) == 2 and not os.listdir(tmp_path / "shards")
 
 
 def until(condition):
