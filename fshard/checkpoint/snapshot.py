@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.distributed import host_memory
+from fshard.distributed import host_memory, pinned
 from fshard.sharding import Sharded, local_tensor
 
 
@@ -29,5 +29,6 @@ def _copied(leaf: Any) -> Tensor:
     x = local_tensor(leaf).detach()
     if isinstance(leaf, Sharded) and leaf.layout.offload and leaf.layout.offload.directory:
         return host_memory.duplicate(x, leaf.layout)
-    copy = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda)
-    return copy.copy_(x, non_blocking=x.is_cuda)
+    if x.is_cuda:
+        return pinned.empty(x, x.device, for_download=True).copy_(x, non_blocking=True)
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)

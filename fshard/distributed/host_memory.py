@@ -3,48 +3,62 @@
 import contextlib
 import ctypes
 import functools
+import glob
 import mmap
 import os
 import tempfile
-import weakref
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fshard.core import Layout, TensorMeta, recorder
+from fshard.distributed import pinned
 from fshard.utils import FshardError, leaf, torch_compat
 
 
-def allocate(like: Tensor, layout: Layout) -> Tensor:
-    """An empty contiguous tensor of the size and dtype of `like`, where `layout` places it."""
+def allocate(like: Tensor, layout: Layout, *, for_download: bool = False) -> Tensor:
+    """An empty contiguous tensor of the size and dtype of `like`, where `layout` places it.
+
+    `for_download` is as for `pinned.empty`.
+    """
     if layout.offload is not None and layout.offload.directory is not None and like.numel():
         return _mapped(like, layout.offload.directory, layout.path)
-    pin = layout.offload is not None and layout.mesh.device.type == "cuda"
-    return torch.empty(like.shape, dtype=like.dtype, device=layout.device, pin_memory=pin)
+    if layout.offload is not None and layout.mesh.device.type == "cuda":
+        return pinned.empty(like, layout.mesh.device, for_download=for_download)
+    return torch.empty(like.shape, dtype=like.dtype, device=layout.device)
 
 
 def _mapped(like: Tensor, directory: str, path: str) -> Tensor:
-    name = None
+    """The file loses its name at once, so it goes with the tensor, or with a killed process."""
     try:
         os.makedirs(directory, exist_ok=True)
+        _sweep(directory)
         descriptor, name = tempfile.mkstemp(".shard", "fshard-", directory)
         with open(descriptor, "wb") as file:
+            try:
+                file.truncate(like.nbytes)
+                flat = torch.from_file(name, True, like.numel(), dtype=like.dtype, device="cpu")
+            finally:
+                _remove(name)
             # Reserve the blocks now: on a full disk, a write through the map would kill us.
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(descriptor, 0, like.nbytes)
             else:
                 file.write(bytes(like.nbytes))
     except OSError as error:
-        if name is not None:
-            _remove(name)
         raise FshardError(
             f"Cannot put {like.nbytes} bytes of {leaf(path)} in {directory}: {error.strerror}. "
             "Offload to a writable directory with enough free space."
         ) from error
-    flat = torch.from_file(name, shared=True, size=like.numel(), dtype=like.dtype, device="cpu")
-    weakref.finalize(flat.untyped_storage(), _remove, name)
     return flat.view(like.shape).detach()
+
+
+@functools.cache
+def _sweep(directory: str) -> None:
+    """Removes the files of processes that were killed before they could. A map needs no name."""
+    for name in glob.glob("fshard-????????.shard", root_dir=directory):
+        _remove(os.path.join(directory, name))
 
 
 def _remove(name: str) -> None:

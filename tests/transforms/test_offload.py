@@ -2,6 +2,7 @@ import gc
 import os
 import resource
 import signal
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import fshard
 from fshard import optim
+from fshard.distributed import pinned
 from fshard.distributed.transport import transfers
 
 from support.oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, refused
@@ -67,14 +69,42 @@ def test_offload_composes_with_torch_func(mesh, tmp_path):
 
 
 @on_both(1)
-def test_files_last_as_long_as_their_shards(mesh, tmp_path):
+def test_files_have_no_names_and_last_as_long_as_their_shards(mesh, tmp_path):
+    def mapped():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count(str(tmp_path))
+
+    (tmp_path / "fshard-of_a_run.shard").touch()
     for mode in MODES:
-        state = train(mesh, mode, lambda p: fshard.to_disk(p, tmp_path / "new"), lambda m: m)
-        gc.collect()
-        assert len(os.listdir(tmp_path / "new")) == 3 * 7
+        state = train(mesh, mode, lambda p: fshard.to_disk(p, tmp_path), lambda m: m)
+        assert mapped() == 3 * 7 and not os.listdir(tmp_path)
         del state
-        gc.collect()
-        assert not os.listdir(tmp_path / "new")
+        assert mapped() == 0
+
+
+@on("sim 2")
+def test_pinned_blocks_are_used_again_and_keep_every_value(mesh):
+    def steps(mode, place):
+        return fshard.gather(train(mesh, mode, place, lambda m: m))
+
+    expected = steps(MODES[0], lambda p: p)
+    with mock.patch.object(pinned, "SMALL", 1):
+        for mode in MODES:
+            close(steps(mode, fshard.to_host), expected)
+            gc.collect()
+            with mock.patch.object(pinned, "_pin", side_effect=AssertionError):
+                close(steps(mode, fshard.to_host), expected)
+
+
+@on("sim 1")
+def test_the_host_gets_no_pinned_block_that_a_copy_is_still_reading(mesh):
+    like = torch.empty(pinned.SMALL + 5)
+    first = pinned.empty(like, mesh.device, for_download=False).fill_(1)
+    with mock.patch.object(torch.cuda.Event, "query", return_value=False):
+        address = first.data_ptr()
+        del first
+        assert pinned.empty(like, mesh.device, for_download=False).data_ptr() != address
+    assert pinned.empty(like, mesh.device, for_download=False).data_ptr() == address
 
 
 @on_both(2)

@@ -46,7 +46,10 @@ def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     """Begins a fetch to the device, or a store to where the layout is offloaded."""
     places = [at.offloaded_to(None) if comm.kind == "fetch" else at for at in comm.layouts]
     # Allocated first, so that a full disk shows before anything that follows has run.
-    results = [host_memory.allocate(x, place) for x, place in zip(xs, places, strict=True)]
+    results = [
+        host_memory.allocate(x, place, for_download=x.is_cuda)
+        for x, place in zip(xs, places, strict=True)
+    ]
     if comm.kind == "fetch":
         host_memory.read_ahead(*xs)
     pairs = list(zip(results, xs, strict=True))
