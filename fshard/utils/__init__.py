@@ -2,6 +2,7 @@
 
 from fshard.utils.errors import (
     USE_LAZY,
+    CannotRecordError,
     FshardError,
     FshardWarning,
     PeerError,

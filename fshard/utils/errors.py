@@ -11,6 +11,17 @@ class FshardError(Exception):
     """Base of every error that fshard raises."""
 
 
+class CannotRecordError(FshardError):
+    """`jit` cannot record a function that would run without it. `cause` says why."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause} {USE_LAZY}"
+
+
 class FshardWarning(UserWarning):
     """A program runs, but perhaps not as it was meant to."""
 

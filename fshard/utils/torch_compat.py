@@ -8,7 +8,7 @@ import functools
 import itertools
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -26,8 +26,6 @@ NAMES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "CheckpointNode": "torch.utils.checkpoint:CheckpointFunction._backward_cls",
     "AccumulateGrad": "torch._C:_functions.AccumulateGrad",
-    "CondOp": "torch._higher_order_ops.cond:CondOp",
-    "FlexAttentionOp": "torch._higher_order_ops.flex_attention:FlexAttentionHOP",
     "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "DataDependentGuard": "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode",
     "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
@@ -47,11 +45,13 @@ NAMES = {
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "compiling_flag": "torch.compiler:_is_compiling_flag",
     "compiled_call": "torch.nn:Module._compiled_call_impl",
+    "cond_op": "torch._higher_order_ops.cond:cond_op",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "dual_level": "torch.autograd.forward_ad:_current_level",
-    "engine_run_backward": "torch.autograd:_engine_run_backward",
     "eval_frame": "torch._C:_dynamo.eval_frame",
     "fake_tensor_log": "torch._subclasses.fake_tensor:log",
+    "flatten_rnn_weights": "torch:_cudnn_rnn_flatten_weight",
+    "flex_attention_op": "torch._higher_order_ops.flex_attention:flex_attention",
     "foreach_add_": "torch:_foreach_add_",
     "foreach_copy_": "torch:_foreach_copy_",
     "foreach_div_": "torch:_foreach_div_",
@@ -159,11 +159,6 @@ def only_grad_transforms() -> bool:
     return kinds <= {_self.TransformType.Grad} and not forward_mode()
 
 
-def has_hooks(x: Tensor) -> bool:
-    """Whether anything waits to see the gradient of `x`."""
-    return bool(x._backward_hooks) or x.retains_grad
-
-
 def run_when_ready(node: Any) -> None:
     """Puts an autograd node ahead of all that are merely newer."""
     node._set_sequence_nr(2**62)
@@ -218,23 +213,11 @@ def compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
-def backward_on_this_thread() -> tuple[Any, str, Callable[..., Any]]:
-    """A patch of the function that every backward pass enters, which keeps it on its thread.
-
-    Setting that once would not last: `inference_mode(False)` turns the device threads back on.
-    """
-    run = lookup("engine_run_backward")
-
-    def single_threaded(*args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.set_multithreading_enabled(False):
-            return run(*args, **kwargs)
-
-    return torch.autograd, "_engine_run_backward", single_threaded
-
-
-def tensor_check() -> tuple[Any, str]:
-    """Where to patch the function through which torch checks a tensor of conditions."""
-    return torch, _self.tensor_check_function.__name__
+def fake_mode(shape_env: Any) -> Any:
+    """A mode for fake tensors, which raise if a kernel asks for their memory."""
+    mode = _self.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
 
 
 def open_block_mask(mask: Any) -> tuple[list[Any], Any]:

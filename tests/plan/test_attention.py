@@ -215,6 +215,30 @@ def test_heads_are_grouped_only_if_they_are_still_plain_repeats(meddling):
     assert {call.key_heads for call in seen.calls} == {2 if meddling == "none" else 6}
 
 
+@pytest.mark.parametrize("use", ["data", "source data", "hook", "view's hook", "grad", "retain"])
+def test_repeated_heads_get_their_own_gradient_if_it_is_asked_for_later(use):
+    def loss(qkv):
+        sources = [(x * 2)[:, :, None] for x in qkv[1:]]
+        views = [x.expand(1, 2, 3, 5, 4) for x in sources]
+        k, v = (x.reshape(1, 6, 5, 4) for x in views)
+        if "data" in use:
+            x = k if use == "data" else sources[0]
+            x.data = x.data * 3
+        out = attend([qkv[0], k, v], lower(5, 5))
+        if "hook" in use:
+            (k if use == "hook" else views[0]).register_hook(torch.sign)
+        if use == "grad":
+            return out * torch.autograd.grad(out, k, retain_graph=True)[0].norm()
+        if use == "retain":
+            k.retain_grad()
+            torch.autograd.grad(out, qkv[1], retain_graph=True)
+            return out * k.grad.norm().item()
+        return out
+
+    qkv = [randn(1, heads, 5, 4, seed=i) for i, heads in enumerate([6, 2, 2])]
+    close(fshard.jit(fshard.value_and_grad(loss))(qkv), autograd(loss, qkv))
+
+
 def test_a_plans_figures_count_one_branch():
     def plan_of(dtype):
         qkv = planned([torch.empty(1, 2, 64, 8) for _ in range(3)])

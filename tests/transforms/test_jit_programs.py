@@ -1,7 +1,8 @@
 """Programs that reach past plain operators: other compilers, branches, checks and debugging."""
 
 import itertools
-import warnings
+import logging
+import types
 from dataclasses import dataclass
 
 import pytest
@@ -272,12 +273,23 @@ def test_debug_sees_real_values_once_for_each_call(mesh):
     close(seen.pop(), params)
 
 
-def test_a_logged_item_is_pointed_out_and_a_used_one_is_not():
-    with pytest.warns(fshard.FshardWarning, match=r"test_jit_programs\.py.*fshard\.debug"):
-        fshard.jit(lambda x: [].append(x.sum().item()))(torch.ones(2))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert fshard.jit(lambda x: x.sum().item())(torch.ones(2)) == 2
+def test_an_item_that_is_logged_is_refused_and_one_that_is_used_is_not():
+    def step(x, log):
+        norm = x.norm().item()
+        log(norm)
+        return x / norm, norm
+
+    x, losses, meter = torch.ones(4), [], types.SimpleNamespace(total=0.0)
+    for log in (
+        print,
+        lambda n: f"norm {n}",
+        lambda n: logging.getLogger(__name__).error("norm %s", n),
+        lambda n: losses.append(n),
+        lambda n: setattr(meter, "total", meter.total + n / 2),
+    ):
+        with refused(r"test_jit_programs\.py:\d+", "symbol", r"fshard\.debug"):
+            fshard.jit(lambda x: step(x, log))(x)
+    close(fshard.jit(lambda x: step(x, abs))(x), (x / 2, 2.0))
 
 
 def test_anomaly_detection_blames_only_a_step_that_is_at_fault():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fshard.plan.ir.graph import Op
-from fshard.utils import USE_LAZY, FshardError, torch_compat, user_frame
+from fshard.utils import CannotRecordError, torch_compat, user_frame
 
 aten = torch.ops.aten
 
@@ -79,13 +79,13 @@ def check_traceable(op: Any, kwargs: Mapping[str, Any]) -> None:
         why = "a plan cannot follow `set_`. Use the other tensor, or copy from it."
     else:
         return
-    raise FshardError(f"{user_frame()}: {why} {USE_LAZY}")
+    raise CannotRecordError(f"{user_frame()}: {why}")
 
 
 def check_plain_dense(x: Tensor, subject: str) -> None:
     plain = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
     if not plain or x.layout != torch.strided or x.is_nested or x.is_quantized:
-        raise FshardError(
+        raise CannotRecordError(
             f"{subject} is a {type(x).__name__} with layout {x.layout}, and jit records only "
-            f"plain dense tensors. Convert it. {USE_LAZY}"
+            f"plain dense tensors. Convert it."
         )

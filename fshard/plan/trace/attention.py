@@ -7,7 +7,7 @@ the mask is a constant, and otherwise once in each call, with every outcome in t
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,30 +17,62 @@ from fshard.plan.ir.graph import Value
 from fshard.plan.trace import masks
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.masks import Pattern
-from fshard.plan.trace.patches import Patch
+from fshard.plan.trace.overrides import Overrides
 from fshard.plan.trace.switch import switch
-from fshard.utils import torch_compat
+from fshard.utils import dispatch, torch_compat
 
-_expand, _reshape = Tensor.expand, Tensor.reshape
 _WIDEST_FLASH_HEAD = 256
+_SEE_GRADIENTS = (
+    *(Tensor.register_hook, Tensor.retain_grad, Tensor.backward),
+    *(torch.autograd.grad, torch.autograd.backward),
+)
+
+
+class RepeatsNeededError(Exception):
+    """The function asks for the gradient of repeated heads, which attention has gone around."""
+
+
+class _Repeat(NamedTuple):
+    """`source`, of (batch, heads, 1, length, size), and the tensors that repeat its heads."""
+
+    source: Tensor
+    copies: tuple[Tensor, ...]
+    storages: tuple[int, ...]
+    """Those that all of them had, which change if `.data` is assigned."""
 
 
 class Attention:
-    """Stands in for `scaled_dot_product_attention` during one recording."""
+    """Stands in for `scaled_dot_product_attention` during one recording.
 
-    def __init__(self, graph: GraphBuilder, wrote: Callable[[Tensor], bool]) -> None:
-        self._graph, self._wrote = graph, wrote
-        self._real: Callable[..., Tensor] = F.scaled_dot_product_attention
-        self._expanded: dict[int, tuple[Tensor, Tensor]] = {}
-        self._repeated: dict[int, tuple[Tensor, Tensor]] = {}
-        """By its id: a tensor of repeated heads, and the (batch, heads, 1, length, size) source."""
+    It calls what `inner` has for a function, if anything.
+    """
 
-    def patches(self) -> list[Patch]:
-        return [
-            (F, "scaled_dot_product_attention", self._attend),
-            (Tensor, "expand", self._expand),
-            (Tensor, "reshape", self._reshape),
-        ]
+    def __init__(
+        self, graph: GraphBuilder, wrote: Callable[[Tensor], bool], inner: Overrides, grouping: bool
+    ) -> None:
+        self._graph, self._wrote, self._inner, self._grouping = graph, wrote, dict(inner), grouping
+        self._real = inner.get(F.scaled_dot_product_attention, F.scaled_dot_product_attention)
+        self._expanded: dict[int, _Repeat] = {}
+        self._repeated: dict[int, _Repeat] = {}
+        self._bypassed: set[int] = set()
+        self._watched: dict[int, Tensor] = {}
+        """The tensors whose gradients the function asks for."""
+
+    def overrides(self) -> Overrides:
+        found: dict[Any, Callable[..., Any]] = {F.scaled_dot_product_attention: self._attend}
+        if self._grouping:
+            found |= {Tensor.expand: self._expand, Tensor.reshape: self._reshape}
+            found |= {f: functools.partial(self._watching, f) for f in _SEE_GRADIENTS}
+        return found
+
+    def check(self) -> None:
+        if not self._bypassed.isdisjoint(self._watched):
+            raise RepeatsNeededError
+
+    def _watching(self, f: Any, *args: Any, **kwargs: Any) -> Any:
+        found = dispatch.tensors_in([args, list(kwargs.values())])
+        self._watched.update((id(x), x) for x in found)
+        return self._inner.get(f, f)(*args, **kwargs)
 
     def _attend(
         self,
@@ -93,31 +125,43 @@ class Attention:
         fused = query.is_cpu or (_is_narrow(query) and query.shape[-1] <= _WIDEST_FLASH_HEAD)
         if not fused or not torch.backends.cuda.flash_sdp_enabled():
             return None
-        sources = []
-        for x in xs:
-            source = self._repeated.get(id(x), (x, None))[1]
-            if source is None or not _same(x.shape[1::2], query.shape[1::2]):
-                return None
-            changed = any(self._wrote(torch_compat.layers(y)[-1]) for y in (x, source))
-            linked = x.requires_grad == source.requires_grad == (x.grad_fn is not None)
-            if changed or not linked or torch_compat.has_hooks(x):
-                return None
-            sources.append(source.squeeze(2))
-        return sources if _same(sources[0].shape, sources[1].shape) else None
+        repeats = [self._repeated[id(x)] for x in xs if id(x) in self._repeated]
+        if len(repeats) < len(xs) or not all(map(self._is_intact, repeats)):
+            return None
+        alike = all(_same(x.shape[1::2], query.shape[1::2]) for x in xs)
+        if not alike or not _same(*(repeat.source.shape for repeat in repeats)):
+            return None
+        self._bypassed.update(id(x) for repeat in repeats for x in repeat.copies)
+        return [repeat.source.squeeze(2) for repeat in repeats]
+
+    def _is_intact(self, repeat: _Repeat) -> bool:
+        """Whether the copies still have the source's values, and only pass gradients on to it."""
+        source, copies, storages = repeat
+        changed = any(self._wrote(torch_compat.layers(x)[-1]) for x in (source, *copies))
+        linked = all(
+            x.requires_grad == source.requires_grad == (x.grad_fn is not None)
+            and id(x) not in self._watched
+            for x in copies
+        )
+        return linked and not changed and _storages(source, *copies) == storages
 
     def _expand(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        y = _expand(x, *args, **kwargs)
+        y = x.expand(*args, **kwargs)
         if y.ndim == 5 and _same(x.shape, (*y.shape[:2], 1, *y.shape[3:])):
-            self._expanded[id(y)] = y, x
+            self._expanded[id(y)] = _Repeat(x, (y,), _storages(x, y))
         return y
 
     def _reshape(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        y = _reshape(x, *args, **kwargs)
+        y = x.reshape(*args, **kwargs)
         if id(x) in self._expanded:
-            batch, heads, repeats, *rest = x.shape
+            (batch, heads, repeats, *rest), (source, _, storages) = x.shape, self._expanded[id(x)]
             if _same(y.shape, (batch, heads * repeats, *rest)):
-                self._repeated[id(y)] = y, self._expanded[id(x)][1]
+                self._repeated[id(y)] = _Repeat(source, (x, y), storages + _storages(y))
         return y
+
+
+def _storages(*xs: Tensor) -> tuple[int, ...]:
+    return tuple(torch_compat.storage_id(torch_compat.layers(x)[-1]) for x in xs)
 
 
 def _may_drop(mask: Tensor, *operands: Tensor) -> bool:

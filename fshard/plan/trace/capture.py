@@ -1,30 +1,25 @@
 """Runs a function once on fake tensors, and gives the program that it ran."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fshard.core import TensorMeta, World, recorder
+from fshard.core import TensorMeta, World
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import RETURN, Op, Program
-from fshard.plan.trace import gpu_kernels, higher_order, stand_ins, symbolic_shapes
-from fshard.plan.trace.attention import Attention
+from fshard.plan.trace import higher_order, symbolic_shapes
+from fshard.plan.trace.environment import Shortcuts, lock, recording
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.inputs import Arguments
 from fshard.plan.trace.module_modes import watching_modes
 from fshard.plan.trace.outputs import Results, outline
-from fshard.plan.trace.patches import patched
-from fshard.plan.trace.refusals import asked_whether_compiling, explaining, warn_of_unused_items
-from fshard.plan.trace.rng import recorded_generators
 from fshard.plan.trace.tracer import Tracer
 from fshard.sharding import Sharded
-from fshard.utils import FshardError, dispatch, torch_compat
-from fshard.utils.context_vars import set_context_var
+from fshard.utils import FshardError, torch_compat
 
 
 @dataclass(frozen=True)
@@ -53,33 +48,30 @@ def record(
 
     Backward also undoes the plain collectives that are named in `forced`.
     """
-    try:
-        return _record(f, arguments, Tracer(GraphBuilder(), worlds, forced), compiling=True)
-    except (AttributeError, TypeError, UnboundLocalError) as error:
-        if not asked_whether_compiling(error):
-            raise
-        return _record(f, arguments, Tracer(GraphBuilder(), worlds, forced), compiling=False)
+    shortcuts = Shortcuts()
+    while True:
+        try:
+            return _record(f, arguments, Tracer(GraphBuilder(), worlds, forced), shortcuts)
+        except Exception as error:
+            shortcuts = shortcuts.after(error)
 
 
 def _record(
-    f: Callable[..., Any], arguments: Arguments, tracer: Tracer, *, compiling: bool
+    f: Callable[..., Any], arguments: Arguments, tracer: Tracer, shortcuts: Shortcuts
 ) -> Recording:
     graph, grad_mode = tracer.graph, torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), recorded_generators(f):
+    with lock, torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
         leaves, fakes, sizes = _fake_arguments(graph, arguments)
         inputs = [graph.value(x) for x in fakes]
         graph.arguments = set(map(id, fakes))
         args, kwargs = arguments.structure.unflatten(leaves)
-        flag = torch_compat.compiling() if compiling else contextlib.nullcontext()
-        with explaining(f), flag, watching_modes() as same_modes:  # noqa: SIM117
-            with _recording(tracer, symbolic=bool(sizes)):
-                results, outputs = outline(f(*args, **kwargs))
-                end = Op(RETURN, tuple(map(graph.value, outputs)), impure=True)
+        with watching_modes() as same_modes, recording(f, tracer, shortcuts, symbolic=bool(sizes)):
+            results, outputs = outline(f(*args, **kwargs))
+            end = Op(RETURN, tuple(map(graph.value, outputs)), impure=True)
     _check_no_stored_grads(graph)
     for x in fakes:
         graph.value(x)  # Raises if its `.data` was assigned.
     higher_order.check_joined([*graph.ops, end])
-    warn_of_unused_items([*graph.ops, end])
     end = end._replace(phase=graph.ops[-1].phase if graph.ops else 0)
     fits = symbolic_shapes.guard(graph.env, sizes)
     return Recording(
@@ -118,34 +110,6 @@ def _fake_arguments(
             graph.bind_sizes(fake)
         fakes.append(fake)
     return leaves, fakes, sizes
-
-
-@contextlib.contextmanager
-def _recording(tracer: Tracer, *, symbolic: bool) -> Iterator[None]:
-    graph, worlds = tracer.graph, tracer.worlds
-    with contextlib.ExitStack() as stack:
-        stack.callback(graph.retire_fakes)
-        stack.enter_context(set_context_var(recorder, tracer))
-        # Autocast's cache would carry real tensors into the recording, and fakes out of it.
-        torch.clear_autocast_cache()
-        stack.callback(torch.clear_autocast_cache)
-        # torch logs a traceback for each error that it is about to raise anyway.
-        for logger in (torch_compat.fake_tensor_log, torch_compat.shapes_log):
-            stack.callback(setattr, logger, "disabled", logger.disabled)
-            logger.disabled = True
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        # A device's own thread would not see `recorder`, and would race the CPU's for the graph.
-        stack.enter_context(patched([torch_compat.backward_on_this_thread()]))
-        stack.enter_context(patched([*stand_ins.patches(graph), *higher_order.patches(graph)]))
-        if any(world.device.type == "meta" for world in worlds):
-            stack.enter_context(patched(gpu_kernels.PATCHES))
-        stack.enter_context(patched(Attention(graph, tracer.wrote).patches()))
-        if symbolic:
-            stack.enter_context(torch_compat.python_dispatcher())
-        stack.enter_context(graph.fake_mode)
-        stack.enter_context(dispatch.intercept(tracer.handle))
-        yield
 
 
 def _check_no_stored_grads(graph: GraphBuilder) -> None:

@@ -12,19 +12,17 @@ import random
 import sys
 import threading
 import traceback
+import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from fshard.plan.trace.patches import Patch, replaced
-from fshard.utils import USE_LAZY, FshardError, reachable
+from fshard.plan.trace.overrides import Patch, replaced
+from fshard.utils import CannotRecordError, reachable
 
-_NUMPYS = [
-    name
-    for name, x in vars(np.random).items()
-    if isinstance(getattr(x, "__self__", None), np.random.RandomState) and "state" not in name
-]
+_PYTHONS, _NUMPYS = (cast(Any, module.random).__self__ for module in (random, np.random))
+"""The generators behind the functions of each module."""
 _BYSTANDERS = ("torch", "sympy", *sys.stdlib_module_names)
 """These draw for their own ends, such as a temporary file's name."""
 
@@ -39,15 +37,24 @@ class _Watch:
     def patches(self) -> Iterator[Patch]:
         for name in ("random", "getrandbits"):
             yield random.Random, name, self._noting(getattr(random.Random, name), None)
-            yield random, name, self._noting(getattr(random, name), random)
-        for name in _NUMPYS:
-            yield np.random, name, self._noting(getattr(np.random, name), np.random)
+            yield random, name, self._noting(getattr(random, name), _PYTHONS)
+        yield np.random, "__class__", self._numpy()
         yield random, "_urandom", self._noting(os.urandom, os)  # It seeds NumPy's new generators.
         yield random.Random, "seed", self._seeding(random.Random.seed)
 
+    def _numpy(self) -> type:
+        """A class for the module `numpy.random`, whose functions are methods of one generator."""
+
+        def attribute(module: types.ModuleType, name: str) -> Any:
+            x = types.ModuleType.__getattribute__(module, name)
+            draws = getattr(x, "__self__", None) is _NUMPYS and "state" not in name
+            return self._noting(x, _NUMPYS) if draws else x
+
+        return type("module", (types.ModuleType,), {"__getattribute__": attribute})
+
     def _noting(self, real: Callable[..., Any], source: Any) -> Callable[..., Any]:
         def draw(*args: Any, **kwargs: Any) -> Any:
-            drawn = source or (random if args[0] is random.seed.__self__ else args[0])  # type: ignore[attr-defined]
+            drawn = source or args[0]
             if threading.get_ident() != self._thread:
                 self.others.append(drawn)
             elif drawn not in self._seeded and _called_by_user():
@@ -69,18 +76,18 @@ class _Watch:
 @contextlib.contextmanager
 def refusing_foreign_draws(f: Callable[..., Any]) -> Iterator[None]:
     kinds = (random.Random, np.random.Generator, np.random.RandomState)
-    held = [random, np.random, *reachable(f, kinds)]
+    held = [_PYTHONS, _NUMPYS, *reachable(f, kinds)]
     before, watch = list(map(_state, held)), _Watch()
     with replaced(list(watch.patches())):
         yield
     moved = [x for x, state in zip(held, before, strict=True) if _state(x) != state]
     if used := watch.ours or [x for x in moved if x not in watch.others]:
-        pythons = used[0] is random or isinstance(used[0], random.Random)
+        pythons = isinstance(used[0], random.Random)
         whose = "Python's `random`" if pythons else "NumPy's or the system's random generator"
-        raise FshardError(
+        raise CannotRecordError(
             f"{getattr(f, '__name__', 'The function')} drew from {whose} while jit recorded it, so "
             "every call would repeat that draw. Use torch's generator, or pass the draw as an "
-            f"argument. {USE_LAZY}"
+            f"argument."
         )
 
 

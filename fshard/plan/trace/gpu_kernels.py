@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fshard.plan.trace.patches import Patch
+from fshard.plan.trace.overrides import Overrides
 
 aten = torch.ops.aten
 _attention, _rms_norm, _dropout = F.scaled_dot_product_attention, F.rms_norm, F.dropout
@@ -55,8 +55,8 @@ def _gpu_dropout(
     return _dropout(input, p, training, inplace)
 
 
-PATCHES: list[Patch] = [
-    (F, "scaled_dot_product_attention", _gpu_attention),
-    (F, "rms_norm", _gpu_rms_norm),
-    (F, "dropout", _gpu_dropout),
-]
+OVERRIDES: Overrides = {
+    _attention: _gpu_attention,
+    _rms_norm: _gpu_rms_norm,
+    _dropout: _gpu_dropout,
+}

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +13,7 @@ from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Op, Ref, Target, Value
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.utils import USE_LAZY, FshardError, dispatch, torch_compat, user_frame
+from fshard.utils import CannotRecordError, FshardError, dispatch, torch_compat, user_frame
 
 _MADE_AT = "_fshard_made_at"
 
@@ -31,7 +31,7 @@ def _escaped(x: Tensor | None) -> str:
 class GraphBuilder:
     def __init__(self) -> None:
         self.env = torch_compat.ShapeEnv()
-        self.fake_mode = torch_compat.FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
+        self.fake_mode = torch_compat.fake_mode(self.env)
         self.ops: list[Op] = []
         self.captured: dict[Value, Tensor] = {}
         """Real tensors that the function closed over, or made from Python data."""
@@ -41,6 +41,8 @@ class GraphBuilder:
         self._fakes: dict[int, Tensor] = {}
         self._alive: list[object] = []  # Keeps the ids above from being reused.
         self.numbers: dict[Any, Value] = {}
+        self.items: dict[Any, str] = {}
+        """The line of the `.item()` that gave each symbol."""
         self.masks: dict[object, Any] = {}
         """What is known of each attention mask."""
         self.checks: dict[Callable[[], None], None] = {}
@@ -109,7 +111,7 @@ class GraphBuilder:
         sources = (y for y in reversed(self._alive) if self._storages[id(y)] == storage)
         source = next((y for y in sources if place(y) == place(x)), None)
         if source is None or id(x) in self.arguments:
-            raise FshardError(
+            raise CannotRecordError(
                 f"{user_frame()}: the `.data` of an argument was assigned, which a plan cannot "
                 "follow. Return the other tensor, or copy from it."
             )
@@ -141,6 +143,11 @@ class GraphBuilder:
             self.captured[self._values[id(fake)]] = x
         return self._fakes[id(x)]
 
+    def inputs_among(self, storages: Container[int]) -> dict[int, Value]:
+        """The argument or closed-over tensor that owns each of `storages`, where one does."""
+        inputs = self.arguments | set(map(id, self._fakes.values()))
+        return {self._storages[x]: self._values[x] for x in inputs if self._storages[x] in storages}
+
     def define(self, x: Any, offload: OffloadTarget | None = None) -> Value:
         if isinstance(x, SYMBOLIC):
             return self.numbers.setdefault(torch_compat.raw_expression(x), Value())
@@ -167,9 +174,9 @@ class GraphBuilder:
     def _number(self, expression: Any) -> Value:
         if expression not in self.numbers:
             if expression.is_Symbol:
-                raise FshardError(
+                raise CannotRecordError(
                     f"{user_frame()}: this uses a size or truth value that depends on data in a "
-                    f"way that jit cannot follow. Keep it in a tensor. {USE_LAZY}"
+                    f"way that jit cannot follow. Keep it in a tensor."
                 )
             evaluate, free = symbolic_shapes.formula(expression)
             reads, out = [self._number(symbol) for symbol in free], Value()

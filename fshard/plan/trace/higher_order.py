@@ -12,20 +12,26 @@ from torch.overrides import TorchFunctionMode
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op
 from fshard.plan.trace.graph_builder import GraphBuilder
-from fshard.plan.trace.patches import Patch
+from fshard.plan.trace.overrides import OverrideMode, Overrides
 from fshard.plan.trace.switch import Choice
 from fshard.sharding import pytree
-from fshard.utils import USE_LAZY, FshardError, torch_compat, user_frame, warn
+from fshard.utils import CannotRecordError, torch_compat, user_frame, warn
 
 
-def patches(graph: GraphBuilder) -> list[Patch]:
-    return [
-        (torch_compat.CondOp, "__call__", functools.partial(_cond, graph)),
-        (torch_compat.FlexAttentionOp, "__call__", _flex_attention),
-    ]
+def overrides(graph: GraphBuilder, mode: OverrideMode) -> Overrides:
+    """Both call the user's functions, so they turn `mode` on again."""
+
+    def within(f: Callable[..., Any], *args: Any) -> Any:
+        with mode:
+            return f(*args)
+
+    return {
+        torch_compat.cond_op: functools.partial(within, _cond, graph),
+        torch_compat.flex_attention_op: functools.partial(within, _flex_attention),
+    }
 
 
-def _flex_attention(_: object, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     kind = query.device.type
     if kind != "cpu":
         warn(
@@ -39,16 +45,14 @@ def _flex_attention(_: object, query: Tensor, key: Tensor, value: Tensor, *rest:
 
 
 def _cond(
-    graph: GraphBuilder, _: object, pred: Any, on_true: Any, on_false: Any, operands: Sequence[Any]
+    graph: GraphBuilder, pred: Any, on_true: Any, on_false: Any, operands: Sequence[Any]
 ) -> Any:
     """Both branches are recorded, forward and backward, and each call runs one."""
     number = pred.reshape(()).bool().long().item() if isinstance(pred, Tensor) else bool(pred)
     if isinstance(number, int):
         return (on_true if number else on_false)(*operands)
     if graph.in_branch:
-        raise FshardError(
-            f"{user_frame()}: jit cannot record one torch.cond in another. {USE_LAZY}"
-        )
+        raise CannotRecordError(f"{user_frame()}: jit cannot record one torch.cond in another.")
     choice = Choice(graph, graph.value(number), 2)
     forks: dict[int, tuple[Tensor, Sequence[Tensor]]] = {}
 
@@ -70,9 +74,9 @@ def _cond(
         graph.in_branch = False
     _check_skippable(graph.ops[start:])
     if structure != other or list(map(_form, first)) != list(map(_form, second)):
-        raise FshardError(
+        raise CannotRecordError(
             f"{user_frame()}: under jit, the branches of torch.cond must return tensors of the "
-            f"same shapes and dtypes. {USE_LAZY}"
+            f"same shapes and dtypes."
         )
     pairs = zip(first, second, strict=True)
     return structure.unflatten(
@@ -112,9 +116,9 @@ def _check_skippable(ops: Sequence[Op]) -> None:
     is_gated = branches.cases(ops).__contains__
     for op in ops:
         if op.call is None or (op.impure and branches.condition(op, is_gated) is None):
-            raise FshardError(
+            raise CannotRecordError(
                 f"{op.line}: jit cannot skip this in a branch of torch.cond. Make draws, "
-                f"collectives and calls of debug outside it. {USE_LAZY}"
+                f"collectives and calls of debug outside it."
             )
 
 
@@ -123,7 +127,7 @@ def check_joined(ops: Sequence[Op]) -> None:
     gated = branches.cases(ops)
     for op in ops if gated else ():
         if op.call is None and any(value in gated for value in op.reads):
-            raise FshardError(
+            raise CannotRecordError(
                 "A branch of torch.cond stores a tensor outside itself, or hands one that it "
-                f"closes over to an autograd.Function. Use its operands and results. {USE_LAZY}"
+                "closes over to an autograd.Function. Use its operands and results."
             )

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fshard.core import recorder
-from fshard.plan.trace.patches import patched
+from fshard.plan.trace.overrides import patched
 
 
 class _Training:

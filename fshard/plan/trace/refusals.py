@@ -2,35 +2,54 @@
 
 import contextlib
 import linecache
-import os
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
-import torch
+from fshard.utils import CannotRecordError, FshardError, is_user_file, torch_compat
 
-from fshard.plan.ir.graph import Op
-from fshard.utils import USE_LAZY, FshardError, is_user_file, torch_compat, warn
-
-_NEEDS_DATA = (
-    *(".numpy() is not supported", "data pointer of", "unhashable type: non-nested SymInt"),
-    *("data is not allocated yet", "format string passed to Sym"),
+TAKES_POINTERS = (
+    "takes the address of a tensor's memory, as a raw Triton, C++ or ctypes kernel does, and jit "
+    "records only torch's operators. Register it with torch.library.triton_op or custom_op."
 )
-_ABOUT_FAKES = ("FakeTensor", "fake tensor", "SymInt", "SymFloat", "SymBool", "incompatible tensor")
-_OURS = os.path.dirname(os.path.dirname(__file__)), torch_compat.__file__
+_TAKES_VALUES = (
+    "needs a tensor's values in Python, to branch on or to convert, and jit records without "
+    "values. Use torch.where or a mask, pass the choice as a Python argument, or look at values "
+    "with fshard.debug."
+)
+_NO_MEMORY = ("data pointer of", "data is not allocated yet")
+_NO_NUMBER = ("unhashable type: non-nested SymInt", "format string passed to Sym")
+_ABOUT_FAKES = (
+    *("FakeTensor", "fake tensor", "meta tensor", "incompatible tensor"),
+    *("SymInt", "SymFloat", "SymBool"),
+)
+
+
+class NeedsValuesError(RuntimeError):
+    """A function of torch would read a tensor's memory directly."""
 
 
 @contextlib.contextmanager
-def explaining(f: Callable[..., Any]) -> Iterator[None]:
-    """An error that `f` would also raise on real tensors is left as it is."""
+def explaining(f: Callable[..., Any], raised: Sequence[Exception]) -> Iterator[None]:
+    """An error that `f` would also raise on real tensors is left as it is.
+
+    `raised` gets the errors of torch's functions. If `f` catches one that real tensors would not
+    have caused, it goes on along a path that it would not have taken. So that is refused too.
+    """
     try:
         yield
     except FshardError:
         raise
     except Exception as error:
-        if (why := _reason(error)) is None:
+        if (why := _reason(error, by_torch=error in raised)) is None:
             raise
-        raise FshardError(f"{_blame(error, f)} {why}") from error
+        raise CannotRecordError(f"{_blame(error, f)} {why}") from error
+    for caught in raised:
+        if isinstance(caught, CannotRecordError):
+            raise caught
+        if _needs_values(caught):
+            raise CannotRecordError(f"{_blame(caught, f)} {_TAKES_VALUES}") from caught
 
 
 def asked_whether_compiling(error: Exception) -> bool:
@@ -40,51 +59,46 @@ def asked_whether_compiling(error: Exception) -> bool:
     """
     codes = (at.f_code for at, _ in traceback.walk_tb(error.__traceback__))
     names = (name for code in codes for name in code.co_names)
-    return any(name.startswith("is_") and name.endswith("compiling") for name in names)
+    asked = any(name.startswith("is_") and name.endswith("compiling") for name in names)
+    return asked and isinstance(error, AttributeError | TypeError | UnboundLocalError)
 
 
-def _reason(error: Exception) -> str | None:
-    text, needs_data = str(error), torch_compat.DataDependentGuard | torch_compat.DynamicOutputShape
-    needs_data |= torch_compat.DataDependentOutput
-    if isinstance(error, needs_data) or any(words in text for words in _NEEDS_DATA):
-        return (
-            "needs a tensor's values in Python, to branch on or to convert, and jit records "
-            "without values. Use torch.where or a mask, pass the choice as a Python argument, or "
-            f"look at values with fshard.debug. {USE_LAZY}"
-        )
+def source_line(places: Iterable[tuple[FrameType, int]]) -> str:
+    """The last of `places` that is in the user's code, with its text."""
+    for at, line in reversed(list(places)):
+        if is_user_file(filename := at.f_code.co_filename):
+            return f"{filename}:{line}: `{linecache.getline(filename, line).strip()}`"
+    return ""
+
+
+def _needs_values(error: Exception) -> bool:
+    kinds = torch_compat.DataDependentGuard | torch_compat.DynamicOutputShape | NeedsValuesError
+    is_kind = isinstance(error, kinds | torch_compat.DataDependentOutput)
+    return is_kind or any(words in str(error) for words in (*_NO_MEMORY, *_NO_NUMBER))
+
+
+def _reason(error: Exception, *, by_torch: bool) -> str | None:
+    text = str(error)
+    if any(words in text for words in _NO_MEMORY) and not by_torch:
+        return TAKES_POINTERS
+    if _needs_values(error):
+        return _TAKES_VALUES
     if "fake impl" in text or isinstance(error, torch_compat.UnsupportedOperator):
         return (
             "calls an operator whose result's shape is unknown without running it. Give it one "
-            f"with torch.library.register_fake. {USE_LAZY}"
+            "with torch.library.register_fake."
         )
     if "on tensor with symbolic sizes" in text:
         return (
             "calls an operator that torch cannot record with a dynamic size (dropout under "
             "torch.func is one). Use fshard.grad, or leave this size out of `dynamic`."
         )
-    innermost = traceback.extract_tb(error.__traceback__)[-1].filename
-    if innermost.startswith(_OURS) or any(words in text for words in _ABOUT_FAKES):
+    if any(words in text for words in _ABOUT_FAKES):
         cause = text.strip().partition("\n")[0][:200]
-        return f"cannot run on jit's fake tensors ({type(error).__name__}: {cause}). {USE_LAZY}"
+        return f"cannot run on jit's fake tensors ({type(error).__name__}: {cause})."
     return None
 
 
 def _blame(error: BaseException, f: Callable[..., Any]) -> str:
-    places = [(at.f_code.co_filename, line) for at, line in traceback.walk_tb(error.__traceback__)]
-    for filename, line in reversed(places):
-        if is_user_file(filename):
-            return f"{filename}:{line}: `{linecache.getline(filename, line).strip()}`"
-    return getattr(f, "__name__", "The function")
-
-
-def warn_of_unused_items(ops: Sequence[Op]) -> None:
-    """A number that the plan never reads was taken for Python's sake, which got only a symbol."""
-    items = [op for op in ops if op.target is torch.ops.aten._local_scalar_dense.default]
-    read = {value for op in ops for value in op.reads} if items else ()
-    for op in items:
-        if op.outs and op.outs[0] not in read and "site-packages" not in op.line:
-            warn(
-                f"{op.line}: under jit, this gives a symbol and not a number, once, and nothing "
-                "computes with it. To print or log a value on every call, use fshard.debug."
-            )
-            return
+    line = source_line(traceback.walk_tb(error.__traceback__))
+    return line or getattr(f, "__name__", "The function")

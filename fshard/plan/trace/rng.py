@@ -15,8 +15,8 @@ from torch import Tensor
 
 from fshard.core import TensorMeta, recorder
 from fshard.plan.trace.foreign_rng import refusing_foreign_draws
-from fshard.plan.trace.patches import Patch, patched
-from fshard.utils import USE_LAZY, FshardError
+from fshard.plan.trace.overrides import Patch, patched
+from fshard.utils import CannotRecordError
 from fshard.utils.rng_state import generator_states, set_generators
 
 _CPU = torch.device("cpu")
@@ -86,9 +86,9 @@ def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
         yield
     if any(not x.get_state().equal(state) and _was_set(x) for x, state in before):
         set_generators(before)
-        raise FshardError(
+        raise CannotRecordError(
             f"{getattr(f, '__name__', 'The function')} set the state of torch's generator in a way "
-            f"that jit cannot record. Call torch.manual_seed or torch.set_rng_state. {USE_LAZY}"
+            f"that jit cannot record. Call torch.manual_seed or torch.set_rng_state."
         )
 
 

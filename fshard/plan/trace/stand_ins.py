@@ -12,41 +12,38 @@ from torch import Tensor
 
 from fshard.plan.ir.graph import Call, Ref
 from fshard.plan.trace.graph_builder import GraphBuilder
-from fshard.plan.trace.patches import Patch
+from fshard.plan.trace.overrides import Overrides, Patch, replaced
+from fshard.plan.trace.refusals import NeedsValuesError
 from fshard.utils import dispatch, torch_compat
 
-_FROM_DATA = ("tensor", "as_tensor", "asarray")
 
-
-def patches(graph: GraphBuilder) -> list[Patch]:
-    owner, name = torch_compat.tensor_check()
-    return [
-        (Tensor, "tolist", _tolist),
-        (Tensor, "numpy", _numpy),
-        *((torch, name, _stacking(getattr(torch, name), 0)) for name in _FROM_DATA),
-        (Tensor, "new_tensor", _stacking(Tensor.new_tensor, 1)),
-        (torch, "embedding", functools.partial(_dense, torch.embedding, 4)),
-        (torch, "embedding_bag", functools.partial(_dense, torch.embedding_bag, 5)),
-        (F, "cross_entropy", functools.partial(_by_rows, F.cross_entropy)),
-        (owner, name, functools.partial(_check, graph, getattr(owner, name))),
-    ]
-
-
-def _tolist(x: Tensor, real: Callable[[Tensor], Any] = Tensor.tolist) -> Any:
+def _tolist(x: Tensor) -> Any:
     """`tolist` reads a closed-over tensor's memory directly, which would freeze its values."""
-    return real(x) if torch_compat.layers(x)[-1] is not x else x.detach().tolist()
+    return x.tolist() if torch_compat.layers(x)[-1] is not x else x.detach().tolist()
 
 
-def _numpy(x: Tensor, *, force: bool = False) -> NoReturn:
+def _needs_values(*_: Any, **__: Any) -> NoReturn:
     """A closed-over tensor must refuse this as a fake one does."""
-    raise RuntimeError(".numpy() is not supported while jit records.")
+    raise NeedsValuesError
+
+
+def _converted(real: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """`torch.Tensor([x])` converts `x` with the dispatcher off, which would freeze its value."""
+    is_fake = type(torch_compat.layers(x)[-1]) is torch_compat.FakeTensor
+    return real(x) if is_fake else _needs_values()
+
+
+def _deepcopy(x: Tensor, _: object) -> Tensor:
+    """torch's copies the storage, which no operator does."""
+    return x.detach().clone().requires_grad_(x.requires_grad)
 
 
 def _stacking(make: Callable[..., Tensor], place: int) -> Callable[..., Tensor]:
     """`make` reads the tensors in a list at `place` directly, which would freeze their values."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Tensor:
-        data = args[place] if len(args) > place else None
+        args += tuple(kwargs.pop(name) for name in ("data", "obj") if name in kwargs)
+        data = args[place]
         if not isinstance(data, list | tuple) or not dispatch.tensors_in(data):
             return make(*args, **kwargs)
 
@@ -76,12 +73,12 @@ def _dense(lookup: Callable[..., Any], place: int, *args: Any, **kwargs: Any) ->
     return lookup(*(False if i == place else x for i, x in enumerate(args)), **kwargs)
 
 
-def _by_rows(real: Any, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _by_rows(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`cross_entropy` of `logits.transpose(1, 2)` as one of rows, which can be chunked."""
-    plain = isinstance(input, Tensor) and isinstance(target, Tensor) and not args
+    plain = isinstance(input, Tensor) and isinstance(target, Tensor)
     if not (plain and (input.ndim, target.ndim) == (3, 2) and _is_transposed(input, target)):
-        return real(input, target, *args, **kwargs)
-    loss = real(input.mT.flatten(0, 1), target.flatten(), **kwargs)
+        return F.cross_entropy(input, target, *args, **kwargs)
+    loss = F.cross_entropy(input.mT.flatten(0, 1), target.flatten(), *args, **kwargs)
     return loss.view(target.shape) if loss.ndim else loss
 
 
@@ -90,12 +87,43 @@ def _is_transposed(logits: Tensor, labels: Tensor) -> bool:
     return bool(torch_compat.statically_true(logits.stride(1) == 1) and alike)
 
 
-def _check(
-    graph: GraphBuilder, real: Any, error_type: type, holds: Tensor, message: Any = None
-) -> None:
-    """On fake tensors, torch would take the condition for granted."""
-    text = "A check of this call's data failed."
-    with graph.pause(), contextlib.suppress(Exception):  # It may be None, or need values.
-        text = str(message())
-    call = Call((error_type, Ref(0), lambda: text), {}, "_")
-    graph.emit(real, [graph.value(torch_compat.layers(holds)[-1])], [], call, impure=True)
+def _without_cudnn(recurrent: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch's path to cuDNN compares the weights' addresses, and moves them into one buffer."""
+    with replaced([(torch.backends.cudnn, "enabled", False)]):
+        return recurrent(*args, **kwargs)
+
+
+OVERRIDES: Overrides = {
+    Tensor.tolist: _tolist,
+    Tensor.__deepcopy__: _deepcopy,
+    **dict.fromkeys((Tensor.numpy, Tensor.__array__), _needs_values),
+    **{
+        f: functools.partial(_converted, f)
+        for f in (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__)
+    },
+    **{f: _stacking(f, 0) for f in (torch.tensor, torch.as_tensor, torch.asarray)},
+    Tensor.new_tensor: _stacking(Tensor.new_tensor, 1),
+    torch.embedding: functools.partial(_dense, torch.embedding, 4),
+    torch.embedding_bag: functools.partial(_dense, torch.embedding_bag, 5),
+    F.cross_entropy: _by_rows,
+    **{
+        f: functools.partial(_without_cudnn, f)
+        for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+    },
+    torch_compat.flatten_rnn_weights: lambda *_: None,
+}
+
+
+def checks_of_data(graph: GraphBuilder) -> Patch:
+    """On fake tensors, torch would take a tensor of conditions for granted. No mode sees that."""
+    real = torch_compat.tensor_check_function
+
+    def check(error_type: type, holds: Tensor, message: Any = None) -> None:
+        text = "A check of this call's data failed."
+        # The message may be None, or need values.
+        with graph.pause(), torch_compat.no_torch_function_modes(), contextlib.suppress(Exception):
+            text = str(message())
+        call = Call((error_type, Ref(0), lambda: text), {}, "_")
+        graph.emit(real, [graph.value(torch_compat.layers(holds)[-1])], [], call, impure=True)
+
+    return torch, real.__name__, check

@@ -35,6 +35,10 @@ class Tracer:
         self._regions = itertools.count(1)
 
     def handle(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with torch_compat.no_torch_function_modes():  # Fake kernels have no need of overrides.
+            return self._handle(op, args, kwargs)
+
+    def _handle(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if op.namespace == "profiler" and "record_function" in op.__name__:
             opened = self.graph.ranges
             self.graph.ranges = (*opened, args[0]) if "enter" in op.__name__ else opened[:-1]
@@ -95,6 +99,9 @@ class Tracer:
         self.graph.emit(target, reads, outs, call, writes=writes, base=base, impure=impure)
         if op is aten.rand.default and not args[0]:
             self._uniform.add(outs[0])
+        elif op is aten._local_scalar_dense.default and results:
+            symbols = torch_compat.raw_expression(result).free_symbols
+            self.graph.items.update(dict.fromkeys(symbols, user_frame()))
         elif changed:
             self._uniform.clear()
         for x, out in zip(results, outs, strict=True):
@@ -127,8 +134,6 @@ class Tracer:
 
     def estimate(self, size: Any, like: Any) -> None:
         symbolic_shapes.estimate(size, like)
-        if isinstance(size, SYMBOLIC):  # A dead read, so that it is not warned of as unused.
-            self.graph.emit(int, [self.graph.value(size)], [], None)
 
     def before_each_call(self, check: Callable[[], None]) -> None:
         self.graph.checks[check] = None

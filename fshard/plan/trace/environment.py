@@ -1,0 +1,91 @@
+"""All that holds while a function is recorded: fake tensors, our two modes, and a few flags."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fshard.core import recorder
+from fshard.plan.trace import gpu_kernels, higher_order, refusals, stand_ins
+from fshard.plan.trace.addresses import Addresses
+from fshard.plan.trace.attention import Attention, RepeatsNeededError
+from fshard.plan.trace.numbers import refusing_logged_numbers
+from fshard.plan.trace.overrides import OverrideMode, patched, replaced
+from fshard.plan.trace.rng import recorded_generators
+from fshard.plan.trace.tracer import Tracer
+from fshard.utils import dispatch, torch_compat
+from fshard.utils.context_vars import set_context_var
+
+lock = threading.RLock()
+"""Held to record. The flags and patches are the process's, as is some state of fake tensors."""
+
+
+class Shortcuts(NamedTuple):
+    """What makes a better plan of most functions. One that they fail is recorded again without."""
+
+    compiling: bool = True
+    """Whether `torch.compiler.is_compiling()` is true, so that libraries skip checks of data."""
+    grouping: bool = True
+    """Whether attention takes key heads from before they were repeated."""
+
+    def after(self, error: Exception) -> "Shortcuts":
+        """Those for the next try. Raises `error` if none of them can have caused it."""
+        if isinstance(error, RepeatsNeededError):
+            return self._replace(grouping=False)
+        if self.compiling and refusals.asked_whether_compiling(error):
+            return self._replace(compiling=False)
+        raise error
+
+
+@contextlib.contextmanager
+def recording(
+    f: Callable[..., Any], tracer: Tracer, shortcuts: Shortcuts, *, symbolic: bool
+) -> Iterator[None]:
+    """The context in which to call `f`, so that `tracer` gets all that it does."""
+    graph = tracer.graph
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(recorded_generators(f))
+        stack.callback(graph.retire_fakes)
+        stack.enter_context(refusing_logged_numbers(f, graph))
+        stack.enter_context(set_context_var(recorder, tracer))
+        # Autocast's cache would carry real tensors into the recording, and fakes out of it.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        # torch logs a traceback for each error that it is about to raise anyway.
+        loggers = torch_compat.fake_tensor_log, torch_compat.shapes_log
+        stack.enter_context(replaced((logger, "disabled", True) for logger in loggers))
+        if shortcuts.compiling:
+            stack.enter_context(torch_compat.compiling())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(patched([stand_ins.checks_of_data(graph)]))
+        if symbolic:
+            stack.enter_context(torch_compat.python_dispatcher())
+        stack.enter_context(graph.fake_mode)
+        stack.enter_context(dispatch.intercept(tracer.handle))
+        stack.enter_context(_overriding(f, tracer, grouping=shortcuts.grouping))
+        yield
+
+
+@contextlib.contextmanager
+def _overriding(f: Callable[..., Any], tracer: Tracer, *, grouping: bool) -> Iterator[None]:
+    graph, mode = tracer.graph, OverrideMode()
+    addresses = Addresses(graph)
+    mode.overrides.update({**stand_ins.OVERRIDES, **addresses.overrides()})
+    mode.overrides.update(higher_order.overrides(graph, mode))
+    if any(world.device.type == "meta" for world in tracer.worlds):
+        mode.overrides.update(gpu_kernels.OVERRIDES)
+    attention = Attention(graph, tracer.wrote, mode.overrides, grouping=grouping)
+    mode.overrides.update(attention.overrides())
+    try:
+        with refusals.explaining(f, mode.errors), mode:
+            yield
+    except Exception:
+        addresses.check()
+        attention.check()
+        raise
+    addresses.check()
+    attention.check()
+    addresses.check_on_each_call()
