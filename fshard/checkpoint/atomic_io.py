@@ -2,15 +2,17 @@
 
 import contextlib
 import errno
+import functools
 import json
+import operator
 import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fshard.utils import FshardError
 
@@ -68,20 +70,53 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-class AtomicFile:
-    """A file that takes the place of `path` when it is committed, and is otherwise removed."""
+class Access(NamedTuple):
+    """Who may use a file. What a new one replaces may have been made private, or shared."""
 
-    def __init__(self, path: Path) -> None:
+    mode: int
+    group: int
+
+    def grant(self, file: Path | int) -> None:
+        mode = self.mode
+        try:
+            if os.stat(file).st_gid != self.group:
+                os.chown(file, -1, self.group)
+        except OSError:  # Then our own group gets what everyone had.
+            mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            os.chmod(file, mode)
+
+
+def access_to(paths: Iterable[Path]) -> Access | None:
+    """What all of `paths` allow, of those that exist."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            found.append(path.stat())
+    if not found:
+        return None
+    mode = functools.reduce(operator.and_, (stat.S_IMODE(x.st_mode) for x in found))
+    return Access(mode, found[0].st_gid)
+
+
+class AtomicFile:
+    """A file that takes the place of `path` when it is committed, and is otherwise removed.
+
+    It gets `access`, or else that of the file which it replaces, and is private until then.
+    """
+
+    def __init__(self, path: Path, access: Access | None = None) -> None:
         if os.path.isdir(path):
             raise FshardError(f"Cannot write {path}, which is a folder. Name a file in it.")
-        self.path = path
+        self.path, self._access = path, access or access_to([path])
         self._temporary = path.with_name(f"{path.name}.{secrets.token_hex(8)}.partial")
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             for name in os.listdir(path.parent):  # What killed writers of this path have left.
                 if re.fullmatch(re.escape(path.name) + TEMPORARY, name):
                     path.with_name(name).unlink(missing_ok=True)
-            self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if self._access else 0o666
+            self._descriptor = os.open(self._temporary, flags, mode)
 
     def write(self, data: bytes | memoryview) -> None:
         left = memoryview(data)
@@ -91,8 +126,8 @@ class AtomicFile:
 
     def commit(self) -> None:
         with writing(self.path):
-            with contextlib.suppress(OSError):  # What it replaces may have been made private.
-                os.fchmod(self._descriptor, stat.S_IMODE(self.path.stat().st_mode))
+            if self._access:
+                self._access.grant(self._descriptor)
             os.fsync(self._descriptor)
             os.replace(self._temporary, self.path)
             sync_directory(self.path.parent)

@@ -34,7 +34,7 @@ def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None, strict: bo
     Args:
         directory: Where `save` wrote it, or the file that `export` wrote.
         like: Gives the paths, shapes and dtypes. Its values are neither read nor changed. A list
-            that holds no tensor comes back at its saved length.
+            that holds no tensor comes back as it was saved.
         mesh: As for `save`.
         strict: Whether a stored key that `like` lacks is an error.
 
@@ -56,7 +56,8 @@ def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None, strict: bo
         with all_or_none(mesh, "reading a manifest"):
             named, structure = named_leaves(lists.grown(like, saved.leaves))
         which = digest([(file.name, file.sha256) for file in saved.files]).hex()
-        _match(source / manifest.NAME, which, saved.leaves, named, mesh, strict)
+        entries = {path: x for path, x in saved.leaves.items() if not path.endswith(lists.FORM)}
+        _match(source / manifest.NAME, which, entries, named, mesh, strict)
         read = {chunk.rank for path, x in named for chunk in _needed(saved.leaves[path], x)}
         verify(source, saved, read, mesh)
         with all_or_none(mesh, "reading a checkpoint"):

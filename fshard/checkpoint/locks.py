@@ -13,6 +13,9 @@ from fshard.checkpoint.atomic_io import writing
 from fshard.distributed.forks import keep_from_children
 from fshard.utils import FshardError
 
+NAME = "fshard.lock"
+"""The file that a folder's writer locks."""
+
 
 class Busy(Exception):
     """Another process holds the lock."""

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fshard.checkpoint import atomic_io, locks, manifest, metadata, per_rank
-from fshard.checkpoint.atomic_io import TEMPORARY, AtomicFile
+from fshard.checkpoint import atomic_io, lists, locks, manifest, metadata, per_rank
+from fshard.checkpoint.atomic_io import TEMPORARY, Access, AtomicFile, access_to
 from fshard.checkpoint.manifest import Array, File, Manifest, Value
 from fshard.checkpoint.safetensors_io import make_header, storable
 from fshard.checkpoint.snapshot import snapshot
@@ -26,7 +26,7 @@ from fshard.sharding import Tree, is_array, local_tensor
 from fshard.utils import FshardError, raw
 from fshard.utils.paths import StrPath, local_path
 
-_LOCK, _FIRST = "fshard.lock", "-00000.safetensors"
+_FIRST = "-00000.safetensors"
 _OURS = re.compile(f"{manifest.DATA_NAME}({TEMPORARY})?|{re.escape(manifest.NAME)}{TEMPORARY}")
 
 
@@ -54,7 +54,7 @@ def save(
     named, _ = metadata.named_leaves(tree)
     mesh = metadata.resolve_mesh("save in the background" if background else "save", named, mesh)
     with job_wide([mesh]):
-        named = per_rank.pooled(named, mesh)
+        named = per_rank.pooled([*named, *lists.forms(tree)], mesh)
         entries = metadata.agreed_contents(named, mesh)
         with all_or_none(mesh, "collecting the shards"):
             folder = local_path(directory).absolute() if background else local_path(directory)
@@ -76,24 +76,27 @@ def _publish(
     shards: Callable[[], Mapping[str, Tensor]],
     mesh: Mesh,
 ) -> None:
-    stamp = all_gather_json(mesh, secrets.token_hex(8))[0]
     with contextlib.ExitStack() as held:
         with all_or_none(mesh, "opening a checkpoint"):
+            earlier = None
             if mesh.rank == 0:
                 held.enter_context(_claimed(folder))
+                earlier = access_to([*folder.glob("fshard-*.safetensors"), folder / manifest.NAME])
+        stamp, access = all_gather_json(mesh, [secrets.token_hex(8), earlier])[0]
         with all_or_none(mesh, "writing a checkpoint"):
-            file = _write(folder / f"fshard-{stamp}-{mesh.rank:05}.safetensors", shards())
+            path = folder / f"fshard-{stamp}-{mesh.rank:05}.safetensors"
+            file = _write(path, shards(), access and Access(*access))
         files = tuple(File(*other) for other in all_gather_json(mesh, file))
         with all_or_none(mesh, "publishing a checkpoint"), held:
             if mesh.rank == 0:
                 _commit(folder, Manifest(files, entries))
 
 
-def _write(path: Path, shards: Mapping[str, Tensor]) -> File:
+def _write(path: Path, shards: Mapping[str, Tensor], access: Access | None) -> File:
     ours = {name: storable(x) for name, x in shards.items()}
     header, order = make_header(ours)
     digest = hashlib.sha256(header)
-    with AtomicFile(path) as temporary:
+    with AtomicFile(path, access) as temporary:
         temporary.write(header)
         for name in order:
             data = raw(ours[name])
@@ -118,7 +121,7 @@ def _commit(folder: Path, contents: Manifest) -> None:
 def _claimed(folder: Path) -> Iterator[None]:
     """Keeps other writers out of `folder`, and clears it of unused files before and after."""
     refusal = f"Another job is saving to {folder}. Give each job a directory of its own."
-    with locks.sole_writer(folder / _LOCK, refusal), contextlib.ExitStack() as held:
+    with locks.sole_writer(folder / locks.NAME, refusal), contextlib.ExitStack() as held:
         try:
             with atomic_io.writing(folder):
                 held.enter_context(locks.locked(folder, os.O_RDONLY))  # As older releases do.

@@ -1,7 +1,9 @@
 """Background saves, partial loads, state that grows or differs by rank, and other writers."""
 
+import collections
 import json
 import os
+import random
 import shutil
 import threading
 from unittest import mock
@@ -75,6 +77,52 @@ def test_a_part_a_growing_list_and_each_ranks_own_state(mesh, tmp_path):
         fshard.load(tmp_path, {"p": p | {"layers": p["layers"][:2]}, "history": []} | own(0))
     with refused("position", "rank"):
         fshard.save(tmp_path, {"position": mesh.rank}, mesh=mesh)
+
+
+def random_item(draw, depth):
+    """Keys that look like paths and like places, tuples, and containers with nothing in them."""
+    kind = draw.choice([None, list, tuple, dict] if depth else [None])
+    if kind is None:
+        return draw.choice([0.5, 3, "a.b", None, True])
+    children = [random_item(draw, depth - 1) for _ in range(draw.randrange(3))]
+    keys = draw.sample(["loss", "eval", "eval.loss", "0", 0, 1, 0.5, None], len(children))
+    return dict(zip(keys, children, strict=True)) if kind is dict else kind(children)
+
+
+@on(2)
+def test_a_list_comes_back_as_it_was_saved(mesh, tmp_path):
+    draw = random.Random(0)
+    lists = [[random_item(draw, 3) for _ in range(draw.randrange(4))] for _ in range(200)]
+    lists += [[{"eval.loss": 1.0, "by_class": {0: 0.5, 1: 0.25}}], []]
+    saved = {f"list{i}": x for i, x in enumerate(lists)} | {f"rank{mesh.rank}": [(mesh.rank,)]}
+    fshard.save(tmp_path, saved, mesh=mesh)
+    for start in ([], [0.0], [None] * 5):
+        assert fshard.load(tmp_path, dict.fromkeys(saved, start), mesh=mesh) == saved
+
+
+def test_a_list_with_tensors_or_classes_comes_back_too(tmp_path):
+    Point = collections.namedtuple("Point", "step loss")
+    fshard.save(tmp_path, [torch.ones(2), [Point(1, 0.5), Point(2, 0.25)], [{7: torch.ones(3)}]])
+    _, points, [table] = fshard.load(tmp_path, [torch.empty(2), [Point(0, 0.0)], []])
+    assert [x.loss for x in points] == [0.5, 0.25] and table[7].tolist() == [1, 1, 1]
+    with refused("saved with a Point", "one such item"):
+        fshard.load(tmp_path, [])
+
+
+@on(2)
+def test_a_checkpoint_keeps_the_mode_of_the_one_that_it_replaces(mesh, tmp_path):
+    def watched(file, data, write=atomic_io.AtomicFile.write):
+        assert not file._temporary.stat().st_mode & 0o077
+        write(file, data)
+
+    fshard.save(tmp_path, p := fshard.shard(mlp(), mesh))
+    for mode in (0o600, 0o664):
+        for path in tmp_path.iterdir() if mesh.rank == 0 else ():
+            path.chmod(mode)
+        with mock.patch.object(atomic_io.AtomicFile, "write", watched):
+            fshard.save(tmp_path, p, background=True).wait()
+        assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [mode] * 3
+        fshard.psum(1, mesh)
 
 
 @on_both(2)
