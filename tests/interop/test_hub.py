@@ -96,13 +96,15 @@ def test_a_model_that_was_loaded_once_loads_and_exports_offline(
 
 
 @on(1)
-def test_a_cache_without_the_tokenizer_exports_offline_and_says_so(mesh, endpoint, tmp_path):
+def test_a_cache_without_the_tokenizer_exports_the_weights_offline_and_raises(
+    mesh, endpoint, tmp_path
+):
     with hub_at(endpoint, tmp_path / "cache"):
         _, params, _, buffers = fshard.from_pretrained(NAME, mesh)
     next(tmp_path.rglob("tokenizer.json")).unlink()
     with (
         hub_at(endpoint, tmp_path / "cache", offline=True),
-        pytest.warns(fshard.FshardWarning, match="lack tokenizer files"),
+        refused("The weights and config are in", "tokenizer's files"),
     ):
         fshard.export_pretrained(tmp_path / "out", params | buffers, like=NAME)
     assert "model.safetensors" in os.listdir(tmp_path / "out")

@@ -15,7 +15,7 @@ from fshard.core import Mesh
 from fshard.distributed import all_gather_json, all_or_none
 from fshard.distributed.worker import Worker
 from fshard.interop.hf.compat import library
-from fshard.utils import FshardError, warn
+from fshard.utils import FshardError
 from fshard.utils.paths import StrPath
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
@@ -64,11 +64,18 @@ def _download(name: StrPath, revision: str | None, weights: bool) -> Path:
     commit = folder.name  # The branch may move meanwhile.
     if weights and not (folder / WEIGHTS).exists() and (folder / INDEX).exists():
         _snapshot(name, sorted(set(read_index(folder).values())), commit, progress=True)
-    try:
-        _snapshot(name, COMPANIONS, commit)
-    except FshardError as error:
-        warn(f"An export of {name} will lack tokenizer files that are not cached. {error}")
+    complete(name, folder)  # Only an export would miss these.
     return folder
+
+
+def complete(name: StrPath, folder: Path) -> str | None:
+    """Adds the files that an export copies to what `fetch` gave. If it cannot, it returns why."""
+    try:
+        if not Path(name).expanduser().is_dir():
+            _snapshot(name, COMPANIONS, folder.name)
+    except FshardError as error:
+        return str(error)
+    return None
 
 
 def _snapshot(
@@ -76,9 +83,10 @@ def _snapshot(
 ) -> Path:
     """The cache's folder, once it holds the hub's files that match `patterns`."""
     download = library("huggingface_hub").snapshot_download
+    chosen = {"allow_patterns": [*patterns], "ignore_patterns": ["*/*"]}
     try:
         with _progress_bars(shown=progress):
-            return Path(download(os.fspath(name), revision=revision, allow_patterns=[*patterns]))
+            return Path(download(os.fspath(name), revision=revision, **chosen))
     except Exception as error:  # The hub's client has many, and they vary by release.
         raise FshardError(
             f'"{name}" is not a folder, nor a model that the Hugging Face hub gives us '

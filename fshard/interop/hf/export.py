@@ -17,10 +17,10 @@ from fshard.core import Mesh
 from fshard.distributed import all_or_none
 from fshard.interop.hf import hub
 from fshard.interop.hf.conversion import file_groups, to_file
-from fshard.interop.hf.download import ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS
+from fshard.interop.hf.download import ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, complete
 from fshard.interop.hf.lora import adapter_keys, with_adapters
 from fshard.interop.hf.origin import Origin, locate
-from fshard.interop.hf.weight_files import write_weights
+from fshard.interop.hf.weight_files import replacing, write_weights
 from fshard.sharding import is_array
 from fshard.utils import FshardError, listing
 from fshard.utils.paths import local_path
@@ -75,16 +75,24 @@ def export_pretrained(
         else:
             chosen, settings = _adapters(model, origin, tree)
             names, convert = [[key] for key in chosen], functools.partial(dict)
+        lack = complete(origin.name, origin.folder) if mesh.rank == 0 else None
         extras = _companions(origin) | _saved(settings) if mesh.rank == 0 else {}
     agreed_contents(list(chosen.items()), mesh)
     groups = [{name: chosen[name] for name in group} for group in names]
-    if origin.lora is None:
-        write_weights(folder, groups, convert, mesh, max_shard_size)
-    else:
-        write_groups(folder / ADAPTER_WEIGHTS, groups, convert, mesh)
-    with all_or_none(mesh, "writing a model's config"):
-        for name, data in extras.items():  # The config comes last: it makes the folder a model.
-            write_atomically(folder / name, data)
+    with replacing(folder, mesh) as draft:
+        if origin.lora is None:
+            write_weights(draft, groups, convert, mesh, max_shard_size)
+        else:
+            write_groups(draft / ADAPTER_WEIGHTS, groups, convert, mesh)
+        with all_or_none(mesh, "writing a model's config"):
+            for name, data in extras.items():
+                write_atomically(draft / name, data)
+    with all_or_none(mesh, "checking the tokenizer's files"):
+        if lack:
+            raise FshardError(
+                f"The weights and config are in {folder}, but not all of the tokenizer's files are "
+                f"cached. Copy them there, or export again with the hub in reach. The cause: {lack}"
+            )
 
 
 def _main_dtype(tree: Mapping[str, Any]) -> torch.dtype:
