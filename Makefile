@@ -2,8 +2,13 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA_TORCH ?= 2.14.1
+CUDA_VENV ?= .venv-cuda
+ON_NULL_DEVICE := PYTHONPATH=tests $(CUDA_VENV)/bin/python -m support.null_device $(CUDA_VENV)/bin/python
+# The venv if there is one, and otherwise the packages of PYTHON.
+AS_INSTALLED = $$(command -v $(BIN)/python || echo $(PYTHON))
 
-.PHONY: train test test-long test-gpu test-finetune test-hosts lint bench
+.PHONY: train test test-long test-gpu test-cuda test-finetune test-hosts lint bench bench-cuda
 
 train: $(VENV)/.runtime
 	$(BIN)/fshard train $(ARGS)
@@ -14,9 +19,13 @@ test: $(VENV)/.dev
 test-long: $(VENV)/.dev
 	$(BIN)/pytest -m long $(ARGS)
 
-# Installs nothing. It uses the venv if there is one, and otherwise the packages of PYTHON.
+# Installs nothing.
 test-gpu:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -m gpu tests/distributed/test_gpu.py $(ARGS)
+	$(AS_INSTALLED) -m pytest -m gpu tests/distributed/test_gpu.py $(ARGS)
+
+# Needs no GPU. It installs torch's CUDA build, which takes 6 GB.
+test-cuda: $(CUDA_VENV)/.ready
+	$(ON_NULL_DEVICE) -m pytest tests/cuda $(ARGS)
 
 # Downloads HuggingFaceTB/SmolLM2-135M and SmolLM2-135M-Instruct.
 test-finetune: $(VENV)/.dev
@@ -31,8 +40,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+# Installs nothing if the packages that it needs are there already.
+bench:
+	@$(AS_INSTALLED) -c "import fshard, transformers" 2>/dev/null || $(MAKE) $(VENV)/.dev
+	$(AS_INSTALLED) -m benchmarks.speed $(ARGS)
+
+bench-cuda: $(CUDA_VENV)/.ready
+	$(ON_NULL_DEVICE) -m benchmarks.gpu_work $(ARGS)
 
 $(VENV)/.runtime: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -41,4 +55,9 @@ $(VENV)/.runtime: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	touch $@
+
+$(CUDA_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet torch==$(CUDA_TORCH) --editable '.[hf]' psutil pytest
 	touch $@

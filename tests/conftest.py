@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from support import pool, real_gpus
+from support import null_device, pool, real_gpus
+
+collect_ignore = [] if null_device.is_active() else ["cuda"]
 
 
 def pytest_collection_modifyitems(config, items):
