@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fshard.plan.ir.branches import SKIPPED
 from fshard.plan.ir.graph import FREE, RETURN, Op, Ref, Value
+from fshard.plan.ir.strides import is_dense
+from fshard.plan.runtime import views
 from fshard.utils import torch_compat
 
 aten = torch.ops.aten
@@ -82,7 +84,10 @@ class Source:
         if not outs:
             return call
         assignment = f"{op.call.unpack.format(*outs)} = {call}"
-        return f"{assignment}; del _" if "_" in op.call.unpack else assignment
+        # One of several results may be None, and one in a branch may have been skipped.
+        is_tensor = op.call.unpack == "{}" and guard is None
+        checks = (self._restriding(v, is_tensor) for v in views.in_doubt(op, compiled=not bare))
+        return "; ".join([assignment, *(["del _"] if "_" in op.call.unpack else []), *checks])
 
     def function(self, inputs: Sequence[Value], lines: Iterable[str]) -> str:
         """The text of a function `run`."""
@@ -97,6 +102,15 @@ class Source:
     def define(self, text: str) -> Any:
         exec(compile(text, "<fshard plan>", "exec"), self.scope)
         return self.scope.pop("run")
+
+    def _restriding(self, value: Value, is_tensor: bool) -> str:
+        """Gives `value` the strides that it was recorded with. The usual case is quick."""
+        (name,), shape, stride = self.names([value]), tuple(value.shape), tuple(value.stride)
+        contiguous = is_dense(shape, stride, range(len(shape)))
+        holds = f"{name}.is_contiguous()" if contiguous else f"{name}.stride() == {stride}"
+        holds = holds if is_tensor else f"isinstance({name}, {self.constant(Tensor)}) and {holds}"
+        otherwise = f"{self.constant(views.restrided)}({name}, {shape}, {stride})"
+        return f"{name} = {name} if {holds} else {otherwise}"
 
     def _argument(self, x: Any, reads: Sequence[str]) -> str:
         if isinstance(x, Ref):

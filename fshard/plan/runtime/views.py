@@ -1,10 +1,10 @@
-"""Views that depend on how their operand lies in memory.
+"""Keeps each tensor in memory as it was recorded, which a kernel may rely on.
 
-A real kernel's result can have other strides than its fake one, and an argument can be a conjugate
-view, which its fake is not.
+A recording leaves out the `contiguous` before attention if the fake operand already is. Yet a real
+kernel's result can have other strides than its fake one, and an argument can be a conjugate view,
+which its fake is not.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import aten_ops
-from fshard.plan.ir.graph import Op
-from fshard.utils import USE_LAZY, FshardError
+from fshard.plan.ir.graph import Op, Value
+from fshard.plan.ir.strides import dim_order, is_dense, is_permuted
+from fshard.utils import torch_compat
 
 aten = torch.ops.aten
 
@@ -26,26 +26,37 @@ _MAY_COPY: dict[object, Callable[..., Tensor]] = {
 
 
 def tolerant(flow: Flow) -> Callable[[Op], Op]:
-    """Lets a view copy if it must, where no write could tell; and checks `as_strided`."""
+    """Lets a view copy if it must, where no write could tell."""
 
     def lowered(op: Op) -> Op:
-        if op.base != 0 or not op.outs:
-            return op
         if op.target in _MAY_COPY and not flow.is_written(op.outs[0], flow.made[op.outs[0]]):
             return op._replace(target=_MAY_COPY[op.target])
-        if op.target in (aten.as_strided.default, aten_ops.restride) and not op.reads[0].symbolic:
-            return op._replace(target=functools.partial(_checked, op))
         return op
 
     return lowered
 
 
-def _checked(op: Op, x: Tensor, *args: Any) -> Any:
-    steps = tuple(step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1)
-    if x.numel() and steps != op.reads[0].meta[1]:
-        raise FshardError(
-            f"{op.line}: as_strided was recorded for strides {op.reads[0].stride}, but its operand "
-            f"has {x.stride()}. Give it a clone in the contiguous format. {USE_LAZY}"
-        )
-    assert callable(op.target)
-    return op.target(x, *args)
+def in_doubt(op: Op, *, compiled: bool) -> list[Value]:
+    """The results of `op` whose strides only a fake kernel vouches for.
+
+    A compiler gives results the strides of its own fakes, which differ from the recording's only
+    for permuted operands.
+    """
+    if not isinstance(op.target, torch_compat.OpOverload) or op.base is not None:
+        return []
+    if compiled and not any(is_permuted(v.shape, v.stride) for v in op.reads):
+        return []
+    return [v for v in op.outs if len(v.shape) > bool(op.aten) and 0 not in v.shape]
+
+
+def restrided(x: Any, shape: tuple[int, ...], stride: tuple[int, ...]) -> Any:
+    """`x`, or a copy, laid out as a tensor of that `shape` and `stride`. Its sizes may differ."""
+    if not isinstance(x, Tensor) or x.ndim != len(shape):
+        return x
+    if is_dense(shape, stride, order := dim_order(stride)):
+        if (y := x.permute(order)).is_contiguous():
+            return x
+        return y.contiguous().permute([order.index(dim) for dim in range(len(order))])
+    if x.shape != shape or x.stride() == stride or 0 in stride:
+        return x
+    return x.new_empty_strided(shape, stride).copy_(x)

@@ -59,13 +59,13 @@ class GraphBuilder:
         self, like: Any, stride: Sequence[int] | None = None, offload: OffloadTarget | None = None
     ) -> Tensor:
         """A new fake tensor with the shape, dtype and device of `like`, that no operation made."""
-        with self.pause(), torch_compat.no_transforms(), self.fake_mode:
-            options = {"dtype": like.dtype, "device": like.device}
+        with torch_compat.no_dispatch_modes(), torch_compat.no_transforms():
             if stride is None:
-                fake = torch.empty(like.shape, **options)
+                meta = torch.empty(like.shape, dtype=like.dtype, device="meta")
             else:
-                fake = torch.empty_strided(like.shape, stride, **options)
-            self.define(fake, offload)
+                meta = torch.empty_strided(like.shape, stride, dtype=like.dtype, device="meta")
+        fake: Tensor = torch_compat.FakeTensor(self.fake_mode, meta, like.device)
+        self.define(fake, offload)
         return fake
 
     @contextlib.contextmanager

@@ -82,9 +82,23 @@ def _by_rows(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     return loss.view(target.shape) if loss.ndim else loss
 
 
+def _long_labels(
+    loss: Callable[..., Any], input: Any, target: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The real kernel takes labels in bytes too, and the fake one does not."""
+    is_bytes = isinstance(target, Tensor) and target.dtype == torch.uint8
+    return loss(input, target.long() if is_bytes else target, *args, **kwargs)
+
+
 def _is_transposed(logits: Tensor, labels: Tensor) -> bool:
     alike = logits.shape[0] == labels.shape[0] and logits.shape[2] == labels.shape[1]
     return bool(torch_compat.statically_true(logits.stride(1) == 1) and alike)
+
+
+def _pooled(pool: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Without a gradient, the CPU has a kernel of its own, which torch hides from any mode."""
+    y = pool(*args, **kwargs)
+    return y.contiguous() if y.is_cpu and not y.requires_grad else y
 
 
 def _without_cudnn(recurrent: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +119,9 @@ OVERRIDES: Overrides = {
     Tensor.new_tensor: _stacking(Tensor.new_tensor, 1),
     torch.embedding: functools.partial(_dense, torch.embedding, 4),
     torch.embedding_bag: functools.partial(_dense, torch.embedding_bag, 5),
-    F.cross_entropy: _by_rows,
+    F.cross_entropy: functools.partial(_long_labels, _by_rows),
+    F.nll_loss: functools.partial(_long_labels, F.nll_loss),
+    **{f: functools.partial(_pooled, f) for f in (F.max_pool1d, torch.max_pool1d)},
     **{
         f: functools.partial(_without_cudnn, f)
         for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fshard.plan.ir.branches import Gate, merge
 from fshard.plan.ir.graph import Call, Ref, Value
+from fshard.plan.ir.strides import dim_order
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.sharding.autograd import batch_first
@@ -32,8 +33,7 @@ class Choice:
 
     def joined(self, xs: Sequence[Tensor]) -> Tensor:
         """The chosen one of `xs`. What follows is recorded once, so all get the last's strides."""
-        strides = [symbolic_shapes.hint(step) for step in xs[-1].stride()]
-        order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+        order = dim_order([symbolic_shapes.hint(step) for step in xs[-1].stride()])
         merged: Tensor = _Join.apply(self, *(x.permute(order).contiguous() for x in xs))
         return merged.permute(sorted(range(len(order)), key=order.__getitem__))
 

@@ -12,7 +12,7 @@ from fshard.core import CommOp, TensorMeta, World
 from fshard.distributed.host_memory import Duplicate
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Ref, Value
-from fshard.plan.trace import subgraphs, symbolic_shapes
+from fshard.plan.trace import real_strides, subgraphs, symbolic_shapes
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
 from fshard.utils import dispatch, torch_compat, user_frame
@@ -65,6 +65,12 @@ class Tracer:
             with dispatch.intercept(self.handle):
                 return torch.tensor(False, device=args[0].device)
         result = op(*args, **kwargs)
+        made = dispatch.tensors_in(result)
+        for x in made:
+            if x.layout != torch.strided:
+                aten_ops.check_plain_dense(x, f"{user_frame()}: the result")
+        if made and aten_ops.base_of(op, found, made) is None:
+            result = real_strides.reordered(op, args, kwargs, result)
         self._note(op, args, kwargs, found, reads, call, result)
         return result
 
@@ -81,9 +87,6 @@ class Tracer:
         unpack = self._pattern(result, changed, results)
         if not results and not changed and result is not None:
             return
-        for x in results:
-            if isinstance(x, Tensor) and x.layout != torch.strided:
-                aten_ops.check_plain_dense(x, f"{user_frame()}: the result")
         base = aten_ops.base_of(op, found, results)
         call = call._replace(unpack=unpack)
         # A zero tangent has no storage, and replayed as such it could not be written.
