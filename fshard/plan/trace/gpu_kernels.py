@@ -13,6 +13,7 @@ from fshard.plan.trace.overrides import Overrides
 
 aten = torch.ops.aten
 _attention, _rms_norm, _dropout = F.scaled_dot_product_attention, F.rms_norm, F.dropout
+_WIDEST_HEAD = 256
 
 
 def _gpu_attention(
@@ -26,17 +27,26 @@ def _gpu_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    """The first kernel that an H100 accepts, in its order: cuDNN's, flash, memory-efficient."""
     operands, options = (query, key, value), (dropout_p, is_causal)
     if query.is_meta and query.ndim == 4 and query.dtype.itemsize <= 4:
-        if attn_mask is None and query.dtype.itemsize == 2 and key.shape[-1] == value.shape[-1]:
+        sizes = key.shape[-1], value.shape[-1]
+        narrow = query.dtype.itemsize == 2 and max(sizes) <= _WIDEST_HEAD
+        aligned = all(size * query.dtype.itemsize % 16 == 0 for size in sizes)
+        # cuDNN drops out in sixteenths.
+        if narrow and aligned and key.shape[-2] > 1 and dropout_p * 16 % 1 == 0:
+            kernel = aten._scaled_dot_product_cudnn_attention
+            return kernel(*operands, _bias(attn_mask, query, key), True, *options, scale=scale)[0]
+        if narrow and attn_mask is None and sizes[0] == sizes[1]:
             return aten._scaled_dot_product_flash_attention(*operands, *options, scale=scale)[0]
-        if not enable_gqa:
-            bias = attn_mask
-            if bias is not None:
-                bias = bias.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
-            efficient = aten._scaled_dot_product_efficient_attention
-            return efficient(*operands, bias, True, *options, scale=scale)[0]
+        if aligned and (not enable_gqa or torch.__version__ >= "2.14"):
+            kernel = aten._scaled_dot_product_efficient_attention
+            return kernel(*operands, _bias(attn_mask, query, key), True, *options, scale=scale)[0]
     return _attention(*operands, attn_mask, *options, scale=scale, enable_gqa=enable_gqa)
+
+
+def _bias(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
+    return None if mask is None else mask.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
 
 
 def _gpu_rms_norm(
