@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fshard.core import effect
@@ -35,23 +34,23 @@ def debug(fn: Callable[..., object], *values: Any) -> None:
         return
     leaves, structure = pytree.flatten(values)
     places = [i for i, x in enumerate(leaves) if is_array(x) or isinstance(x, SYMBOLIC)]
-    copies = [_copied(leaves[i]) for i in places]
     layouts = {i: x.layout for i, x in enumerate(leaves) if isinstance(x, Sharded)}
     others = [None if i in places else x for i, x in enumerate(leaves)]
 
     def call(*found: Any) -> None:
         filled = list(others)
-        for i, x in zip(places, found, strict=True):
-            filled[i] = Sharded(x, layouts[i]) if i in layouts else x
         with torch_compat.no_transforms():
+            for i, x in zip(places, found, strict=True):
+                copy = x.clone() if isinstance(x, Tensor) else x  # Here no pass can drop it.
+                filled[i] = Sharded(copy, layouts[i]) if i in layouts else copy
             fn(*structure.unflatten(filled))
 
-    effect(call, *copies)
+    effect(call, *(_bare(leaves[i]) for i in places))
 
 
-def _copied(x: Any) -> Any:
+def _bare(x: Any) -> Any:
     if not is_array(x):
         return x
     bare: Tensor = torch_compat.layers(local_tensor(x))[-1]
-    with torch_compat.no_transforms(), torch.no_grad():
-        return bare.detach().clone()
+    with torch_compat.no_transforms():
+        return bare.detach()

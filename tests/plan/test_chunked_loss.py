@@ -86,6 +86,16 @@ def gathered(p, x):
     return -(log_probs.gather(-1, x[:, 1:, None])[..., 0] * (x[:, 1:] % 2)).mean()
 
 
+def int32_labels(p, x):
+    log_probs = F.linear(hidden(p, x), p["head"]).log_softmax(-1)
+    return -log_probs.gather(-1, (x[..., None] % 3).int()).mean()
+
+
+def byte_labels(p, x):
+    """As a byte, the ignored label -100 is 156."""
+    return entropy(F.linear(hidden(p, x), p["head"]), (155 + x % 3).byte())
+
+
 def transposed(p, x):
     return F.cross_entropy(F.linear(hidden(p, x), p["head"]).mT, x, reduction="none")[1].mean()
 
@@ -129,7 +139,7 @@ def hooked(p, x):
 
 
 CHUNKED = [plain, shifted, tied, capped, squashed, ignoring, masked, with_penalty, squared]
-CHUNKED += [from_log_probs, gathered, transposed, two_heads, recomputed]
+CHUNKED += [from_log_probs, gathered, transposed, two_heads, recomputed, int32_labels, byte_labels]
 LEFT_ALONE = [z_loss, centred, smoothed, focal, hooked, twice_gathered]
 
 

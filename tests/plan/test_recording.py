@@ -3,15 +3,17 @@
 import contextlib
 import copy
 import ctypes
+import gc
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import tensor
+from torch import get_rng_state, manual_seed, set_rng_state, tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import fshard
@@ -108,6 +110,17 @@ def test_addresses_compare_as_real_ones_do(mesh):
         step(x, x)
 
 
+def test_a_recording_that_saw_a_storage_is_freed_with_its_plan():
+    def make(table):
+        return lambda x: (x + table) * ((x + 1).untyped_storage().data_ptr() != 0)
+
+    alive = weakref.ref(table := torch.ones(1))
+    assert fshard.jit(make(table))(torch.ones(1)) == 2
+    del table
+    gc.collect()
+    assert alive() is None
+
+
 def test_a_caught_refusal_is_not_taken_for_the_functions_own_path():
     def f(x):
         try:
@@ -165,12 +178,30 @@ def test_attention_is_seen_under_an_imported_name():
     assert [call[1:3] for call in seen.calls] == [(False, True)] * 2
 
 
+@on_both(1)
+def test_seeding_is_recorded_under_an_imported_name(mesh):
+    def f(x):
+        state, first = get_rng_state(), torch.rand(2)
+        set_rng_state(state)
+        again = torch.rand(2)
+        manual_seed(0)
+        return first, again, torch.rand_like(x)
+
+    step = fshard.jit(f)
+    for seed in range(2):
+        results = []
+        for g in (f, step):
+            torch.manual_seed(seed)
+            results.append(g(randn(2, seed=0)))
+        close(*results)
+
+
 def process_state():
     return (
         *(torch.tensor, torch.manual_seed, F.scaled_dot_product_attention, torch.Tensor.reshape),
         *(random.random, random.Random.random, type(np.random), torch.SymFloat.__repr__),
         *(torch.compiler.is_compiling(), torch._dynamo.eval_frame._stance.stance),
-        torch.backends.cudnn.enabled,
+        *(torch.backends.cudnn.enabled, torch.random.default_generator),
     )
 
 

@@ -195,6 +195,9 @@ def test_odd_programs_have_their_eager_values(mesh):
         (lambda z: z.imag * 1, [(x * 1j).conj()], {}),
         (fshard.grad(restrided), [x], {}),
         (assigning_data, [x], {}),
+        (fshard.grad(lambda x: (x[:, 1:] * x[:, :-1]).sum()), [x], {"dynamic": lambda *_: [1]}),
+        (lambda x: torch.view_as_complex(x[0, 1:3].clone()).abs(), [x], {}),
+        (lambda z: z.conj().resolve_conj().view(x.dtype) * 1, [x * 1j], {}),
         *((narrow(*how), [p, x], {}) for how in floats),
     ]:
         close(fshard.jit(f, **options)(*args), fshard.gather(f(*args)))
@@ -271,6 +274,19 @@ def test_debug_sees_real_values_once_for_each_call(mesh):
     close(torch.cat([values[1]["y"] for values in seen]), x + 1)
     fshard.jit(lambda p: fshard.debug(seen.append, p))(fshard.to_host(p))
     close(seen.pop(), params)
+
+
+@on_both(1)
+def test_debug_gets_copies_that_it_may_keep_and_change(mesh):
+    seen, x = [], torch.zeros(4, device=mesh.device)
+    log = fshard.jit(lambda x: fshard.debug(seen.append, x))
+    for _ in range(3):
+        log(x)
+        x += 1
+    assert [y[0].item() for y in seen] == [0, 1, 2]
+    assert fshard.jit(lambda x: fshard.debug(torch.Tensor.zero_, y := x + 1) or y.sum())(x) == 16
+    fshard.jit(lambda x: fshard.debug(seen.append, x) or x - 1, donate=0)(x)
+    assert seen[-1].tolist() == [3] * 4
 
 
 def test_an_item_that_is_logged_is_refused_and_one_that_is_used_is_not():

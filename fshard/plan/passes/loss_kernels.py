@@ -14,7 +14,7 @@ def cross_entropy_(
 
     torch's own kernels would hold three tensors of their size.
     """
-    counted = (labels != ignored)[:, None]
+    counted = _counted(labels, ignored)[:, None]
     classes = labels[:, None].long() * counted
     picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, classes)
     sums = logits.exp_().sum(1, keepdim=True)
@@ -27,10 +27,15 @@ def cross_entropy_(
 def row_weights(
     labels: Tensor, ignored: int, of_classes: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    counted = labels != ignored
+    counted = _counted(labels, ignored)
     if of_classes is None:
         return counted.to(dtype)
     return of_classes[labels.long() * counted].where(counted, 0).to(dtype)
+
+
+def _counted(labels: Tensor, ignored: int) -> Tensor:
+    """In a narrow dtype, `ignored` would wrap around to some class."""
+    return labels.long() != ignored
 
 
 def reduced(rows: Tensor, divisor: Tensor | int, dtype: torch.dtype) -> Tensor:

@@ -35,6 +35,7 @@ def simplify(program: Program) -> Program:
         elif (
             op.target is aten.clone.default
             and source.meta == out.meta
+            and _could_be_fresh(source, flow)
             and not (flow.is_written(out) or flow.is_written(source, i))
             and flow.last_use(out) < returned
         ):
@@ -43,6 +44,12 @@ def simplify(program: Program) -> Program:
             makers[out] = op
             ops.append(op)
     return program.running(ops)
+
+
+def _could_be_fresh(value: Value, flow: Flow) -> bool:
+    """A copy also starts at an aligned address, and applies a pending conjugation."""
+    root = flow.root(value)
+    return value.nbytes == root.nbytes and not (root.dtype and root.dtype.is_complex)
 
 
 def _swapped(op: Op) -> set[int]:

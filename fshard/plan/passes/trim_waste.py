@@ -109,7 +109,9 @@ def _halves(op: Op, context: _Context) -> list[Op] | None:
         (a, shape, dim, *span), (b, _, other_dim, *other) = arguments(first), arguments(second)
         size, cut = shape[dim], a.shape[dim]
         fixed = all(isinstance(n, int) for n in (size, *span, *other)) and dim == other_dim
-        taken = fixed and [range(size)[slice(*s)] for s in (span, other)]
+        if not fixed:
+            return None
+        taken = [range(size)[slice(*s)] for s in (span, other)]
         if taken == [range(cut), range(cut, size)] and op.outs[0].stride == terms[0].stride:
             return [calling(op, aten.cat.default, [[a, b], dim], op.outs[0])]
     return None

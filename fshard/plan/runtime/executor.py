@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,11 +22,24 @@ from fshard.plan.ir.row_loop import RowLoop
 from fshard.plan.runtime import row_loop, views
 from fshard.plan.runtime.codegen import Source
 from fshard.plan.runtime.inductor import compile_regions
-from fshard.plan.runtime.progress import Progress, current
+from fshard.plan.runtime.progress import Progress
 from fshard.utils import FshardError, PeerLostError, torch_compat
+from fshard.utils.context_vars import set_context_var
 
-_in_flight: ContextVar[list[Work]] = ContextVar("fshard.in_flight")
-"""Where a plan that fails leaves the collectives that it had begun."""
+
+class _Run(NamedTuple):
+    progress: Progress
+    in_flight: list[Work]
+    """Where a plan that fails leaves the collectives that it had begun."""
+
+
+_run: ContextVar[_Run | None] = ContextVar("fshard.run", default=None)
+
+
+def _running() -> _Run:
+    found = _run.get()
+    assert found is not None
+    return found
 
 
 class Executable:
@@ -71,7 +84,7 @@ class Executable:
         def failed(error: BaseException, step: int, variables: dict[str, Any]) -> None:
             if isinstance(error, Exception) and not isinstance(error, FshardError):
                 error.add_note(f"jit recorded this operation at {self._ops[step].line}")
-            _in_flight.get().extend(x for x in variables.values() if isinstance(x, Work))
+            _running().in_flight.extend(x for x in variables.values() if isinstance(x, Work))
             variables.clear()
 
         run = self._profiled if torch_compat.profiler_enabled() else self._run
@@ -124,11 +137,11 @@ def _starts(program: Program) -> list[Op]:
 def _start(comm: CommOp, unsure: bool, *xs: Tensor) -> list[Work]:
     if comm.is_transfer:
         return [transport.start(comm, xs)]
-    return [current.get().start(comm, xs, unsure=unsure)]
+    return [_running().progress.start(comm, xs, unsure=unsure)]
 
 
 def _before_writing(kind: str) -> None:
-    current.get().before_writing(kind)
+    _running().progress.before_writing(kind)
 
 
 def run(plan: Executable, inputs: Sequence[Tensor], progress: Progress) -> list[Any]:
@@ -137,17 +150,19 @@ def run(plan: Executable, inputs: Sequence[Tensor], progress: Progress) -> list[
     # kernels (the CPU's LSTM) otherwise leave out what their backward needs.
     plain = [x.detach() if x.requires_grad else x for x in inputs]
     skip = contextlib.nullcontext if plan.compiled else torch_compat.below_autograd
-    tokens = current.set(progress), _in_flight.set(works := list[Work]())
-    with torch.inference_mode(False), torch.enable_grad(), torch_compat.no_autocast(), skip():
+    with (
+        set_context_var(_run, _Run(progress, works := list[Work]())),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch_compat.no_autocast(),
+        skip(),
+    ):
         try:
             outputs = plan(*plain)
             progress.finish()
         except BaseException as error:
             _wind_up(plan, progress, works, error)
             raise
-        finally:
-            current.reset(tokens[0])
-            _in_flight.reset(tokens[1])
     return outputs
 
 

@@ -31,6 +31,7 @@ class Addresses:
         """The line that took each address which has not been compared."""
         self.compared: dict[int, str] = {}
         """A line that took an address in each storage which has."""
+        self._storages: dict[int, Any] = {}
 
     def overrides(self) -> Overrides:
         return {
@@ -38,6 +39,11 @@ class Addresses:
             Tensor.untyped_storage: self._storage,
             Tensor.storage: lambda x: (self._storage(x), x.storage())[1],
         }
+
+    def release(self) -> None:
+        """C++ holds each storage, so the collector would never free what its method refers to."""
+        for storage in self._storages.values():
+            del storage.data_ptr
 
     def check(self) -> None:
         """Raises if an address was used for more than a comparison."""
@@ -62,7 +68,7 @@ class Addresses:
         """No mode sees the methods of a storage."""
         storage: Any = x.untyped_storage()
         if type(x) is torch_compat.FakeTensor:
-            identity = torch_compat.storage_id(x)
+            self._storages[identity := torch_compat.storage_id(x)] = storage
             storage.data_ptr = lambda: self._taken(identity, 0)
         return storage
 

@@ -86,6 +86,8 @@ def _overriding(f: Callable[..., Any], tracer: Tracer, *, grouping: bool) -> Ite
         addresses.check()
         attention.check()
         raise
+    finally:
+        addresses.release()
     addresses.check()
     attention.check()
     addresses.check_on_each_call()

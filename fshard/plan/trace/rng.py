@@ -1,7 +1,7 @@
 """Keeps random draws under `jit` what they would have been without it.
 
 Draws from torch's default generators are operators, and are replayed in order. Saving, restoring
-and seeding those generators are not, so the functions that do so are replaced while recording.
+and seeding those generators are not, and no mode sees them, so they are patched while recording.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fshard.core import TensorMeta, recorder
 from fshard.plan.trace.foreign_rng import refusing_foreign_draws
-from fshard.plan.trace.overrides import Patch, patched
+from fshard.plan.trace.overrides import Patch, patched, replaced
 from fshard.utils import CannotRecordError
 from fshard.utils.rng_state import generator_states, set_generators
 
@@ -64,11 +64,27 @@ def _restoring(device: torch.device, state: Tensor) -> None:
     _later(functools.partial(set_state, device), state)
 
 
+class _CpuGenerator:
+    """Stands in for the generator that `torch.manual_seed` and its kin use, under any name."""
+
+    def __getattr__(self, name: str) -> Any:
+        recorded = _OF_CPU.get(name) if recorder.get() is not None else None
+        return recorded or getattr(torch.default_generator, name)
+
+
+def _seed_cpu(seed: int) -> torch.Generator:
+    _later(functools.partial(torch.default_generator.manual_seed, seed))
+    return torch.default_generator
+
+
+_OF_CPU = {
+    "get_state": functools.partial(_saving, _CPU),
+    "set_state": functools.partial(_restoring, _CPU),
+    "manual_seed": _seed_cpu,
+}
+
+
 def _patches() -> Iterator[Patch]:
-    for module in (torch, torch.random):
-        yield module, "get_rng_state", lambda: _saving(_CPU)
-        yield module, "set_rng_state", lambda new_state: _restoring(_CPU, new_state)
-        yield _seeding(module, "manual_seed")
     for module in (torch.cuda, torch.cuda.random):
         yield module, "get_rng_state", lambda device="cuda": _saving(_gpu(device))
         yield module, "set_rng_state", lambda x, device="cuda": _restoring(_gpu(device), x)
@@ -82,7 +98,8 @@ _RECORDED = list(_patches())
 def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
     """The context in which to record `f`."""
     before = generator_states()
-    with refusing_foreign_draws(f), patched(_RECORDED):
+    cpu = torch.random, "default_generator", _CpuGenerator()
+    with refusing_foreign_draws(f), patched(_RECORDED), replaced([cpu]):
         yield
     if any(not x.get_state().equal(state) and _was_set(x) for x, state in before):
         set_generators(before)
