@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fshard.core import recorder
 from fshard.distributed.failure import spreading
 from fshard.plan.schedule import Schedule
 from fshard.sharding import Sharded, local_tensor, pytree, with_local
 from fshard.sharding.autograd import link
 from fshard.sharding.blocks import LocalAxes, checked_local
 from fshard.sharding.gather import gather_mode, is_sharded
+from fshard.sharding.writes import refusing_writes
 from fshard.transforms._common import argument_blocks, is_differentiable, map_arguments, named_after
 from fshard.transforms._lazy import Lazy
 from fshard.utils import FshardError, leaf, torch_compat
@@ -54,7 +54,7 @@ def fsdp(
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        gathered: list[tuple[Sharded, Tensor, int]] = []
+        gathered: list[tuple[Sharded, Tensor]] = []
         tokens: list[Tensor] = []
 
         def linked(x: Any) -> Any:
@@ -64,15 +64,17 @@ def fsdp(
             _check_on_device(leaves)
             fulls, links = gather_mode.get().gather(leaves)
             tokens.extend(links)
-            gathered.extend(zip(leaves, fulls, map(torch_compat.version, fulls), strict=True))
+            gathered.extend(zip(leaves, fulls, strict=True))
             return fulls
 
         args, kwargs = map_arguments(*argument_blocks(args, kwargs, local), is_sharded, gather)
         # The others are bound for a reduction. A checkpoint ends its recomputation by raising.
         awaited = tokens and not torch_compat.in_backward()
-        with spreading(gathered[0][0].layout.mesh if awaited else None):
+        with (
+            spreading(gathered[0][0].layout.mesh if awaited else None),
+            refusing_writes([full for _, full in gathered], lambda i: _lost_write(gathered[i][0])),
+        ):
             result = f(*args, **kwargs)
-            _check_not_written(gathered)
         if not tokens:
             return result
         # Backward then reduces even on a rank whose branch used no weight, as the others expect.
@@ -92,13 +94,9 @@ def _check_on_device(leaves: Sequence[Sharded]) -> None:
             )
 
 
-def _check_not_written(gathered: Sequence[tuple[Sharded, Tensor, int]]) -> None:
-    active = recorder.get()
-    for x, full, version in gathered:
-        hidden = active is not None and active.wrote(torch_compat.layers(full)[-1])
-        if hidden or torch_compat.version(full) != version:
-            raise FshardError(
-                f"The function wrote in place to {leaf(x.layout.path)}, a gathered copy, so the "
-                "write would be lost. Compute a new tensor instead, or change the shards with "
-                "fshard.tree.map outside fsdp."
-            )
+def _lost_write(x: Sharded) -> str:
+    return (
+        f"The function wrote in place to {leaf(x.layout.path)}, a gathered copy, so the write "
+        "would be lost. Compute a new tensor instead, or change the shards with fshard.tree.map "
+        "outside fsdp."
+    )

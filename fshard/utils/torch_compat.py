@@ -61,9 +61,11 @@ NAMES = {
     "graph_task_id": "torch._C:_current_graph_task_id",
     "hybrid_without_reshard": "torch.distributed.fsdp:ShardingStrategy._HYBRID_SHARD_ZERO2",
     "interpreter_stack": "torch._C._functorch:get_interpreter_stack",
+    "is_copy_on_write": "torch._C:_is_cow_tensor",
     "is_wrapped": "torch._C._functorch:is_functorch_wrapped_tensor",
     "jacfwd": "torch._functorch.eager_transforms:jacfwd",
     "jacrev": "torch._functorch.eager_transforms:jacrev",
+    "lazy_clone": "torch:_lazy_clone",
     "no_autocast": "torch._C:_DisableAutocast",
     "no_dispatch_modes": "torch._C:_DisableTorchDispatch",
     "no_torch_function": "torch._C:_disabled_torch_function_impl",
@@ -266,6 +268,20 @@ def module_hooks(module: torch.nn.Module) -> list[Any]:
 def module_attributes() -> frozenset[str]:
     """The attributes that every module has, for torch's own use."""
     return frozenset(vars(torch.nn.Module()))
+
+
+MODULE_CONVERSION = "_apply"
+"""The method through which `Module.to` and its kin convert each tensor."""
+
+
+def script_replica(module: Any) -> Any:
+    """A shallow copy of a scripted module, whose tensors and children can be set apart."""
+    return module._replicate_for_data_parallel()
+
+
+def script_code(module: Any) -> str:
+    """The graphs of a scripted module's own methods, as text."""
+    return "".join(str(module._c._get_method(name).graph) for name in module._c._method_names())
 
 
 def compiled_call_name() -> str:

@@ -60,6 +60,12 @@ def growing_data(m, x):
     return m.code.sum()
 
 
+def resized(m, x):
+    before = m.code.sum()
+    m.code.resize_(len(m.code) + 9).copy_(x[0])
+    return before
+
+
 def alias_left_behind(m, x):
     m.code = m.code + x
     return m.code + 3 * m.alias
@@ -91,7 +97,7 @@ def new_buffer(m, x):
 
 
 UPDATES = [
-    *(none_then_tensor, tensor_then_none, assigned_data, integer_data, growing_data),
+    *(none_then_tensor, tensor_then_none, assigned_data, integer_data, growing_data, resized),
     *(alias_left_behind, counter, history, attribute, new_attribute, new_buffer),
 ]
 
@@ -120,10 +126,9 @@ def follows(mesh, module, ways=WAYS, **options):
 @pytest.mark.parametrize("update", UPDATES)
 @on(2, long("sim 2"))
 def test_state_of_every_kind_is_carried(mesh, update):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", fshard.FshardWarning)
-        for remat in ((), Stateful):
-            follows(mesh, nn.Sequential(Stateful(update)).to(mesh.device), remat=remat)
+    ways = WAYS[::2] if update is resized else WAYS
+    for remat in ((), Stateful):
+        follows(mesh, nn.Sequential(Stateful(update)).to(mesh.device), ways, remat=remat)
 
 
 def test_a_call_is_pure_and_a_misspelt_name_is_refused():
@@ -154,36 +159,100 @@ def cached_view(m, x):
     return m.last
 
 
-def replaced_weight(m, x):
-    m.bias.data = m.bias.data.clamp(0, 0.1)
+def new_hook(m, x):
+    m.register_forward_hook(lambda module, args, y: 2 * y)
     return 0
 
 
 @pytest.mark.parametrize(
-    ("update", "name"),
-    [
-        (new_submodule, 'submodule "activation"'),
-        (cached_view, '"last"'),
-        (replaced_weight, '"bias"'),
-    ],
+    ("update", "name"), [(new_submodule, "activation"), (cached_view, "last"), (new_hook, "hooks")]
 )
 @on(1)
-def test_what_cannot_be_carried_is_named_once_and_made_again(mesh, update, name):
-    for way in WAYS[: 2 if update is replaced_weight else 3]:
-        with pytest.warns(fshard.FshardWarning, match=name) as caught:
-            follows(mesh, Stateful(update), [way])
-        assert len(caught) == 1
+def test_what_cannot_be_carried_stops_the_call_that_needs_it(mesh, update, name):
+    for way, remat in itertools.product(WAYS, ((), Stateful)):
+        with refused("earlier call", name, "before from_module"):
+            follows(mesh, nn.Sequential(Stateful(update)), [way], remat=remat)
 
 
-def test_big_bird_says_that_it_swaps_its_attention_for_good():
+def stashed_object(m, x):
+    m.last = torch.distributions.Normal(m.bias + x, 1, validate_args=False)
+    return m.last.mean
+
+
+def changes_its_mode(m, x):
+    was = m.training
+    m.train(not was)
+    return x * was
+
+
+def converts_nothing(m, x):
+    m.to(x.dtype).double().to(x.device)
+    return 0
+
+
+@pytest.mark.parametrize("update", [stashed_object, changes_its_mode, converts_nothing])
+@on(1)
+def test_changes_that_do_no_harm_are_not_refused(mesh, update):
+    for remat in ((), Stateful):
+        follows(mesh, nn.Sequential(Stateful(update)), remat=remat)
+
+
+def clamped_data(m, x):
+    m.weight.data.clamp_(-0.01, 0.01)
+    return 0
+
+
+def clamped_row(m, x):
+    m.weight[1].data.mul_(2)
+    return 0
+
+
+def replaced_data(m, x):
+    m.weight.data = m.weight.data.clamp(-0.01, 0.01)
+    return 0
+
+
+def converted(m, x):
+    m.float()
+    return 0
+
+
+@pytest.mark.parametrize("update", [clamped_data, clamped_row, replaced_data, converted])
+@on_both(2)
+def test_a_write_to_a_weight_is_refused(mesh, update):
+    module, x = Stateful(update).to(mesh.device), randn(2, seed=0)
+    apply, params, _, buffers = fshard.from_module(module)
+    p = fshard.shard(params, mesh)
+    narrow = {name: w.bfloat16() for name, w in params.items()}
+    for jit, fsdp in WAYS:
+        with refused("weight"):
+            gradient_of(apply, jit, fsdp)(p, buffers, x)
+        with refused("weight"):
+            jit(fsdp(fshard.cast(apply, F64)))(fshard.shard(narrow, mesh), buffers, x)
+    close(p, params, 0)
+
+
+@on_both(2)
+def test_a_function_may_not_write_through_data_unless_that_changes_nothing(mesh):
+    p = fshard.shard(w := randn(4, 2, seed=0), mesh)
+    for gradient in (fshard.grad, eager):
+        with refused("wrote in place"):
+            gradient(fshard.fsdp(lambda w: (w.data[3].zero_(), w.sum())[1]))(p)
+    close(fshard.fsdp(lambda w: (w.data.clamp_(-9, 9), w.sum())[1])(p), w.sum())
+
+
+def test_big_bird_cannot_swap_its_attention_for_good():
     """On a short batch it replaces its sparse attention, and in PyTorch never goes back."""
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
     model = hf.BigBirdModel(hf.BigBirdConfig(**sizes, num_hidden_layers=1, block_size=2)).eval()
     apply, params, _, buffers = fshard.from_module(model)
     ids = torch.ones(1, 4, dtype=torch.int64)
-    with pytest.warns(fshard.FshardWarning, match="attention.self.*attention_type"):
-        first, changed = apply(params, buffers, ids)
-    close(apply(params, buffers | changed, ids)[0].last_hidden_state, first.last_hidden_state, 0)
+    first, changed = apply(params, buffers, ids)
+    with refused("attention.self", "calling the module once"):
+        apply(params, buffers | changed, ids)
+    close(first.last_hidden_state, model(ids).last_hidden_state, 0)
+    apply, params, _, buffers = fshard.from_module(model)
+    assert apply(params, buffers, ids)[1] == {}
 
 
 def test_transformers_still_captures_hidden_states_on_a_second_call():
@@ -206,20 +275,16 @@ def adapted():
     return peft.get_peft_model(nn.Sequential(nn.Linear(2, 2)), config).double()
 
 
-def test_a_change_after_from_module_is_pointed_out_once():
+def test_an_adapter_is_switched_off_only_within_the_call():
     x = randn(2, seed=0)
     for jit in (eager, fshard.jit):
         apply, params, frozen, buffers = fshard.from_module(model := adapted())
         f = jit(lambda weights: apply(weights, buffers, x)[0])
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", fshard.FshardWarning)
-            model.eval()
+        f(params | frozen)
+        with refused("apply.method"), model.disable_adapter():
             f(params | frozen)
-        warned = pytest.warns(fshard.FshardWarning, match="apply.method")
-        with warned as caught, model.disable_adapter():
-            f(params | frozen), f(params | frozen)
-        assert len(caught) == 1
-    with pytest.warns(fshard.FshardWarning, match="context manager"):
+        close(f(params | frozen), model(x))
+    with refused("context manager"):
         apply.method("disable_adapter")(params | frozen, buffers)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,9 +16,11 @@ from fshard.interop.nn.original import Original
 from fshard.interop.nn.recompute import RecomputedForward, outermost
 from fshard.interop.nn.run import State, Tensors, run
 from fshard.interop.nn.template import ModuleTemplate
+from fshard.lazy.weight import LazyWeight
 from fshard.sharding import Sharded, is_transformed
 from fshard.sharding.blocks import LocalAxes
-from fshard.utils import FshardError, listing, warn
+from fshard.sharding.writes import refusing_writes
+from fshard.utils import FshardError, listing
 
 Method = str | Callable[..., Any]
 
@@ -37,7 +39,8 @@ class Apply:
     _blocks: tuple[str, ...]
     _method: Method = "__call__"
     local: LocalAxes = ()
-    _warned: set[str] = field(default_factory=set)
+    _training: bool | None = None
+    """The mode, if `train` or `eval` has said which."""
 
     def __call__(
         self, weights: Tensors, buffers: State, /, *args: Any, **kwargs: Any
@@ -48,11 +51,10 @@ class Apply:
         self._check_shapes(weights)
         _check_no_meta({**weights, **buffers})
         self._original.check_no_hooks(weights)
-        self._original.warn_if_changed()
-        if (active := recorder.get()) is not None:
-            active.before_each_call(self._original.warn_if_changed)
 
         def prepare(module: nn.Module) -> None:
+            if self._training is not None:
+                module.train(self._training)
             for block in map(module.get_submodule, self._blocks):
                 vars(block)["forward"] = RecomputedForward(block)
 
@@ -61,20 +63,23 @@ class Apply:
                 return operator.attrgetter(self._method)(module)(*args, **kwargs)
             return self._method(module, *args, **kwargs)
 
-        with self._original.blaming_subclasses():
-            output, changed, lost, _ = run(self._template, weights, buffers, call, prepare)
-        self._original.state.update(changed)
-        if lost:
-            self._warn(
-                f"This call changed {listing(lost, 4)}, and `changed` cannot carry that, so the "
-                "next call starts without it. Only tensors and plain Python values are carried. "
-                "If it should last, make the change before from_module."
-            )
+        # A lazy weight refuses writes by itself.
+        names = [name for name, x in weights.items() if type(x) is not LazyWeight]
+        unwritten = refusing_writes([weights[name] for name in names], lambda i: _written(names[i]))
+        with self._original.blaming_subclasses(), unwritten:
+            output, changed, changes = run(self._template, weights, buffers, call, prepare)
         if isinstance(output, contextlib.AbstractContextManager):
-            self._warn(
-                "This call returned a context manager, which acts on a copy of the module that no "
-                "other call sees. Enter it within the call, with apply.method(lambda module: ...)."
+            raise FshardError(
+                "This call returned a context manager, which would act on a copy of the module "
+                "that no other call sees. Enter it within the call, with "
+                "apply.method(lambda module: ...)."
             )
+        if isinstance(self._method, str):
+            self._original.state.update(change.path for change in changes)
+        check = self._original.check if self._training is None else self._original.check_but_modes
+        check()
+        if (active := recorder.get()) is not None:
+            active.before_each_call(check)
         if is_transformed():
             changed = {name: state.boxed(x) for name, x in changed.items()}
         return output, changed
@@ -90,6 +95,16 @@ class Apply:
             raise FshardError(f"method takes a method's name or a function, not {name!r}.")
         return dataclasses.replace(self, _method=name)
 
+    def train(self, mode: bool = True) -> "Apply":
+        """The same function in train mode, as after the module's `train()`."""
+        if not isinstance(mode, bool):
+            raise FshardError(f"train takes True or False, not {mode!r}.")
+        return dataclasses.replace(self, _training=mode)
+
+    def eval(self) -> "Apply":
+        """The same function in eval mode, as after the module's `eval()`."""
+        return self.train(False)
+
     def _check_shapes(self, weights: Tensors) -> None:
         for name, shape in self._shapes.items():
             if weights[name].shape != shape:
@@ -103,19 +118,15 @@ class Apply:
                     f"{remedy} of shape {tuple(shape)}."
                 )
 
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
-
 
 def from_module(
     module: nn.Module, *, remat: type[nn.Module] | Iterable[type[nn.Module]] = ()
 ) -> tuple[Apply, Tensors, Tensors, Tensors]:
     """Turns a module into a pure function and its trees.
 
-    Train or eval mode is fixed now, the module is left as it is, and `apply` keeps none of its
-    tensors alive.
+    The module is left as it is, and `apply` keeps none of its tensors alive. `apply` runs it as it
+    is now, and raises if it has been changed since. For the other mode, use `apply.eval()` or
+    `apply.train()`.
 
     Args:
         module: The module.
@@ -142,6 +153,14 @@ def from_module(
     params = {name: x.detach() for name, x in weights.items() if x.requires_grad}
     frozen = {name: x.detach() for name, x in weights.items() if not x.requires_grad}
     return apply, params, frozen, {name: x.detach() for name, x in buffers.items()}
+
+
+def _written(name: str) -> str:
+    return (
+        f'The module wrote in place to its weight "{name}", but apply never changes its '
+        "arguments. Compute a new tensor instead, or change the weights between steps with "
+        "fshard.tree.map."
+    )
 
 
 def _check_no_meta(given: State) -> None:

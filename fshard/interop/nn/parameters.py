@@ -2,17 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from fshard.utils import torch_compat
+from fshard.utils import FshardError, torch_compat
 
 
-def widen_norms(module: nn.Module) -> None:
+def widen_norms(parts: Collection[nn.Module]) -> None:
     """Batch norm takes narrow inputs, but needs its weights in the dtype of its statistics."""
-    for part in module.modules():
+    for part in parts:
         weights, buffers, _ = torch_compat.module_tables(part)
         if (mean := buffers.get("running_mean")) is not None:
             for name in weights.keys() & {"weight", "bias"}:
@@ -21,24 +21,42 @@ def widen_norms(module: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def as_parameters(module: nn.Module, weights: Collection[Tensor]) -> Iterator[None]:
-    """Within, two methods that libraries call on parameters in the midst of a step work on these.
+def as_parameters(parts: Collection[nn.Module], weights: Collection[Tensor]) -> Iterator[None]:
+    """Within, what libraries do to parameters in the midst of a step works on these.
 
     peft freezes an adapter while it is off, by `requires_grad_`, which torch allows only on leaves.
     `parametrize`, which peft uses for experts, calls `x.set_(x)`, which would count as a write.
+    `Module.to` replaces each parameter, even by itself.
     """
-    overrides = _Overrides(module)
+    overrides = _Overrides(parts)
     try:
         for weight in weights:
             overrides.add(weight, weight)
+        for part in parts:
+            vars(part)[torch_compat.MODULE_CONVERSION] = functools.partial(_convert, part)
         yield
     finally:
         overrides.remove_all()
+        for part in parts:
+            vars(part).pop(torch_compat.MODULE_CONVERSION, None)
+
+
+def _convert(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    for part in module.modules() if recurse else [module]:
+        weights, buffers, _ = torch_compat.module_tables(part)
+        if names := [name for name, x in weights.items() if x is not None and fn(x) is not x]:
+            raise FshardError(
+                f'This call converts "{names[0]}" of a {type(part).__name__} to another dtype or '
+                "device, which would not last. Give apply the weights in that form: convert the "
+                "module before from_module, or use fshard.cast."
+            )
+        buffers.update((name, fn(x)) for name, x in buffers.items() if x is not None)
+    return module
 
 
 class _Overrides:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, parts: Collection[nn.Module]) -> None:
+        self._parts = parts
         self._added: list[tuple[Tensor, dict[str, Any]]] = []
 
     def add(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -57,7 +75,7 @@ class _Overrides:
     @functools.cached_property
     def _places(self) -> dict[int, list[tuple[dict[str, Any], str]]]:
         found: dict[int, list[tuple[dict[str, Any], str]]] = {}
-        for table in (torch_compat.module_tables(part)[0] for part in self._module.modules()):
+        for table in (torch_compat.module_tables(part)[0] for part in self._parts):
             for name, x in table.items():
                 found.setdefault(id(x), []).append((table, name))
         return found

@@ -42,21 +42,20 @@ def _recomputed(block: nn.Module, args: Any, kwargs: Any) -> Any:
     def forward(weights: Tensors, buffers: State, *args: Any, **kwargs: Any) -> Any:
         outcome = run(template, weights, buffers, lambda twin: twin.forward(*args, **kwargs))
         if first:
-            _adopt(first.pop(), outcome.changes)
-        return outcome.output, {k: x for k, x in outcome.changed.items() if k in buffers}
+            for change in outcome.changes:
+                change.repeat(first[0])
+            first.clear()
+        return outcome.output, {
+            k: x
+            for k, x in outcome.changed.items()
+            if k in buffers and x is not state.Lost.STRUCTURE
+        }
 
     forward.__name__ = type(block).__name__
     output, changed = remat(forward)(weights, buffers, *args, **kwargs)
     for name, value in changed.items():
         state.restore(block, name, value)
     return output
-
-
-def _adopt(block: nn.Module, changes: list[state.Change]) -> None:
-    """Gives `block` what its twin's forward has assigned."""
-    for change in changes:
-        if change.kind in (state.BUFFER, state.ATTRIBUTE):
-            state.restore(block, change.path + change.kind, change.value)
 
 
 def outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> tuple[str, ...]:

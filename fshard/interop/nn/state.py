@@ -2,20 +2,25 @@
 
 State travels beside the buffers, under its dotted name. A name that the module lacked when
 `from_module` saw it ends in ":buffer" or ":attribute", so that a misspelt one is still refused.
+Only tensors and plain values can travel. Anything else leaves a `Lost` in its place, so that the
+call that would need it raises.
 """
 
 import enum
+import operator
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import optree
 import torch
 from torch import Tensor, nn
 
+from fshard.interop.nn.template import Parts
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
 from fshard.sharding import pytree
 from fshard.utils import FshardError, torch_compat
@@ -23,8 +28,18 @@ from fshard.utils import FshardError, torch_compat
 BUFFER, ATTRIBUTE = ":buffer", ":attribute"
 SCALARS = (bool, int, float, complex, str, bytes, types.NoneType, torch.dtype, torch.device)
 _VALUES = (*SCALARS, *SYMBOLIC, Tensor, enum.Enum, np.ndarray, np.generic)
-_MUTABLE = (list, dict, OrderedDict, set)
+_MUTABLE = {list, dict, OrderedDict, set}
 _GONE = object()
+_PARAMETERS, _BUFFERS, _MODULES = torch_compat.MODULE_TABLES
+
+
+class Lost(enum.Enum):
+    """Stands for what a call assigned, if that cannot be carried."""
+
+    ATTRIBUTE = enum.auto()
+    """The next call does without, unless it reads the attribute before it assigns it."""
+    STRUCTURE = enum.auto()
+    """A weight, a submodule or a hook. There can be no next call."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +66,11 @@ def unboxed(value: Any) -> Any:
 
 
 class Change(NamedTuple):
-    """`kind` is `BUFFER` or `ATTRIBUTE`, or else says what was changed that is neither."""
+    """`name` of the submodule `owner` now has `value`. An attribute is in no `table`."""
 
     owner: str
     name: str
-    kind: str
+    table: str | None
     value: Any
     is_new: bool = False
 
@@ -64,89 +79,139 @@ class Change(NamedTuple):
         return f"{self.owner}.{self.name}".strip(".")
 
     def key(self, given: Collection[str]) -> str:
-        marked = self.path + self.kind
+        marked = self.path + (BUFFER if self.table == _BUFFERS else ATTRIBUTE)
         return marked if self.is_new or marked in given else self.path
+
+    def repeat(self, module: nn.Module) -> None:
+        """Makes the same change in a twin of the module."""
+        state = vars(module.get_submodule(self.owner))
+        holder = state[self.table] if self.table else state
+        if self.value is _GONE:
+            del holder[self.name]
+        else:
+            holder[self.name] = self.value
 
 
 class Snapshot:
     """What each submodule holds now."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._parts = [(path, part, _view(part)) for path, part in module.named_modules()]
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        dicts = list(map(vars, parts.values()))
+        inner = [x for x in chain.from_iterable(map(dict.values, dicts)) if type(x) in _MUTABLE]
+        self._empty = [x for x in inner if not x]
+        self._filled = [*dicts, *filter(None, inner)]
+        self._copies = [x.copy() for x in self._filled]
 
     def changes(self) -> list[Change]:
         """What has been assigned since. Writes to a tensor in place do not show here."""
+        now, then = _members(self._filled), _members(self._copies)
+        if not any(self._empty) and len(now) == len(then) and all(map(operator.is_, now, then)):
+            return []
+        old = {id(x): type(x)() for x in self._empty}
+        old.update(zip(map(id, self._filled), self._copies, strict=True))
+        views = {
+            path: {name: old.get(id(x), x) for name, x in old[id(vars(part))].items()}
+            for path, part in self._parts.items()
+        }
         found = [
             change
-            for path, part, before in self._parts
-            if not _same(before, vars(part))
-            for change in _changes(path, before, part)
+            for path, part in self._parts.items()
+            if not _same(views[path], vars(part))
+            for change in _changes(path, views[path], part)
         ]
-        return [*found, *self._aliases(found)] if found else found
+        return [*found, *self._aliases(found, views)]
 
-    def _aliases(self, changes: list[Change]) -> Iterator[Change]:
+    def _aliases(self, changes: list[Change], views: Mapping[str, Any]) -> Iterator[Change]:
         """A fresh module ties all names of one buffer, so those left behind must be carried too."""
-        views = {path: before for path, _, before in self._parts}
-        tables = (_tables(views[c.owner])[1].get(c.name) for c in changes if c.kind == BUFFER)
-        left = {id(x) for x in tables if x is not None}
-        for path, part, before in self._parts if left else ():
-            for kind, now, then in (
-                (BUFFER, _tables(vars(part))[1], _tables(before)[1]),
-                (ATTRIBUTE, vars(part), before),
+        replaced = (views[c.owner][_BUFFERS].get(c.name) for c in changes if c.table == _BUFFERS)
+        left = {id(x) for x in replaced if x is not None}
+        for path, part in self._parts.items() if left else ():
+            for table, now, then in (
+                (_BUFFERS, vars(part)[_BUFFERS], views[path][_BUFFERS]),
+                (None, vars(part), views[path]),
             ):
                 kept = (name for name, x in now.items() if id(x) in left and then.get(name) is x)
-                yield from (Change(path, name, kind, now[name]) for name in kept)
+                yield from (Change(path, name, table, now[name]) for name in kept)
 
 
-def sort_out(
-    changes: list[Change], is_weight: Callable[[Tensor], bool]
-) -> tuple[list[Change], list[str]]:
-    """The changes that can be carried, and a description of each of the others."""
+def carried(
+    changes: list[Change], given: Collection[str], is_weight: Callable[[Tensor], bool]
+) -> dict[str, Any]:
+    """The state that takes `changes` to the next call. This call's has the keys `given`."""
 
     def is_value(x: Any) -> bool:
         return isinstance(x, _VALUES) and not (isinstance(x, Tensor) and is_weight(x))
 
-    def is_flag(change: Change) -> bool:
-        above = any(f"{x.owner}.".startswith(f"{change.owner}.".lstrip(".")) for x in lost)
-        return above and not any(map(torch.is_tensor, pytree.leaves(change.value)))
+    def travelling(change: Change) -> Any:
+        fits = all(map(is_value, pytree.leaves(change.value)))
+        if change.table == _BUFFERS:
+            return change.value if fits else Lost.STRUCTURE
+        if change.table or _is_hook_table(change.name):
+            return Lost.STRUCTURE
+        return change.value if fits else Lost.ATTRIBUTE
 
-    fits = [
-        c.kind in (BUFFER, ATTRIBUTE) and all(map(is_value, pytree.leaves(c.value)))
-        for c in changes
-    ]
-    lost = [change for change, fit in zip(changes, fits, strict=True) if not fit]
-    # A flag may say that what was lost has been set up. Without it, the next call does that again.
-    flags = [c for c, fit in zip(changes, fits, strict=True) if fit and is_flag(c)]
-    carried = [c for c, fit in zip(changes, fits, strict=True) if fit and not is_flag(c)]
-    if any("hook" in flag.name for flag in flags):  # So transformers captures hidden states.
-        lost, flags = ([c for c in some if "hook" not in c.name] for some in (lost, flags))
-    return carried, [f'the {c.kind.strip(":")} "{c.path}"' for c in (*lost, *flags)]
+    # To capture hidden states, transformers adds hooks and sets a flag that says so. With neither
+    # of them carried, the next call does that again.
+    if any("hook" in change.name and change.value is True for change in changes):
+        changes = [change for change in changes if "hook" not in change.name]
+    return {change.key(given): travelling(change) for change in changes}
 
 
 def restore(module: nn.Module, key: str, value: Any) -> None:
     """Gives `module` one entry of the state that a call returned."""
-    owner, _, name = key.removesuffix(BUFFER).removesuffix(ATTRIBUTE).rpartition(".")
+    path = key.removesuffix(BUFFER).removesuffix(ATTRIBUTE)
+    owner, _, name = path.rpartition(".")
+    if value is Lost.STRUCTURE:
+        _refuse_lost(path)
     try:
-        state = vars(module.get_submodule(owner))
+        part = module.get_submodule(owner)
     except AttributeError:
-        state = {}
-    if state and (key.endswith(BUFFER) or name in _tables(state)[1]):
-        _tables(state)[1][name] = value
-    elif state and (key.endswith(ATTRIBUTE) or name in state):
-        state[name] = value
-    else:
+        part = None
+    state = {} if part is None else vars(part)
+    if state and (key.endswith(BUFFER) or name in state[_BUFFERS]):
+        state[_BUFFERS][name] = value
+    elif part is None or not (key.endswith(ATTRIBUTE) or name in state):
         raise FshardError(
             f"The module has no buffers called {key}. Pass buffers | changed as the second "
             "argument."
         )
+    elif value is Lost.ATTRIBUTE:
+        state.pop(name, None)
+        cls = type(part)
+        names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+        part.__class__ = type(cls.__name__, (cls,), {name: _Unreadable(path), **names})
+    else:
+        state[name] = value
 
 
-def _tables(state: Mapping[str, Any]) -> list[Any]:
-    return [state[name] for name in torch_compat.MODULE_TABLES]
+@dataclass(frozen=True)
+class _Unreadable:
+    """In a class, this is found for as long as the instance has no attribute of its name."""
+
+    path: str
+
+    def __get__(self, *_: object) -> NoReturn:
+        _refuse_lost(self.path)
 
 
-def _view(part: nn.Module) -> dict[str, Any]:
-    return {name: x.copy() if type(x) in _MUTABLE else x for name, x in vars(part).items()}
+def _refuse_lost(path: str) -> NoReturn:
+    raise FshardError(
+        f'An earlier call changed "{path}" of the module, and this one needs that change. But '
+        "`changed` carries only tensors and plain Python values, and no weights, submodules or "
+        "hooks. Make the change before from_module, as by calling the module once. To start from "
+        "the unchanged module, do not pass on that call's `changed`."
+    )
+
+
+def _is_hook_table(name: str) -> bool:
+    return name in torch_compat.module_attributes() and "hook" in name
+
+
+def _members(containers: list[Any]) -> list[Any]:
+    """Their sizes, keys and values, gathered without a Python call for each."""
+    values = (x.values() for x in containers if isinstance(x, dict))
+    return [*map(len, containers), *chain.from_iterable(containers), *chain.from_iterable(values)]
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -166,20 +231,17 @@ def _changes(path: str, before: Mapping[str, Any], part: nn.Module) -> Iterator[
         return [k for k in {**then, **now} if not _same(then.get(k, _GONE), now.get(k, _GONE))]
 
     now = vars(part)
-    (params, buffers, children), (old_params, old_buffers, old_children) = map(
-        _tables, (now, before)
-    )
+    params, buffers = now[_PARAMETERS], now[_BUFFERS]
     # torch's parametrize puts a weight back among the buffers, since it is no Parameter.
-    tensors, old_tensors = params | buffers, old_params | old_buffers
+    tensors, old_tensors = params | buffers, before[_PARAMETERS] | before[_BUFFERS]
     for name in differing(old_tensors, tensors):
-        kind = BUFFER if name in buffers and name not in old_params else "weight"
-        yield Change(path, name, kind, tensors.get(name), name not in old_buffers)
-    for name in differing(old_children, children):
-        yield Change(path, name, "submodule", None)
+        table = _PARAMETERS if name in params or name in before[_PARAMETERS] else _BUFFERS
+        yield Change(path, name, table, tensors.get(name, _GONE), name not in before[_BUFFERS])
+    for name in differing(before[_MODULES], now[_MODULES]):
+        yield Change(path, name, _MODULES, now[_MODULES].get(name, _GONE))
     for name in differing(before, now):
         # weight_norm, spectral_norm and prune compute theirs again before every forward.
         derived = f"{name}_orig" in params or f"{name}_v" in params
-        if name in torch_compat.module_attributes():
-            yield from [Change(path, name, "table", None)] if "hook" in name else []
-        elif not derived and (name in now or name not in buffers):
-            yield Change(path, name, ATTRIBUTE, now.get(name, _GONE), name not in before)
+        torchs = name in torch_compat.module_attributes() and name != "training"
+        if _is_hook_table(name) or not (torchs or derived or (name in buffers and name not in now)):
+            yield Change(path, name, None, now.get(name, _GONE), name not in before)

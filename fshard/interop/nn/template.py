@@ -13,12 +13,16 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from fshard.interop.nn.scripted import Scripted
 from fshard.utils import torch_compat
 
 Memo = dict[int, Any]
 Recipe = Callable[[Memo], Any]
+Parts = dict[str, nn.Module]
+"""A module's `named_modules`. The module itself has the empty name."""
 
 _CONTAINERS = (list, tuple, set, dict, OrderedDict)
 
@@ -32,13 +36,16 @@ class ModuleTemplate:
 
     def __init__(self, module: nn.Module, slots: Mapping[str, Tensor]) -> None:
         self.slots = {name: id(x) for name, x in slots.items()}
-        modules = list(module.modules())
-        self._own = {*self.slots.values(), *map(id, modules)}
+        self._paths = {path: id(part) for path, part in module.named_modules()}
+        self._own = {*self.slots.values(), *self._paths.values()}
         self._visiting: set[int] = set()
-        self._root = id(module)
-        self._modules = [(id(m), type(m), *self._state(m)) for m in modules]
+        plain = {
+            id(part): Scripted(part) if isinstance(part, torch.jit.ScriptModule) else part
+            for part in module.modules()
+        }
+        self._modules = [(key, type(part), *self._state(part)) for key, part in plain.items()]
 
-    def build(self, tensors: Mapping[str, Tensor]) -> nn.Module:
+    def build(self, tensors: Mapping[str, Tensor]) -> Parts:
         memo: Memo = {key: tensors[name] for name, key in self.slots.items()}
         memo.update((key, object.__new__(cls)) for key, cls, *_ in self._modules)
         for key, _, fixed, flat, recipes in self._modules:
@@ -48,8 +55,7 @@ class ModuleTemplate:
                 state[name] = container.copy()
             for name, recipe in recipes:
                 state[name] = recipe(memo)
-        module: nn.Module = memo[self._root]
-        return module
+        return {path: memo[key] for path, key in self._paths.items()}
 
     def _state(self, module: nn.Module) -> tuple[dict[str, Any], list[Any], list[Any]]:
         fixed, flat, recipes = {}, [], []
@@ -103,7 +109,9 @@ def _parts(x: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
         return _function_parts(x)
     if cls is weakref.ReferenceType and x() is not None:
         return [x()], lambda parts: weakref.ref(parts[0])
-    opaque = isinstance(x, Tensor | type | types.ModuleType | logging.Logger)
+    opaque = isinstance(
+        x, Tensor | type | types.ModuleType | logging.Logger | torch.jit.ScriptModule
+    )
     plain = not opaque and hasattr(x, "__dict__") and cls.__new__ is object.__new__
     return ([vars(x)], functools.partial(_instance, cls)) if plain else None
 

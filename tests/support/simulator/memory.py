@@ -28,9 +28,9 @@ def unobserved():
         yield
 
 
-def host(x):
+def host(x, writes=True):
     """A CPU tensor on the memory of `x`."""
-    return torch.ops.sim.host_view(x) if x.is_cuda else x
+    return torch.ops.sim.host_view(x, writes) if x.is_cuda else x
 
 
 def poison(x):

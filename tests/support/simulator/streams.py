@@ -32,7 +32,7 @@ class Copy:
     """An asynchronous copy, until the host has waited for it."""
 
     def __init__(self, target, source):
-        self.target, self.source, self.data = target, source, host(source).clone()
+        self.target, self.source, self.data = target, source, host(source, writes=False).clone()
         self.caller, self.hidden = _caller(), False
         # torch's FSDP orders its streams in ways that are not modelled.
         self.checked = not any("/torch/distributed/fsdp/" in name for name, _ in _files())
@@ -155,5 +155,5 @@ def copy_(target, source, non_blocking=False):
                     return target
             elif source.is_cuda or not non_blocking:
                 synchronize()
-        host(target).copy_(host(source))
+        host(target).copy_(host(source, writes=False))
     return target
