@@ -17,13 +17,18 @@ from fshard.plan.report.plan import Plan
 from fshard.plan.runtime import executor
 from fshard.plan.runtime.progress import Progress
 from fshard.plan.trace.capture import Recording
+from fshard.plan.trace.closure import Binding
 from fshard.plan.trace.inputs import Arguments
 from fshard.sharding import Sharded, donation
 
 DONATED, CAPTURED = "donated", "captured"
 _STOPS = "where the plan first writes"
 _ADJOINTS = "the list of collectives that backward undoes"
-REMEDY = f"{eager.REMEDY} Under jit that takes the same function, Python arguments and Schedule."
+REMEDY = (
+    f"{eager.REMEDY} Under jit that takes the same function, Python arguments and Schedule. If "
+    "ranks use their weights at different times, as the stages of a pipeline may, gather them once "
+    "with Schedule(keep_bytes=math.inf)."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +61,7 @@ def prepared(
     """`program`, which the passes made of `recording`, ready to run."""
     inputs, flow = program.inputs, Flow(recording.program)
     written = {i for i, value in enumerate(inputs) if flow.is_written(value)}
-    kinds = dict.fromkeys(inputs[len(inputs) - len(recording.captured) :], CAPTURED)
+    kinds = dict.fromkeys(inputs[len(inputs) - len(recording.closure.captured) :], CAPTURED)
     kinds.update((inputs[i], DONATED) for i in donated)
     executable = executor.Executable(program, kinds, compiled=compiled)
     reused = tuple(i for i in donated if i not in written and inputs[i] in executable.written)
@@ -94,14 +99,15 @@ def _distinct(reports: list[Any]) -> list[Any]:
     return list({id(theirs): theirs for theirs in reports}.values())
 
 
-def run(planned: Planned, arguments: Arguments, stops: set[int]) -> Any:
+def run(planned: Planned, arguments: Arguments, binding: Binding, stops: set[int]) -> Any:
     executable, recording, given = planned.executable, planned.recording, arguments.tensors
+    closure = recording.closure
     mesh = next((mesh for mesh in planned.meshes if mesh.size > 1), None)
-    if recording.results.has_shards:
+    if recording.results.has_shards or closure.results.has_shards:
         for each in planned.meshes:
             tick(each)
     transport.connect(executable.meshes)
-    inputs = [*given, *recording.captured]
+    inputs = [*given, *binding.captured]
     overwritten = dict.fromkeys(planned.reused)
     for at in donation.aliased([given[i] for i in planned.reused]):
         i = planned.reused[at]
@@ -116,6 +122,8 @@ def run(planned: Planned, arguments: Arguments, stops: set[int]) -> Any:
         if len(overwritten) < len(planned.donated):
             donation.mark_donated(given[i] for i in planned.donated if i not in overwritten)
 
+    owners = closure.owners(binding, arguments)
+    closure.early.make(owners)
     state = Progress(mesh, executable.starts, stops)
     try:
         outputs = executor.run(executable, inputs, state)
@@ -128,7 +136,10 @@ def run(planned: Planned, arguments: Arguments, stops: set[int]) -> Any:
     if planned.donated:  # Results in donated memory must not carry the mark.
         outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
         mark_donated()
-    return recording.results.build(outputs, arguments.leaves)
+    remaining = iter(outputs)
+    result = recording.results.build(remaining, arguments.leaves)
+    closure.late.make(owners, closure.results.build(remaining, arguments.leaves))
+    return result
 
 
 def _writable(x: Tensor) -> Tensor:

@@ -1,12 +1,11 @@
 """`jit`: record a whole step, plan its communication, and run the plan."""
 
-import contextlib
+import dataclasses
 import functools
-import gc
 import inspect
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 
@@ -16,11 +15,14 @@ from fshard.plan.budget.search import Search
 from fshard.plan.passes.pipeline import run_passes
 from fshard.plan.report.plan import Plan, summarize
 from fshard.plan.schedule import Schedule
-from fshard.plan.trace.capture import record
+from fshard.plan.trace.capture import Recording, record
+from fshard.plan.trace.closure import Binding, collector_paused
+from fshard.plan.trace.guards import Miss
 from fshard.plan.trace.inputs import Arguments, Dynamic
 from fshard.plan.trace.mutation_checks import check_captured, check_no_aliasing, check_writes
+from fshard.plan.trace.places import is_value
 from fshard.plan.trace.recheck import check_same
-from fshard.sharding import is_traced, is_transformed
+from fshard.sharding import is_array, is_traced, is_transformed, pytree
 from fshard.transforms._common import is_differentiating, positions
 from fshard.transforms._jit_budget import Budgeted
 from fshard.transforms._jit_run import Planned, agree_on, prepared, run
@@ -33,19 +35,13 @@ _Key = tuple[Any, ...]
 MOST_PLANS = 64
 """How many plans one function keeps. The least recently used goes first."""
 _WARN_AT = 4
-"""How many signatures one argument may take before its changes are pointed out."""
+"""How many recordings one argument or one piece of state may cause before it is pointed out."""
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keys and plans are many objects and no cycles, so collections would make them superlinear."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+class _Cached(NamedTuple):
+    planned: Planned
+    budget: Budgeted | None
+    """Under a budget, all the plans for the same recording."""
 
 
 class Jitted(Generic[P, R]):
@@ -63,18 +59,15 @@ class Jitted(Generic[P, R]):
         functools.update_wrapper(self, f, updated=())
         self._f, self._donate, self._dynamic = f, donate, dynamic
         self._schedule, self._compiled, self._check = schedule, compiled, check
-        self._forced = frozenset[str]()
-        """The adjoints that this rank runs only because another needs them."""
-        self._plans: dict[_Key, list[Planned]] = {}
-        self._recent: OrderedDict[Planned, _Key] = OrderedDict()
-        self._budgets: dict[Planned, Budgeted] = {}
-        """Under a budget, all the plans for the recording of each one in the cache."""
+        self._is_method = inspect.isfunction(f) and _takes_self(inspect.unwrap(f))
+        self._plans: dict[_Key, list[_Cached]] = {}
+        self._recent: OrderedDict[_Cached, _Key] = OrderedDict()
+        self._causes = Counter[str]()
         self._warned = False
 
     def __get__(self, instance: object, _: object = None) -> Any:
         """On a method, binds `self`. Any other function in a class stays as if it were static."""
-        is_method = inspect.isfunction(self._f) and "self" in inspect.signature(self._f).parameters
-        if instance is None or not is_method:
+        if instance is None or not self._is_method:
             return self
         unbound: Any = self
         bound: Any = functools.partial(unbound, instance)
@@ -83,29 +76,31 @@ class Jitted(Generic[P, R]):
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan for these arguments. Nothing runs, and no other rank takes part."""
-        arguments = Arguments(args, kwargs)
-        found = self._planned(arguments, arguments.worlds(), self._forced)
-        return (self._budgets[found].planned if found in self._budgets else found).plan
+        arguments = self._arguments(args, kwargs)
+        (planned, budget), binding = self._planned(arguments, arguments.worlds(), frozenset())
+        binding.undo()
+        return (budget.planned if budget else planned).plan
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        arguments = Arguments(args, kwargs)
+        arguments = self._arguments(args, kwargs)
         if recorder.get() is not None or is_differentiating() or is_transformed():
             return self._f(*args, **kwargs)
         if torch.is_anomaly_enabled():
             warn("Anomaly detection cannot see into a plan, so jit runs the function as it is.")
             return self._f(*args, **kwargs)
-        forced = self._forced
+        # The adjoints that this rank runs only because another needs them in this call.
+        forced = frozenset[str]()
         while not is_traced(arguments.tensors):
-            planned = self._ready(arguments, forced)
+            (planned, budget), binding = self._ready(arguments, forced)
             if planned.recording.differentiable:
+                binding.undo()
                 break
             with job_wide(planned.meshes):
-                if planned in self._budgets:
-                    planned = self._budgets[planned].settle(planned.meshes)
+                planned = budget.settle(planned.meshes) if budget else planned
                 stops, needed = agree_on(planned, arguments, forced)
                 if needed == forced:
-                    self._forced = forced
-                    return cast(R, run(planned, arguments, stops))
+                    return cast(R, run(planned, arguments, binding, stops))
+                binding.undo()
             forced = needed
         if arguments.layouts:
             warn(
@@ -119,91 +114,144 @@ class Jitted(Generic[P, R]):
     def _title(self) -> str:
         return getattr(self._f, "__name__", "a function")
 
-    def _ready(self, arguments: Arguments, forced: frozenset[str]) -> Planned:
+    def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+        if self._is_method and args and 0 not in self._donate and not _is_data(args[0]):
+            return Arguments((None, *args[1:]), kwargs, instance=args[0])
+        return Arguments(args, kwargs)
+
+    def _ready(self, arguments: Arguments, forced: frozenset[str]) -> tuple[_Cached, Binding]:
         """The plan, once it is known to be safe for these arguments."""
         worlds = arguments.worlds()
         try:
-            planned = self._planned(arguments, worlds, forced)
-            check_captured(planned.recording.captured)
-            if planned.changed:
-                check_no_aliasing(arguments, planned.recording.captured, planned.changed)
+            found, binding = self._planned(arguments, worlds, forced)
+            check_captured(binding.captured)
+            if found.planned.changed:
+                check_no_aliasing(arguments, binding.captured, found.planned.changed)
         except BaseException as error:
             for world in worlds:
                 report_failure(world.full_mesh, error)
             raise
-        return planned
+        return found, binding
 
-    @_collector_paused()
+    # Keys and plans are many objects and no cycles, so collections would make them superlinear.
+    @collector_paused()
     def _planned(
         self, arguments: Arguments, worlds: dict[World, None], forced: frozenset[str]
-    ) -> Planned:
+    ) -> tuple[_Cached, Binding]:
         if self._dynamic is not None:
             arguments.mark_dynamic(self._dynamic)
         key, sizes = ((arguments.context(), forced), *arguments.describe()), arguments.sizes()
-        outgrown = []
+        outgrown, misses, other_sizes = [], dict[_Cached, Miss](), 0
         for found in self._plans.get(key, ()):
-            if not found.recording.accepts(sizes):
-                continue
-            if found in self._budgets and not self._budgets[found].has_room(sizes):
+            recording = found.planned.recording
+            if isinstance(binding := recording.closure.bind(arguments), Miss):
+                misses[found] = binding
+            elif not recording.accepts(sizes):
+                other_sizes += 1
+            elif found.budget and not found.budget.has_room(sizes):
                 outgrown.append(found)
             else:
                 self._recent.move_to_end(found)
-                for check in found.recording.checks:
+                for check in recording.checks:
                     check()
                 if self._check:
-                    check_same(found.recording, record(self._f, arguments, dict(worlds), forced))
-                return found
-        found = self._make(arguments, worlds, forced)
-        self._plans.setdefault(key, []).append(found)
-        self._recent[found] = key
+                    fresh = record(self._f, arguments, dict(worlds), forced)
+                    check_same(recording, binding.captured, fresh)
+                return found, binding
+        found, binding = self._make(arguments, worlds, forced, misses.values())
         for old in outgrown:
-            if self._budgets[found].has_room(self._budgets[old].sizes):
+            if found.budget and old.budget and found.budget.has_room(old.budget.sizes):
                 self._forget(old)
+        for old in list(self._recent):
+            if old.planned.recording.closure.guards.is_dead or (
+                old in misses and misses[old].outdated
+            ):
+                self._forget(old)
+        if not (cause := found.planned.recording.closure.serves_once):
+            self._plans.setdefault(key, []).insert(0, found)
+            self._recent[found] = key
+            cause = "" if other_sizes or outgrown else next((x.cause for x in misses.values()), "")
         if len(self._recent) > MOST_PLANS:
             self._forget(next(iter(self._recent)))
-        if not outgrown:
-            self._warn_of_changes(key, arguments)
-        return found
+        if not outgrown and not self._warned:
+            self._warn_of_changes(key, arguments, cause, other_sizes)
+        return found, binding
 
-    def _forget(self, planned: Planned) -> None:
-        self._budgets.pop(planned, None)
-        self._plans[key := self._recent.pop(planned)].remove(planned)
+    def _forget(self, old: _Cached) -> None:
+        self._plans[key := self._recent.pop(old)].remove(old)
         if not self._plans[key]:
             del self._plans[key]
 
     def _make(
-        self, arguments: Arguments, worlds: dict[World, None], forced: frozenset[str]
-    ) -> Planned:
+        self,
+        arguments: Arguments,
+        worlds: dict[World, None],
+        forced: frozenset[str],
+        misses: Iterable[Miss],
+    ) -> tuple[_Cached, Binding]:
         count = len(arguments.structure.child(0).children())
         given = positions(self._donate, count, "donate")
         donated = tuple(i for i, position in enumerate(arguments.positions) if position in given)
-        recording = record(self._f, arguments, worlds, forced)
+        inputs = {id(x) for miss in misses for x in miss.inputs}
+        recording = record(self._f, arguments, worlds, forced, inputs)
+        # A plan must not keep this call's tensors alive.
+        binding, recording = recording.binding, dataclasses.replace(recording, binding=Binding())
+        try:
+            return self._plan(recording, arguments, worlds, donated), binding
+        except FshardError:
+            binding.undo()
+            raise
+
+    def _plan(
+        self,
+        recording: Recording,
+        arguments: Arguments,
+        worlds: dict[World, None],
+        donated: tuple[int, ...],
+    ) -> _Cached:
         check_writes(recording.program, arguments, frozenset(donated))
         spare = {recording.program.inputs[i] for i in donated}
         build = functools.partial(prepared, recording, worlds, donated, self._compiled)
         with torch.inference_mode(False):
             if self._schedule.memory is None:
                 program = run_passes(recording.program, self._schedule, spare, self._compiled)
-                return build(program, summarize(program))
+                return _Cached(build(program, summarize(program)), None)
             search = Search(recording.program, self._schedule, spare, compiled=self._compiled)
-            budgeted = Budgeted(search, build, arguments.sizes())
-        self._budgets[budgeted.planned] = budgeted
-        return budgeted.planned
+            budget = Budgeted(search, build, arguments.sizes())
+        return _Cached(budget.planned, budget)
 
-    def _warn_of_changes(self, key: _Key, arguments: Arguments) -> None:
-        alike, variants = [k for k in self._plans if k[0] == key[0]], len(self._plans[key])
-        variants *= bool(arguments.dynamic)
+    def _warn_of_changes(
+        self, key: _Key, arguments: Arguments, cause: str, other_sizes: int
+    ) -> None:
+        alike = [k for k in self._plans if k[0] == key[0]]
         forms = [len(set(column)) for column in list(zip(*alike, strict=True))[1:]]
-        if self._warned or max(variants, *forms, 0) < _WARN_AT:
-            return
-        self._warned = True
-        if variants >= _WARN_AT:
+        self._causes[cause] += 1
+        if other_sizes + 1 >= _WARN_AT:
             name = arguments.name(next(iter(arguments.dynamic)))
             advice = "The function fixes its dynamic size, say by a Python loop. Pad it instead."
-        else:
+        elif max(forms, default=0) >= _WARN_AT:
             name = f"{leaf(arguments.paths[forms.index(max(forms))])} of the arguments"
             advice = "List a size that varies in `dynamic`; pass a number that varies as a tensor."
+        elif cause and self._causes[cause] >= _WARN_AT:
+            name = cause
+            advice = (
+                "Keep a number that varies in a tensor, and count or draw outside the function."
+            )
+        else:
+            return
+        self._warned = True
         warn(f"jit keeps recording {self._title}: {name} keeps changing. {advice}")
+
+
+def _takes_self(f: object) -> bool:
+    return inspect.isfunction(f) and "self" in f.__code__.co_varnames[: f.__code__.co_argcount]
+
+
+def _is_data(instance: object) -> bool:
+    """Whether the `self` of a method is an argument like any other, and not state to guard."""
+    frozen = getattr(getattr(instance, "__dataclass_params__", None), "frozen", False)
+    others = [x for x in pytree.leaves(instance) if not is_array(x)]
+    return not others or ((frozen or isinstance(instance, tuple)) and all(map(is_value, others)))
 
 
 def jit(
@@ -217,8 +265,8 @@ def jit(
 ) -> Jitted[P, R]:
     """Records a whole step once for each signature of its arguments, and runs it from a plan.
 
-    What `f` closes over is captured when it is recorded: later writes in place are seen, and
-    rebinding is not. Under differentiation, `vmap` or another `jit`, this is just `f`.
+    It records again when Python state that `f` read has changed, such as a global or an attribute.
+    Under differentiation, `vmap` or another `jit`, this is just `f`.
 
     Args:
         f: The step.
@@ -228,7 +276,7 @@ def jit(
         schedule: How to trade memory for speed.
         compile: Whether to hand the computation to Inductor.
         check: Whether to record on every call, and raise at the first operation that differs from
-            the plan. That is slow, and finds Python state that the plan has frozen.
+            the plan. That is slow, and finds state that `jit` cannot see, such as a file.
 
     Returns:
         A function with the same results. Its method `plan` gives the `Plan` and runs nothing.

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fshard.core import recorder
 from fshard.distributed import host_memory
 from fshard.optim import narrow_state, placement
 from fshard.sharding import Tree, is_transformed, pytree
@@ -14,7 +13,7 @@ from fshard.sharding.gather import check_not_mixed, from_local, local_shards, of
 from fshard.sharding.sharded import Sharded, check_alike, local_tensor, with_local
 from fshard.transforms._common import is_differentiating
 from fshard.transforms.grad import differentiable_leaves
-from fshard.utils import FshardError, leaf, warn
+from fshard.utils import FshardError, leaf
 
 LearningRate = float | Tensor | Callable[[Tensor], float | Tensor]
 """A learning rate, or a function from the number of steps taken so far to one."""
@@ -144,16 +143,7 @@ def aligned(
 
 
 def lr_at(lr: LearningRate, step: Tensor) -> float | Tensor:
-    if not callable(lr):
-        return lr
-    rate = lr(step)
-    if recorder.get() is not None and not isinstance(rate, (Tensor, torch.SymFloat)):
-        warn(
-            f"The lr function gave the Python number {rate!r} while jit recorded it, and every "
-            "step will use that. Compute the rate from the step that it is given, or pass a "
-            "tensor as lr and write each new rate into it."
-        )
-    return rate
+    return lr(step) if callable(lr) else lr
 
 
 def require(name: str, value: Any, *, below: float = float("inf")) -> None:

@@ -1,6 +1,7 @@
 """Programs that could give a wrong number without a word. Each is right, refused or warned of."""
 
 import functools
+import json
 import random
 import threading
 import types
@@ -148,31 +149,28 @@ def test_remat_sees_every_change_of_python_state(mesh):
         fshard.grad(late)(x, nudged, [2, 3])
 
 
-def test_a_rate_that_ignores_its_step_is_warned_of():
-    sgd, p = fshard.optim.sgd(lambda step: 0.5), torch.zeros(1)
-    with warned("lr function gave the Python number 0.5"):
-        fshard.jit(sgd.step)(p, p + 1, sgd.init(p))
-
-
 @on_both(2)
-def test_check_finds_each_kind_of_frozen_state(mesh):
-    p, state = fshard.shard(randn(4, seed=0), mesh), {}
+def test_check_finds_each_kind_of_state_in_a_file(mesh, tmp_path):
+    p, file = fshard.shard(randn(4, seed=0), mesh), tmp_path / str(mesh.rank)
+    shifts = [randn(4, seed=1), randn(4, seed=2)]
 
     def loss(w, x):
+        state = json.loads(file.read_text())
         fshard.debug(lambda _: None, w)
-        w = fshard.remat(state["act"])(w * state["scale"] + state["shift"] + x.sum())
+        w = fshard.remat(getattr(torch, state["act"]))(w * state["scale"] + shifts[state["shift"]])
+        w = w + x.sum()
         return (w * torch.tensor(state["data"], device=w.device)).sum(), state["label"]
 
-    first = {"act": torch.sin, "scale": 2, "shift": randn(4, seed=1), "data": [1.0], "label": "a"}
-    later = {"act": torch.cos, "scale": 3, "shift": randn(4, seed=2), "data": [2.0], "label": "b"}
+    first = {"act": "sin", "scale": 2, "shift": 0, "data": [1.0], "label": "a"}
+    later = {"act": "cos", "scale": 3, "shift": 1, "data": [2.0], "label": "b"}
     plain, x = fshard.accumulate(fshard.fsdp(loss), 2, has_aux=True), randn(2, seed=3)
     step = fshard.jit(plain, check=True)
-    state.update(first), step(p, x)
+    file.write_text(json.dumps(first)), step(p, x)
     for name, words in zip(later, ("cos", "3", "another", "another", "returns"), strict=True):
-        state.update(first | ({name: later[name]} if mesh.rank else {}))
-        with refused(words, "Python state"):
+        file.write_text(json.dumps(first | ({name: later[name]} if mesh.rank else {})))
+        with refused(words, "cannot see"):
             step(p, x)
-    state.update(first)
+    file.write_text(json.dumps(first))
     close(step(p, x)[1], fshard.gather(plain(p, x)[1]))
 
 

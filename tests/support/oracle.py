@@ -100,5 +100,7 @@ def planned(params, ranks=4, device="cpu"):
 
 def counted(f, **options):
     """`jit(f)`, and a list with an entry for each recording."""
-    recordings = []
-    return fshard.jit(lambda *a, **k: recordings.append(1) or f(*a, **k), **options), recordings
+    jitted, recordings = fshard.jit(f, **options), []
+    make = jitted._make
+    jitted._make = lambda *args: recordings.append(1) or make(*args)
+    return jitted, recordings

@@ -83,7 +83,7 @@ def test_an_argument_whose_changes_cannot_be_seen_is_refused():
             fshard.jit(lambda x, rest: x)(torch.ones(1), {"options": opaque})
 
 
-def test_closures_see_writes_but_not_rebinding():
+def test_closures_see_writes_and_rebinding():
     table, calls = torch.ones(2), torch.zeros(())
 
     def f(x):
@@ -94,8 +94,9 @@ def test_closures_see_writes_but_not_rebinding():
     jitted.plan(torch.zeros(2))
     assert calls == 0
     first.fill_(5)
+    assert jitted(torch.zeros(2)).tolist() == [5, 5]
     table = torch.zeros(2)
-    assert jitted(torch.zeros(2)).tolist() == jitted(torch.zeros(2)).tolist() == [5, 5]
+    assert jitted(torch.zeros(2)).tolist() == [0, 0]
     assert calls == 2
 
 

@@ -1,7 +1,8 @@
 """Runs a function once on fake tensors, and gives the program that it ran."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,10 @@ from fshard.core import TensorMeta, World
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import RETURN, Op, Program
 from fshard.plan.trace import higher_order, symbolic_shapes
+from fshard.plan.trace.closure import Binding, Closure, Effects, collector_paused
 from fshard.plan.trace.environment import Shortcuts, lock, recording
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.inputs import Arguments
-from fshard.plan.trace.module_modes import watching_modes
 from fshard.plan.trace.outputs import Results, outline
 from fshard.plan.trace.tracer import Tracer
 from fshard.sharding import Sharded
@@ -24,13 +25,15 @@ from fshard.utils import FshardError, torch_compat
 
 @dataclass(frozen=True)
 class Recording:
-    """A program of the arguments' tensors followed by the `captured` ones."""
+    """A program of the arguments' tensors, followed by those that the function closes over."""
 
     program: Program
-    captured: tuple[Tensor, ...]
+    closure: Closure
+    binding: Binding
+    """What it closed over in the call that recorded it."""
     results: Results
     accepts: Callable[[Sequence[int]], bool]
-    """Whether it holds for these symbolic sizes, and the modes of the modules that it calls."""
+    """Whether it holds for these symbolic sizes."""
     differentiable: bool
     """Whether a result needs a gradient, through a tensor that the function closes over."""
     checks: tuple[Callable[[], None], ...]
@@ -43,42 +46,60 @@ def record(
     arguments: Arguments,
     worlds: dict[World, None],
     forced: frozenset[str] = frozenset(),
+    inputs: Collection[int] = (),
 ) -> Recording:
     """Records `f`. Each job that it communicates on is added to `worlds`, even if it then fails.
 
-    Backward also undoes the plain collectives that are named in `forced`.
+    Backward also undoes the plain collectives that are named in `forced`. `inputs` has the ids of
+    closed-over objects that a later call may replace.
     """
     shortcuts = Shortcuts()
-    while True:
-        try:
-            return _record(f, arguments, Tracer(GraphBuilder(), worlds, forced), shortcuts)
-        except Exception as error:
-            shortcuts = shortcuts.after(error)
+    with lock, collector_paused():
+        while True:
+            effects, tracer = Effects(arguments), Tracer(GraphBuilder(), worlds, forced)
+            try:
+                return _record(f, arguments, tracer, shortcuts, effects, inputs)
+            except Exception as error:
+                # An error of the function's own leaves its state as it would without jit.
+                effects.undo(only_fakes=not isinstance(error, FshardError))
+                shortcuts = shortcuts.after(error)
+                effects.undo()
+            except BaseException:
+                effects.undo()
+                raise
 
 
 def _record(
-    f: Callable[..., Any], arguments: Arguments, tracer: Tracer, shortcuts: Shortcuts
+    f: Callable[..., Any],
+    arguments: Arguments,
+    tracer: Tracer,
+    shortcuts: Shortcuts,
+    effects: Effects,
+    free: Collection[int],
 ) -> Recording:
     graph, grad_mode = tracer.graph, torch.is_grad_enabled()
-    with lock, torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
+    tracer.handle = functools.partial(effects.observer.unwatched, tracer.handle)  # type: ignore[method-assign]
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
         leaves, fakes, sizes = _fake_arguments(graph, arguments)
         inputs = [graph.value(x) for x in fakes]
         graph.arguments = set(map(id, fakes))
-        args, kwargs = arguments.structure.unflatten(leaves)
-        with watching_modes() as same_modes, recording(f, tracer, shortcuts, symbolic=bool(sizes)):
-            results, outputs = outline(f(*args, **kwargs))
-            end = Op(RETURN, tuple(map(graph.value, outputs)), impure=True)
-    _check_no_stored_grads(graph)
+        with recording(f, tracer, shortcuts, symbolic=bool(sizes)):
+            results, outputs = outline(effects.call(f, leaves))
+            _check_no_stored_grads(graph)
+            stored = effects.outputs(graph, results)
+            end = Op(RETURN, tuple(map(graph.value, (*outputs, *stored))), impure=True)
     for x in fakes:
         graph.value(x)  # Raises if its `.data` was assigned.
     higher_order.check_joined([*graph.ops, end])
     end = end._replace(phase=graph.ops[-1].phase if graph.ops else 0)
-    fits = symbolic_shapes.guard(graph.env, sizes)
+    captured = list(graph.captured.values())
+    # An activation that is stored within `grad` needs a gradient only of that.
+    outputs += stored if any(x.requires_grad for x in captured) else ()
     return Recording(
         Program((*inputs, *graph.captured), (*graph.ops, end)),
-        tuple(graph.captured.values()),
+        *effects.closure(captured, free),
         results,
-        lambda values: fits(values) and same_modes(),
+        symbolic_shapes.guard(graph.env, sizes),
         grad_mode and any(isinstance(x, Tensor) and x.requires_grad for x in outputs),
         tuple(graph.checks),
         tuple(tracer.adjoints),

@@ -4,6 +4,7 @@ import enum
 import functools
 import operator
 import types
+from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fshard.core import Mesh, World
-from fshard.sharding import pytree
+from fshard.plan.trace import places
+from fshard.sharding import Tree, pytree
 from fshard.sharding.donation import any_donated, check_not_donated
 from fshard.sharding.sharded import Sharded, is_array
 from fshard.utils import FshardError, leaf, torch_compat
@@ -60,10 +62,32 @@ def _is_block_mask(x: object) -> bool:
     return type(x).__name__ == "BlockMask" and type(x).__module__.startswith("torch.")
 
 
-class Arguments:
-    """A call's arguments, flattened. `tensors` has the stored tensor of each leaf at `places`."""
+def containers(tree: Tree) -> list[Any]:
+    """The lists and dicts of a tree, and those behind its dataclasses, in order."""
+    found: list[Any] = []
 
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def visit(x: Any) -> None:
+        if isinstance(x, list | dict | deque):
+            found.append(x)
+        elif isinstance(x, UserDict):
+            found.append(x.data)
+        elif places.is_record(x) and hasattr(x, "__dict__"):
+            found.append(vars(x))
+
+    pytree.flatten(tree, visit)
+    return found
+
+
+class Arguments:
+    """A call's arguments, flattened. `tensors` has the stored tensor of each leaf at `places`.
+
+    An `instance` takes the place of the first argument, and is state that guards watch.
+    """
+
+    def __init__(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], instance: object = None
+    ) -> None:
+        self.tree, self.instance = (args, kwargs), instance
         # optree sorts the keys of a dict, but a function can see their order.
         self._orders: list[object] = []
         self.leaves, self.structure = pytree.flatten((args, kwargs), self._note_order)
@@ -141,7 +165,8 @@ class Arguments:
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
             for kind in ("cpu", "cuda")
         )
-        modes = torch.is_grad_enabled(), autocast, torch.get_default_dtype(), _attention_kernels()
+        defaults = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+        modes = torch.is_grad_enabled(), autocast, defaults, _attention_kernels()
         return self.structure, tuple(self._orders), modes
 
     def _python(self, place: int) -> object:
@@ -157,5 +182,5 @@ class Arguments:
         raise FshardError(
             f"jit cannot tell when {leaf(self.paths[place])} of the arguments, a "
             f"{type(x).__name__}, has changed. Pass a tree of tensors and immutable values (a "
-            "dataclass is a tree), or close over it if it never changes."
+            "dataclass is a tree), or close over it."
         )

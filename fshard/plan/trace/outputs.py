@@ -23,9 +23,8 @@ class Results:
     builders: tuple[Builder, ...]
     has_shards: bool
 
-    def build(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> Tree:
-        remaining = iter(outputs)
-        return self.structure.unflatten([make(remaining, arguments) for make in self.builders])
+    def build(self, outputs: Iterator[Any], arguments: Sequence[Any]) -> Tree:
+        return self.structure.unflatten([make(outputs, arguments) for make in self.builders])
 
 
 def outline(result: Tree) -> tuple[Results, list[Any]]:

@@ -1,4 +1,6 @@
-"""`jit(check=True)`: finds Python state that a plan has frozen, by recording again."""
+"""`jit(check=True)`: finds state that guards cannot see, by recording again."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -8,20 +10,24 @@ from fshard.plan.trace.capture import Recording
 from fshard.utils import FshardError
 
 _REMEDY = (
-    "The function reads Python state that has changed since it was recorded, and the plan has the "
+    "The function reads state that jit cannot see, such as a clock or a file, and the plan has the "
     "old. Pass that state as an argument: a number as a tensor."
 )
 
 
-def check_same(cached: Recording, fresh: Recording) -> None:
+def check_same(cached: Recording, captured: Sequence[Tensor], fresh: Recording) -> None:
+    """`captured` has the tensors that `cached` would take in this call."""
+    fresh.binding.undo()
     if found := first_difference(cached.program, fresh.program, type):
         old, new = found
         raise FshardError(
             f"{new.line or old.line}: the plan runs {_shown(old)}, where the function now runs "
             f"{_shown(new)}. {_REMEDY}"
         )
-    inputs = cached.program.inputs[len(cached.program.inputs) - len(cached.captured) :]
-    for value, old_tensor, new_tensor in zip(inputs, cached.captured, fresh.captured, strict=False):
+    inputs = cached.program.inputs[len(cached.program.inputs) - len(captured) :]
+    for value, old_tensor, new_tensor in zip(
+        inputs, captured, fresh.binding.captured, strict=False
+    ):
         if not _same_values(old_tensor, new_tensor):
             raise FshardError(
                 f"{_first_use(cached, value)}: this reads a tensor that is closed over, or made "
