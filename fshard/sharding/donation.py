@@ -32,6 +32,10 @@ class Donated(Tensor):
         return f"<a donated tensor of shape {tuple(self.shape)}>"
 
 
+class DonatedParameter(Donated, torch.nn.Parameter):
+    """The same for a `Parameter`, which a module may still hold."""
+
+
 def mark_donated(xs: Iterable[Tensor]) -> None:
     """Has fshard refuse `xs`. torch can still read them."""
     for x in xs:
@@ -41,10 +45,7 @@ def mark_donated(xs: Iterable[Tensor]) -> None:
 def mark_overwritten(xs: Sequence[Tensor]) -> None:
     """Has torch refuse `xs` too."""
     for x in xs:
-        if type(x) is Tensor:
-            x.__class__ = Donated
-        else:
-            setattr(x, _DONATED, True)
+        x.__class__ = DonatedParameter if isinstance(x, torch.nn.Parameter) else Donated
     _overwritten.extend(map(weakref.ref, xs))
 
 
@@ -69,7 +70,7 @@ def aliased(xs: Sequence[Tensor]) -> list[int]:
     # A caller often still holds the state of its first step. That is no reason to copy.
     with torch_compat.no_torch_function_modes():
         for x in [reference() for reference in _overwritten]:
-            if type(x) is Donated:
+            if isinstance(x, Donated):
                 x.data = torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
     _overwritten.clear()
     return [i for i, x in enumerate(xs) if torch_compat.storage_users(x) > 1 or x.is_inference()]

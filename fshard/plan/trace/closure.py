@@ -115,9 +115,9 @@ class Effects:
     def outputs(self, graph: GraphBuilder, results: Results) -> list[Any]:
         """Once the function has returned, the tensors that it stored."""
         changes = self._close()
-        self._kept = stores.holdings(
-            [results.builders, *(op.target for op in graph.ops)], self._seen
-        )
+        targets = {id(op.target): op.target for op in graph.ops}
+        callbacks = [x for x in targets.values() if not isinstance(x, torch_compat.OpOverload)]
+        self._kept = stores.holdings([results.builders, *callbacks], self._seen)
         self._to_arguments = list(self._argument_changes())
         self._writes = stores.sort_out(changes, self._seen, self._kept, self._to_arguments)
         self._held = [

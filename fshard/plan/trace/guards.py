@@ -27,10 +27,10 @@ from torch import Tensor
 
 from fshard.plan.trace import places
 from fshard.plan.trace.access_log import Observation
-from fshard.plan.trace.places import CONTAINERS, is_a
-from fshard.sharding.donation import Donated
+from fshard.plan.trace.places import CONTAINERS, MISSING, is_a
+from fshard.sharding.donation import Donated, DonatedParameter
 
-_TENSORS = (Tensor, torch.nn.Parameter, Donated)
+_TENSORS = (Tensor, torch.nn.Parameter, Donated, DonatedParameter)
 _ANYTHING, _UNBOUND = object(), object()
 
 
@@ -108,12 +108,20 @@ class Guards:
         self._follow(self._objects[start:])
 
     def _follow(self, owners: Iterable[Any]) -> None:
-        for owner in owners:
-            entry = self._seen.entries.get(id(owner))
-            for (kind, key), access in entry.accesses.items() if entry else ():
-                if not access.is_write:
-                    cause = f"{self._seen.name(owner, access)}, at {access.line},"
-                    self._add(self._known[id(owner)].number, kind.read, key, access.before, cause)
+        for owner in (x for x in owners if id(x) in self._seen.entries):
+            number, absent = self._known[id(owner)].number, dict[Any, str]()
+            for (kind, key), access in self._seen.entries[id(owner)].accesses.items():
+                if access.is_write:
+                    continue
+                cause = f"{self._seen.name(owner, access)}, at {access.line},"
+                if access.before is MISSING and kind in (places.ITEM, places.MEMBER):
+                    absent[key] = cause
+                else:
+                    self._add(number, kind.read, key, access.before, cause)
+            if absent:  # Each method that is found has passed many places, so these go together.
+                read = _absent_members if is_a(owner, type) else _absent_items
+                cause = min(absent.values()) if len(absent) == 1 else "the set of attributes or keys"
+                self._guards.append((number, read, tuple(absent), True, cause))
 
     def _expect(self, x: Any) -> Any:
         if id(x) in self._ignored:
@@ -158,11 +166,12 @@ class Guards:
         replaced: list[tuple[Any, bool]] = []
         first = ""
         for owner, read, key, expected, cause in self._guards:
-            if (found := read(objects[owner], key)) is not expected:
-                if not _matches(expected, found, objects, replaced):
-                    return Miss(cause)
-                if replaced and not first:
-                    first = cause
+            if (found := read(objects[owner], key)) is expected:
+                continue
+            if not _matches(expected, found, objects, replaced):
+                return Miss(cause)
+            if replaced and not first:
+                first = cause
         if replaced:
             inputs = [*(x for x, _ in replaced), *(objects[i] for i in self._free)]
             return Miss(first, inputs, any(was_original for _, was_original in replaced))
@@ -198,6 +207,14 @@ def _matches(expected: Any, x: Any, objects: list[Any], replaced: list[tuple[Any
     if not is_original:
         replaced.append((x, original is not None))
     return expected.replaceable
+
+
+def _absent_items(x: dict[Any, Any], keys: tuple[Any, ...]) -> bool:
+    return dict.keys(x).isdisjoint(keys)
+
+
+def _absent_members(cls: type, names: tuple[str, ...]) -> bool:
+    return cls.__dict__.keys().isdisjoint(names)
 
 
 def _dereference(_: object, reference: Callable[[], Any]) -> Any:
