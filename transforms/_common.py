@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -10,8 +11,17 @@ import torch
 from torch import Tensor
 
 from fshard.lazy.call import differentiating
-from fshard.sharding import adjoints, is_array, is_inexact, is_transformed, local_tensor, pytree
+from fshard.sharding import (
+    Tree,
+    adjoints,
+    is_array,
+    is_inexact,
+    is_transformed,
+    local_tensor,
+    pytree,
+)
 from fshard.sharding.blocks import LocalAxes, blocks
+from fshard.sharding.severed import graph_nodes, leaves_among, severed
 from fshard.utils import FshardError, torch_compat
 from fshard.utils.context_vars import set_context_var
 
@@ -76,21 +86,42 @@ def argument_blocks(
     return [blocks(x, local) for x in args], {name: blocks(x, local) for name, x in kwargs.items()}
 
 
+class Constants:
+    """The tensors that require a gradient, and that an outermost gradient took to be constant."""
+
+    def __init__(self) -> None:
+        self._leaves: list[weakref.ref[Tensor]] = []
+
+    def note(self, nodes: Iterable[Any], inputs: Sequence[Tensor]) -> None:
+        own = set(map(id, inputs))
+        self._leaves += (weakref.ref(x) for x in leaves_among(nodes) if id(x) not in own)
+
+    def severing(self, results: Tree) -> Tree:
+        """`results`, through which backward raises. Leaves that the function made itself have gone
+        with its graph by now or, in a recording, are fake."""
+        found = (reference() for reference in self._leaves)
+        leaves = [x for x in found if x is not None and type(x) is not torch_compat.FakeTensor]
+        return severed(results, leaves)
+
+
 def pull_back(
-    fn: Callable[..., tuple[Tensor, list[Tensor]]], xs: Sequence[Tensor], seed: Tensor | None = None
+    fn: Callable[..., tuple[Tensor, list[Tensor]]],
+    xs: Sequence[Tensor],
+    constants: Constants,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
     """For `fn(*xs) -> (loss, aux)`: both, and the gradients.
 
     The gradients are those of `seed * loss`, and an unused input's may be `None`. Outermost this
     is plain autograd, which accepts more than `torch.func` does and builds no second-order graph.
     """
-    nested = torch.is_grad_enabled() and (is_differentiating() or any(x.requires_grad for x in xs))
+    tracking = torch.is_grad_enabled()
+    nested = tracking and (is_differentiating() or any(x.requires_grad for x in xs))
     if is_transformed():
-        nested = torch.is_grad_enabled()
         with torch.enable_grad():
             loss, pull, aux = torch.func.vjp(fn, *xs, has_aux=True)  # type: ignore[misc]
         cotangent = torch.ones_like(loss) if seed is None else seed.to(loss.dtype)
-        return loss, aux, list(pull(cotangent, create_graph=nested))
+        return loss, aux, list(pull(cotangent, create_graph=tracking))
 
     with torch.inference_mode(False), torch.enable_grad(), set_context_var(_differentiating, True):
         inputs = [x.view_as(x) if nested and x.requires_grad else _fresh_leaf(x) for x in xs]
@@ -105,7 +136,12 @@ def pull_back(
             tokens = adjoints.extra_roots(
                 collectives, lambda more: graph_nodes(x.grad_fn for x in (loss, *more))
             )
-            grads = _backward(loss, tokens, inputs, seed, nested)
+            nodes = [] if nested else list(graph_nodes([loss.grad_fn]))
+            if tracking:
+                constants.note(nodes, inputs)
+            # Such a checkpoint refuses `autograd.grad`, and works only with `backward`.
+            reentrant = any(isinstance(x, torch_compat.CheckpointNode) for x in nodes)
+            grads = _backward(loss, tokens, inputs, seed, nested=nested, reentrant=reentrant)
         # A `backward()` of the function's own stores a gradient: in forward, as in a chunked loss,
         # or in backward, as in a reversible layer.
         grads = [
@@ -155,30 +191,20 @@ def _fresh_leaf(x: Tensor) -> Tensor:
 
 
 def _backward(
-    loss: Tensor, tokens: list[Tensor], inputs: Sequence[Tensor], seed: Tensor | None, nested: bool
+    loss: Tensor,
+    tokens: list[Tensor],
+    inputs: Sequence[Tensor],
+    seed: Tensor | None,
+    *,
+    nested: bool,
+    reentrant: bool,
 ) -> list[Tensor | None]:
     seeds: list[Any] = list(map(torch.zeros_like, tokens))
     roots = [*tokens, loss] if loss.requires_grad else tokens
     seeds += [None if seed is None else seed.to(loss.dtype)] * loss.requires_grad
     if not roots or not inputs:
         return [None] * len(inputs)
-    if not nested and _has_reentrant_checkpoint(loss):
+    if reentrant:
         torch.autograd.backward(roots, seeds)
         return list(map(_take_grad, inputs))
     return list(torch.autograd.grad(roots, inputs, seeds, create_graph=nested, allow_unused=True))
-
-
-def graph_nodes(start: Iterable[Any], stop: Iterable[Any] = ()) -> Iterator[Any]:
-    """The autograd nodes that can be reached from those in `start` without passing `stop`."""
-    seen, stack = {None, *stop}, list(start)
-    while stack:
-        node = stack.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            stack += [following for following, _ in node.next_functions]
-
-
-def _has_reentrant_checkpoint(loss: Tensor) -> bool:
-    """Such a checkpoint refuses `autograd.grad`, and works only with `backward`."""
-    return any(isinstance(x, torch_compat.CheckpointNode) for x in graph_nodes([loss.grad_fn]))

@@ -20,6 +20,7 @@ from fshard.plan.trace.capture import Recording
 from fshard.plan.trace.closure import Binding
 from fshard.plan.trace.inputs import Arguments
 from fshard.sharding import Sharded, donation
+from fshard.sharding.severed import severed
 
 DONATED, CAPTURED = "donated", "captured"
 _STOPS = "where the plan first writes"
@@ -136,6 +137,11 @@ def run(planned: Planned, arguments: Arguments, binding: Binding, stops: set[int
     if planned.donated:  # Results in donated memory must not carry the mark.
         outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
         mark_donated()
+    if recording.severed:
+        leaves = [x for x in binding.captured if x.requires_grad]
+        joined = severed([outputs[i] for i in recording.severed], leaves)
+        for i, x in zip(recording.severed, joined, strict=True):
+            outputs[i] = x
     remaining = iter(outputs)
     result = recording.results.build(remaining, arguments.leaves)
     closure.late.make(owners, closure.results.build(remaining, arguments.leaves))

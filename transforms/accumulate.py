@@ -14,7 +14,7 @@ from fshard.sharding.autograd import apply, cotangent_filter, dense, is_traced
 from fshard.sharding.blocks import shared_blocks
 from fshard.sharding.gather import gather_mode, offload_shards
 from fshard.sharding.primitives import Scatter
-from fshard.transforms._common import is_differentiating, named_after
+from fshard.transforms._common import Constants, is_differentiating, named_after
 from fshard.transforms._microbatches import Weight, scales, split
 from fshard.transforms._unreduced import MicrobatchMode, mask_nonfinite
 from fshard.transforms.grad import differentiable_leaves, gradients, mesh_of, zeros_like
@@ -62,7 +62,7 @@ def accumulate(
     def accumulated(
         leaves: list[Any], structure: Any, mesh: Mesh | None, batch: Tree, args: Any, kwargs: Any
     ) -> Any:
-        pieces = split(batch, microbatches)
+        pieces, constants = split(batch, microbatches), Constants()
         factors = scales(pieces, weight, mesh)
         sums = _Sums(leaves, once=reduce == "once", count=microbatches)
 
@@ -77,7 +77,7 @@ def accumulate(
 
             mode = MicrobatchMode(alive)
             with set_context_var(gather_mode, mode), set_context_var(cotangent_filter, mode.masked):
-                value, aux, grads = gradients(loss, sums.inputs(), has_aux, factor)
+                value, aux, grads = gradients(loss, sums.inputs(), has_aux, constants, factor)
             sums.add(grads, alive, mode.diverted)
             value = value.to(torch.promote_types(value.dtype, torch.float32))
             return mask_nonfinite(value, alive) * factor.to(value.dtype), aux
@@ -89,7 +89,7 @@ def accumulate(
         value = torch.stack(values).mean()
         grads = structure.unflatten(sums.means())
         value = value if mesh is None else pmean(value, mesh)
-        return (value, aux) if has_aux else value, grads
+        return constants.severing(((value, aux) if has_aux else value, grads))
 
     return transformed
 

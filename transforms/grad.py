@@ -11,7 +11,13 @@ from fshard.distributed.failure import spreading
 from fshard.sharding import Sharded, Tree, is_array, local_tensor, pytree, with_local
 from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import offload_shards
-from fshard.transforms._common import is_differentiable, named_after, positions, pull_back
+from fshard.transforms._common import (
+    Constants,
+    is_differentiable,
+    named_after,
+    positions,
+    pull_back,
+)
 from fshard.utils import FshardError, leaf
 
 
@@ -36,9 +42,10 @@ def value_and_grad(
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        loss, aux, grads, mesh = _differentiate(f, argnums, has_aux, args, kwargs)
+        constants = Constants()
+        loss, aux, grads, mesh = _differentiate(f, argnums, has_aux, args, kwargs, constants)
         value = loss if mesh is None else pmean(loss, mesh)
-        return (value, aux) if has_aux else value, grads
+        return constants.severing(((value, aux) if has_aux else value, grads))
 
     return transformed
 
@@ -61,14 +68,20 @@ def grad(
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        _, aux, grads, _ = _differentiate(f, argnums, has_aux, args, kwargs)
-        return (grads, aux) if has_aux else grads
+        constants = Constants()
+        _, aux, grads, _ = _differentiate(f, argnums, has_aux, args, kwargs, constants)
+        return constants.severing((grads, aux) if has_aux else grads)
 
     return transformed
 
 
 def _differentiate(
-    f: Callable[..., Any], argnums: Any, has_aux: bool, args: Sequence[Any], kwargs: dict[str, Any]
+    f: Callable[..., Any],
+    argnums: Any,
+    has_aux: bool,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    constants: Constants,
 ) -> tuple[Tensor, Tree, Tree, Mesh | None]:
     chosen = positions(argnums, len(args), "argnums")
     wanted = args[chosen[0]] if isinstance(argnums, int) else tuple(args[i] for i in chosen)
@@ -80,13 +93,17 @@ def _differentiate(
         return f(*(swaps.get(i, x) for i, x in enumerate(args)), **kwargs)
 
     with spreading(mesh := mesh_of(leaves)):
-        loss, aux, grads = gradients(at, [local_tensor(x) for x in leaves], has_aux)
+        loss, aux, grads = gradients(at, [local_tensor(x) for x in leaves], has_aux, constants)
     filled = map(lambda x, g: zeros_like(x) if g is None else with_local(x, g), leaves, grads)
     return loss, aux, structure.unflatten(filled), mesh
 
 
 def gradients(
-    f: Callable[..., Any], xs: Sequence[Tensor], has_aux: bool, seed: Tensor | None = None
+    f: Callable[..., Any],
+    xs: Sequence[Tensor],
+    has_aux: bool,
+    constants: Constants,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tree, list[Tensor | None]]:
     """This rank's loss `f(*xs)`, its aux, and the gradient of each of `xs` that it uses."""
     kept: list[Tree] = []
@@ -96,7 +113,7 @@ def gradients(
         kept.append(aux)
         return loss, [local_tensor(x) for x in pytree.leaves(aux) if is_array(x)]
 
-    loss, tensors, grads = pull_back(flat, xs, seed)
+    loss, tensors, grads = pull_back(flat, xs, constants, seed)
     aux = pytree.replace(kept.pop(), is_array, lambda old: map(with_local, old, tensors))
     return loss, aux, grads
 

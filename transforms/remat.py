@@ -18,7 +18,8 @@ from fshard.core import Mesh, recorder
 from fshard.sharding import Sharded, is_array, local_tensor, pytree, with_local
 from fshard.sharding.autograd import is_tracked, is_transformed
 from fshard.sharding.gather import gather_mode
-from fshard.transforms._common import graph_nodes, is_differentiable, map_arguments, named_after
+from fshard.sharding.severed import graph_nodes
+from fshard.transforms._common import is_differentiable, map_arguments, named_after
 from fshard.transforms._remat_replay import Replay
 from fshard.utils import FshardError, reachable, torch_compat
 

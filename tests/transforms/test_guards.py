@@ -3,13 +3,17 @@
 import collections
 import dataclasses
 import gc
+import importlib
 import itertools
+import math
 import random
 import sys
 import traceback
 import types
 import warnings
 import weakref
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,9 +22,11 @@ import transformers
 import fshard
 from fshard.sharding import pytree
 
+from support import examples, training
+from support.examples import example
 from support.loops import LOOPS, Config, full, gradient, params
 from support.oracle import close, counted, eager, refused
-from support.pool import on, on_both
+from support.pool import long, on, on_both, run
 
 
 def outcomes(loop, jit, mesh):
@@ -154,7 +160,7 @@ def random_run(seed, jit):
 
 
 @pytest.mark.filterwarnings("ignore:jit keeps recording")
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 600), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(40), long(range(40, 600))])
 def test_random_changes_of_random_state_give_eager_values(seeds):
     for seed in seeds:
         ours, expected = (list(random_run(seed, jit)) for jit in (fshard.jit, eager))
@@ -187,6 +193,46 @@ def test_a_hugging_face_step_in_a_trainer_is_recorded_once(mesh):
         p, moments, value = update(p, moments, torch.arange(8)[None])
         t.log.append(float(value))
     assert len(recordings) == 1 and t.log[-1] < t.log[0] / 2
+
+
+def recordings_for_state(mesh, name, folder):
+    """Runs a program. Gives how often it recorded, and what state made it do so more than once."""
+    jit, recordings, causes = importlib.import_module("fshard.transforms.jit"), [], []
+
+    def make(self, arguments, worlds, forced, misses, real=jit.Jitted._make):
+        found = real(self, arguments, worlds, forced, misses)
+        recordings.append(self)
+        causes.extend([*misses, *filter(None, [found[0].planned.recording.closure.serves_once])])
+        return found
+
+    with mock.patch.object(jit.Jitted, "_make", make):
+        if name.startswith("train"):
+            model = (
+                ["--model", folder / "model", *training.SHORT] if "hf" in name else training.TINY
+            )
+            words = "--data", folder / "data.txt", "--steps", 4, "--out", folder / "run", *model
+            assert training.on_rank(mesh, *words)[0] == 0
+        elif name in ("dpo", "grpo"):
+            example(name).main(mesh, folder / "model", 3)
+        else:
+            axes = getattr(example(name), "AXES", None)
+            example(name).main(fshard.make_mesh(axes, device="cpu") if axes else mesh)
+    return len(recordings), list(map(str, causes))
+
+
+EXAMPLES = sorted({x.stem for x in Path(examples.FOLDER).glob("*.py")} - {"fit"})
+
+
+@pytest.mark.parametrize("name", ["train", *map(long, ["train hf", *EXAMPLES])])
+def test_no_example_or_command_records_again_for_its_state(name, tmp_path):
+    (tmp_path / "data.txt").write_text("Some words to train on.\n" * 200)
+    if name in ("dpo", "grpo"):
+        example(name).save_tiny_model(tmp_path / "model")
+    elif name == "train hf":
+        training.save_tiny_llama(tmp_path / "model")
+    axes = {} if "train" in name else getattr(example(name), "AXES", {})
+    for count, causes in run(math.prod(axes.values()), recordings_for_state, name, tmp_path):
+        assert count > 0 and causes == []
 
 
 @on_both(2)

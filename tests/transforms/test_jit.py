@@ -22,6 +22,7 @@ from support.oracle import (
     batches,
     close,
     counted,
+    lazy,
     mlp,
     mlp_loss,
     over,
@@ -397,6 +398,46 @@ def test_donation_never_overwrites_what_is_still_needed(mesh):
         return whole + 1, fshard.gather(p).add_(1)
 
     close(fshard.jit(written, donate=0)(fshard.shard(a, mesh)), (a + 1, 2 * a + 1))
+
+
+def test_a_donated_parameter_cannot_be_read():
+    step = fshard.jit(lambda w: w + 1, donate=0)
+    for learned in False, True:
+        layer = torch.nn.Linear(1, 1, bias=False).requires_grad_(learned)
+        with torch.no_grad():
+            expected = layer.weight + 1
+            close(step(layer.weight), expected)
+            step(torch.ones(1, 1))
+        for use in (lambda: layer(torch.ones(1)), layer.weight.clone, lambda: step(layer.weight)):
+            with refused("donated"):
+                use()
+
+
+@on_both(2)
+def test_a_graph_that_grad_did_not_keep_is_missed_where_it_is_used(mesh):
+    decay, x = torch.tensor(0.5, device=mesh.device, requires_grad=True), randn(2, seed=0)
+    w = fshard.shard(torch.ones_like(x), mesh)
+
+    def loss(w, x):
+        return (decay * w.square() * x.mean()).sum()
+
+    def own_leaf(w, x):
+        return (w * x.detach().requires_grad_()).sum()
+
+    def gradients(f):
+        plain = fshard.fsdp(f)
+        return *map(fshard.value_and_grad, (plain, lazy(f))), fshard.accumulate(plain, 2)
+
+    for mode in MODES:
+        for f in map(mode, gradients(loss)):
+            value, grads = f(w, x)
+            close(grads, x.mean().expand(2))
+            for result in value, grads.local.sum():
+                with refused("not kept", "torch.func.grad"):
+                    torch.autograd.grad(result + decay, decay)
+            with torch.no_grad():
+                assert not f(w, x)[0].requires_grad
+        assert not any(mode(f)(w, x)[0].requires_grad for f in gradients(own_leaf))
 
 
 def test_donating_shared_memory_and_writing_to_arguments_are_refused():

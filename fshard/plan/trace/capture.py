@@ -20,6 +20,7 @@ from fshard.plan.trace.inputs import Arguments
 from fshard.plan.trace.outputs import Results, outline
 from fshard.plan.trace.tracer import Tracer
 from fshard.sharding import Sharded
+from fshard.sharding.severed import is_only_severed
 from fshard.utils import FshardError, torch_compat
 
 
@@ -36,6 +37,8 @@ class Recording:
     """Whether it holds for these symbolic sizes."""
     differentiable: bool
     """Whether a result needs a gradient, through a tensor that the function closes over."""
+    severed: tuple[int, ...]
+    """The outputs that depend on such a tensor only as a constant of `grad`."""
     checks: tuple[Callable[[], None], ...]
     adjoints: tuple[str, ...]
     """The plain collectives that autograd tracks, and those that backward undoes, in order."""
@@ -95,12 +98,15 @@ def _record(
     captured = list(graph.captured.values())
     # An activation that is stored within `grad` needs a gradient only of that.
     outputs += stored if any(x.requires_grad for x in captured) else ()
+    tracked = [i for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad]
+    severed = tuple(i for i in tracked if is_only_severed(outputs[i]))
     return Recording(
         Program((*inputs, *graph.captured), (*graph.ops, end)),
         *effects.closure(captured, free),
         results,
         symbolic_shapes.guard(graph.env, sizes),
-        grad_mode and any(isinstance(x, Tensor) and x.requires_grad for x in outputs),
+        grad_mode and len(severed) < len(tracked),
+        severed,
         tuple(graph.checks),
         tuple(tracer.adjoints),
     )

@@ -120,7 +120,9 @@ class Guards:
                     self._add(number, kind.read, key, access.before, cause)
             if absent:  # Each method that is found has passed many places, so these go together.
                 read = _absent_members if is_a(owner, type) else _absent_items
-                cause = min(absent.values()) if len(absent) == 1 else "the set of attributes or keys"
+                cause = (
+                    min(absent.values()) if len(absent) == 1 else "the set of attributes or keys"
+                )
                 self._guards.append((number, read, tuple(absent), True, cause))
 
     def _expect(self, x: Any) -> Any:
