@@ -17,6 +17,7 @@ first tensor unseen then still holds the first, and the two are told apart.
 """
 
 import contextlib
+import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from fshard.plan.trace.places import CONTAINERS, MISSING, is_a
 from fshard.sharding.donation import Donated, DonatedParameter
 
 _TENSORS = (Tensor, torch.nn.Parameter, Donated, DonatedParameter)
+_HOLDERS = (*CONTAINERS, types.CellType)
 _ANYTHING, _UNBOUND = object(), object()
 
 
@@ -133,14 +135,14 @@ class Guards:
         if (parts := places.parts(x)) is not None:
             return _Parts(type(x), tuple(map(self._expect, parts)))
         if id(x) not in self._known:
-            is_data = type(x) in _TENSORS or is_a(x, CONTAINERS) or places.is_record(x)
+            is_data = type(x) in _TENSORS or is_a(x, _HOLDERS) or places.is_record(x)
             original: Any
             if not (replaceable := is_data and id(x) not in self._fixed):
                 original = self._reference(x)
             elif id(x) in self._inputs:
                 original = None
             else:  # If another container has come to have this id, nothing holds the first.
-                original = id(x) if is_a(x, CONTAINERS) else _weak(x) or id(x)
+                original = _weak(x) or id(x)
             self._known[id(x)] = _Object(
                 len(self._objects), _class(x), _form(x), replaceable, original
             )

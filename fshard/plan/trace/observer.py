@@ -26,6 +26,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, Self, TypeVar
 
+import torch
+
 from fshard.plan.trace import places
 from fshard.plan.trace.access_log import AccessLog, Unknown, is_watched, runs_watched
 from fshard.plan.trace.places import ATOMS, CONTAINERS, MISSING, is_a
@@ -40,7 +42,7 @@ _BLIND = frozenset(map(id, (isinstance, issubclass, id, callable, functools.part
 """These do not look inside their arguments."""
 _BYSTANDERS = ("importlib._bootstrap", "_frozen_importlib", "logging")
 """Whatever these call is no part of the step."""
-_DECORATORS = ("contextlib", "torch.utils._contextlib", "torch.amp.autocast_mode")
+_DECORATORS = ("contextlib", torch.no_grad.__call__.__module__, torch.autocast.__module__)
 """The wrappers that these make, such as `no_grad`'s, hand their arguments straight on."""
 _TRANSFORMED = ("transformed", "__call__")
 """The names of the functions that fshard's transforms return."""

@@ -95,7 +95,7 @@ def is_record(x: Any) -> bool:
 
 def is_ours(x: Any) -> bool:
     """Whether `x` is an object of fshard's or an operator, which change only by caching."""
-    return str(type(x).__module__).startswith(("fshard.", "torch._ops"))
+    return str(type(x).__module__).startswith(("fshard.", type(torch.ops.aten.add).__module__))
 
 
 @functools.cache
