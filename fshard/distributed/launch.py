@@ -230,35 +230,38 @@ def _death(rank: int, process: BaseProcess) -> RankError:
 def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection, method: str | None) -> None:
     multiprocessing.set_start_method(method, force=True)  # Else data loaders would be spawned too.
     keep_from_children(pipe.fileno())
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, _interrupt_once)
     threading.Thread(None, _end_with_parent, "fshard parent", [folder], daemon=True).start()
     _prepare_environment(rank, ranks)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A notebook's is a pipe, and would show nothing.
         sys.stdout.reconfigure(line_buffering=True)
+    try:
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, _interrupt_once)
+        outcome = _outcome(rank, ranks, folder)
+        was_interrupted = signal.signal(signal.SIGINT, _ignore) is _ignore
+    except KeyboardInterrupt:
+        outcome, was_interrupted = pickle.dumps(_Interrupted()), True
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with contextlib.suppress(EOFError, ConnectionError):
+        pipe.send_bytes(outcome)
+        if not was_interrupted:  # Else a peer that waits for this rank must learn that it has gone.
+            pipe.recv_bytes()  # Stay connected, so that peers do not mistake our end for the fault.
+    if dist.is_initialized() and not was_interrupted:
+        dist.destroy_process_group()
+
+
+def _outcome(rank: int, ranks: int, folder: str) -> bytes:
     try:
         with open(os.path.join(folder, "work"), "rb") as file:
             fn, args, axes, device, timeout = shipping.unpack_work(file.read())
         # A file store opens no port, so jobs cannot collide.
         store = dist.FileStore(os.path.join(folder, "store"), ranks)  # type: ignore[attr-defined]
         mesh = join(Task(rank, ranks, "launch"), store, axes, device, timeout)
-        outcome = shipping.pack_result(_run(fn, mesh, args))
+        return shipping.pack_result(_run(fn, mesh, args))
     except Exception as error:
         brief = str(error) if isinstance(error, FshardError) else None
-        failure = _Failure(traceback.format_exc(), brief, isinstance(error, PeerError))
-        outcome = pickle.dumps(failure)
-    except KeyboardInterrupt:
-        outcome = pickle.dumps(_Interrupted())
-    was_interrupted = signal.signal(signal.SIGINT, _ignore) is _ignore
-    sys.stdout.flush()
-    sys.stderr.flush()
-    with contextlib.suppress(EOFError, ConnectionError):
-        pipe.send_bytes(outcome)
-        if was_interrupted:  # A peer that is waiting for this rank must learn that it has gone.
-            return
-        pipe.recv_bytes()  # Stay connected, so that peers do not mistake our end for the fault.
-    if dist.is_initialized():
-        dist.destroy_process_group()
+        return pickle.dumps(_Failure(traceback.format_exc(), brief, isinstance(error, PeerError)))
 
 
 def _interrupt_once(*_: object) -> None:
