@@ -3,17 +3,19 @@
 import functools
 import re
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import fshard
 from fshard import FshardError
 from fshard.cli import llama
 from fshard.cli.main import main
-from fshard.cli.train import dataloader
+from fshard.cli.train import dataloader, fallback
 from fshard.cli.train.model import built_in
 from fshard.cli.train.step import Trainer
 from fshard.core.trace_state import effect
@@ -97,6 +99,43 @@ def test_losses_follow_plain_pytorch(world, flags, tolerance, tmp_path):
     assert shown == pytest.approx(held_out, rel=max(tolerance, 2e-5))
 
 
+@pytest.mark.long
+def test_compiling_changes_no_value_on_two_simulated_gpus(tmp_path):
+    def trained(name, *flags):
+        words = [*BRIEF, "--precision", "bf16", "--out", tmp_path / name, *flags]
+        result = on_pool("sim 2", tmp_path / f"{name}.jsonl", *words)
+        assert result.status == 0 and "2 on cuda" in result.output
+        assert "no plan" not in result.output
+        norms = [row["grad_norm"] for row in result.rows]
+        return result.losses, norms, load_file(tmp_path / name / "model.safetensors")
+
+    compiled = trained("compiled", "--compile")
+    torch.testing.assert_close(compiled, trained("plain"), rtol=1e-5, atol=1e-6)
+    assert compiled[0] == pytest.approx(plain()[0], rel=1e-3)
+
+
+@pytest.mark.parametrize("flags", ["--microbatches 2", long(""), long("--precision fp16")])
+@pool.on("sim 2")
+def test_a_step_waits_for_the_gpu_once(mesh, flags):
+    from support.simulator import streams
+
+    settings = parse(*TINY, "--precision", "bf16", *flags.split())
+    model, params, frozen = built_in(settings, mesh)
+    trainer, ids = Trainer(model, settings, mesh), torch.arange(96).view(6, 16)
+    state, _ = trainer.step(trainer.start(params, frozen), dataloader.Batch(ids, ids))
+    streams.syncs.clear()
+    trainer.step(state, dataloader.Batch(ids, ids))
+    assert streams.syncs.total() == 1, streams.syncs
+
+
+def test_only_a_refusal_of_jit_leads_to_lazy_gathering():
+    caller = fallback.Caller(fshard.make_mesh(device="cpu"), (said := []).append, budget=False)
+    assert caller(fshard.jit(lambda x: 1 if x.sum() else 2), torch.ones(2)) == 1 and len(said) == 1
+    broken = mock.Mock(**{"plan.side_effect": AssertionError("a fault in a pass")})
+    with pytest.raises(AssertionError, match="a fault in a pass"):
+        caller(broken)
+
+
 def plan_of(mesh, *words):
     settings = parse(*TINY, "--layers", 4, "--length", 64, *words)
     model, params, frozen = built_in(settings, mesh)
@@ -126,6 +165,7 @@ def test_the_least_memory_that_a_refusal_names_is_enough(world, flags, tmp_path)
     words = [*BRIEF, *flags.split(), "--memory"]
     refusal = on_pool(world, tmp_path / "metrics", *words, "1KiB").status
     least = int(re.match(r"No plan fits in --memory 1024 .* fits is --memory (\d+)", refusal)[1])
+    assert refusal.count("Raise") == 1
     result = on_pool(world, tmp_path / "metrics", *words, least)
     assert result.status == 0 and "no plan" not in result.output
     assert result.losses == pytest.approx(plain()[0], rel=1e-6)
@@ -160,8 +200,8 @@ def masks_on_rank(mesh, *words):
         effect(lambda mask: masks.append(mask.bool().flatten().tolist()), result)
         return x * result
 
-    real = llama.F.dropout
-    with mock.patch.object(llama.F, "dropout", dropout):
+    real, functions = llama.F.dropout, SimpleNamespace(**vars(llama.F) | {"dropout": dropout})
+    with mock.patch.object(llama, "F", functions):
         assert on_rank(mesh, *words)[0] == 0
     return masks
 

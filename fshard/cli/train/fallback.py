@@ -5,7 +5,10 @@ from typing import Any
 
 from fshard import Mesh
 from fshard.distributed.consistency import all_gather_json
-from fshard.utils import USE_LAZY, FshardError
+from fshard.distributed.failure import all_or_none
+from fshard.utils import CannotRecordError, FshardError
+
+_OVER_BUDGET = "Raise it, or use --microbatches, --offload or more --ranks."
 
 
 class Caller:
@@ -19,7 +22,10 @@ class Caller:
         if jitted not in self._planned:
             cause = self._refusal(jitted, args)
             if cause and self._budget:
-                raise FshardError(_over_budget(cause))
+                raise FshardError(
+                    f"--memory needs a plan, and jit cannot record this model. The cause: {cause} "
+                    "Leave out --memory, and save memory with --remat and --microbatches."
+                )
             if cause and all(self._planned.values()):
                 self._say(
                     "jit cannot record this model, so it runs with lazy gathering. "
@@ -31,18 +37,16 @@ class Caller:
     def _refusal(self, jitted: Any, args: tuple[Any, ...]) -> str:
         """Why the first rank that has no plan has none."""
         cause = ""
-        try:
-            jitted.plan(*args)
-        except Exception as error:  # If the fault is not jit's, it comes up again without it.
-            cause = str(error).removesuffix(USE_LAZY).strip() or repr(error)
+        with all_or_none(self._mesh, "planning"):
+            try:
+                jitted.plan(*args)
+            except CannotRecordError as error:
+                cause = error.cause
+            except RuntimeError as error:  # A fake kernel may refuse what the real one takes.
+                cause = repr(error)
+            except FshardError as error:
+                if str(error).startswith("No plan fits"):
+                    figures = str(error).replace("memory=", "--memory ").partition(" Raise ")[0]
+                    error.args = (f"{figures} {_OVER_BUDGET}",)
+                raise
         return next(filter(None, all_gather_json(self._mesh, cause)), "")
-
-
-def _over_budget(cause: str) -> str:
-    if cause.startswith("No plan fits"):
-        figures = cause.replace("memory=", "--memory ").partition(" Raise it")[0]
-        return f"{figures} Raise it, or use --microbatches, --offload or more --ranks."
-    return (
-        f"--memory needs a plan, and jit cannot record this model. The cause: {cause} "
-        "Leave out --memory, and save memory with --remat and --microbatches."
-    )

@@ -17,8 +17,12 @@ from fshard.cli.train.config import Settings
 from fshard.cli.train.dataloader import IGNORED, Batch, Rows
 from fshard.cli.train.fallback import Caller
 from fshard.cli.train.model import Forward, LanguageModel
+from fshard.distributed import host_memory
 from fshard.distributed.consistency import on_any_rank
-from fshard.sharding import Tree
+from fshard.optim.placement import on_each_device
+from fshard.plan.trace import masks
+from fshard.sharding import Tree, local_tensor, pytree
+from fshard.utils.context_vars import set_context_var
 
 _NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -51,7 +55,8 @@ class Trainer:
 
     A step is two plans, the gradient and the update, so that leaving out a bad update needs no
     second copy of the state. Each takes the part of the state that it does not use as `idle`, since
-    a memory budget counts only a plan's own arguments.
+    a memory budget counts only a plan's own arguments. The host waits for a GPU only between the
+    two, to read the `Outcome`.
     """
 
     def __init__(
@@ -90,11 +95,11 @@ class Trainer:
         params, moments, frozen = state
         scale = moments["scale"] if self._scaled else torch.ones(())
         own = self._own(batch)
-        # A rank with more targets counts for more.
-        share = own.target_count() * self._data.size / batch.target_count()
-        arguments = params, self._on_device(own), frozen, scale, share.to(self._mesh.device)
-        loss, grads, norm = self._call(self.gradient, *arguments, self._idle(moments))
-        outcome = Outcome(float(loss), float(norm), float(scale))
+        # Ranks count equally in a gradient, and microbatches by their rows. This undoes both.
+        worth = len(own.tokens) * self._data.size / batch.target_count().double()
+        arguments = params, _each(self._upload, own), frozen, *map(self._upload, (scale, worth))
+        figures, grads = self._call(self.gradient, *arguments, self._idle(moments))
+        outcome = Outcome(*figures.tolist())
         if outcome.finite or outcome.overflowed:  # Then loss_scaled only lowers its scale.
             params, moments = self._call(self.update, params, grads, moments, self._idle(frozen))
         return State(params, moments, frozen), outcome
@@ -111,7 +116,7 @@ class Trainer:
             targets = batch.targets.clone()
             targets[len(numbers) - at :] = IGNORED
             batch = batch._replace(targets=targets)
-            own = self._on_device(self._own(batch))
+            own = _each(self._upload, self._own(batch))
             idle = self._idle(state.moments)
             total += float(self._call(self._summed, state.params, state.frozen, own, idle))
             count += int(batch.target_count())
@@ -158,27 +163,35 @@ class Trainer:
     def _own(self, batch: Batch) -> Batch:
         return _each(lambda x: x.tensor_split(self._data.size)[self._data.rank], batch)
 
-    def _on_device(self, batch: Batch) -> Batch:
-        return _each(lambda x: x.to(self._mesh.device, copy=True).contiguous(), batch)
+    def _upload(self, x: Tensor) -> Tensor:
+        """A contiguous copy on the device. From pinned memory, the host does not wait for it."""
+        device = self._mesh.device
+        if x.is_cpu and device.type == "cuda":
+            x = torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x)
+        return torch.empty(x.shape, dtype=x.dtype, device=device).copy_(x, non_blocking=True)
 
     def _gradient(
-        self, params: Tree, batch: Batch, frozen: Tree, scale: Tensor, share: Tensor, idle: Tree
-    ) -> tuple[Tensor, Tree, Tensor]:
-        scale = scale.to(share.device)
+        self, params: Tree, batch: Batch, frozen: Tree, scale: Tensor, worth: Tensor, idle: Tree
+    ) -> tuple[Tensor, Tree]:
+        """The fields of an `Outcome`, and the gradients. Each target counts alike."""
 
-        def loss(params: Tree, batch: Batch, factor: Tensor) -> Tensor:
-            logits, added = self._training(params, frozen, batch.tokens, batch.positions)
+        def loss(params: Tree, batch: Batch) -> Tensor:
+            with set_context_var(masks.examining, batch.positions is None):
+                logits, added = self._training(params, frozen, batch.tokens, batch.positions)
             mean = cross_entropy(logits, batch.targets)
-            return (mean if added is None else mean + added) * factor
+            share = (batch.target_count() * worth / len(batch.tokens)).float()
+            return (mean if added is None else mean + added) * (share * scale)
 
-        if (count := self._settings.microbatches) > 1:
-            gradient = fshard.accumulate(loss, count, weight=Batch.target_count)
-            value, grads = gradient(params, batch, scale)
+        count = self._settings.microbatches
+        gradient = fshard.accumulate(loss, count) if count > 1 else fshard.value_and_grad(loss)
+        value, grads = gradient(params, batch)
+        if self._scaled or not self._settings.clip:
+            norm = fshard.tree.norm(grads)
+        elif self._settings.offload != "none":
+            norm = _clip_in_place(grads, self._max_norm)
         else:
-            value, grads = fshard.value_and_grad(loss)(params, batch, share * scale)
-        if self._scaled:
-            return value / scale, grads, fshard.tree.norm(grads) / scale
-        return value, *optim.clip_by_global_norm(grads, self._max_norm)
+            grads, norm = optim.clip_by_global_norm(grads, self._max_norm)
+        return torch.stack([value / scale, norm / scale, scale]), grads
 
     def _update(self, params: Tree, grads: Tree, moments: Tree, idle: Tree) -> tuple[Tree, Tree]:
         return self._optimizer.step(params, grads, moments)
@@ -191,6 +204,15 @@ class Trainer:
     def _next_logits(self, params: Tree, frozen: Tree, window: Tensor, last: Tensor) -> Tensor:
         logits, _ = self._evaluating(params, frozen, window, None)
         return logits[0].index_select(0, last)[0].float()
+
+
+def _clip_in_place(grads: Tree, max_norm: float) -> Tensor:
+    """Returns their norm. Clipped copies of offloaded gradients would all be held beside them."""
+    norm = fshard.tree.norm(grads)
+    factor = on_each_device((max_norm / (norm + 1e-6)).clamp(max=1))
+    for x in map(local_tensor, pytree.leaves(grads)):
+        host_memory.release(x.mul_(factor(x.device)))
+    return norm
 
 
 def _each(fn: Callable[[Tensor], Tensor], batch: Batch) -> Batch:

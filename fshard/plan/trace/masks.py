@@ -3,6 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ aten = torch.ops.aten
 
 _BLOCK = 2**24
 """A mask is compared this many entries at a time, since a long one may not fit in memory twice."""
+
+examining = ContextVar("fshard.examining_masks", default=True)
+"""A caller turns this off if masks that depend on the call hide more than the future. Then the
+host need not wait for the device to find that out."""
 
 
 class Pattern(enum.IntEnum):
@@ -38,6 +43,8 @@ def pattern(graph: GraphBuilder, mask: Tensor, square: bool) -> Pattern | Value:
             torch_compat.no_autocast(),
         ):
             return _classify(_rows_of(value, graph.ops, flow), value.shape, square)
+    if not examining.get():
+        return Pattern.OTHER
     found = Value()
     graph.emit(functools.partial(_classify_now, square), [value], [found], None)
     return found
