@@ -122,6 +122,16 @@ def test_a_folder_gives_its_data_files_in_order(tmp_path):
     assert [path.name for path in left_out] == ["README.md", "notes.py"]
 
 
+@pytest.mark.parametrize(("name", "copy"), [("b.jsonl.zst", "b.jsonl"), ("b.xlsx", "b.csv")])
+def test_a_folder_with_data_that_cannot_be_read_is_refused(name, copy, tmp_path):
+    for file in ("a.txt", name):
+        (tmp_path / file).touch()
+    with pytest.raises(FshardError, match=f"cannot be read: .*{name}"):
+        find_files([tmp_path])
+    (tmp_path / copy).touch()
+    assert find_files([tmp_path])[0] == [tmp_path / "a.txt", tmp_path / copy]
+
+
 def test_records_are_known_by_their_contents_whatever_the_name(tmp_path):
     assert read(tmp_path / "a.txt", RECORDS.replace("}\n", "}\n\n").encode()) == DOCUMENTS
     assert read(tmp_path / "b.txt", b"{a brace} begins this\n") == ["{a brace} begins this\n"]

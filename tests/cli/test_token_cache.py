@@ -14,7 +14,6 @@ import tokenizers
 import transformers
 from tokenizers import models, pre_tokenizers, processors, trainers
 
-from fshard import FshardError
 from fshard.cli.train import token_cache, tokenizing
 from fshard.cli.train import tokenizer as tokenizer_module
 from fshard.cli.train.tokenizer import bytewise, from_transformers
@@ -106,18 +105,65 @@ def test_one_writer_works_while_another_waits_and_takes_over_if_it_stops(cache, 
     assert next(first) > 0 and next(second) is None
     first.close()
     assert [path.suffix for path in cache.iterdir()] == [".lock"]
-    assert len(list(second)) == 4
+    assert len(list(filter(None, second))) == 4
     assert bytes(tokenized(data, bytewise()).tokens) == b"one\none\none\none"
 
 
-def test_a_damaged_entry_is_named_and_an_unwritable_cache_is_done_without(cache, tmp_path):
+def test_an_entry_with_any_byte_damaged_is_made_again(cache, tmp_path):
+    def contents():
+        x = tokenized(data, tokenizer)
+        return (
+            x.reused,
+            x.checksum,
+            x.largest,
+            *(y.tolist() for y in (x.tokens, x.trained, x.spans)),
+        )
+
+    data = source(write_records(tmp_path / "a.jsonl", [{"prompt": "the", "completion": "step"}]))
+    tokenizer, draw = from_transformers("", chat_tokenizer()), random.Random(0)
+    expected, files = contents(), list(cache.glob("*/*"))
+    assert len(files) == 4 and not expected[0]
+    for path in files:
+        for _ in range(10):
+            flipped = bytearray(path.read_bytes())
+            flipped[draw.randrange(len(flipped))] ^= 1
+            path.write_bytes(flipped)
+            assert contents() == expected
+        for damage in (lambda x: os.truncate(x, 1), os.unlink):
+            damage(path)
+            assert contents() == expected
+    assert contents()[0]
+
+
+def test_an_unwritable_cache_is_done_without(cache, tmp_path):
     data = source(write_records(tmp_path / "a.jsonl", [{"text": "one"}]))
-    os.truncate(tokenized(data, bytewise()).cache / "tokens", 1)
-    with pytest.raises(FshardError, match=r"damaged .* Remove that folder"):
-        tokenized(data, bytewise())
-    shutil.rmtree(cache)
+    cache.parent.mkdir()
     cache.touch()
     assert bytes(tokenized(data, bytewise()).tokens) == b"one"
+
+
+def test_entries_are_private_and_go_with_their_data_unless_a_run_has_them(cache, tmp_path):
+    def entry(name):
+        return tokenized(source(write_records(tmp_path / name, [{"text": name}])), bytewise())
+
+    def left():
+        tokenized(source(), bytewise())
+        return {path for path in cache.iterdir() if path.is_dir()}
+
+    deleted, changed, unused, kept = (entry(name).cache for name in "abcd")
+    in_use = entry("e")
+    assert not any(x.stat().st_mode & 0o077 for x in (cache, kept, *kept.iterdir()))
+    (older := cache / ("0" * 32)).mkdir(0o755)
+    (others := cache / "notes").mkdir()
+    for name in "ae":
+        (tmp_path / name).unlink()
+    (tmp_path / "b").write_text("new")
+    for path in (unused, others):
+        os.utime(path, (0, 0))
+    assert left() == {kept, in_use.cache, older, others} and older.stat().st_mode & 0o777 == 0o700
+    assert not deleted.exists() and not changed.exists()
+    del in_use
+    assert left() == {kept, older, others}
 
 
 def caching(mesh, folder, stop, *words):
@@ -149,7 +195,7 @@ def test_one_rank_tokenizes_and_a_second_run_does_not(tmp_path):
     for readers, said in [(1, "cached in"), (0, "read from")]:
         for path in tmp_path.glob("read-by-*"):
             path.unlink()
-        result = on_pool(2, tmp_path / "metrics", tmp_path, False, *flags, body=caching)
+        result = on_pool(2, tmp_path / f"{readers}.jsonl", tmp_path, False, *flags, body=caching)
         assert len(list(tmp_path.glob("read-by-*"))) == readers and said in result.output
         losses += result.losses
     assert losses[0] == losses[1]
@@ -163,4 +209,4 @@ def test_a_released_run_on_a_csv_file_goes_on_reading_it_as_text(tmp_path):
     words = [*SHORT, "--width", 4, "--layers", 1, "--heads", 2, "--data", data, "--steps", 4]
     result = on_pool(2, tmp_path / "metrics", *words, "--out", out, "--resume")
     assert result.losses == pytest.approx([5.516180992126465, 5.488059043884277], rel=1e-6)
-    assert "The header of" in on_pool(2, tmp_path / "metrics", *words).status
+    assert "The header of" in on_pool(2, tmp_path / "other", *words).status

@@ -185,8 +185,8 @@ def test_the_loss_over_a_large_vocabulary_runs_in_chunks(flags, tmp_path):
 def test_adapters_go_on_training_from_their_folder(base, tmp_path):
     first = tune(base, tmp_path / "metrics", "--lora", 2, "--out", tmp_path / "a")
     again = ["--model", tmp_path / "a", "--out", tmp_path / "b"]
-    assert "Leave out --lora" in tune(base, tmp_path / "metrics", *again, "--lora", 2).status
-    second = tune(base, tmp_path / "metrics", *again)
+    assert "Leave out --lora" in tune(base, tmp_path / "second", *again, "--lora", 2).status
+    second = tune(base, tmp_path / "second", *again)
     model = peft.PeftModel.from_pretrained(load(base), tmp_path / "a", is_trainable=True)
     expected = follow(model, packed_batches(CHATS[:-2], LENGTH, BATCH, STEPS))
     assert first.losses != second.losses == pytest.approx(expected, rel=1e-5)
@@ -287,6 +287,26 @@ def test_eval_data_is_evaluated_whole_and_logged_with_each_step_once(base, tmp_p
     assert {x.step: x.value for x in logs.Scalars("eval/loss")} == pytest.approx(evaluated)
     refusal = tune(base, tmp_path / "metrics", "--out", tmp_path / "out", "--resume").status
     assert "--eval-data was given and is now unset" in refusal
+
+
+def test_by_default_every_conversation_is_whole_or_the_run_is_refused(tmp_path):
+    def train(name, *words):
+        flags = ["--model", tmp_path, "--data", tmp_path / "a.jsonl", "--sample", 0, "--steps", 1]
+        return on_pool(2, tmp_path / name, *flags, "--batch", 2, *words)
+
+    def pair(n):
+        return [{"role": x, "content": "the" + " step" * n} for x in ("user", "assistant")]
+
+    save(tmp_path, transformers.LlamaConfig(max_position_embeddings=200, **SIZES))
+    write_records(tmp_path / "a.jsonl", ({"messages": pair(n)} for n in (60, 55, 1)))
+    chats = [chatml(TOKENIZER.encode, pair(n)) for n in (60, 55)]
+    result = train("whole")
+    assert f"2 x {len(chats[0][0])} tokens" in result.output and "cut" not in result.output
+    expected = answer_losses(load(tmp_path), chats).mean().item()
+    assert result.losses == pytest.approx([expected], rel=1e-5)
+    longer = write_records(tmp_path / "b.jsonl", [{"messages": pair(120)}])
+    refusal = train("refused", "--eval-data", longer).status
+    assert "1 of 4 conversations are longer than the 200" in refusal and "--length 200" in refusal
 
 
 def test_what_is_cut_or_left_out_is_counted(base, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import fshard
 from fshard.cli import llama
 from fshard.cli.train import loop, step
 from fshard.sharding import pytree
@@ -39,22 +40,24 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def terminating_the_last_rank(mesh, at, *words):
+def signalling_the_last_rank(mesh, number, at, *words):
     def take_step(run, state, step):
         if step == at and mesh.rank == mesh.size - 1:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(number)
         return real(run, state, step)
 
     real = loop._take_step
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
     with mock.patch.object(loop, "_take_step", take_step):
         return on_rank(mesh, *words)
 
 
-def test_sigterm_to_one_rank_saves_and_the_resumed_run_is_bit_identical(unbroken, tmp_path):
+@pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_one_rank_saves_and_the_resumed_run_is_bit_identical(blow, unbroken, tmp_path):
     flags = [*DROPPING, "--out", tmp_path / "run", "--resume"]
-    stopped = on_pool(2, tmp_path / "metrics", 3, *flags, body=terminating_the_last_rank)
-    assert stopped.status == 143 and len(stopped.rows) == 3
-    assert "no checkpoint yet" in stopped.output and "SIGTERM after step 3" in stopped.output
+    stopped = on_pool(2, tmp_path / "metrics", blow, 3, *flags, body=signalling_the_last_rank)
+    assert stopped.status == 128 + blow and len(stopped.rows) == 3
+    assert "no checkpoint yet" in stopped.output and f"{blow.name} after step 3" in stopped.output
     resumed = on_pool(2, tmp_path / "metrics", *flags)
     assert resumed.rows[:3] == stopped.rows  # Their speeds too: they were not run again.
     assert resumed.losses == unbroken[0].losses
@@ -162,6 +165,22 @@ def test_sigterm_to_the_launcher_saves(launcher, tmp_path):
     status, output = command(*words, "--resume")
     assert status == 0 and f"after step {reached}\n" in output
     assert_unbroken(metrics)
+
+
+@pytest.mark.long
+def test_ctrl_c_in_a_terminal_saves_in_the_default_folder(tmp_path):
+    metrics, text = tmp_path / "metrics", tmp_path / "a.txt"
+    text.write_text("the rank saves the shard\n" * 99)
+    terminal = ["setsid", "env", "--default-signal=INT", f"--chdir={tmp_path}"]
+    words = [*terminal, *FSHARD, "train", *TINY, "--data", text, "--metrics", metrics]
+    with started(*words, "--steps", 10**6) as process:
+        wait_for_step(process, metrics, 5)
+        os.killpg(process.pid, signal.SIGINT)
+        status, output = finish(process)
+    reached = len(rows_of(metrics))
+    assert status == 130 and "Traceback" not in output and "--out fshard-runs/1 --resume" in output
+    saved = fshard.load(tmp_path / "fshard-runs/1/checkpoint", {"step": 0}, strict=False)
+    assert saved == {"step": reached}
 
 
 @pytest.mark.long

@@ -79,7 +79,7 @@ def test_a_model_that_jit_refuses_trains_lazily_and_says_so_once(flags, base, tm
     assert result.status == 0 and " ".join(result.output.split()).count("lazy gathering") == 1
     expected = plain_losses(lambda x: model(x).logits, model.parameters(), ROWS, RATES)
     assert result.losses == pytest.approx(expected, rel=1e-5)
-    assert "Leave out --memory" in tune(folder, tmp_path / "metrics", "--memory", "1GB").status
+    assert "Leave out --memory" in tune(folder, tmp_path / "other", "--memory", "1GB").status
 
 
 @pytest.mark.long
@@ -92,6 +92,18 @@ def test_a_fine_tuning_with_dropout_resumes_bit_identically(flags, base, tmp_pat
         stop = ["--steps", steps, "--out", tmp_path / "out", "--resume"]
         resumed = tune(base, tmp_path / "metrics", *dropping, *stop)
     assert "after step 2" in resumed.output and resumed.losses == whole.losses
+
+
+@pytest.mark.long
+def test_adapters_resume_at_any_world_size_but_not_on_other_weights(base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "base")
+    flags = ["--model", folder, "--data", base / "data.jsonl", *FLAGS, "--lora", 2]
+    flags += ["--out", tmp_path / "out", "--resume", "--steps"]
+    assert [on_pool(n, tmp_path / "metrics", *flags, n).status for n in (2, 3)] == [0, 0]
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model.transformer.ln_f.bias.data[3] = 0.5
+    model.save_pretrained(folder)
+    assert "have changed since the run" in on_pool(2, tmp_path / "metrics", *flags, 4).status
 
 
 def test_a_model_that_does_not_fit_is_refused(base, tmp_path):

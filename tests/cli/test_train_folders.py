@@ -1,6 +1,7 @@
 """What `fshard train` keeps, what it refuses to overwrite, and how it ends."""
 
 import os
+import shutil
 import signal
 import subprocess
 from unittest import mock
@@ -14,7 +15,7 @@ from fshard.cli.train import command as train
 from fshard.cli.train import loop, run_dir
 from fshard.utils.errors import RankError
 
-from support.training import FSHARD, TINY, TORCHRUN, command, on_pool, on_rank
+from support.training import FSHARD, TINY, TORCHRUN, command, on_pool, on_rank, rows_of
 
 
 def files_in(folder):
@@ -46,6 +47,54 @@ def test_other_work_is_not_overwritten(name, message, tmp_path):
     with locks.locked(tmp_path / name, os.O_RDWR):
         assert message in on_rank(fshard.make_mesh(device="cpu"), *words)[0]
     assert files_in(tmp_path) == before
+
+
+def alone(*words, **options):
+    return on_rank(fshard.make_mesh(device="cpu"), *TINY, *words, **options)
+
+
+def test_a_run_on_the_users_data_gets_a_folder_of_its_own(tmp_path):
+    (tmp_path / "a.txt").write_text("the rank saves the shard\n" * 9)
+    flags, runs = ["--data", tmp_path, "--steps", 1], tmp_path / "runs"
+    for number in "12":
+        status, output = alone(*flags, "--keep", 2, runs=runs)
+        assert status == 0 and f"exported  {runs / number}" in output
+    assert "after step 1" in alone(*flags, "--out", runs / "1", "--resume", runs=runs)[1]
+    assert alone("--steps", 1, runs=runs)[0] == 0 and sorted(os.listdir(runs)) == ["1", "2"]
+    file = tmp_path / "a.txt"
+    assert "Name a folder with --out" in alone("--data", file, runs=file / "runs")[0]
+
+
+def test_torchrun_restarts_a_run_in_the_folder_that_it_was_given(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("the rank saves the shard\n" * 9)
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "attempt/0/error.json"))
+    flags = ["--data", tmp_path / "a.txt", "--metrics", tmp_path / "metrics"]
+    for count in (0, 1):
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(count))
+        status, output = alone(*flags, "--steps", count + 1, runs=tmp_path / "runs")
+    assert status == 0 and "after step 1" in output and os.listdir(tmp_path / "runs") == ["1"]
+
+
+def test_a_run_replaces_only_its_own_logs(tmp_path):
+    theirs, logs = ["--metrics", tmp_path / "a.jsonl"], ["--tensorboard", tmp_path / "logs"]
+    first, second = (["--out", tmp_path / name, "--resume", "--steps"] for name in "ab")
+    assert alone(*first, 2, *theirs, *logs)[0] == alone(*second, 1)[0] == 0
+    before = files_in(tmp_path)
+    for flags in ([], ["--out", tmp_path / "c"], ["--out", tmp_path / "c", "--resume"]):
+        assert "the metrics of another run" in alone(*flags, *theirs)[0]
+        assert "the logs of another run" in alone(*flags, *logs)[0]
+    assert "the metrics of another run" in alone(*second, 3, *theirs)[0]
+    assert files_in(tmp_path) == before
+    shutil.rmtree(tmp_path / "a" / "checkpoint")  # As if it had been killed before its first save.
+    (tmp_path / "a" / "model.safetensors").unlink()
+    assert alone(*first, 1, *theirs, *logs)[0] == 0 and len(rows_of(tmp_path / "a.jsonl")) == 1
+
+
+def test_a_checkpoint_that_is_kept_stays_private(tmp_path):
+    flags = ["--out", tmp_path, "--keep", 2, "--resume", "--steps"]
+    assert alone(*flags, 1)[0] == 0
+    (tmp_path / "checkpoint").chmod(0o700)
+    assert alone(*flags, 2)[0] == 0 and (tmp_path / "checkpoint-1").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_model_folder_is_the_same_by_any_name(tmp_path, monkeypatch):

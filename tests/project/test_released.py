@@ -1,4 +1,4 @@
-"""What was written for the first release, and by it. The fixtures must never be edited."""
+"""What was written for earlier releases, and by them. The fixtures must never be edited."""
 
 import contextlib
 import runpy
@@ -10,8 +10,8 @@ import torch
 import fshard
 
 from support.oracle import close
-from support.pool import on
-from support.training import ROOT, SHORT, on_pool, python_blocks
+from support.pool import long, on
+from support.training import ROOT, SHORT, on_pool, on_rank, python_blocks
 
 RELEASED = ROOT / "tests" / "fixtures" / "released"
 
@@ -45,6 +45,22 @@ def test_its_run_of_fshard_train_resumes_with_the_losses_that_it_would_have_had(
     result = on_pool(world, tmp_path / "metrics", *words, "--steps", 4, "--out", out, "--resume")
     assert result.status == 0 and [row["step"] for row in result.rows] == [3, 4]
     assert result.losses == pytest.approx([5.516180992126465, 5.488059043884277], rel=1e-6)
+
+
+def within(mesh, folder, *words):
+    with contextlib.chdir(folder):
+        return on_rank(mesh, *words)
+
+
+@pytest.mark.parametrize("world", [2, long(3)])
+def test_a_run_of_version_2_resumes_at_the_length_that_was_then_the_default(world, tmp_path):
+    folder = shutil.copytree(RELEASED / "run-2", tmp_path / "copy")
+    words = "--model model --data chats.jsonl --batch 4 --lr 0.01 --warmup 0 --sample 0 --out run"
+    flags = [*words.split(), "--steps", 4, "--resume"]
+    result = on_pool(world, folder / "metrics.jsonl", folder, *flags, body=within)
+    assert result.status == 0 and "4 x 96 tokens" in result.output and "2 are cut" in result.output
+    assert result.losses[2:] == pytest.approx([2.3226943016052246, 2.239748239517212], rel=1e-6)
+    assert "held out  loss 2.7364" in result.output
 
 
 @on(2)

@@ -8,15 +8,18 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import fshard
 from fshard.cli.train import command as train
-from fshard.cli.train import loop
+from fshard.cli.train import loop, run_dir
+from fshard.distributed import all_gather_json
 
 from support import pool
 
@@ -49,8 +52,12 @@ def parse(*words):
     return train.settings_from(parser.parse_args(list(map(str, words))))
 
 
-def on_rank(mesh, *words):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+def on_rank(mesh, *words, runs=None):
+    """A run with no --out goes in `runs`, or else in a folder that is then removed."""
+    with contextlib.ExitStack() as stack:
+        output = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        scratch = all_gather_json(mesh, stack.enter_context(tempfile.TemporaryDirectory()))[0]
+        stack.enter_context(mock.patch.object(run_dir, "RUNS", Path(runs or scratch)))
         try:
             status = loop.train(mesh, parse(*words))
         except fshard.FshardError as error:

@@ -1,11 +1,11 @@
 """`fshard train`: its flags, and the start of its ranks. `loop.py` has what each rank does."""
 
 import argparse
-import contextlib
 import dataclasses
 import os
+import signal
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,15 @@ import torch
 import fshard
 from fshard.cli.arguments import nbytes, number
 from fshard.cli.train.config import Settings, flag
-from fshard.cli.train.loop import INTERRUPTED, train
+from fshard.cli.train.loop import train
 from fshard.cli.train.progress import erase_bar
+from fshard.cli.train.run_dir import RUNS
 from fshard.cli.train.text_file import FORMATS
 from fshard.utils import FshardError
 from fshard.utils.errors import RankError
 from fshard.utils.paths import local_path
 
+_LENGTH = 96
 _DECODER = {"width": 96, "layers": 3, "heads": 4}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "decoder": {**_DECODER, "lr": 5e-3, "sample": 160},
@@ -52,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     encoding = {"type": _encoding, "metavar": "NAME"}
     add("--encoding", "of the files (default: UTF-8, UTF-16 or UTF-32)", **encoding)
     add("--batch", "rows in a step, over all ranks", default=16, **count)
-    add("--length", "tokens in a row", default=96, **count)
+    add("--length", f"tokens in a row (default: {_LENGTH}, or the longest conversation)", **count)
     add("--eval-data", "to evaluate on (default: the last twentieth of --data)", **paths)
     add("--eval-every", "steps between evaluations (default: only at the end)", **count)
 
@@ -94,7 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compile", "hand the computation to Inductor", action="store_true")
 
     add = section("results")
-    add("--out", "for checkpoints and the trained model", **folder)
+    add("--out", f"for checkpoints and the trained model (default: {RUNS}/N)", **folder)
     add("--save-every", "steps between checkpoints", default=100, **count)
     add("--keep", "checkpoints to keep, the newest first (default: 1)", **count)
     add("--resume", "continue from the checkpoint in --out, if it has one", action="store_true")
@@ -113,22 +115,21 @@ def _encoding(name: str) -> str:
 
 def run(options: argparse.Namespace) -> int:
     settings = settings_from(options)
-    with _scratch(settings) as directory:
-        settings = dataclasses.replace(settings, offload_dir=directory)
-        try:
-            where: dict[str, Any] = {"ranks": settings.ranks, "device": settings.device}
-            return fshard.launch(train, settings, **where, timeout=settings.timeout)[0]
-        except (FshardError, KeyboardInterrupt) as error:
-            erase_bar()
-            if isinstance(error, RankError) and error.terminated:
-                return INTERRUPTED
-            raise
+    try:
+        where: dict[str, Any] = {"ranks": settings.ranks, "device": settings.device}
+        return fshard.launch(train, settings, **where, timeout=settings.timeout)[0]
+    except (FshardError, KeyboardInterrupt) as error:
+        erase_bar()
+        if isinstance(error, RankError) and error.terminated:
+            return 128 + signal.SIGTERM
+        raise
 
 
 def settings_from(options: argparse.Namespace) -> Settings:
     """The parsed flags, with the defaults that depend on model and host, unless they conflict."""
-    names = (field.name for field in dataclasses.fields(Settings) if field.name != "version")
-    given = {name: getattr(options, name) for name in names}
+    flags = (x.name for x in dataclasses.fields(Settings) if x.default is dataclasses.MISSING)
+    given = {name: getattr(options, name) for name in flags}
+    given["cuts"] = options.length is not None
     for name in ("data", "eval_data"):
         given[name] = given[name] and [local_path(path, reading=True) for path in given[name]]
     for name in ("out", "metrics", "tensorboard", "offload_dir"):
@@ -138,6 +139,9 @@ def settings_from(options: argparse.Namespace) -> Settings:
     gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
     group = options.tensor_parallel * options.expert_parallel
     defaults: dict[str, Any] = _DEFAULTS[kind] | {"ranks": gpus or max(group, 2)}
+    defaults |= {"length": _LENGTH}
+    if options.offload == "disk":
+        defaults |= {"offload_dir": Path(tempfile.gettempdir())}
     return Settings(**given | {k: x for k, x in defaults.items() if given[k] is None})
 
 
@@ -153,7 +157,9 @@ def _check_conflicts(s: Settings) -> None:
             s.tensor_parallel * s.expert_parallel > 1 and not s.model
         ),
         "--resume needs the run's folder. Name it with --out.": s.resume and not s.out,
-        "--keep needs the run's folder. Name it with --out.": s.keep and not s.out,
+        "--keep needs the run's folder. Name it with --out.": (
+            s.keep and not s.out and not s.needs_folder
+        ),
         "--offload-dir is only used with --offload disk. Add that, or leave it out.": (
             s.offload_dir and s.offload != "disk"
         ),
@@ -174,21 +180,3 @@ def _check_conflicts(s: Settings) -> None:
     for message, conflict in conflicts.items():
         if conflict:
             raise FshardError(message)
-
-
-@contextlib.contextmanager
-def _scratch(settings: Settings) -> Iterator[Path | None]:
-    """A folder for shards on disk. It is ours to remove, since a killed rank cannot."""
-    if settings.offload != "disk":
-        yield None
-        return
-    parent = settings.offload_dir or Path(tempfile.gettempdir())
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="fshard-", dir=parent)
-    except OSError as error:
-        raise FshardError(
-            f"Cannot offload to {parent}: {error.strerror}. Pass --offload-dir a writable folder."
-        ) from error
-    with scratch as name:
-        yield Path(name)

@@ -53,8 +53,15 @@ class Settings:
     tensorboard: Path | None
     sample: int
 
+    cuts: bool = True
+    """Not a flag. Whether `length` was chosen, and so may cut a conversation."""
     version: int = 2
     """Not a flag. A run begun at version 1 reads CSV as plain text, and has no router loss."""
+
+    @property
+    def needs_folder(self) -> bool:
+        """Whether it has no --out and is worth keeping, as all but the demonstration is."""
+        return not self.out and bool(self.model or self.data)
 
     def decisive(self) -> dict[str, Any]:
         """The flags that a run keeps for life. The others leave its losses alone."""

@@ -1,6 +1,6 @@
 """Tokenized data as rows to train on and rows to evaluate on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from fshard.utils import FshardError
 _HELD_OUT = 20
 """Without --eval-data, one window or conversation in this many is never trained on."""
 
-Warn = Callable[[str, str], None]
+Say = Callable[[str, str], None]
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,30 @@ class Corpus:
     description: str
 
 
+def holding_all(sets: Sequence[Tokens], usual: int, most: int | None) -> int:
+    """The `usual` length, or more if a conversation needs it, within the model's `most`."""
+    sizes = np.concatenate([x.spans[x.spans[:, 1] > 0, 0] for x in sets])
+    if most and (over := (sizes > most).sum()):
+        raise FshardError(
+            f"{over:,} of {len(sizes):,} conversations are longer than the {most} tokens that the "
+            f"model reads, and the longest has {sizes.max()}. Shorten them, or pass "
+            f"--length {most} to have them cut."
+        )
+    return int(sizes.max(initial=min(usual, most or usual)))
+
+
 def arrange(
-    data: Tokens, held_out: Tokens | None, length: int, warn: Warn, *, packed: bool
+    data: Tokens, held_out: Tokens | None, length: int, say: Say, *, packed: bool
 ) -> Corpus:
-    """`warn` hears of every conversation that is cut or left out."""
+    """`say` hears of every conversation that is cut or left out."""
     if held_out and held_out.is_chat != data.is_chat:
         chat, text = ("--data", "--eval-data")[:: 1 if data.is_chat else -1]
         raise FshardError(f"{chat} has conversations, and {text} plain text. Pass one kind only.")
     if not data.is_chat:
         return _text(data, held_out, length)
-    training = _usable("data", data, length, 1 if held_out else 2, warn)
+    training = _usable("data", data, length, 1 if held_out else 2, say)
     if held_out:
-        others = _usable("eval-data", held_out, length, 1, warn)
+        others = _usable("eval-data", held_out, length, 1, say)
     else:
         training, others = np.split(training, [-max(1, len(training) // _HELD_OUT)])
     rows = Conversations(data, training, length, packed=packed)
@@ -65,7 +77,7 @@ def _text(data: Tokens, held_out: Tokens | None, length: int) -> Corpus:
     return Corpus(training, others, counts)
 
 
-def _usable(name: str, data: Tokens, length: int, least: int, warn: Warn) -> NDArray[Any]:
+def _usable(name: str, data: Tokens, length: int, least: int, say: Say) -> NDArray[Any]:
     """The conversations that have an assistant's token within `length`."""
     sizes, firsts = data.spans.T
     silent, late = firsts == 0, firsts >= length
@@ -73,9 +85,9 @@ def _usable(name: str, data: Tokens, length: int, least: int, warn: Warn) -> NDA
     remedy = f"--length {sizes.max()} would hold the longest."
     of_all = f"of {len(sizes):,} conversations"
     if silent.any():
-        warn(name, f"{silent.sum():,} {of_all} have no assistant tokens, and are left out")
+        say(name, f"{silent.sum():,} {of_all} have no assistant tokens, and are left out")
     if long.any():
-        warn(
+        say(
             name,
             f"{long.sum():,} {of_all} are longer than --length {length}: "
             f"{(long & ~late).sum():,} are cut, and {late.sum():,} are left out, since no "

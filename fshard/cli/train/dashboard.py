@@ -10,6 +10,14 @@ from fshard.utils import FshardError
 Log = Callable[[int, Mapping[str, float]], None]
 
 
+def check_unused(folder: Path) -> None:
+    if any(folder.glob("events.out.tfevents.*")):
+        raise FshardError(
+            f"{folder} holds the logs of another run, which this one would hide. Name another "
+            "--tensorboard, such as a folder within it."
+        )
+
+
 @contextlib.contextmanager
 def logging_to(folder: Path | None, done: int) -> Iterator[Log]:
     """Gives a function that logs a step's figures. Those of steps after `done` are replaced."""

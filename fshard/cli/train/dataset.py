@@ -14,6 +14,8 @@ from fshard.cli.train.text_file import FORMATS, unreadable
 from fshard.utils import FshardError, listing
 
 _DATA_SUFFIXES = (".txt", ".md", *formats.JSON, *formats.TABLES, *formats.PARQUET)
+_UNREAD_TABLES = (".arrow", ".feather", ".avro", ".orc", ".xlsx", ".xls", ".ods")
+_UNREAD_COMPRESSIONS = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 
 
 class Text(NamedTuple):
@@ -65,6 +67,11 @@ def find_files(
                 f"{path} has no file that ends in {listing(_DATA_SUFFIXES)}. Name the files "
                 f"themselves, or save them as {FORMATS}."
             )
+        if unread := [x for x in found if _is_unread_data(x)]:
+            raise FshardError(
+                f"{path} has data in a form that cannot be read: {listing(unread, 3)}. Save it as "
+                f"{FORMATS}, or name the files to train on."
+            )
         files += data
         left_out += [x for x in found if not _is_data(x)]
     return files, left_out
@@ -106,6 +113,16 @@ def _walk(folder: Path, reserved: set[Path]) -> Iterator[Path]:
 
 def _is_data(path: Path) -> bool:
     return formats.suffix(path) in _DATA_SUFFIXES and not path.name.lower().startswith("readme.")
+
+
+def _is_unread_data(path: Path) -> bool:
+    """Whether to leave it out would drop data. A copy with another ending may lie beside it."""
+    ending, bare = path.suffix.lower(), path.with_suffix("")
+    if ending in _UNREAD_COMPRESSIONS:
+        return _is_data(bare) and not bare.exists()
+    return ending in _UNREAD_TABLES and not any(
+        path.with_suffix(other).exists() for other in _DATA_SUFFIXES
+    )
 
 
 def _regular(path: Path) -> Path:

@@ -1,6 +1,5 @@
 """A Hugging Face causal model, in the form that `fshard train` needs."""
 
-import functools
 import inspect
 import re
 from collections.abc import Iterable
@@ -30,6 +29,12 @@ class Base(NamedTuple):
     tokenizer: Tokenizer
     adapted: bool
 
+    @property
+    def longest(self) -> int | None:
+        """The most tokens that it reads at once, if its config says."""
+        most = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return most if most and most > 0 else None
+
 
 def read_base(settings: Settings, mesh: Mesh) -> Base:
     name = str(settings.model)
@@ -41,11 +46,14 @@ def read_base(settings: Settings, mesh: Mesh) -> Base:
                 "dropout. Leave out --lora and --dropout, or pass --model their base."
             )
         config = hub.read_config(origin.name, origin.folder, None)
-        _check_causal_lm(name, config, settings.length)
+        _check_causal_lm(name, config)
         _set_dropout(name, config, settings)
         own = origin.adapter_folder and (origin.adapter_folder / "tokenizer_config.json").exists()
         tokenizer = _tokenizer(name, origin.adapter_folder if own else origin.folder)
-    return Base(config, from_transformers(name, tokenizer), bool(settings.lora or origin.lora))
+    base = Base(config, from_transformers(name, tokenizer), bool(settings.lora or origin.lora))
+    if settings.cuts and (most := base.longest) and most < settings.length:
+        raise FshardError(f"{name} reads at most {most} tokens. Pass --length {most} or less.")
+    return base
 
 
 def pretrained(base: Base, settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tree]:
@@ -58,9 +66,8 @@ def pretrained(base: Base, settings: Settings, mesh: Mesh) -> tuple[LanguageMode
     dtype = torch.bfloat16 if base.adapted and settings.precision == "bf16" else torch.float32
     options: dict[str, Any] = {f"{axis}_axis": axis for axis in parallel.axes(settings)}
     options |= {"config": config, "dtype": dtype, "seed": settings.seed}
-    load = functools.partial(_load, name, mesh, **shared, **options)
-    without_dropout = load(train=False)[0] if settings.dropout else None
-    apply, params, frozen, buffers = load(train=settings.dropout > 0, remat=settings.remat)
+    options |= {"train": settings.dropout > 0, "remat": settings.remat}
+    apply, params, frozen, buffers = _load(name, mesh, **shared, **options)
 
     def export(folder: Path, params: Tree, frozen: Tree) -> None:
         tree = params if settings.lora else params | frozen | buffers
@@ -73,7 +80,7 @@ def pretrained(base: Base, settings: Settings, mesh: Mesh) -> tuple[LanguageMode
         title=name + adapters,
         vocabulary=config.get_text_config().vocab_size,
         training=_forward(apply, buffers, router),
-        evaluating=_forward(without_dropout or apply, buffers, 0.0),
+        evaluating=_forward(apply.eval(), buffers, 0.0),
         export=export,
         takes_positions="position_ids" in inspect.signature(forward).parameters,
         local=apply.local,
@@ -114,7 +121,7 @@ def _router_weight(config: Any, paths: Iterable[str]) -> float:
     return float(next(filter(None, weights), 0.0))
 
 
-def _check_causal_lm(name: str, config: Any, length: int) -> None:
+def _check_causal_lm(name: str, config: Any) -> None:
     transformers = compat.library("transformers")
     # An encoder has a causal class too, but would see the tokens that it is asked to predict.
     encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -124,9 +131,6 @@ def _check_causal_lm(name: str, config: Any, length: int) -> None:
             f"{name} is a {config.model_type} model, not a causal language model. Pass --model "
             "one that predicts the next token, or train this one with fshard.from_pretrained."
         )
-    most = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if most is not None and 0 < most < length:
-        raise FshardError(f"{name} reads at most {most} tokens. Pass --length {most} or less.")
 
 
 def _set_dropout(name: str, config: Any, settings: Settings) -> None:

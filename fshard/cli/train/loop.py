@@ -5,9 +5,8 @@ import math
 import resource
 import signal
 import sys
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -25,27 +24,28 @@ from fshard.plan.report.text import size
 from fshard.sharding import pytree
 from fshard.utils import FshardError
 
-INTERRUPTED = 128 + signal.SIGTERM
-"""The exit status of a run that was asked to stop early."""
 _MOST_SKIPS = 5
 """How many steps in a row may be non-finite, not counting those that only find the loss scale."""
 _HELD_OUT_BATCHES = 4
 
 
 def train(mesh: Mesh, settings: Settings) -> int:
-    """Trains until `settings.steps` or SIGTERM, and returns the exit status."""
-    display = Display(speaks=mesh.rank == 0)
-    with _noting_sigterm() as terminated, contextlib.ExitStack() as held:
+    """Trains until `settings.steps`, SIGTERM or Ctrl-C, and returns the exit status."""
+    display, heard = Display(speaks=mesh.rank == 0), list[int]()
+    with _noting(signal.SIGTERM, heard.append), contextlib.ExitStack() as held:
         try:
-            run, state, done = prepare(mesh, settings, display, held, terminated.is_set)
+            run, state, done = prepare(mesh, settings, display, held, lambda: bool(heard))
         except Stopped:
             display.warn("stopped", "by SIGTERM while tokenizing.")
-            return INTERRUPTED
+            return 128 + signal.SIGTERM
         held.enter_context(run.saver)
-        # Each rank gets its signal at its own time, or none at all.
-        if on_any_rank(run.mesh, "a request to stop", terminated.is_set()):
-            run.display.warn("stopped", f"by SIGTERM before step {done + 1}.")
-            return INTERRUPTED
+        settings = run.settings
+        if stop := _signal_to_stop(run, heard):
+            run.display.warn("stopped", f"by {stop.name} before step {done + 1}.")
+            return 128 + stop
+        # Until now, Ctrl-C had nothing to save. A second one is the launcher's to act on.
+        saving = held.enter_context(contextlib.ExitStack())
+        saving.enter_context(_noting(signal.SIGINT, heard.append))
         skips, held_out = 0, None
         with run.display.steps(done + 1, settings.steps) as show:
             for step in range(done + 1, settings.steps + 1):
@@ -58,8 +58,8 @@ def train(mesh: Mesh, settings: Settings) -> int:
                 if due and not last:
                     display.say("held out", f"loss {held_out:.4f} after step {step}")
                 skips = _count_skips(run, step, outcome, skips)
-                if on_any_rank(run.mesh, "a request to stop", terminated.is_set()):
-                    return _stop(run, state, step)
+                if stop := _signal_to_stop(run, heard):
+                    return _stop(run, state, step, stop)
                 run.saver.poll()
                 if settings.out and (step % settings.save_every == 0 or last):
                     _check(
@@ -67,19 +67,28 @@ def train(mesh: Mesh, settings: Settings) -> int:
                     )
                     run.saver.start(state, step)
         run.saver.finish()
+        saving.close()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _finish(run, state, held_out)
     return 0
 
 
 @contextlib.contextmanager
-def _noting_sigterm() -> Iterator[threading.Event]:
-    terminated = threading.Event()
-    before = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+def _noting(number: int, note: Callable[[int], None]) -> Iterator[None]:
+    """A job that a script started in the background goes on ignoring Ctrl-C."""
+    if (before := signal.getsignal(number)) != signal.SIG_IGN:
+        signal.signal(number, lambda *_: note(number))
     try:
-        yield terminated
+        yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(number, before)
+
+
+def _signal_to_stop(run: Run, heard: list[int]) -> signal.Signals | None:
+    """Each rank gets its signal at its own time, or none at all."""
+    if not on_any_rank(run.mesh, "a request to stop", bool(heard)):
+        return None
+    return signal.Signals(max(all_gather_json(run.mesh, max(heard, default=0))))
 
 
 def _take_step(run: Run, state: State, step: int) -> tuple[State, Outcome, float]:
@@ -145,15 +154,17 @@ def _diverged(run: Run, step: int, cause: str) -> FshardError:
     )
 
 
-def _stop(run: Run, state: State, step: int) -> int:
+def _stop(run: Run, state: State, step: int, cause: signal.Signals) -> int:
     advice = "There is no --out, so nothing was saved."
-    if run.settings.out:
+    if out := run.settings.out:
+        if cause is signal.SIGINT:
+            run.display.say("saving", f"step {step}. A second Ctrl-C gives that up.")
         _check_weights(run, state, step)  # A launcher allows only seconds: too few to evaluate.
         run.saver.start(state, step)
         run.saver.finish()
-        advice = "To go on, run the same command with --resume."
-    run.display.warn("stopped", f"by SIGTERM after step {step}. {advice}")
-    return INTERRUPTED
+        advice = f"To go on, run the same command with --out {out} --resume."
+    run.display.warn("stopped", f"by {cause.name} after step {step}. {advice}")
+    return 128 + cause
 
 
 def _finish(run: Run, state: State, held_out: float | None) -> None:

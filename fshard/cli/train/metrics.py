@@ -16,12 +16,19 @@ _ROW = re.compile(_BEGINNING + rb'[0-9]+(, "loss": .*"tokens_per_second"|[^\n]*\
 """A row of ours, perhaps cut short."""
 
 
-def check_ours(path: Path) -> None:
-    """Raises if `rewind` would empty a file that holds something else."""
+def check_ours(path: Path, kept: int | None) -> None:
+    """Raises if `rewind` would erase something else: any rows after step `kept`, if it is given."""
     with contextlib.suppress(OSError), path.open("rb") if path.is_file() else io.BytesIO() as file:
         start = file.readline(1000)
         if not (_BEGINNING.startswith(start) or _ROW.match(start)):
             raise FshardError(f"{path} holds something other than metrics. Name another --metrics.")
+        if start and kept is not None:
+            file.seek(_end_of(path, kept))
+            if file.readline().endswith(b"\n"):
+                raise FshardError(
+                    f"{path} holds the metrics of another run, which this one would erase. Name "
+                    "another --metrics, or remove that file."
+                )
 
 
 def rewind(path: Path, step: int) -> None:

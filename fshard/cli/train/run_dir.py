@@ -1,27 +1,60 @@
 """The folder of a run: `run.json` has the settings that it keeps, and `checkpoint` its state."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import shutil
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 import fshard
 from fshard import Mesh
 from fshard.checkpoint import locks, manifest, write_atomically
-from fshard.checkpoint.atomic_io import writing
+from fshard.checkpoint.atomic_io import access_to, writing
+from fshard.checkpoint.metadata import first_holder
 from fshard.cli.train.step import State
-from fshard.distributed import agree, all_or_none
+from fshard.distributed import agree, all_gather_json, all_or_none
 from fshard.distributed.background import Pending
+from fshard.sharding import Tree, local_tensor, pytree
 from fshard.utils import FshardError
 
+RUNS = Path("fshard-runs")
+"""Where a run with no --out gets a folder."""
 _RECORD, _CHECKPOINT, _LOCK = "run.json", "checkpoint", "run.lock"
+_LOGS, _FROZEN = "logs", "the frozen weights' checksum"
 _MODELS = (
     *("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
+
+
+def new_folder(mesh: Mesh) -> Path:
+    """The first in `RUNS` that no other run has taken. Every rank calls this."""
+    taken = None
+    with all_or_none(mesh, "making a folder"):
+        if mesh.rank == 0:
+            taken = _take_a_number()
+    return RUNS / all_gather_json(mesh, taken)[0]
+
+
+def _take_a_number() -> str:
+    try:
+        RUNS.mkdir(exist_ok=True)
+        for name in map(str, itertools.count(1)):
+            with contextlib.suppress(FileExistsError):
+                (RUNS / name).mkdir()
+                break
+    except OSError as error:
+        raise FshardError(
+            f"Cannot keep a run in {RUNS.absolute()}: {error.strerror}. Name a folder with --out."
+        ) from error
+    return name
 
 
 def claim(
@@ -50,30 +83,92 @@ def claim(
     agree(mesh, [(f"the checkpoint in {folder}", "there" if found else "missing")], remedy)
     with all_or_none(mesh, "recording the settings"):
         if mesh.rank == 0 and not found:
-            write_atomically(folder / _RECORD, json.dumps(record, indent=2).encode())
-        if (note := _launch_note()) is not None:
-            with contextlib.suppress(OSError):
-                note.touch()
+            _write_record(folder, record | {_LOGS: []})
     return found
 
 
-def version_of(folder: Path) -> int | None:
-    """The `Settings.version` of the run whose checkpoint is in `folder`, if there is one."""
-    with contextlib.suppress(OSError, ValueError, TypeError):  # `claim` reports these.
-        if (folder / _CHECKPOINT / manifest.NAME).exists():
-            return int(_saved_record(folder)["version"])
-    return None
+class Past(NamedTuple):
+    """What an earlier start has left in a folder. `step` is that of its checkpoint, or 0."""
+
+    record: dict[str, Any]
+    step: int
+
+
+def past_of(folder: Path | None) -> Past:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # `claim` reports these.
+        if folder and (record := _saved_record(folder)):
+            if not (folder / _CHECKPOINT / manifest.NAME).exists():
+                return Past(record, 0)
+            step = manifest.read(folder / _CHECKPOINT).leaves.get("step")
+            numbers = {name: int(record[name]) for name in ("version", "--length")}
+            return Past(record | numbers, step if isinstance(step, int) else 0)
+    return Past({}, 0)
+
+
+def logs_in(folder: Path, past: Past, path: Path) -> bool:
+    """Whether the earlier start wrote to `path`. Older releases did not note where they wrote."""
+    ours = _from(folder, path)
+    return bool(past.record) and ours in past.record.get(_LOGS, [ours])
+
+
+def note_logs(folder: Path, paths: Iterable[Path]) -> None:
+    record = _saved_record(folder)
+    logs = sorted({*record.get(_LOGS, ()), *(_from(folder, path) for path in paths)})
+    if logs != record.get(_LOGS):
+        _write_record(folder, record | {_LOGS: logs})
+
+
+def check_frozen(folder: Path, frozen: Tree, mesh: Mesh) -> None:
+    """A checkpoint has no frozen weights, and the model that gives them may have been replaced."""
+    if not (leaves := pytree.leaves(frozen)):
+        return
+    # Sums of integers are exact, and so the same however the weights are sharded.
+    sums = [_sum_of_bytes(x) if first_holder(x, mesh) == mesh.rank else 0 for x in leaves]
+    totals = list(map(sum, zip(*all_gather_json(mesh, sums), strict=True)))
+    checksum = f"{zlib.crc32(repr(totals).encode()):08x}"
+    with all_or_none(mesh, "comparing the frozen weights"):
+        if mesh.rank == 0:
+            record = _saved_record(folder)
+            if _FROZEN not in record:
+                _write_record(folder, record | {_FROZEN: checksum})
+            elif record[_FROZEN] != checksum:
+                raise FshardError(
+                    f"The weights of {record['--model']} have changed since the run in {folder} "
+                    "began. Restore that model, or name another --out."
+                )
+
+
+def _sum_of_bytes(x: Any) -> int:
+    pieces = local_tensor(x).reshape(-1).view(torch.uint8).split(2**24)
+    return int(sum(piece.sum() for piece in pieces))
+
+
+def _from(folder: Path, path: Path) -> str:
+    """Relative, so that they can move together."""
+    return os.path.relpath(path.resolve(), folder.resolve())
+
+
+def _write_record(folder: Path, record: dict[str, Any]) -> None:
+    write_atomically(folder / _RECORD, json.dumps(record, indent=2).encode())
 
 
 def _saved_record(folder: Path) -> dict[str, Any]:
     return {"version": 1} | dict(json.loads((folder / _RECORD).read_bytes()))
 
 
-def is_restart() -> bool:
-    """Whether torchrun has started this rank again, after an attempt that got to train."""
-    note = _launch_note()
-    again = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    return again and (note is None or note.exists())
+def earlier_attempt() -> str | None:
+    """If torchrun restarted this rank after an attempt that got to train, its folder, if any."""
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+        return None
+    if (note := _launch_note()) is None:
+        return ""
+    return note.read_text() if note.exists() else None
+
+
+def note_attempt(folder: Path | None) -> None:
+    if (note := _launch_note()) is not None:
+        with contextlib.suppress(OSError):
+            note.write_text(str(folder or ""))
 
 
 def _launch_note() -> Path | None:
@@ -95,10 +190,12 @@ def set_aside(folder: Path) -> None:
     saved = manifest.read(newest)
     older = folder / f"{_CHECKPOINT}-{saved.leaves['step']}"
     try:
-        older.mkdir(exist_ok=True)
+        older.mkdir(0o700, exist_ok=True)
         for name in (*(file.name for file in saved.files), manifest.NAME):
             (older / name).unlink(missing_ok=True)
             os.link(newest / name, older / name)
+        if access := access_to([newest]):
+            access.grant(older)
     except OSError as error:
         raise FshardError(
             f"Cannot keep {older}: {error.strerror}. --keep needs a file system with hard links."

@@ -6,19 +6,20 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fshard import Mesh
 from fshard.cli.train import dashboard, hf_model, metrics, parallel, run_dir, tokenizing
 from fshard.cli.train.config import Settings, flag
-from fshard.cli.train.corpus import Corpus, arrange
+from fshard.cli.train.corpus import Corpus, arrange, holding_all
 from fshard.cli.train.model import LanguageModel, built_in
 from fshard.cli.train.progress import Display
 from fshard.cli.train.saver import Saver
 from fshard.cli.train.step import State, Trainer
 from fshard.cli.train.token_cache import Tokens
 from fshard.cli.train.tokenizer import Tokenizer, bytewise
-from fshard.distributed.consistency import agree, on_any_rank
+from fshard.distributed.consistency import agree, all_gather_json
 from fshard.distributed.failure import all_or_none
 from fshard.plan.report.text import size
 from fshard.sharding import Tree, pytree
@@ -52,17 +53,22 @@ def prepare(
     stopping: Callable[[], bool],
 ) -> tuple[Run, State, int]:
     """The run, its state, and how many steps it has taken already."""
-    out, first = settings.out, mesh.rank == 0
-    resume = on_any_rank(mesh, "a restart", run_dir.is_restart()) or settings.resume
+    attempts = [x for x in all_gather_json(mesh, run_dir.earlier_attempt()) if x is not None]
+    if settings.needs_folder and any(attempts):
+        settings = dataclasses.replace(settings, out=Path(max(attempts)))
+    resume, first = settings.resume or bool(attempts), mesh.rank == 0
     flags = {flag(k): x for k, x in dataclasses.asdict(settings).items() if k not in _BY_HOST}
     _agree_on(mesh, flags | settings.decisive())
     mesh = parallel.arranged(mesh, settings)
     with all_or_none(mesh, "finding the data"):
         parallel.check_batch(settings, mesh)
-        if settings.metrics and first:
-            metrics.check_ours(settings.metrics)
-        if out and resume and (version := run_dir.version_of(out)):
-            settings = dataclasses.replace(settings, version=version)
+        past = run_dir.past_of(settings.out if resume else None)
+        if past.step:  # A default may have changed since, and the run keeps its own.
+            length = settings.length if settings.cuts else past.record["--length"]
+            kept = {"version": past.record["version"], "length": length, "cuts": True}
+            settings = dataclasses.replace(settings, **kept)
+        if first and not attempts:
+            _check_logs(settings, past)
         source, other = tokenizing.sources(settings, display)
     base = hf_model.read_base(settings, mesh) if settings.model else None
     tokenizer = base.tokenizer if base else bytewise()
@@ -71,12 +77,25 @@ def prepare(
     held_out = tokenizing.tokenized(other, tokenizer, mesh, display, stopping) if other else None
     checksum = {"the data's checksum": data.checksum}
     _agree_on(mesh, checksum | {"the checksum of --eval-data": held_out and held_out.checksum})
-    record = settings.decisive() | checksum | {"version": settings.version}
+    if not settings.cuts:
+        length = holding_all(
+            [data, held_out or data], settings.length, base.longest if base else None
+        )
+        settings = dataclasses.replace(settings, length=length)
+    if settings.needs_folder:
+        settings = dataclasses.replace(settings, out=run_dir.new_folder(mesh))
+    out, record = settings.out, settings.decisive() | checksum | {"version": settings.version}
     found = out is not None and run_dir.claim(out, record, mesh, held, resume=resume)
+    with all_or_none(mesh, "noting where the run writes"):
+        run_dir.note_attempt(out)
+        if out and first:
+            run_dir.note_logs(out, filter(None, (settings.metrics, settings.tensorboard)))
 
     model, params, frozen = (
         hf_model.pretrained(base, settings, mesh) if base else built_in(settings, mesh)
     )
+    if out:
+        run_dir.check_frozen(out, frozen, mesh)
     trainer = Trainer(model, settings, mesh, functools.partial(display.warn, "no plan"))
     state, done = trainer.start(params, frozen), 0
     del params, frozen
@@ -85,7 +104,7 @@ def prepare(
         display.warn("unpacked", "the model cannot keep conversations apart, so each has a row")
     with all_or_none(mesh, "arranging the data"):
         _check_vocabulary(settings, model, data, held_out or data)
-        corpus = arrange(data, held_out, settings.length, display.warn, packed=packed)
+        corpus = arrange(data, held_out, settings.length, display.say, packed=packed)
 
     if out and found:
         state, done = run_dir.load(out, state)
@@ -108,6 +127,21 @@ def prepare(
         where = f"after step {done}" if found else "there is no checkpoint yet, so from the start"
         display.say("resuming", f"{out}: {where}")
     return run, state, done
+
+
+def _check_logs(s: Settings, past: run_dir.Past) -> None:
+    """A run replaces what its logs say of later steps, so those must be its own."""
+
+    def is_ours(path: Path) -> bool:
+        return s.out is not None and run_dir.logs_in(s.out, past, path)
+
+    # Without --resume, `claim` has the better thing to say of a folder with a checkpoint.
+    if not s.resume and run_dir.past_of(s.out).step:
+        return
+    if s.metrics:
+        metrics.check_ours(s.metrics, None if is_ours(s.metrics) else past.step)
+    if s.tensorboard and not is_ours(s.tensorboard) and not past.step:
+        dashboard.check_unused(s.tensorboard)
 
 
 def _check_vocabulary(settings: Settings, model: LanguageModel, *data: Tokens) -> None:
@@ -144,3 +178,5 @@ def _introduce(run: Run, state: State, source: str) -> None:
         "compiled": s.compile,
     }
     run.display.say("ranks", ", ".join(text for text, applies in details.items() if applies))
+    if s.out:
+        run.display.say("out", str(s.out))

@@ -3,18 +3,24 @@
 An entry is a folder. `tokens` has all tokens in a row, and `summary.json` their checksum. For
 conversations, `trained` has a flag for each token, and `spans` each one's count of tokens and the
 place of its first trained token. An entry appears by a rename, so it is whole or absent.
+
+Tokens are a copy of the data. So only their owner may read them, and they go when it does.
 """
 
 import contextlib
+import errno
 import hashlib
 import itertools
 import json
+import mmap
 import os
+import re
 import shutil
 import tempfile
 import time
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +33,15 @@ from fshard.cli.train.dataset import Source, examples, fingerprint
 from fshard.cli.train.tokenizer import Tokenizer
 from fshard.utils import FshardError
 
-_VERSION = 1
+_VERSION = 2
 """Raise this when the same files would give other tokens, or an entry's layout changes."""
 SMALL = 2**20
 """Less data than this is not worth keeping."""
-_SUMMARY = "summary.json"
+UNUSED_DAYS = 30
+"""How long an entry is kept after its last use."""
+_SUMMARY, _ARRAYS = "summary.json", ("tokens", "trained", "spans")
+_OURS = re.compile(r"[0-9a-f]{32}(\..*)?")
+"""The names of entries, of their locks, and of the folders in which they are written."""
 
 
 @dataclass(frozen=True)
@@ -59,16 +69,17 @@ def tokenize(source: Source, tokenizer: Tokenizer) -> Generator[float | None, No
     """Often yields the share that is done, or `None` while another process does the work."""
     root = cache_root()
     try:
+        _evict(root)
         if source.nbytes >= SMALL:
             entry = root / _name(source, tokenizer)
-            if entry.exists() or _is_writable(root):
-                reused = entry.exists()
-                yield from _fill(entry, source, tokenizer)
-                return _read(entry, tokenizer.dtype, entry, reused)
+            if _is_writable(root):
+                return (yield from _fill(entry, source, tokenizer))
+            if found := (yield from _read(entry, tokenizer.dtype)):
+                return found
         root = Path(tempfile.gettempdir())
         with tempfile.TemporaryDirectory(prefix="fshard-", ignore_cleanup_errors=True) as scratch:
             yield from _write(Path(scratch), source, tokenizer)
-            return _read(Path(scratch), tokenizer.dtype, None, False)
+            return replace((yield from _read_back(Path(scratch), tokenizer.dtype)), cache=None)
     except OSError as error:
         raise FshardError(
             f"Cannot keep the tokens of {source} in {root}: {error.strerror}. Make room there, or "
@@ -76,28 +87,64 @@ def tokenize(source: Source, tokenizer: Tokenizer) -> Generator[float | None, No
         ) from error
 
 
+def _stamps(files: Iterable[Path]) -> list[list[Any]]:
+    found = [(path.resolve(), path.stat()) for path in files]
+    return [[str(at), x.st_size, x.st_mtime_ns, x.st_ctime_ns] for at, x in found]
+
+
 def _name(source: Source, tokenizer: Tokenizer) -> str:
-    files = [(path.name, path.resolve(), path.stat()) for path in source.files]
-    stamps = [(name, str(at), x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, at, x in files]
-    parts = _VERSION, stamps, source.field, source.encoding, source.tables, tokenizer.identity()
+    files = [path.name for path in source.files], _stamps(source.files)
+    parts = _VERSION, files, source.field, source.encoding, source.tables, tokenizer.identity()
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
 def _is_writable(root: Path) -> bool:
     with contextlib.suppress(OSError):
-        root.mkdir(parents=True, exist_ok=True)
+        root.mkdir(0o700, parents=True, exist_ok=True)
     return root.is_dir() and os.access(root, os.W_OK)
 
 
-def _fill(entry: Path, source: Source, tokenizer: Tokenizer) -> Iterator[float | None]:
-    while not entry.exists():
+def _evict(root: Path) -> None:
+    """Removes each entry that no run has mapped, if its data has changed or it is long unused."""
+    for name in os.listdir(root) if os.access(root, os.R_OK | os.W_OK) and root.is_dir() else ():
+        path = root / name
+        with contextlib.suppress(OSError, locks.Busy), contextlib.ExitStack() as held:
+            if not _OURS.fullmatch(name):
+                continue
+            if path.is_dir():
+                path.chmod(0o700)  # Older releases let everyone in.
+            if time.time() - path.stat().st_mtime > UNUSED_DAYS * 86400 or _is_stale(path):
+                if (path / "tokens").exists():
+                    held.enter_context(locks.locked(path / "tokens", os.O_RDWR))
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _is_stale(entry: Path) -> bool:
+    try:
+        stamps = json.loads((entry / _SUMMARY).read_bytes())["stamps"]
+        files = [Path(at) for at, *_ in stamps]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    return not all(path.exists() for path in files) or _stamps(files) != stamps
+
+
+def _fill(
+    entry: Path, source: Source, tokenizer: Tokenizer
+) -> Generator[float | None, None, Tokens]:
+    """The entry, which is made first if it is missing or damaged."""
+    while not (found := (yield from _read(entry, tokenizer.dtype))):
         try:
             with locks.locked(entry.with_suffix(".lock"), os.O_RDWR | os.O_CREAT):
-                if not entry.exists():
+                if not (yield from _read(entry, tokenizer.dtype)):
+                    shutil.rmtree(entry, ignore_errors=True)
                     yield from _publish(entry, source, tokenizer)
+                    return (yield from _read_back(entry, tokenizer.dtype))
         except locks.Busy:
             time.sleep(0.05)
             yield None
+    with contextlib.suppress(OSError):
+        os.utime(entry)
+    return found
 
 
 def _publish(entry: Path, source: Source, tokenizer: Tokenizer) -> Iterator[float]:
@@ -106,7 +153,7 @@ def _publish(entry: Path, source: Source, tokenizer: Tokenizer) -> Iterator[floa
     for abandoned in entry.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=entry.parent) as scratch:
-        (partial := Path(scratch, "entry")).mkdir()
+        (partial := Path(scratch, "entry")).mkdir(0o700)
         yield from _write(partial, source, tokenizer, durable=True)
         try:
             partial.rename(entry)
@@ -119,6 +166,10 @@ def _write(
     folder: Path, source: Source, tokenizer: Tokenizer, *, durable: bool = False
 ) -> Iterator[float]:
     checksum, done, largest = hashlib.blake2b(digest_size=8), 0.0, 0
+    stamps = _stamps(source.files)
+
+    def private(path: str, flags: int) -> int:
+        return os.open(path, flags, 0o600)
 
     def read() -> Iterator[Any]:
         nonlocal done
@@ -128,47 +179,63 @@ def _write(
             yield example
 
     with contextlib.ExitStack() as stack:
-        names = ("tokens", "trained", "spans", _SUMMARY)
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+        names, sums = (*_ARRAYS, _SUMMARY), dict.fromkeys(_ARRAYS, 0)
+        files = {x: stack.enter_context(open(folder / x, "wb", opener=private)) for x in names}
+
+        def append(name: str, array: NDArray[Any]) -> None:
+            files[name].write(data := array.tobytes())
+            sums[name] = zlib.crc32(data, sums[name])
 
         def conversations(chats: Iterator[Conversation]) -> Iterator[list[int]]:
             for ids, trained in map(tokenizer.conversation, chats):
                 trained[:1] = False  # Nothing predicts the first token.
                 first = trained.argmax() if trained.any() else 0
-                files["trained"].write(trained.tobytes())
-                files["spans"].write(np.array([len(ids), first], np.int64).tobytes())
+                append("trained", trained)
+                append("spans", np.array([len(ids), first], np.int64))
                 yield ids
 
         first = next(rest := read())
         encode = conversations if isinstance(first, Conversation) else tokenizer.documents
         for ids in encode(itertools.chain([first], rest)):
             tokens = np.asarray(ids, tokenizer.dtype)
-            files["tokens"].write(tokens.tobytes())
+            append("tokens", tokens)
             largest = int(tokens.max(initial=largest))
             yield done
-        sizes = {name: files[name].tell() for name in names[:-1]}
-        summary = {"checksum": checksum.hexdigest(), "largest": largest, "bytes": sizes}
-        files[_SUMMARY].write(json.dumps(summary | {"of": str(source)}).encode())
+        summary = {"checksum": checksum.hexdigest(), "largest": largest, "stamps": stamps}
+        files[_SUMMARY].write(json.dumps(summary | {"seal": _seal(summary, sums)}).encode())
         for file in files.values() if durable else ():
             file.flush()
             os.fsync(file.fileno())
 
 
-def _read(folder: Path, dtype: str, cache: Path | None, reused: bool) -> Tokens:
-    def mapped(name: str, dtype: str) -> NDArray[Any]:
-        size = (folder / name).stat().st_size
-        if size != summary["bytes"][name]:
-            raise ValueError(f"{name} has {size} bytes of {summary['bytes'][name]}")
-        return np.asarray(np.memmap(folder / name, dtype, "r")) if size else np.zeros(0, dtype)
+def _seal(summary: dict[str, Any], sums: dict[str, int]) -> int:
+    """Changes with any byte of an entry."""
+    return zlib.crc32(json.dumps([summary, sums]).encode())
 
+
+def _read(folder: Path, dtype: str) -> Generator[None, None, Tokens | None]:
+    """The entry in `folder`, unless it is missing or damaged. That takes reading all of it."""
+    arrays, sums = [], dict.fromkeys(_ARRAYS, 0)
     try:
-        summary = json.loads((folder / _SUMMARY).read_bytes())
-        tokens, trained = mapped("tokens", dtype), mapped("trained", "bool")
-        spans = mapped("spans", "int64").reshape(-1, 2)
-        return Tokens(
-            tokens, trained, spans, summary["checksum"], summary["largest"], cache, reused
-        )
-    except (OSError, ValueError, KeyError) as error:
-        raise FshardError(
-            f"The cached tokens in {folder} are damaged ({error}). Remove that folder."
-        ) from error
+        summary = dict(json.loads((folder / _SUMMARY).read_bytes()))
+        for name, kind in zip(_ARRAYS, (dtype, "bool", "int64"), strict=True):
+            # A map holds the lock for as long as it lasts, which keeps `_evict` away.
+            with locks.locked(folder / name, os.O_RDONLY, shared=True) as file:
+                while data := os.read(file, 2**22):
+                    sums[name] = zlib.crc32(data, sums[name])
+                    yield None
+                mapped = mmap.mmap(file, 0, prot=mmap.PROT_READ) if os.fstat(file).st_size else b""
+            arrays.append(np.frombuffer(mapped, kind))
+        if summary.pop("seal") != _seal(summary, sums):
+            return None
+    except (OSError, ValueError, KeyError, TypeError, locks.Busy):
+        return None
+    tokens, trained, spans = arrays
+    figures = summary["checksum"], summary["largest"]
+    return Tokens(tokens, trained, spans.reshape(-1, 2), *figures, cache=folder, reused=True)
+
+
+def _read_back(folder: Path, dtype: str) -> Generator[None, None, Tokens]:
+    if not (found := (yield from _read(folder, dtype))):
+        raise OSError(errno.EIO, "what was written there does not read back")
+    return replace(found, reused=False)

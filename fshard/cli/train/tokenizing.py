@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fshard import Mesh
-from fshard.cli.train import token_cache
+from fshard.cli.train import run_dir, token_cache
 from fshard.cli.train.config import Settings
 from fshard.cli.train.dataset import Source, find_files
 from fshard.cli.train.progress import Display
@@ -28,10 +28,10 @@ def sources(settings: Settings, display: Display) -> tuple[Source, Source | None
     """Those of --data and --eval-data. A folder gives nothing that another flag names."""
 
     def source(paths: Sequence[Path], others: Sequence[Path]) -> Source:
-        results = filter(None, (settings.out, settings.metrics, settings.tensorboard))
+        results = filter(None, (settings.out, settings.metrics, settings.tensorboard, run_dir.RUNS))
         files, left_out = find_files(paths, [*others, *results])
         if left_out:
-            display.warn("left out", f"{listing(left_out, 3)}. To read such a file, name it.")
+            display.say("not data", f"{listing(left_out, 3)}. To read such a file, name it.")
         return Source(tuple(files), settings.field, settings.encoding, settings.version > 1)
 
     data, held_out = settings.data or (), settings.eval_data or ()
