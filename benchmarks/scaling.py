@@ -26,6 +26,7 @@ from fshard.core.comm_op import CommOp
 from fshard.distributed import links, transport
 from fshard.distributed.consistency import agree
 from fshard.distributed.transport import c10d
+from fshard.distributed.transport.base import Work
 from fshard.plan.ir.graph import Start
 
 Collectives = list[tuple[CommOp, list[torch.Tensor]]]
@@ -57,11 +58,7 @@ def host() -> bool:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(llama_config(*LLAMAS["8B"][0])))
         plans = {ranks: collectives_of(folder, ranks) for ranks in (8, 1024)}
-    work = mock.Mock(spec=["wait"], wait=lambda: None)
-    stubs = dict.fromkeys(
-        ("_ALL_GATHER", "_REDUCE_SCATTER", "process_group"), lambda *_, **__: work
-    )
-    with mock.patch.multiple(c10d, **stubs):
+    with mock.patch.object(c10d, "_launch", lambda *_, **__: Work.ready([])):
         rounds = [{n: seconds_for(plans[n][1]) for n in plans} for _ in range(ROUNDS)]
     times = {ranks: statistics.median(one[ranks] for one in rounds) for ranks in plans}
     ratio = statistics.median(one[1024] / one[8] for one in rounds)

@@ -30,6 +30,8 @@ submesh apart, only ranks on one line need hold the same."""
 
 _MIB = 2**20
 CPU_BUCKET_BYTES = 4 * _MIB
+LATENCY_BYTES = _MIB // 2
+"""With less than this from each GPU, a collective's time is mostly its ring's latency."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +155,7 @@ def default_bucket_bytes(sized: Iterable[tuple[CommOp, int]]) -> int:
     if not ranks:
         return CPU_BUCKET_BYTES
     layer = min(sum(leaves.values()) // 32, 512 * _MIB)
-    return max(32 * _MIB, layer, min(ranks * _MIB // 2, 1024 * _MIB))
+    return max(32 * _MIB, layer, min(ranks * LATENCY_BYTES, 1024 * _MIB))
 
 
 def buckets(

@@ -77,6 +77,6 @@ def _new_group(mesh: Mesh, device: str) -> Any:
     options: Any = {"timeout": connections(mesh).timeout, "backend": BACKENDS[device]}
     made = {tuple(ranks): dist.new_group(ranks, **options) for ranks in lines.values()}
     group = made[mesh.members]
-    if device == "cuda":  # NCCL needs all ranks in a group's first call. A ppermute may lack some.
+    if device == "cuda":  # NCCL connects at the first call, and blocks the host until all join.
         dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)
     return group

@@ -66,7 +66,7 @@ def operators(kind, ranks):
     xs = [torch.empty(shape, device="meta") for shape in shapes]
     if kind == "all_gather":
         xs = [at.local_view(x).contiguous() for at, x in zip(layouts, xs, strict=True)]
-    with mock.patch.object(c10d, "_launch", lambda *_: Work.ready([])), Counted() as seen:
+    with mock.patch.object(c10d, "_launch", lambda *_, **__: Work.ready([])), Counted() as seen:
         transport.start(CommOp(kind, mesh, layouts, torch.float32), xs).wait()
     return seen.count
 

@@ -1,14 +1,12 @@
 """The Mean law: a per-rank scalar stands for its mean over ranks."""
 
 import itertools
-from unittest import mock
 
 import pytest
 import torch
 from torch import func
 
 import fshard
-from fshard.distributed.transport import c10d
 
 from support.oracle import MODES, autograd, batches, close, dot, mlp, mlp_loss, over, randn, refused
 from support.pool import WORLDS, on_both
@@ -136,9 +134,7 @@ def test_a_partial_permutation_may_be_a_meshs_first_collective(mesh):
 
 
 @on_both(3, quick=3)
-def test_all_to_all_by_the_backends_own_kernel(mesh):
-    """As among many ranks."""
-
+def test_all_to_all_of_rows_and_of_columns(mesh):
     def on_rows(dim):
         return (
             lambda x, mesh: fshard.all_to_all(
@@ -147,9 +143,8 @@ def test_all_to_all_by_the_backends_own_kernel(mesh):
             lambda xs, r: torch.cat([(x.t() if dim else x).chunk(3, dim)[r] for x in xs]),
         )
 
-    with mock.patch.object(c10d, "FEW_RANKS", 1):
-        for ours, reference in (COLLECTIVES["all_to_all"], on_rows(0), on_rows(1)):
-            check_collective(mesh, ours, reference)
+    for ours, reference in (on_rows(0), on_rows(1)):
+        check_collective(mesh, ours, reference)
 
 
 @on_both("2x2")

@@ -39,7 +39,8 @@ def test_gather_undoes_shard_and_scatter_is_the_mean(world, wire):
 def round_trips(mesh, wire):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shared_memory, "MOST_BYTES", 2**20 if wire == "shared" else -1)
-        patch.setattr(exchange, "DIRECT_BYTES", 1 if wire == "direct" else 2**20)
+        if wire == "direct":
+            patch.setattr(exchange, "direct_bytes", lambda mesh: 1)
         for seed in range(4):
             rule, mode = random_rule(seed, mesh) if seed else None, MODES[seed % 2]
             tree = random_tree(seed)

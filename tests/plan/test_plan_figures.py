@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fshard
 from fshard.cli import llama
 from fshard.distributed import transport
-from fshard.distributed.transport import base, exchange, shared_memory
+from fshard.distributed.transport import base, c10d, exchange, shared_memory
 from fshard.plan.report import timeline
 from fshard.sharding import pytree
 from fshard.sharding.sharded import local_tensor as stored
@@ -73,7 +73,7 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
         over_sockets(),
         mock.patch.object(transport, "start", starting),
         mock.patch.object(exchange, "_post", posting),
-        mock.patch.object(dist, "all_reduce", reducing),
+        mock.patch.dict(c10d._ALONE, all_reduce=reducing),
     ):
         step(*arguments)
     assert len({c.kind for c in plan.collectives}) == 5

@@ -1,39 +1,50 @@
 """The transport by the backend's own collectives: best on NCCL, and for any all-reduce.
 
-They need equal shards, so a bucket is packed into one row for each rank, in padded slots. The
-host's work is a few strided copies for each tensor, whatever the number of ranks.
+They take one buffer, with a row for each rank. Packing a whole bucket so would copy every weight
+and gradient once more, and sending each tensor alone would pay a ring's latency for every bias. So
+a large tensor that is in rows already travels alone, where it lies, and the rest are packed. All
+of a bucket's messages go in one launch. Only shapes and layouts decide which is which, since
+strides and dtypes may differ between ranks.
 """
 
+import functools
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import AllreduceCoalescedOptions, ReduceScatterOptions
 
 from fshard.core import CommOp, summable
+from fshard.core.comm_op import LATENCY_BYTES
 from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
+from fshard.distributed.transport import packing
 from fshard.distributed.transport.base import Work, waiting
-from fshard.distributed.transport.packing import filled, matching_views, slot_shape
+from fshard.distributed.transport.packing import ALIGNMENT, Slot
 from fshard.utils import as_bytes, torch_compat
 
-# torch 2.13 renamed both.
-_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
-_ALIGNMENT = 16
-"""NCCL's kernels move this many bytes at once, if each rank's row begins at a multiple."""
-FEW_RANKS = 8
-"""Among so few, an all-to-all is best sent piece by piece, which needs no packing."""
-
-Shapes = Sequence[Sequence[int]]
+_FEW_HOPS = 32
+"""Packing is not worth its kernels where it would save no more hops of a ring than this."""
+_TOGETHER = {
+    "all_gather": ("all_gather_single_coalesced", "allgather_into_tensor_coalesced"),
+    "reduce_scatter": ("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
+    "all_reduce": ("allreduce_coalesced",),
+}
+"""A process group's method that sends several messages. torch 2.13 renamed two, and those below."""
+_ALONE: dict[str, Any] = {
+    "all_gather": getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor,
+    "reduce_scatter": getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor,
+    "all_reduce": dist.all_reduce,
+    "all_to_all": dist.all_to_all_single,
+}
 
 
 def carries(comm: CommOp, operands: Sequence[Any]) -> bool:
-    least = FEW_RANKS if comm.kind == "all_to_all" else 1
-    on_gpus = comm.mesh.device.type != "cpu" and comm.mesh.size > least
+    on_gpus = comm.mesh.device.type != "cpu" and comm.mesh.size > 1
     return comm.kind == "all_reduce" or (on_gpus and comm.kind in _KINDS)
 
 
@@ -47,141 +58,163 @@ def sent_dtype(comm: CommOp) -> torch.dtype:
 
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
-    fulls, dtype = comm.global_shapes(operands), sent_dtype(comm)
+    dtype, ranks = sent_dtype(comm), comm.mesh.size
     if comm.kind == "all_reduce":
-        return sum(math.prod(x.shape) for x in operands) * dtype.itemsize
-    if _is_in_order(comm, fulls) and dtype == comm.dtype:
-        return 0
-    rows = comm.mesh.size * _width(_slot_shapes(comm, fulls), dtype) * dtype.itemsize
-    return 2 * rows if comm.kind == "all_to_all" else rows
+        uncopied = comm.mesh.device.type != "cpu" and dtype == comm.dtype
+        return 0 if uncopied else sum(math.prod(x.shape) for x in operands) * dtype.itemsize
+    slots, alone, packed = _messages(comm, operands)
+    count = ranks * packing.width([slots[i] for i in packed], dtype)
+    if comm.kind != "all_gather":
+        copied = (slots[i] for i in alone if slots[i].padding or operands[i].dtype != dtype)
+        count += ranks * sum(slot.count for slot in copied)
+    return count * dtype.itemsize * (2 if comm.kind == "all_to_all" else 1)
 
 
-def _is_in_order(comm: CommOp, fulls: Shapes) -> bool:
-    """Whether there is one full tensor, which is its ranks' equal shards, end to end."""
-    (shape, *others), placements = fulls, comm.layouts[0].placements
-    leading = all(dim == -len(shape) for _, dim in placements)
-    return not others and leading and shape[0] % comm.mesh.size == 0
+def _messages(comm: CommOp, operands: Sequence[Any]) -> tuple[list[Slot], list[int], list[int]]:
+    """Each tensor's slot, the places of those that travel alone, and those of the others."""
+    slots = list(map(Slot.of, comm.layouts, comm.global_shapes(operands)))
+    itemsize = sent_dtype(comm).itemsize
+
+    def is_large(slot: Slot) -> bool:
+        nbytes = slot.count * itemsize
+        return nbytes >= LATENCY_BYTES and not nbytes % ALIGNMENT and comm.kind != "all_to_all"
+
+    packed = [i for i, slot in enumerate(slots) if not (slot.is_leading and is_large(slot))]
+    hops = (len(packed) - 1) * comm.mesh.size
+    few = hops <= _FEW_HOPS if comm.kind != "all_to_all" else not hops
+    if few and all(slots[i].is_leading for i in packed):
+        packed = []
+    return slots, sorted({*range(len(slots))}.difference(packed)), packed
 
 
-def _slot_shapes(comm: CommOp, fulls: Shapes) -> Shapes:
-    return list(map(slot_shape, comm.layouts, fulls))
-
-
-def _width(slots: Shapes, dtype: torch.dtype) -> int:
-    count = sum(map(math.prod, slots))
-    return count + -count % max(_ALIGNMENT // dtype.itemsize, 1)
-
-
-def _slots(rows: Tensor, shapes: Shapes) -> list[Tensor]:
-    """The slots that lie side by side in the last dim of `rows`."""
-    counts = list(map(math.prod, shapes))
-    *pieces, _ = rows.split_with_sizes([*counts, rows.shape[-1] - sum(counts)], -1)
-    return [x.view((*x.shape[:-1], *shape)) for x, shape in zip(pieces, shapes, strict=True)]
-
-
-def _views(comm: CommOp, fulls: Sequence[Tensor], rows: Tensor) -> list[tuple[Tensor, Tensor]]:
-    slots = _slots(rows, _slot_shapes(comm, [x.shape for x in fulls]))
-    return [pair for pairs in map(matching_views, comm.layouts, fulls, slots) for pair in pairs]
-
-
-def _packed(comm: CommOp, xs: Sequence[Tensor]) -> Tensor:
-    """The rows of the full tensors `xs`. Their width must not depend on strides, which may differ
-    between ranks."""
-    ranks, dtype, shapes = comm.mesh.size, sent_dtype(comm), [x.shape for x in xs]
-    if _is_in_order(comm, shapes):
-        dense = xs[0].contiguous().to(dtype).resolve_conj().resolve_neg()
-        return dense.view(ranks, dense.numel() // ranks)
-    rows = xs[0].new_empty((ranks, _width(_slot_shapes(comm, shapes), dtype)), dtype=dtype)
-    if rows.numel() > sum(x.numel() for x in xs):
-        rows.zero_()  # The padding is dropped, but NCCL may be set to check it for NaN.
-    for x, slots in _views(comm, xs, rows):
-        slots.copy_(x)
-    return rows
-
-
-def _unpack(comm: CommOp, rows: Tensor, fulls: list[Tensor]) -> list[Tensor]:
-    for x, slots in _views(comm, fulls, rows):
-        x.copy_(slots)
-    return fulls
-
-
-def _launch(collective: Any, comm: CommOp, out: Tensor, x: Tensor) -> Work:
+def _launch(comm: CommOp, *buffers: Sequence[Tensor], how: Any = None) -> Work:
+    """`buffers` are the messages' results, and then their operands unless those are the same."""
+    group, columns = process_group(comm.mesh), [[x for x in xs if x.numel()] for xs in buffers]
+    if len(columns[0]) > 1:
+        send = next(getattr(group, name) for name in _TOGETHER[comm.kind] if hasattr(group, name))
+        calls = [(*columns, *([] if how is None else [_options(comm, how)]))]
+    else:
+        reducing = {} if how is None else {"op": how}
+        send = functools.partial(_ALONE[comm.kind], group=group, async_op=True, **reducing)
+        calls = list(zip(*columns, strict=True))
     connections(comm.mesh).lose_step()
-    group = process_group(comm.mesh)
-    works = [(None, collective(out, x, group=group, async_op=True))] if x.numel() else []
-    return waiting(comm.mesh, works, buffers=(out, x))
+    return waiting(comm.mesh, [(None, send(*arguments)) for arguments in calls], buffers)
+
+
+def _options(comm: CommOp, how: Any) -> Any:
+    whole = comm.kind == "all_reduce"
+    options = AllreduceCoalescedOptions() if whole else ReduceScatterOptions()
+    options.reduceOp = how
+    return options
 
 
 def _all_gather(comm: CommOp, xs: Sequence[Tensor]) -> Work:
-    mesh, shapes = comm.mesh, comm.global_shapes(xs)
-    fulls = [x.new_empty(shape, dtype=comm.dtype) for x, shape in zip(xs, shapes, strict=True)]
-    slots, in_order = _slot_shapes(comm, shapes), _is_in_order(comm, shapes)
-    if in_order:
-        rows = fulls[0].view(mesh.size, xs[0].numel())
-    else:
-        rows = fulls[0].new_empty(mesh.size, _width(slots, comm.dtype))
-    own = rows[mesh.rank]
-    for slot, x in zip(_slots(own, slots), xs, strict=True):
-        filled(slot, x.shape).copy_(x)
-    arrived = _launch(_ALL_GATHER, comm, as_bytes(rows), as_bytes(own))
-    return arrived.then(lambda: fulls if in_order else _unpack(comm, rows, fulls))
+    (slots, alone, packed), rank = _messages(comm, xs), comm.mesh.rank
+    fulls = [x.new_empty(s.padded_shape, dtype=comm.dtype) for x, s in zip(xs, slots, strict=True)]
+    buffers = [fulls[i] for i in alone]
+    sent = [fulls[i].narrow(0, rank * slots[i].shape[0], slots[i].shape[0]) for i in alone]
+    own, small = list(sent), [slots[i] for i in packed]
+    if packed:
+        rows = fulls[0].new_empty(comm.mesh.size, packing.width(small, comm.dtype))
+        buffers.append(rows.view(-1))
+        sent.append(rows[rank])
+        own += packing.cut(sent[-1], small)
+    shards = [xs[i] for i in alone + packed]
+    packing.copy_all(list(map(packing.filled, own, (x.shape for x in shards))), shards)
+
+    def finish() -> list[Tensor]:
+        if packed:
+            packing.unpack(rows, small, [fulls[i] for i in packed])
+        return list(map(Slot.unpadded, slots, fulls))
+
+    if comm.dtype not in packing.USUAL:
+        buffers, sent = list(map(as_bytes, buffers)), list(map(as_bytes, sent))
+    return _launch(comm, buffers, sent).then(finish)
 
 
 def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor]) -> Work:
-    rows, slots = _packed(comm, xs), _slot_shapes(comm, [x.shape for x in xs])
-    total, parts = rows.new_empty(rows.shape[1]), [blank.shape for blank in comm.results(xs)]
+    (slots, alone, packed), dtype = _messages(comm, xs), sent_dtype(comm)
+    sent = packing.in_rows([xs[i] for i in alone], [slots[i] for i in alone], dtype)
+    totals = [xs[i].new_empty(slots[i].shape, dtype=dtype) for i in alone]
+    sums, small = list(totals), [slots[i] for i in packed]
+    if packed:
+        sent.append(packing.pack([xs[i] for i in packed], small, dtype).view(-1))
+        totals.append(sent[-1].new_empty(packing.width(small, dtype)))
+        sums = _in_order(sums + packing.cut(totals[-1], small), alone + packed)
+    how = _operation(comm)
 
     def finish() -> list[Tensor]:
-        _divide(comm, total, sums := _slots(total, slots))
-        # A view would keep the whole bucket alive.
-        return [
-            x.to(comm.dtype, copy=x.numel() < len(total), memory_format=torch.contiguous_format)
-            for x in map(filled, sums, parts)
-        ]
+        _divide(comm, sums, how)
+        parts = map(packing.filled, sums, (slot.own for slot in slots))
+        return [packing.separate(x, comm.dtype) for x in parts]
 
-    return _launch(_REDUCE_SCATTER, comm, _as_reals(total), _as_reals(rows)).then(finish)
+    return _launch(comm, _as_reals(totals), _as_reals(sent), how=how).then(finish)
 
 
-def _divide(comm: CommOp, flat: Tensor, pieces: Sequence[Tensor]) -> None:
-    """Turns sums into means, if `comm` asks. `pieces` are views of `flat`, one for each tensor."""
-    if comm.mean and len(set(divisors := comm.divisors)) == 1:
-        flat.div_(divisors[0])
-    elif comm.mean:
-        torch_compat.foreach_div_(list(pieces), divisors)
+def _in_order(xs: Sequence[Tensor], places: Sequence[int]) -> list[Tensor]:
+    return [xs[i] for i in sorted(range(len(xs)), key=places.__getitem__)]
 
 
-def _as_reals(x: Tensor) -> Tensor:
-    return (torch.view_as_real(x) if x.is_complex() else x).view(-1)
+def _operation(comm: CommOp) -> Any:
+    """NCCL's mean scales each term first. That gives the sum's own bits only for a power of two."""
+    ranks = comm.mesh.size
+    exact = comm.mesh.device.type != "cpu" and ranks > 1 and not ranks & (ranks - 1)
+    if comm.mean and exact and comm.dtype.is_floating_point and set(comm.divisors) == {ranks}:
+        return dist.ReduceOp.AVG
+    return dist.ReduceOp.MAX if comm.maximum else dist.ReduceOp.SUM
+
+
+def _divide(comm: CommOp, sums: list[Tensor], how: Any) -> None:
+    if comm.mean and how != dist.ReduceOp.AVG:
+        torch_compat.foreach_div_(sums, comm.divisors)
+
+
+def _as_reals(xs: list[Tensor]) -> list[Tensor]:
+    return list(map(torch.view_as_real, xs)) if xs[0].is_complex() else xs
 
 
 def _all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
-    rows, results = _packed(comm, xs), [x.new_empty(x.shape) for x in xs]
-    in_order = _is_in_order(comm, [x.shape for x in xs])
-    boxes = results[0] if in_order else torch.empty_like(rows)
-    arrived = _launch(dist.all_to_all_single, comm, as_bytes(boxes), as_bytes(rows))
-    return arrived.then(lambda: results if in_order else _unpack(comm, boxes, results))
+    (slots, _, packed), results = _messages(comm, xs), [x.new_empty(x.shape) for x in xs]
+    rows = (
+        packing.pack(xs, slots, comm.dtype) if packed else packing.in_rows(xs, slots, comm.dtype)[0]
+    )
+    boxes = torch.empty_like(rows) if packed else results[0]
+
+    def finish() -> list[Tensor]:
+        if packed:
+            packing.unpack(boxes, slots, results)
+        return results
+
+    return _launch(comm, [as_bytes(boxes)], [as_bytes(rows)]).then(finish)
 
 
 def _all_reduce(comm: CommOp, xs: Sequence[Tensor]) -> Work:
-    mesh = comm.mesh
-    flat = torch.cat([x.reshape(-1) for x in xs]).to(summable(comm.dtype))
-    ordered, works = comm.maximum and flat.is_floating_point(), []
-    sent = _reorder_negatives(flat.masked_fill_(flat.isnan(), math.nan)) if ordered else flat
-    if mesh.size > 1 and flat.numel():
-        connections(mesh).lose_step()
-        how = dist.ReduceOp.MAX if comm.maximum else dist.ReduceOp.SUM
-        works = [(None, dist.all_reduce(sent, op=how, group=process_group(mesh), async_op=True))]
+    mesh, dtype, how = comm.mesh, summable(comm.dtype), _operation(comm)
+    on_cpu = mesh.device.type == "cpu"
+    large = math.inf if on_cpu else LATENCY_BYTES * mesh.size
+    messages = [[i] for i, x in enumerate(xs) if x.nbytes >= large]
+    messages += filter(None, [[i for i, x in enumerate(xs) if x.nbytes < large]])
+    flats = [torch.cat([xs[i].reshape(-1) for i in places]).to(dtype) for places in messages]
+    ordered = comm.maximum and dtype.is_floating_point
+    sent = [_reorder_negatives(x.masked_fill_(x.isnan(), math.nan)) for x in flats if ordered]
 
     def total() -> list[Tensor]:
-        if ordered:
+        for flat in flats if ordered else ():
             _reorder_negatives(flat)
-        _divide(comm, flat, pieces := flat.split([x.numel() for x in xs]))
-        sums = [p.view(x.shape).to(comm.dtype, copy=True) for p, x in zip(pieces, xs, strict=True)]
-        if works and flat.is_cpu:  # Gloo's thread would let go of it when it is next scheduled.
-            flat.untyped_storage().resize_(0)
+        counts = ([xs[i].numel() for i in places] for places in messages)
+        pieces = [piece for flat, n in zip(flats, counts, strict=True) for piece in flat.split(n)]
+        pieces = _in_order(pieces, list(chain(*messages)))
+        sums = [piece.view(x.shape) for piece, x in zip(pieces, xs, strict=True)]
+        _divide(comm, sums, how)
+        if not on_cpu:
+            return [packing.separate(x, comm.dtype) for x in sums]
+        sums = [x.to(comm.dtype, copy=True) for x in sums]
+        flats[0].untyped_storage().resize_(0)  # Gloo's thread would free it when next scheduled.
         return sums
 
-    return waiting(mesh, works).then(total)
+    if mesh.size == 1:
+        return Work(total)
+    return _launch(comm, sent or _as_reals(flats), how=how).then(total)
 
 
 def _reorder_negatives(x: Tensor) -> Tensor:

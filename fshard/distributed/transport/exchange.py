@@ -1,5 +1,6 @@
-"""Asynchronous point-to-point exchange of lists of tensors."""
+"""Asynchronous point-to-point exchange of lists of tensors. Every rank takes part."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,15 @@ from fshard.distributed.groups import process_group
 from fshard.distributed.transport.base import Work, waiting
 from fshard.utils import as_bytes, torch_compat
 
-DIRECT_BYTES = 256 * 2**10
-"""A tensor this large travels alone, uncopied. Smaller ones cost less to pack than to send."""
-
-
 ByPeer = Mapping[int, Sequence[Tensor]]
+
+
+def direct_bytes(mesh: Mesh) -> float:
+    """A tensor this large travels alone, uncopied. Smaller ones cost less to pack than to send.
+
+    On GPUs each peer gets one message.
+    """
+    return 256 * 2**10 if mesh.device.type == "cpu" else math.inf
 
 
 def exchange(mesh: Mesh, sends: ByPeer, receives: ByPeer) -> Work:
@@ -29,7 +34,7 @@ def exchange(mesh: Mesh, sends: ByPeer, receives: ByPeer) -> Work:
     unpack: list[tuple[Tensor, Sequence[Tensor]]] = []
     incoming, outgoing, packed = [], [], {}
     for peer, tensors in receives.items():
-        for members in _messages(tensors):
+        for members in _messages(mesh, tensors):
             buffer = members[0]
             if len(members) > 1 or not buffer.is_contiguous():
                 buffer = buffer.new_empty(sum(x.numel() for x in members))
@@ -37,7 +42,7 @@ def exchange(mesh: Mesh, sends: ByPeer, receives: ByPeer) -> Work:
             incoming.append((peer, buffer))
     for peer, tensors in sends.items():
         if id(tensors) not in packed:
-            packed[id(tensors)] = [_pack(members) for members in _messages(tensors)]
+            packed[id(tensors)] = [_pack(members) for members in _messages(mesh, tensors)]
         outgoing += [(peer, buffer) for buffer in packed[id(tensors)]]
 
     def finish() -> list[Tensor]:
@@ -51,9 +56,9 @@ def exchange(mesh: Mesh, sends: ByPeer, receives: ByPeer) -> Work:
     return waiting(mesh, _post(mesh, incoming, outgoing)).then(finish)
 
 
-def _messages(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    small = [x for x in tensors if 0 < x.nbytes < DIRECT_BYTES]
-    return [[x] for x in tensors if x.nbytes >= DIRECT_BYTES] + ([small] if small else [])
+def _messages(mesh: Mesh, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    small = [x for x in tensors if 0 < x.nbytes < direct_bytes(mesh)]
+    return [[x] for x in tensors if x.nbytes >= direct_bytes(mesh)] + ([small] if small else [])
 
 
 def _pack(members: Sequence[Tensor]) -> Tensor:
@@ -65,15 +70,16 @@ def _pack(members: Sequence[Tensor]) -> Tensor:
 def _post(
     mesh: Mesh, incoming: Sequence[tuple[int, Tensor]], outgoing: Sequence[tuple[int, Tensor]]
 ) -> list[tuple[int | None, Any]]:
-    if mesh.device.type == "cuda":  # NCCL deadlocks unless sends and receives form one batch.
-        batch = [
-            dist.P2POp(act, as_bytes(x), mesh.members[peer], process_group(mesh))
-            for act, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
-            for peer, x in messages
-        ]
-        connections(mesh).lose_step()
-        return [(None, work) for work in dist.batch_isend_irecv(batch)] if batch else []
     connections(mesh).lose_step()
+    if mesh.device.type == "cuda" and mesh.size > 1:
+        # The buffers of NCCL's sends and receives cannot be reused until the GPU has caught up
+        # with the host. Those of a collective can, as soon as it has been waited for.
+        nothing = torch.empty(0, dtype=torch.uint8, device=mesh.device)
+        boxes, pieces = (
+            [as_bytes(by_peer.get(peer, nothing)) for peer in range(mesh.size)]
+            for by_peer in (dict(incoming), dict(outgoing))
+        )
+        return [(None, dist.all_to_all(boxes, pieces, process_group(mesh), async_op=True))]
     works: list[tuple[int | None, Any]] = []
     for act, messages in (("recv", incoming), ("send", outgoing)):
         for peer, x in messages:

@@ -26,6 +26,8 @@ def carries(comm: CommOp, operands: Sequence[Any]) -> bool:
 
 
 def start(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None = None) -> Work:
+    if comm.mesh.size == 1 and comm.kind != "ppermute":
+        return Work.ready(_copies(comm, xs))
     xs = [x if x.dtype == comm.dtype else x.to(comm.dtype) for x in xs]
     if comm.kind in ("all_gather", "reduce_scatter"):
         return (_all_gather if comm.kind == "all_gather" else _reduce_scatter)(comm, xs, lend)
@@ -37,7 +39,7 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
     if ranks == 1:
         return 0
     casts = sum(n // ranks for n, x in zip(sizes, operands, strict=True) if x.dtype != comm.dtype)
-    small = [n for n in sizes if n // ranks < exchange.DIRECT_BYTES]
+    small = [n for n in sizes if n // ranks < exchange.direct_bytes(comm.mesh)]
     copies = sum(small) if len(small) > 1 else 0
     if comm.kind == "all_gather":
         return casts + copies
@@ -47,6 +49,16 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
     wide = summable(comm.dtype)
     parts = ranks - 2 + (0 if wide == comm.dtype else 2 * wide.itemsize // comm.dtype.itemsize)
     return (sum(sizes) * parts + 2 * copies * (ranks - 1)) // ranks
+
+
+def _copies(comm: CommOp, xs: Sequence[Tensor]) -> list[Tensor]:
+    """The results on one rank."""
+    copies = [with_huge_pages(x.new_empty(x.shape, dtype=comm.dtype)) for x in xs]
+    for copy, x in zip(copies, xs, strict=True):
+        copy.copy_(x)
+    if comm.mean and max(comm.divisors) > 1:
+        torch_compat.foreach_div_(copies, comm.divisors)
+    return copies
 
 
 def _parts(comm: CommOp, fulls: Sequence[Tensor]) -> dict[int, Sequence[Tensor]]:
@@ -78,11 +90,6 @@ def _all_gather(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Work:
 def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Work:
     mesh, parts = comm.mesh, _parts(comm, xs)
     own = parts.pop(mesh.rank)
-    if not parts:
-        copies = [x.clone(memory_format=torch.contiguous_format) for x in own]
-        if comm.mean and max(comm.divisors) > 1:
-            torch_compat.foreach_div_(copies, comm.divisors)
-        return Work.ready(copies)
     results = [with_huge_pages(x.new_empty(x.shape)) for x in own]
 
     def total(arrivals: ByPeer) -> list[Tensor]:

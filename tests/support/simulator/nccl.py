@@ -58,6 +58,17 @@ class Work(dist.Work):
         return future
 
 
+class Group(dist.Work):
+    """Collectives that were launched together."""
+
+    def __init__(self, works):
+        super().__init__()
+        self.works = works
+
+    def wait(self, timeout=None):
+        return all(work.wait(timeout) for work in self.works)
+
+
 class Nccl(dist.ProcessGroup):
     def __init__(self, options, _):
         super().__init__(options.group_rank, options.group_size)
@@ -132,10 +143,27 @@ class Nccl(dist.ProcessGroup):
         return Work(self.gloo.alltoall_base(rows, data, out_sizes, sizes), [x], [out], [rows])
 
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
-    alltoall_base, allreduce_coalesced = all_to_all_single, allreduce
+    alltoall_base = all_to_all_single
 
-    def allgather_into_tensor_coalesced(self, outs, xs, options=None):
-        return self.all_gather_single(*outs, *xs)
+    def allreduce_coalesced(self, xs, options=None):
+        return Group([self.allreduce([x], options) for x in xs])
+
+    def all_gather_single_coalesced(self, outs, xs, options=None):
+        return Group(list(map(self.all_gather_single, outs, xs)))
+
+    def reduce_scatter_single_coalesced(self, outs, xs, options):
+        return Group([self.reduce_scatter_single(*x, options) for x in zip(outs, xs, strict=True)])
+
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    @unobserved()
+    def alltoall(self, outs, xs, options=None):
+        self._operand("all_to_all", *xs, *outs)
+        data, sizes = torch.cat([host(x).view(-1) for x in xs]), [x.numel() for x in xs]
+        rows = data.new_empty(sum(counts := [x.numel() for x in outs]))
+        work = self.gloo.alltoall_base(rows, data, counts, sizes)
+        return Work(work, xs, outs, rows.split(counts))
 
     @unobserved()
     def allgather(self, outs, xs, options=None):
