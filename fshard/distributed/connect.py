@@ -37,6 +37,8 @@ class _Made:
 
 
 _made: list[_Made] = []
+_started_on_gpus: list[object] = []
+"""The default group, if it has NCCL and is ours to close."""
 # Ranks collect their garbage at different times, so only these can be relied on to be found again.
 _newest: dict[tuple[Axes, str], tuple[Mesh, object]] = {}
 _LONGEST_SECONDS = 365 * 86400
@@ -99,6 +101,7 @@ def join(
     if store is not None and not dist.is_initialized():
         with opening_connections():
             start_default_group(store, task, world.device)
+        _started_on_gpus[:] = [dist.group.WORLD] if world.device.type != "cpu" else []
     default, kind = dist.group.WORLD, (world.axes, world.device.type)
     replaces = _newest.pop(kind, (None, None))[1] is default
     _newest[kind] = world.full_mesh, default
@@ -148,21 +151,26 @@ def _link(mesh: Mesh, store: Any) -> None:
 
 
 @atexit.register
-def _end_gloo_threads() -> None:
-    """A gloo thread that lets go of its last tensor as Python shuts down aborts the process.
+def _close_groups() -> None:
+    """A gloo thread that lets go of its last tensor as Python shuts down aborts the process, and
+    an NCCL group that is left open aborts its communicator, with a warning.
 
-    Dropping a group joins its threads. After an error they may be stuck, and are left.
+    Closing a group waits for its work. After an error that may never end, so they are left.
     """
-    for net in [made.net for made in _made if made.default is dist.group.WORLD]:
-        if net.process == os.getpid() and not hasattr(sys, "last_value"):
-            for group in net.groups.values():
-                if dist.get_backend(group) == "gloo":
-                    dist.destroy_process_group(group)
-            net.side = None
-            net.rounds.stop()
-            net.waits.stop()
-            net.links.clear()
-            net.groups.clear()
+    ours = [made for made in _made if made.default is dist.group.WORLD]
+    if hasattr(sys, "last_value") or any(made.net.process != os.getpid() for made in ours):
+        return
+    for net in (made.net for made in ours):
+        net.side = None
+        net.rounds.stop()
+        net.waits.stop()
+        net.links.clear()  # First, so that a rank that is waiting for this one learns of its end.
+    sound = all(made.net.in_step and made.net.lost is None for made in ours)
+    for made in ours:
+        if sound or made.net.device == "cpu":
+            groups.destroy(made.net)
+    if sound and dist.group.WORLD in _started_on_gpus:
+        dist.destroy_process_group()
 
 
 def fitted_axes(axes: Mapping[str, int] | None, size: int) -> Axes:
