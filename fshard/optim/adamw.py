@@ -54,15 +54,16 @@ def adamw(
         direction = mean / (1 - beta1**number) / (root / (1 - beta2**number) ** 0.5 + eps)
         return [p * (1 - rate * weight_decay) - rate * direction, mean, *squares]
 
-    def fused(rate: Any, number: Tensor, *xs: Tensor) -> None:
-        g, p, mean, square, *most = (torch.view_as_real(x) if x.is_complex() else x for x in xs)
-        if not p.numel():
+    def fused(rate: Any, number: Tensor, *columns: Sequence[Tensor]) -> None:
+        g, p, mean, square, *most = (
+            [torch.view_as_real(x) if x.is_complex() else x for x in xs if x.numel()]
+            for xs in columns
+        )
+        if not p:
             return
-        if isinstance(rate, Tensor):  # A GPU reads the rate itself, so that the host need not wait.
-            rate = rate.item() if rate.is_cpu else rate.float()
         torch_compat.fused_adamw_(
-            *([p], [g], [mean], [square], most, [number.float()]),
-            lr=rate,
+            *(p, g, mean, square, most[0] if amsgrad else [], [number] * len(p)),
+            lr=rate.item() if isinstance(rate, Tensor) and rate.is_cpu else rate,
             beta1=beta1,
             beta2=beta2,
             weight_decay=weight_decay,
@@ -71,6 +72,11 @@ def adamw(
             maximize=maximize,
         )
 
+    def kernel(p: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Any, number: Tensor) -> None:
+        # A GPU reads the rate itself, so that the host need not wait.
+        rate = rate.float() if isinstance(rate, Tensor) and not rate.is_cpu else rate
+        # Opaque, since the operator's schema wrongly says that it writes the gradient.
+        opaque(fused)(p, g, moments, rate, number.float())
+
     names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if amsgrad else [])]
-    # Opaque, since the operator's schema wrongly says that it writes the gradient.
-    return elementwise(lr, names, formula, opaque(fused), state_dtype)
+    return elementwise(lr, names, formula, kernel, state_dtype)

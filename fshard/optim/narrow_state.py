@@ -58,8 +58,9 @@ def wide_formula(formula: Callable[..., Any]) -> Callable[..., Any]:
 def wide_kernel(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """The same for its kernel. It is one opaque step, so that a plan can move it into backward."""
 
-    def update(rate: Any, number: Tensor, *tensors: Tensor) -> None:
-        for g, p, *moments in zip(*(x.view(-1).split(_PIECE) for x in tensors), strict=True):
+    def update(rate: Any, number: Tensor, *columns: Sequence[Tensor]) -> None:
+        pieces = ([piece for x in xs for piece in x.view(-1).split(_PIECE)] for xs in columns)
+        for g, p, *moments in zip(*pieces, strict=True):
             param = widened(p)
             copies = [x.to(param.dtype) for x in moments]
             kernel(param, g.to(param.dtype), copies, rate, number)

@@ -160,6 +160,31 @@ def test_widen_regions():
     )
     assert after == ["mm", "mm", "sin", "mul", "return"]
 
+    def halves(x, w):
+        y = x.sin()
+        return x @ w, y.t().cos()
+
+    _, after = around("widen_regions", halves, X, X.T @ X, compiled=True)
+    assert after == ["sin", "t", "cos", "mm", "return"]
+
+
+def test_recompute_cheap():
+    def loss(w, x):
+        return (((x @ w).float().sin().exp().bfloat16()) @ w).sum()
+
+    big = torch.ones(1024, 1024, dtype=torch.bfloat16)
+    before, after = around("recompute_cheap", fshard.grad(loss), big, big, compiled=True)
+    assert [x.count("sin") for x in (before, after)] == [1, 2]
+    assert before.count("mm") == after.count("mm")
+
+
+def test_fold_gradient_casts():
+    gradient, reducing = fshard.grad(fshard.fsdp(fshard.cast(chain, torch.bfloat16))), {}
+    for device in ("meta", "cpu"):
+        args = gradient, weights(device=device), X.bfloat16().to(device)
+        reducing[device] = [x.count("_to_copy") for x in around("fold_gradient_casts", *args)]
+    assert reducing == {"meta": [2, 0], "cpu": [2, 2]}
+
 
 def test_rescale_on_use():
     def step(a, b):
@@ -285,6 +310,13 @@ def test_optimizer_in_backward():
     )
     assert only(before, "cos", "fused").startswith("cos cos cos cos fused")
     assert after.index("fused") < after.index("+reduce_scatter:a")
+
+
+def test_batch_updates():
+    args = training(GRADIENT, weights("abcd"))
+    before, after = around("batch_updates", *args, donated=13, bucket_bytes=128)
+    assert [x.count("fused") for x in (before, after)] == [4, 2]
+    assert [x.count("_to_copy") for x in (before, after)] == [4, 1]
 
 
 def test_defer_host_work():

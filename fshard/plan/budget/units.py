@@ -94,7 +94,7 @@ class Graph:
         uses = sorted(i for root in made for i in self.uses[root])
         late = [i for i in uses if is_late(self.ops[i])]
         views = (self.ops[i] for i in uses if self.ops[i].base is not None)
-        if (late and late[0] < places[-1]) or not all(map(_is_view, views)):
+        if (late and late[0] < places[-1]) or not all(op.is_view for op in views):
             return None
         needs, deadline = dict[Value, None](), len(self.ops)
         for i, op in zip(places, ops, strict=True):
@@ -129,11 +129,6 @@ def statistics(op: Op) -> tuple[int, ...]:
 def _is_repeatable(op: Op) -> bool:
     on_device = all(v.offload is None for v in (*op.reads, *op.outs))
     return op.call is not None and not op.backward and (op.is_random or not op.impure) and on_device
-
-
-def _is_view(op: Op) -> bool:
-    only_views = len(op.outs) == 1 or bool(op.aten and op.aten.is_view)
-    return only_views and not op.impure and not op.writes
 
 
 def _copies(ops: Sequence[Op], flow: Flow) -> dict[Value, list[Copy]]:

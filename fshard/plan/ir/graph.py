@@ -105,6 +105,12 @@ class Op(NamedTuple):
         return self.target if is_aten else None  # type: ignore[return-value]
 
     @property
+    def is_view(self) -> bool:
+        """Whether all it does is to give views of one operand."""
+        only_views = len(self.outs) == 1 or bool(self.aten and self.aten.is_view)
+        return self.base is not None and only_views and not self.impure and not self.writes
+
+    @property
     def bodies(self) -> Sequence["Program"]:
         """The programs that it runs, in order: a subgraph, or the body of a loop for each turn."""
         return [self.target] if type(self.target) is Program else getattr(self.target, "bodies", ())

@@ -1,14 +1,15 @@
-"""Folds into each gather the casts and the fetch around it.
+"""Folds into each collective the casts and the fetch around it.
 
 A weight that is only ever read in a narrower dtype is gathered in that dtype, which is exact. A
-cast or fetch of its shard is left to the gather, so that it happens when the gather does.
+cast or fetch of its shard is left to the gather, so that it happens when the gather does. Likewise
+a gradient's cast is left to its reduction, which then casts and packs it in one pass.
 """
 
 import dataclasses
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import is_cast
-from fshard.plan.ir.graph import Op, Program, Value, is_comm
+from fshard.plan.ir.graph import Op, Program, Start, Value, Wait, is_comm
 
 
 def fold_casts(program: Program) -> Program:
@@ -29,6 +30,23 @@ def fold_casts(program: Program) -> Program:
             source, comm = fetch.reads[0], dataclasses.replace(comm, layouts=(layout,))
         ops[i] = op._replace(target=comm, reads=(source,), outs=(full,))
     return program.running(op.reading(same) for op in ops)
+
+
+def fold_gradient_casts(program: Program) -> Program:
+    """The collectives stay as they are, so ranks need not fold alike. CPU ranks pack nothing."""
+    flow, sources = Flow(program), dict[Value, Value]()
+    for op in program.ops:
+        scatters = isinstance(op.target, Start) and op.kind == "reduce_scatter"
+        if scatters and op.comm.mesh.device.type != "cpu":
+            for full in op.reads:
+                cast, only_here = _sole_step(full, program, flow), len(flow.readers[full]) == 2
+                if cast and is_cast(cast) and only_here and cast.reads[0].nbytes < full.nbytes:
+                    sources[full] = cast.reads[0]
+    return program.running(
+        op.reading(sources) if isinstance(op.target, Start | Wait) else op
+        for op in program.ops
+        if not (op.outs and op.outs[0] in sources)
+    )
 
 
 def _sole_step(value: Value, program: Program, flow: Flow) -> Op | None:

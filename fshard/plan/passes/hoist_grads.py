@@ -43,7 +43,7 @@ def hoist_producers(program: Program) -> Program:
         ):
             leaving.add(i)
             chosen.add(i)
-    return _hoist(program, flow, chosen)
+    return hoisted(program, flow, chosen)
 
 
 def hoist_consumers(program: Program, kind: str) -> Program:
@@ -59,7 +59,7 @@ def hoist_consumers(program: Program, kind: str) -> Program:
         ):
             chosen.add(i)
             reduced.update(op.outs if op.call is not None else ())
-    return _hoist(program, flow, chosen)
+    return hoisted(program, flow, chosen)
 
 
 def hoist_selections(program: Program, donated: Collection[Value]) -> Program:
@@ -71,10 +71,11 @@ def hoist_selections(program: Program, donated: Collection[Value]) -> Program:
     chosen = {
         i for i in selections if any(v in donated and v.shape for v in program.ops[i].reads[1:])
     }
-    return _hoist(program, Flow(program), chosen)
+    return hoisted(program, Flow(program), chosen)
 
 
-def _hoist(program: Program, flow: Flow, chosen: set[int]) -> Program:
+def hoisted(program: Program, flow: Flow, chosen: set[int]) -> Program:
+    """Moves the `chosen` operations up to where their operands exist."""
     before: dict[int, list[Op]] = defaultdict(list)
     moved: dict[Value, int] = {}
     for i in sorted(chosen):

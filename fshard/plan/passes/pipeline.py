@@ -14,19 +14,18 @@ from fshard.plan.ir.equivalence import checked
 from fshard.plan.ir.forms import ASYNC, FINAL, PER_LEAF, RECORDED, Form, bucketed, started
 from fshard.plan.ir.graph import Program, Value
 from fshard.plan.ir.verify import Invalid, verify
-from fshard.plan.passes import bucketing, donation, hoist_grads, overlap, simplify, unstack
+from fshard.plan.passes import bucketing, donation, fusion, hoist_grads, overlap, simplify, unstack
 from fshard.plan.passes.chunk_loss import chunk_loss
 from fshard.plan.passes.defer_host_work import defer_host_work
-from fshard.plan.passes.fold_casts import fold_casts
+from fshard.plan.passes.fold_casts import fold_casts, fold_gradient_casts
 from fshard.plan.passes.insert_frees import insert_frees
 from fshard.plan.passes.insert_h2d import insert_h2d
-from fshard.plan.passes.optimizer_in_backward import optimizer_in_backward
 from fshard.plan.passes.place_gathers import place_gathers
 from fshard.plan.passes.place_reductions import place_reductions
 from fshard.plan.passes.remat import recompute
 from fshard.plan.passes.rescale_on_use import rescale_on_use
 from fshard.plan.passes.trim_waste import trim_waste
-from fshard.plan.passes.widen_regions import widen_regions
+from fshard.plan.passes.updates import batch_updates, optimizer_in_backward
 from fshard.plan.schedule import DefaultBytes, Schedule
 
 _log = logging.getLogger("fshard.passes")
@@ -116,7 +115,10 @@ PLACING = (
     Pass(unstack.stack_on_arrival, ASYNC, ASYNC),
     Pass(trim_waste, ASYNC, ASYNC),
     Pass(chunk_loss, ASYNC, ASYNC, ("schedule",)),
-    Pass(widen_regions, ASYNC, ASYNC, ("compiled",)),
+    Pass(fold_gradient_casts, ASYNC, ASYNC),
+    Pass(batch_updates, ASYNC, ASYNC),
+    Pass(fusion.widen_regions, ASYNC, ASYNC, ("compiled",)),
+    Pass(fusion.recompute_cheap, ASYNC, ASYNC, ("compiled",)),
 )
 """A memory budget runs these for several schedules, and recomputes what each then needs to."""
 

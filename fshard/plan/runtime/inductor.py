@@ -1,44 +1,27 @@
-"""Hands each region of computation between collectives to Inductor.
+"""Hands each region of computation to Inductor."""
 
-Left out are draws (Inductor would draw other numbers), branches, and operators whose results'
-sizes depend on data, or that write more than their schema says.
-"""
-
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from fshard.plan.analysis.cost_model import flops
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir import branches
-from fshard.plan.ir.graph import FREE, Op, Program, Value
+from fshard.plan.analysis.regions import regions
+from fshard.plan.ir.graph import FREE, Op, Program, Value, rearranged
 from fshard.plan.runtime.codegen import Source
 
 _FEWEST = 4
 """A region with fewer operations than this, views aside, gains less than a compiled call costs."""
 _BULKY = 2**20
 """Two operations with results of so many bytes are enough."""
-_LARGE = 2**28
-"""A product of so many FLOP is left out, since a region frees none of its inputs until it ends."""
 
 
 def compile_regions(program: Program) -> list[Op]:
-    flow, ops, cache = Flow(program), list[Op](), dict[object, Any]()
-    at, is_gated = 0, branches.cases(program.ops).__contains__
-
-    def is_fusible(op: Op) -> bool:
-        return _is_fusible(op) and branches.condition(op, is_gated) is None
-
-    for fusible, group in itertools.groupby(program.ops, is_fusible):
-        region = list(group)
-        at += len(region)
-        if fusible and _pays(region):
-            ops += _fused(region, flow, at, cache)
-        else:
-            ops += region
-    return ops
+    flow, cache = Flow(program), dict[object, Any]()
+    runs = {span: program.ops[span.start : span.stop] for span in regions(program)}
+    runs = {span: run for span, run in runs.items() if _pays(run)}
+    calls = {span.start: _fused(run, flow, span.stop, cache) for span, run in runs.items()}
+    return rearranged(program.ops, calls, (i for span in runs for i in span))
 
 
 def _pays(region: Sequence[Op]) -> bool:
@@ -46,23 +29,12 @@ def _pays(region: Sequence[Op]) -> bool:
     return len(work) >= _FEWEST or sum(op.outs[0].nbytes >= _BULKY for op in work if op.outs) > 1
 
 
-def _is_fusible(op: Op) -> bool:
-    if op.target is FREE:
-        return True
-    if not op.aten or op.impure or flops(op) >= _LARGE:
-        return False
-    unknown = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.aten.tags}
-    if op.target is torch.ops.aten.index.Tensor and all(v.dtype != torch.bool for v in op.reads):
-        unknown = set()
-    hidden = "batch_norm" in op.aten.__name__ or "rnn" in op.aten.__name__
-    return not (unknown or hidden or op.is_random)
-
-
 def _fused(region: Sequence[Op], flow: Flow, end: int, cache: dict[object, Any]) -> list[Op]:
-    work = [op for op in region if op.target is not FREE]
+    work, views = _apart(region)
     made = dict.fromkeys(v for op in work for v in op.outs)
     inputs = list(dict.fromkeys(v for op in work for v in op.reads if v not in made))
-    outputs = [v for v in made if flow.readers[v][-1] >= end]
+    viewed = {v for op in views for v in op.reads}
+    outputs = [v for v in made if flow.readers[v][-1] >= end or v in viewed]
     written = {flow.root(v) for op in work for v in op.written}
 
     source = Source()
@@ -75,8 +47,21 @@ def _fused(region: Sequence[Op], flow: Flow, end: int, cache: dict[object, Any])
         cache[key] = _compiled(source.define(text), inputs)
     writes = tuple(i for i, v in enumerate(inputs) if flow.root(v) in written)
     call = work[0].sibling(cache[key], inputs, outputs)._replace(writes=writes)
-    freed = [v for op in region if op.target is FREE for v in op.reads if v not in made]
-    return [call, call.sibling(FREE, freed)] if freed else [call]
+    inside = made.keys() - outputs
+    freed = [v for op in region if op.target is FREE for v in op.reads if v not in inside]
+    return [call, *views, call.sibling(FREE, freed)] if freed else [call, *views]
+
+
+def _apart(region: Sequence[Op]) -> tuple[list[Op], list[Op]]:
+    """What to compile, and the views that none of it reads, which cost the host less outside."""
+    work, views, read = list[Op](), list[Op](), set[Value]()
+    for op in reversed(region):
+        if op.is_view and read.isdisjoint(op.outs):
+            views.append(op)
+        elif op.target is not FREE:
+            work.append(op)
+            read.update(op.reads)
+    return work[::-1], views[::-1]
 
 
 def _compiled(fn: Callable[..., Any], inputs: Sequence[Value]) -> Callable[..., Any]:
