@@ -11,8 +11,8 @@ from torch import Tensor
 from fshard.sharding import is_array, is_inexact, local_tensor, pytree
 from fshard.sharding.gather import gather_mode
 from fshard.transforms._remat_saved import Policy, Saved
-from fshard.transforms._remat_steps import Observer, Steps
-from fshard.utils import FshardError, dispatch, torch_compat
+from fshard.transforms._remat_steps import Observer, Steps, differs
+from fshard.utils import FshardError, deferred, dispatch, torch_compat
 from fshard.utils.context_vars import set_context_var
 from fshard.utils.rng_state import generator_states, set_generators
 
@@ -57,10 +57,10 @@ class Replay:
                 raise
             raise self._refusal(f"the error `{str(error).partition(chr(10))[0]}`") from error
         traces = _traces(result)
-        if len(traces) != len(self._traces) or not all(map(_alike, traces, self._traces)):
-            raise self._refusal("another result")
-        if difference := self._steps.difference(steps):
-            raise self._refusal(difference)
+        with torch_compat.no_transforms():
+            other = len(traces) != len(self._traces) or _any_differ(traces, self._traces)
+            for outcome, flag in [("another result", other), *self._steps.differences(steps)]:
+                deferred.raise_if(flag, self._refusal(outcome))
         return result
 
     def _refusal(self, outcome: str) -> FshardError:
@@ -139,8 +139,12 @@ def _trace(x: Tensor) -> Tensor:
     return torch.cat([sums, flat[end:].to(wide), slack[None]])
 
 
-def _alike(a: Tensor, b: Tensor) -> bool:
-    with torch_compat.no_transforms():
+def _any_differ(traces: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor | bool:
+    """On a GPU, a flag that has not been read."""
+    found: Tensor | bool = False
+    for a, b in zip(traces, others, strict=True):
         if a.shape != b.shape or a.dtype != b.dtype:
-            return False
-        return torch.allclose(a, b, 0, 0 if a.is_cpu else float(a[-1].nan_to_num(posinf=0)), True)
+            return True
+        slack = 0 if a.is_cpu else a[-1].nan_to_num(posinf=0)
+        found = (differs(a, b) & ~((a - b).abs() <= slack)).any() | found
+    return found

@@ -5,7 +5,7 @@ has changed. Their operators then show it.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -44,22 +44,23 @@ class Steps:
 
         return observe
 
-    def difference(self, later: "Steps") -> str | None:
-        """Other operators are no difference in themselves, since the first run may fill a cache."""
+    def differences(self, later: "Steps") -> Iterator[tuple[str, Tensor | bool]]:
+        """What may differ, each with whether it does.
+
+        Other operators are no difference in themselves, since the first run may fill a cache.
+        """
         if self._ops != later._ops:
-            return None
+            return
         columns = self._numbers, later._numbers, self._outsiders, later._outsiders
         for op, first, second, olds, news in zip(self._ops, *columns, strict=True):
             if first != second:
-                return f"{op.__name__} with {second[1:-1]} in place of {first[1:-1]}"
-            if len(olds) == len(news) and any(map(_differ, olds, news)):
-                return f"{op.__name__} on another closed-over tensor"
-        return None
+                yield f"{op.__name__} with {second[1:-1]} in place of {first[1:-1]}", True
+            for old, new in zip(olds, news, strict=True) if len(olds) == len(news) else ():
+                if (a := old()) is not None and (b := new()) is not None and a is not b:
+                    flag = a.shape != b.shape or differs(a, b).any()
+                    yield f"{op.__name__} on another closed-over tensor", flag
 
 
-def _differ(old: "weakref.ref[Tensor]", new: "weakref.ref[Tensor]") -> bool:
-    a, b = old(), new()
-    if a is None or b is None or a is b:
-        return False
-    with torch_compat.no_transforms():
-        return a.shape != b.shape or not bool(((a == b) | ((a != a) & (b != b))).all())
+def differs(a: Tensor, b: Tensor) -> Tensor:
+    """For each element. A NaN equals a NaN."""
+    return (a != b) & ((a == a) | (b == b))

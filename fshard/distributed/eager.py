@@ -14,7 +14,7 @@ from fshard.distributed.consistency import agree, on_any_rank, progress, tick
 from fshard.distributed.failure import job_wide
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
-from fshard.utils import torch_compat
+from fshard.utils import deferred, torch_compat
 
 REMEDY = "Every rank must run the same collectives, on the same leaves, in the same order."
 
@@ -73,13 +73,16 @@ def _agree_and_run(calls: Mapping[int, Call]) -> dict[int, list[Tensor]]:
     with job_wide(meshes):
         for mesh in meshes:
             ours = [(comm, xs) for comm, xs in collectives if comm.mesh.world is mesh.world]
+            reduces = any(not comm.is_plain and comm.kind != "all_gather" for comm, _ in ours)
+            if reduces:
+                deferred.read_checks()
             claims = [claim for comm, xs in ours for claim in comm.fingerprints(xs)]
             claims = [progress(mesh), *claims, *adjoint_of.get()]
             if (flags := operand_tracked.get()) is None:
                 agree(mesh, claims, REMEDY)
             else:
                 flags.append(on_any_rank(mesh, "an operand's gradient", flags[0], claims, REMEDY))
-            if any(not comm.is_plain and comm.kind != "all_gather" for comm, _ in ours):
+            if reduces:
                 tick(mesh)
                 stepped.append(mesh)
         transport.connect(comm.mesh for comm, _ in collectives)

@@ -19,7 +19,7 @@ from fshard.lazy.exchange import Exchange
 from fshard.lazy.order import Bucket, Cursor, Key, Order, bucketed
 from fshard.plan.schedule import DefaultBytes, Schedule
 from fshard.sharding import Sharded
-from fshard.utils import FshardError, PeerLostError, dtype_name, leaf, torch_compat
+from fshard.utils import FshardError, PeerLostError, deferred, dtype_name, leaf, torch_compat
 from fshard.utils.context_vars import set_context_var
 
 MOST_ORDERS = 256
@@ -113,7 +113,7 @@ class LazyCall:
         unreduced = self._exchange.unreduced
         self._unreduced_bytes = gradient.nbytes + (self._unreduced_bytes if unreduced else 0)
         unreduced[place] = unreduced[place] + gradient if place in unreduced else gradient
-        if self._unreduced_bytes >= self._bucket_bytes / 2:
+        if self._unreduced_bytes >= self._bucket_bytes:
             self._request([], list(unreduced))
 
     def end_forward(self) -> None:
@@ -129,6 +129,8 @@ class LazyCall:
         """The shards' gradients, once every rank has added all of its own."""
         if self._exchange.unreduced:
             self._request([], list(self._exchange.unreduced))
+        with spreading(self.mesh):
+            deferred.read_checks()
         self._meet("the gradients of a lazy call")
         consistency.tick(self.mesh)
         with spreading(self.mesh):
@@ -171,7 +173,9 @@ class LazyCall:
         missing = [[key for key in bucket if not self._exchange.has(key)] for bucket in window]
         if any(missing):
             self._check_unchanged(i for bucket in missing for i, _ in bucket)
-            self._request(missing, [])
+            # Gradients that nearly fill a bucket go along, which saves a round.
+            is_due = self._unreduced_bytes >= self._bucket_bytes / 2
+            self._request(missing, list(self._exchange.unreduced) if is_due else [])
 
     def _keep(self, key: Key) -> None:
         if self._schedule.keep_bytes:

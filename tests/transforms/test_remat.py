@@ -268,3 +268,22 @@ def test_what_save_keeps_is_not_computed_again(mesh):
         assert products[0] > products[1] == products[2], products
     with refused("save is", "function of an operator"):
         fshard.remat(block, save=["mm"])
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@on_both(2, quick=2)
+def test_one_ranks_other_result_is_raised_on_all_before_any_has_a_gradient(mesh, lazy):
+    def loss(w, changing):
+        state = {"changed": False}
+        y = fshard.remat(lambda w: (2 * w).cos() if state["changed"] else (2 * w).sin())(w)
+        state["changed"] = changing
+        return y.sum()
+
+    w = randn(6, seed=0)
+    gradient = fshard.grad(fshard.fsdp(loss, lazy=lazy))
+    with refused("another result"):
+        gradient(fshard.shard(w, mesh), mesh.rank == 1)
+    close(gradient(fshard.shard(w, mesh), False), 2 * (2 * w).cos())
+    for alone in (fshard.grad, func.grad):
+        with refused("another result"):
+            alone(loss)(w, True)
