@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -82,6 +83,10 @@ class Lazy:
         return pytree.replace(result, is_differentiable, lambda xs: map(leaving, xs))
 
 
+_cond_lock, _conds = threading.Lock(), list[Any]()
+"""For each lazy call that is running in any thread, the `torch.cond` from before them all."""
+
+
 @contextlib.contextmanager
 def _plain_cond() -> Iterator[None]:
     """`torch.cond` compiles its branches, which lazy weights do not allow. An `if` is the same."""
@@ -89,11 +94,15 @@ def _plain_cond() -> Iterator[None]:
     def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
         return (true_fn if pred else false_fn)(*operands)
 
-    real, torch.cond = torch.cond, cond
+    with _cond_lock:
+        _conds.append(_conds[0] if _conds else torch.cond)
+        torch.cond = cond
     try:
         yield
     finally:
-        torch.cond = real
+        with _cond_lock:
+            real = _conds.pop()
+            torch.cond = cond if _conds else real
 
 
 def _shards(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Sharded]:

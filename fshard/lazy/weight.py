@@ -6,7 +6,7 @@ not the gathered one, so backward gathers again by itself.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -22,26 +22,52 @@ _ALIASES = (aten.detach.default, aten.alias.default)
 _FLAG_VIEWS = (aten._conj.default, aten._neg_view.default)
 
 
+class Outline(NamedTuple):
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(x: Tensor) -> "Outline":
+        return Outline(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Outline":
+        return Outline.of(torch.empty(shape, dtype=dtype, device="meta"))
+
+
+def _after(op: Any, x: Outline, *args: Any, **kwargs: Any) -> Outline | list[Outline]:
+    endless = torch.empty(2**56, dtype=x.dtype, device="meta")
+    result = op(endless.as_strided(*x[:3]), *args, **kwargs)
+    return Outline.of(result) if isinstance(result, Tensor) else list(map(Outline.of, result))
+
+
+_after_cached = functools.lru_cache(maxsize=4096)(_after)
+"""For casts and transposes, which every weight meets on every call."""
+
+
 class LazyWeight(Tensor):
-    """The value that `steps` make of a gathered weight. `outline` is a meta tensor like it."""
+    """The value that `steps` make of a gathered weight."""
 
     __torch_function__ = torch_compat.no_torch_function
 
     call: LazyCall
     key: Key
     steps: tuple[Step, ...]
-    outline: Tensor
+    outline: Outline
     parent: "LazyWeight | None"
     """What it was made from, until its first use."""
 
     def __new__(
-        cls, call: LazyCall, key: Key, outline: Tensor, steps: tuple[Step, ...] = ()
+        cls, call: LazyCall, key: Key, outline: Outline, steps: tuple[Step, ...] = ()
     ) -> "LazyWeight":
         made: LazyWeight = torch_compat.wrapper_subclass(
             cls,
-            outline.shape,
-            outline.stride(),
-            outline.storage_offset(),
+            *outline[:3],
             dtype=outline.dtype,
             device=call.mesh.device,
         )
@@ -56,7 +82,10 @@ class LazyWeight(Tensor):
             if x.grad_fn is not None:
                 torch_compat.run_when_ready(x.grad_fn)
             x.parent, x = None, parent
-        return functools.reduce(lambda x, step: step(x), self.steps, self.call.full(self.key))
+        value = self.call.full(self.key)
+        for step in self.steps:
+            value = step(value)
+        return value
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -82,15 +111,15 @@ class LazyWeight(Tensor):
         def step(x: Tensor) -> Any:
             return op(x, *args, **kwargs)
 
-        outline = step(self.outline)
-        if not isinstance(outline, Tensor):
+        outline = (_after if args else _after_cached)(op, self.outline, *args, **kwargs)
+        if isinstance(outline, list):
             picks = (lambda x, i=i: step(x)[i] for i in range(len(outline)))
             return [self._child(self.key, *pair) for pair in zip(outline, picks, strict=True)]
         if op is aten._to_copy.default and self._can_travel_as(outline.dtype):
             return self._child((self.key[0], dtype_name(outline.dtype)), outline)
         return self._child(self.key, outline, *([] if op in _ALIASES else [step]))
 
-    def _child(self, key: Key, outline: Tensor, *steps: Step) -> "LazyWeight":
+    def _child(self, key: Key, outline: Outline, *steps: Step) -> "LazyWeight":
         child = LazyWeight(self.call, key, outline, (*self.steps, *steps))
         child.parent = self
         return child
@@ -115,8 +144,9 @@ class LazyWeight(Tensor):
         return Tensor.data.__get__(self)  # type: ignore[attr-defined, no-any-return]
 
     @data.setter
-    def data(self, _: Tensor) -> None:
-        self.refuse_write()
+    def data(self, value: Tensor) -> None:
+        if value is not self:  # As `module.to` sets it, if it changes nothing.
+            self.refuse_write()
 
     def data_ptr(self) -> int:
         """For a kernel that is launched by hand. The memory then stays as long as this tensor."""
