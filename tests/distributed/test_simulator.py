@@ -8,6 +8,7 @@ import optree
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fshard
 from fshard.distributed import eager, groups
@@ -15,6 +16,7 @@ from fshard.distributed.transport import base
 from fshard.plan.passes import pipeline
 from fshard.utils import torch_compat
 
+from support import flash_cases
 from support.oracle import autograd, batches, close, mlp, mlp_loss, over
 from support.pool import on
 
@@ -98,3 +100,12 @@ def test_it_refuses_what_a_gpu_and_nccl_refuse(mesh):
     pinned.zero_()
     with pytest.raises(RuntimeError, match="RACE"):
         streams.synchronize()
+
+
+@on("sim 1")
+def test_its_flash_attention_takes_what_a_gpus_does(mesh):
+    assert flash_cases.wrong_cases() == []
+    q = torch.ones(flash_cases.USUAL, dtype=torch.bfloat16, device=mesh.device)
+    for backend in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):
+        with sdpa_kernel(backend):
+            assert torch._fused_sdp_choice(q, q, q) == backend.value
