@@ -10,6 +10,7 @@ import argparse
 import gc
 import multiprocessing
 import time
+import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
@@ -81,6 +82,7 @@ class LanguageModel(nn.Module):
 
 
 def count(name: str, options: argparse.Namespace) -> Counts:
+    warnings.filterwarnings("ignore", "CUDA libdevice")
     mesh = job.rank_zero_of(options.ranks)
     log.fill.value = 1  # transformers asks whether positions only rise, and hears that they do.
     with mesh.device:

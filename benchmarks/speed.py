@@ -34,8 +34,8 @@ WARM_UP = 2
 STEPS_A_TURN = {"small": 5, "wide": 1, "long": 1, "large": 5, "real": 1}
 TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}
 CROWDED = ("wide", "real")
-"""All contestants at their peaks would not fit in 24 GiB. So each returns its freed memory after a
-turn, and takes it back with an untimed step before the next."""
+"""All contestants at their peaks would not fit in 24 GiB, nor on one GPU with any workload. So each
+returns its freed memory after a turn, and takes it back with an untimed step before the next."""
 
 
 def compete(
@@ -71,10 +71,11 @@ def compete(
     if hasattr(step, "sent"):  # The loopback device does not see shared memory.
         sent = max(sent, sum(step.sent(example)))
 
-    answer, crowded = "ready", workload in CROWDED and mesh.device.type == "cpu"
+    answer, crowded = "ready", workload in CROWDED or mesh.device.type == "cuda"
     while True:
         if crowded:
             gauges.return_freed_memory()
+            torch.cuda.empty_cache()
         fshard.psum(0, mesh).item()
         if mesh.rank == 0:
             turns.send(answer)
@@ -162,13 +163,14 @@ def main() -> None:
         parser.add_argument(f"--{name}", nargs="+", choices=known)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda, if there is one")
     parser.add_argument("--ranks", type=int, help="default: one for each GPU; on the CPU, 2")
-    parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
+    parser.add_argument("--precision", choices=PRECISIONS, help="default: bf16; on the CPU, fp32")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--out", type=Path, default=Path("build/speed"))
     options = parser.parse_args()
     options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     on_gpus = options.device == "cuda"
     options.ranks = options.ranks or (torch.cuda.device_count() if on_gpus else 2)
+    options.precision = options.precision or ("bf16" if on_gpus else "fp32")
     options.models = options.models or list(MODELS)
     usual_workloads = ["large"] if on_gpus else ["real", "small", "wide", "long"]
 
