@@ -291,6 +291,17 @@ def test_a_symbol_is_not_stored():
     assert log == []
 
 
+def test_a_write_to_what_is_both_an_argument_and_closed_over_is_refused():
+    state = {"x": full(0)}
+
+    def f(given):
+        given["x"] = given["x"] + 1
+        return state["x"]
+
+    with refused(r"test_guards\.py:\d+", "both closes over"):
+        fshard.jit(f)(state)
+
+
 def test_a_recording_that_does_not_run_changes_nothing():
     c, log, items = Config(), [], itertools.count()
 

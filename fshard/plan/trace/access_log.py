@@ -15,9 +15,11 @@ import re
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,10 +32,11 @@ _VIEWS += tuple(type(view(collections.OrderedDict())) for view in (dict.keys, di
 _FIELD = type(vars(collections.namedtuple("Pair", "x"))["x"])
 _CELL = vars(types.CellType)["cell_contents"]
 _CLOSURE = vars(types.FunctionType)["__closure__"]
+_WHOLE = (places.CONTENTS, None)
 _WATCHED = (
     *("torch.nn.modules.", "torch.nn.utils.", "torch.optim.", "torch.distributions.", "torch.ao."),
     *("os.", "collections.", "copy.", "argparse.", "configparser.", "queue.", "threading."),
-    "fshard.cli.",
+    *("weakref.", "fshard.cli."),
 )
 """The parts of libraries that hold a user's settings."""
 
@@ -81,7 +84,7 @@ class Observation(NamedTuple):
 
     entries: dict[int, Entry]
     """By the id of the owner."""
-    reached: dict[int, str]
+    reached: dict[int, Any]
     """The name of each object that was found at one of those places."""
     young: Collection[int]
     lost_track: str
@@ -136,16 +139,15 @@ class AccessLog:
         self, owner: Any, kind: Kind, key: Any = None, *, write: bool = False, name: Any = None
     ) -> Any:
         """Notes the use of a place, and returns what it holds."""
-        found, accesses = kind.read(owner, key), self._entry(owner).accesses
-        if (kind, key) not in accesses:
-            if accesses and is_a(owner, list) and (first := next(iter(accesses)))[0] is places.TAIL:
-                # It is read after all, and that includes what it held before it was appended to.
-                before = places.contents(owner)[: first[1]]
-                accesses[places.CONTENTS, None] = Access(
-                    before, False, accesses.pop(first).line, None
-                )
-            if not is_a(owner, list) or (places.CONTENTS, None) not in accesses:
-                accesses[kind, key] = Access(found, write, self.line, name)
+        found, entry = kind.read(owner, key), self._entry(owner)
+        accesses = entry.accesses
+        if (kind, key) in accesses or (_WHOLE in accesses and kind in places.WITHIN_CONTENTS):
+            return found
+        written = kind in places.OF_MANY and any(x.is_write for x in accesses.values())
+        if written or (accesses and kind is places.CONTENTS):
+            accesses[_WHOLE] = Access(_first_contents(entry), False, self.line, None)
+        elif not (kind is places.HAS_KEY and (places.ITEM, key) in accesses):
+            accesses[kind, key] = Access(found, write, self.line, name)
         return found
 
     def item(self, x: Any, key: Any, *, write: bool = False) -> Any:
@@ -201,7 +203,7 @@ class AccessLog:
             type(shared) is types.MemberDescriptorType and places.parts(x)
         ):
             return shared.__get__(x), None, None
-        if type(shared) is types.MemberDescriptorType or (name == "grad" and _is_real_leaf(x)):
+        if type(shared) is types.MemberDescriptorType or _is_plain_getter(x, name):
             return self.note(x, places.SLOT, shared, write=write, name=name), None, None
         if hasattr(type(shared), "__set__"):
             return shared, x, cls
@@ -242,12 +244,16 @@ class AccessLog:
         """Notes that the length or truth of `x` is read."""
         if is_a(x, CONTAINERS):
             self.note(x, places.LENGTH)
+        elif is_a(x, np.ndarray) and x.size > 1:
+            self.attribute(x, "shape")
         elif is_a(x, (*BUFFERS, *_VIEWS)):
             self.escape(x)
 
     def look_at(self, *values: Any) -> None:
         """Notes that the members of `values` are read, but not what is inside those."""
         for x in values:
+            if type(x) is np.memmap and x.mode == "r":  # A file, which may be larger than memory.
+                continue
             if is_a(x, (*CONTAINERS, *BUFFERS)):
                 self.note(x, places.CONTENTS)
             elif is_a(x, _VIEWS):
@@ -255,8 +261,11 @@ class AccessLog:
             elif hasattr(type(x), "__next__"):
                 self._entry(x).advanced_at = self.line
 
-    def escape(self, *values: Any) -> Unknown:
-        """Notes that `values` go where they cannot be followed. Returns what comes back."""
+    def escape(self, *values: Any, by_loop: bool = False) -> Unknown:
+        """Notes that `values` go where they cannot be followed. Returns what comes back.
+
+        A loop gives names to their members, so a dataclass among those is still followed.
+        """
         todo, seen, names = list(values), dict[int, Any](), list[str]()
         while todo:
             if (cls := type(x := todo.pop())) in ATOMS or id(x) in seen:
@@ -268,6 +277,8 @@ class AccessLog:
                 self._suspects[id(x)] = x
             elif issubclass(cls, _VIEWS):
                 todo += gc.get_referents(x)
+            elif cls in weakref.ProxyTypes:
+                todo.append(places.behind(x))
             elif cls is functools.partial:
                 todo += () if runs_watched(x.func) else (x.func, x.args, x.keywords)
             elif cls in (types.MethodType, types.BuiltinMethodType):
@@ -275,12 +286,12 @@ class AccessLog:
                 names += _attributes_read_by(x)
             else:
                 self.look_at(x)
-                todo += self._members(x)
+                todo += () if by_loop and places.is_record(x) else self._members(x)
                 names += _attributes_read_by(x)
                 self._suspects[id(x)] = x
         for name in names:
             self.ask_suspects(name)
-        return Unknown()
+        return Unknown(parts=values if by_loop else ())
 
     def _members(self, x: Any) -> Iterator[Any]:
         if is_a(x, (tuple, frozenset)):
@@ -326,12 +337,11 @@ class AccessLog:
         young -= unsure.difference(given)
         young.update(at for at in unsure if _references(self._entries[at]) - holders[at] <= alone)
         todo = [at for at, x in self._entries.items() if (x.birth or at) not in young]
-        old, reached = set(todo), dict[int, str]()
-        while todo:
-            entry = self._entries[todo.pop()]
+        old, reached = set(todo), dict[int, Any]()
+        for entry in map(self._entries.__getitem__, todo):
             for access in (x for x in entry.accesses.values() if not x.is_write):
                 for at in map(id, places.leaves(access.before)):
-                    reached.setdefault(at, access.name)
+                    reached.setdefault(at, access.name or reached.get(id(entry.owner)))
                     if at in unsure and at not in old and at not in given:
                         old.add(at)
                         todo.append(at)
@@ -355,16 +365,33 @@ class AccessLog:
         self._cells.clear()
 
 
+def _first_contents(entry: Entry) -> tuple[Any, ...]:
+    """What a container held before the writes to single places in it."""
+    found = places.contents(entry.owner)
+    for kind, key in list(entry.accesses):
+        if kind is places.TAIL:  # From now on its contents tell what was appended.
+            del entry.accesses[kind, key]
+            return found[:key]
+    if not is_a(entry.owner, dict):
+        return found
+    firsts = {key: x.before for (kind, key), x in entry.accesses.items() if kind is places.ITEM}
+    return places.contents(
+        {k: x for k, x in (places.as_dict(found) | firsts).items() if x is not MISSING}
+    )
+
+
 def _references(entry: Entry) -> int:
     return sys.getrefcount(entry.owner)
 
 
 def _is_fixed(x: Any) -> bool:
-    """Whether the attributes of `x` are taken not to change, as those of a library."""
+    """Whether the attributes of `x` are taken not to change: a library's, outside torch.nn."""
     if is_a(x, type):
-        return is_library(str(x.__module__))
+        return is_library(module := str(x.__module__)) and not module.startswith("torch.nn.")
     if is_a(x, types.ModuleType):
-        return is_library(vars(x).get("__name__", ""))
+        return is_library(module := vars(x).get("__name__", "")) and not module.startswith(
+            "torch.nn"
+        )
     return places.is_ours(x) and not is_watched(type(x).__module__) and not is_a(x, torch.nn.Module)
 
 
@@ -376,8 +403,11 @@ def _has_namespace(x: Any) -> bool:
     return (type(x).__dictoffset__ != 0 or is_a(x, threading.local)) and not is_a(x, type)
 
 
-def _is_real_leaf(x: Any) -> bool:
-    return type(x) in (Tensor, torch.nn.Parameter) and x.is_leaf
+def _is_plain_getter(x: Any, name: str) -> bool:
+    """Whether `x.name` is a property in C that only gives a field."""
+    if name == "grad":
+        return type(x) in (Tensor, torch.nn.Parameter) and x.is_leaf
+    return name in ("shape", "ndim", "size", "dtype") and type(x) in (np.ndarray, np.memmap)
 
 
 def _fields(record: Any) -> list[str]:

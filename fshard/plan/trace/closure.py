@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fshard.plan.ir.graph import Value
 from fshard.plan.trace import places, stores
 from fshard.plan.trace.access_log import Access, AccessLog
 from fshard.plan.trace.graph_builder import GraphBuilder
@@ -20,8 +21,8 @@ from fshard.plan.trace.inputs import Arguments, containers
 from fshard.plan.trace.observer import Observer
 from fshard.plan.trace.outputs import Results, outline
 from fshard.plan.trace.stores import Stores
-from fshard.sharding import Sharded
-from fshard.utils import FshardError, torch_compat
+from fshard.sharding import is_array, local_tensor, with_local
+from fshard.utils import CannotRecordError, FshardError, torch_compat
 
 
 @dataclass(frozen=True)
@@ -119,38 +120,39 @@ class Effects:
         callbacks = [x for x in targets.values() if not isinstance(x, torch_compat.OpOverload)]
         self._kept = stores.holdings([results.builders, *callbacks], self._seen)
         self._to_arguments = list(self._argument_changes())
+        self._check_not_shared(changes)
         self._writes = stores.sort_out(changes, self._seen, self._kept, self._to_arguments)
         self._held = [
             stores.holdings((x.after for x in some), self._seen, self._containers)
             for some in (self._writes.early, self._writes.late)
         ]
-        # A tensor of one microbatch or of one `vmap` is no value of the whole plan.
         made = {value for op in graph.ops for value in op.outs}
-        self._stored, bare = [], []
-        for x in self._held[1].arrays.values():
-            given = x._local_tensor if type(x) is Sharded else x
-            inner = torch_compat.layers(given)[-1]
-            value = graph.value(inner)
-            is_input = id(inner) in graph.arguments or value in graph.captured
-            if (is_input or value in made) and not torch_compat.batch_dims(given):
-                self._stored.append(x)
-                bare.append(Sharded(inner, x.layout) if type(x) is Sharded else inner)
-        self._results, outputs = outline(bare)
+        found = [(x, _in_plan(x, graph, made)) for x in self._held[1].arrays.values()]
+        self._stored = [x for x, bare in found if bare is not None]
+        self._results, outputs = outline([bare for _, bare in found if bare is not None])
         return outputs
 
     def _argument_changes(self) -> Iterator[stores.Change]:
         for x, before in zip(self._containers, self._before, strict=True):
             yield from stores.differences(x, Access(before, False, self._log.line, None))
 
+    def _check_not_shared(self, changes: Sequence[stores.Change]) -> None:
+        """The function gets a copy of each argument, so a write to one would not show in both."""
+        written = {id(x.owner): x.access.line for x in (*changes, *self._to_arguments)}
+        for given, copy in zip(containers(self._arguments.tree), self._containers, strict=True):
+            line = written.get(id(given)) or written.get(id(copy))
+            if line and id(given) in self._seen.entries:
+                raise CannotRecordError(
+                    f"{line}: the function changes a {type(given).__name__} that it both closes "
+                    "over and takes as an argument. Reach it in one way."
+                )
+
     def closure(
         self, captured: Sequence[Tensor], inputs: Collection[int]
     ) -> tuple[Closure, Binding]:
         """Takes back the writes that each call will make. `inputs` is as for `Guards`."""
         seen, writes, (early, late) = self._seen, self._writes, self._held
-        ignored = {*early.new, *late.new, *late.arrays}
-        guards = Guards(
-            seen, self._arguments.instance, inputs=inputs, fixed=self._kept.old, ignored=ignored
-        )
+        guards = Guards(seen, self._arguments.instance, inputs=inputs, fixed=self._kept.old)
         from_end = {id(x): -1 - i for i, x in enumerate(self._containers)}
 
         def number(x: Any) -> int:
@@ -172,3 +174,13 @@ class Effects:
         for change in reversed([*writes.early, *writes.late]):
             change.undo()
         return closure, Binding(guards.finish(), captured, writes.left, advanced_at)
+
+
+def _in_plan(x: Any, graph: GraphBuilder, made: Collection[Value]) -> Any:
+    """`x` as an output of the plan, or `None` if it belongs to one microbatch or to a `vmap`."""
+    if not is_array(x):
+        return x
+    bare = torch_compat.layers(given := local_tensor(x))[-1]
+    value = graph.value(bare)
+    known = value in made or value in graph.captured or id(bare) in graph.arguments
+    return with_local(x, bare) if known and not torch_compat.batch_dims(given) else None

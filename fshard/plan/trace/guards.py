@@ -33,7 +33,7 @@ from fshard.sharding.donation import Donated, DonatedParameter
 
 _TENSORS = (Tensor, torch.nn.Parameter, Donated, DonatedParameter)
 _HOLDERS = (*CONTAINERS, types.CellType)
-_ANYTHING, _UNBOUND = object(), object()
+_UNBOUND = object()
 
 
 @dataclass(slots=True, eq=False)
@@ -71,11 +71,10 @@ class Guards:
         *,
         inputs: Collection[int],
         fixed: Collection[int],
-        ignored: Collection[int],
     ) -> None:
         """`instance` is the `self` of a method. The others are the ids of objects that any of their
-        form may replace, that none may, and that the function has itself put where it read them."""
-        self._seen, self._inputs, self._fixed, self._ignored = seen, inputs, fixed, ignored
+        form may replace, and that none may."""
+        self._seen, self._inputs, self._fixed = seen, inputs, fixed
         self._guards: list[tuple[int, Callable[[Any, Any], Any], Any, Any, str]] = []
         self._known: dict[int, _Object] = {}
         self._weak: list[Callable[[], Any]] = []
@@ -101,7 +100,7 @@ class Guards:
         """The objects as they were recorded. From now on this holds only the roots among them."""
         objects, self._count = self._objects, len(self._objects)
         self._free = [x.number for x in self._known.values() if x.original is None]
-        del self._seen, self._inputs, self._fixed, self._ignored, self._known, self._objects
+        del self._seen, self._inputs, self._fixed, self._known, self._objects
         return objects
 
     def _add(self, owner: int, read: Any, key: Any, value: Any, cause: str) -> None:
@@ -128,8 +127,6 @@ class Guards:
                 self._guards.append((number, read, tuple(absent), True, cause))
 
     def _expect(self, x: Any) -> Any:
-        if id(x) in self._ignored:
-            return _ANYTHING
         if places.is_value(x):
             return x
         if (parts := places.parts(x)) is not None:
@@ -187,7 +184,7 @@ class Guards:
 def _matches(expected: Any, x: Any, objects: list[Any], replaced: list[tuple[Any, bool]]) -> bool:
     if type(expected) is not _Object:
         if type(expected) is not _Parts:
-            return expected is _ANYTHING or places.same(expected, x)
+            return places.same(expected, x)
         parts = places.parts(x) or ()
         if type(x) is not expected.cls or len(parts) != len(expected.members):
             return False

@@ -165,9 +165,14 @@ class Arguments:
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
             for kind in ("cpu", "cuda")
         )
-        defaults = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+        defaults = torch.get_default_dtype(), torch.get_default_device()
         modes = torch.is_grad_enabled(), autocast, defaults, _attention_kernels()
-        return self.structure, tuple(self._orders), modes
+        return (
+            self.structure,
+            tuple(self._orders),
+            modes,
+            torch.are_deterministic_algorithms_enabled(),
+        )
 
     def _python(self, place: int) -> object:
         x = self.leaves[place]

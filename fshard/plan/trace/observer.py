@@ -30,7 +30,7 @@ import torch
 
 from fshard.plan.trace import places
 from fshard.plan.trace.access_log import AccessLog, Unknown, is_watched, runs_watched
-from fshard.plan.trace.places import ATOMS, CONTAINERS, MISSING, is_a
+from fshard.plan.trace.places import ATOMS, BUFFERS, CONTAINERS, MISSING, is_a
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ _IDLE = frozenset(
     JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT RETURN_CONST""".split()  # noqa: SIM905
 )
 _OPAQUE = frozenset(
-    """BINARY_OP BINARY_SLICE COMPARE_OP UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT GET_ITER
+    """BINARY_OP BINARY_SLICE COMPARE_OP UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT
     BUILD_SLICE FORMAT_VALUE FORMAT_WITH_SPEC CONVERT_VALUE CALL_INTRINSIC_1""".split()  # noqa: SIM905
 )
 """These give their operands to C, and push one result."""
@@ -296,6 +296,9 @@ class _Shadow(_Frame):
                 push(self._call(frame, *[each for each in given if each is not _NULL]))
             case "OPAQUE":
                 push(log.escape(*pop(1 - effect)))
+            case "GET_ITER":
+                log.escape(*pop(1), by_loop=True)
+                push(_UNKNOWN)
             case "BUILD":
                 push(Unknown(parts=pop(1 - effect)))
             case "LOAD_NAME" if name in frame.f_locals:
@@ -381,6 +384,7 @@ class _Shadow(_Frame):
 
     def _getattr(self, frame: FrameType, x: Any, name: str, *, hooks: bool = True) -> Any:
         """`x.name`, as far as that is known without running any Python."""
+        x = places.behind(x) if type(x) in weakref.ProxyTypes else x
         log, mro = self._log, type(x).__mro__
         hook = log.inherited(mro, "__getattribute__", noted=False) if hooks else None
         if type(hook) is FunctionType:
@@ -435,6 +439,8 @@ class _Shadow(_Frame):
             return _UNKNOWN
         if id(f) in _BLIND:
             return Unknown(parts=args)
+        if f is enumerate or f is zip or f is reversed:
+            return log.escape(*args, by_loop=True)
         if is_a(f, type) and log.inherited(f.__mro__, "__new__") is object.__new__:
             self._call(frame, log.inherited(f.__mro__, "__init__"), _UNKNOWN, *args, exact=False)
             return Unknown(parts=args)
@@ -444,9 +450,8 @@ class _Shadow(_Frame):
             return found
         if f is str.format or f is str.format_map:
             f = getattr(args[0], f.__name__, f)
-        elif hasattr(type(f), "cache_info"):  # It returns what it holds.
-            held = (x for x in gc.get_referents(f) if x is not places.namespace(f))
-            log.escape(*(tuple(x.values()) if type(x) is dict else x for x in held))
+        elif hasattr(type(f), "cache_info"):
+            _use_cache(log, f)
         return log.escape(f, *args)
 
     def _builtin(self, frame: FrameType, f: Any, args: tuple[Any, ...]) -> Any:
@@ -491,7 +496,7 @@ class _Shadow(_Frame):
                 return MISSING
             case "type" | "super", (*_, x) if len(args) < 3 and type(x) is not Unknown:
                 return f(*args)
-            case "len", (x,) if is_a(x, CONTAINERS):
+            case "len", (x,) if is_a(x, (*CONTAINERS, *BUFFERS)):
                 log.measure(x)
                 return _UNKNOWN
             case "__contains__", (x, key) if _is_lookup(x, key):
@@ -504,6 +509,8 @@ class _Shadow(_Frame):
             case "__setitem__", (x, key, _) if _is_lookup(x, key):
                 log.item(x, key, write=True)
                 return None
+            case "items" | "values" | "keys", (x,) if is_a(x, dict):
+                return log.escape(x, by_loop=True)
             case "append", (x, _) if is_a(x, list):
                 log.append(x)
                 return None
@@ -517,6 +524,14 @@ class _Shadow(_Frame):
 def _is_lookup(x: Any, key: Any) -> bool:
     """Whether `x` is a dict in which `key` can be looked up without running Python."""
     return is_a(x, dict) and (type(key) in ATOMS or type(key) is type)
+
+
+def _use_cache(log: AccessLog, f: Any) -> None:
+    """A function under `functools.lru_cache` returns what it holds, until that is cleared."""
+    for held in (x for x in gc.get_referents(f) if x is not places.namespace(f)):
+        if type(held) is dict and held and f.cache_info().currsize != f.cache_info().maxsize:
+            log.note(held, places.ITEM, next(iter(held)), name=f.__name__)
+        log.escape(tuple(held.values()) if type(held) is dict else held)
 
 
 def _give_to_library(log: AccessLog, f: FunctionType, args: tuple[Any, ...]) -> None:

@@ -78,6 +78,11 @@ def parts(x: Any) -> tuple[Any, ...] | None:
     return x if is_a(x, tuple) else None
 
 
+def behind(proxy: Any) -> Any:
+    """The object for which a `weakref.proxy` stands."""
+    return proxy.__repr__.__self__
+
+
 def leaves(x: Any) -> Iterator[Any]:
     """`x`, or the leaves of its `parts`."""
     if (members := parts(x)) is None:
@@ -213,3 +218,6 @@ MODE = Kind(lambda module, _: module.training)
 """Whether a scripted module is training, which it keeps in C++."""
 REFLECTIONS = (HAS_KEY, INDEX, LENGTH, NAMESPACE)
 """These change only with some other place."""
+OF_MANY = (INDEX, LENGTH, CONTENTS)
+"""These may depend on a write to any place in their container."""
+WITHIN_CONTENTS = (ITEM, HAS_KEY, TAIL, *OF_MANY)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fshard.plan.trace import places
@@ -84,7 +85,7 @@ class Holdings:
     old: dict[int, Any] = field(default_factory=dict)
     new: dict[int, Any] = field(default_factory=dict)
     arrays: dict[int, Any] = field(default_factory=dict)
-    """Tensors and symbols that the recording made, and every `Sharded`."""
+    """Tensors and symbolic sizes that the recording made, and every `Sharded`."""
 
 
 def holdings(values: Iterable[Any], seen: Observation, given: Iterable[Any] = ()) -> Holdings:
@@ -93,7 +94,7 @@ def holdings(values: Iterable[Any], seen: Observation, given: Iterable[Any] = ()
     while todo:
         if places.is_value(x := todo.pop()) or is_a(x, (type, types.ModuleType, types.CodeType)):
             continue
-        if type(x) is Sharded:
+        if type(x) in (Sharded, torch.Size):
             found.arrays[id(x)] = x
         elif (parts := places.parts(x)) is not None:
             todo += parts
@@ -127,7 +128,7 @@ def sort_out(
     early, late, left, once = list[Change](), list[Change](), list[Change](), None
     for i, change in enumerate([*to_arguments, *changes]):
         held = holdings([change.after], seen)
-        if any(is_a(x, SYMBOLIC) for x in held.arrays.values()):
+        if any(is_a(x, SYMBOLIC) and x.node.hint is None for x in held.arrays.values()):
             name = seen.name(change.owner, change.access)
             raise CannotRecordError(
                 f"{change.access.line}: this stores a symbol in {name}, and not a number, since "
