@@ -8,20 +8,23 @@ from torch import Tensor
 
 from fshard.core import Mesh
 from fshard.distributed import host_memory
-from fshard.sharding import Sharded, Tree, adjoints, check_alike, is_array, psum, pytree
+from fshard.sharding import Sharded, Tree, check_alike, is_array, psum, pytree
 from fshard.sharding.gather import check_not_mixed, from_local, is_sharded, local_shards
+from fshard.sharding.shard_mode import on_shards
 from fshard.sharding.sharded import dated_like
-from fshard.utils import FshardError, dispatch, leaf, torch_compat, warn
+from fshard.utils import FshardError, leaf, torch_compat
 
 __all__ = ["map", "norm", "vdot"]
 
 
 def map(fn: Callable[..., Any], tree: Tree, /, *trees: Tree) -> Tree:
-    """Applies an elementwise function to matching leaves.
+    """Applies a function to matching leaves, as if to their full tensors.
+
+    Elementwise work runs on each rank's shards. Any other call of torch gathers its operands first.
 
     Args:
-        fn: It gets the local shard of a `Sharded` leaf. If it draws random numbers, all replicas
-            get the first one's result.
+        fn: A tensor that it returns must keep the leaf's shape. What it draws from torch is
+            independent between shards and equal on replicas, however the ranks were seeded.
         tree: Any tree.
         trees: More of its structure. A `Sharded` leaf can be matched with others sharded the same
             way, with scalars and with Python values.
@@ -32,69 +35,41 @@ def map(fn: Callable[..., Any], tree: Tree, /, *trees: Tree) -> Tree:
     Example:
         >>> average = fshard.tree.map(lambda old, new: 0.9 * old + 0.1 * new, params, params)
     """
+    return _map(fn, tree, trees, trusted=False)
+
+
+def map_shards(fn: Callable[..., Any], tree: Tree, /, *trees: Tree) -> Tree:
+    """`map` for our own functions, which are elementwise and draw nothing, without its checks."""
+    return _map(fn, tree, trees, trusted=True)
+
+
+def _map(fn: Callable[..., Any], tree: Tree, trees: Sequence[Tree], *, trusted: bool) -> Tree:
     first, structure = pytree.flatten(tree)
     columns = [first] + [
         pytree.flatten_like(other, structure, f"Tree {number}", "the first")
         for number, other in enumerate(trees, 2)
     ]
+
+    def one(path: str, row: Sequence[Any], parts: Sequence[Any]) -> Any:
+        places = [i for i, x in enumerate(row) if is_sharded(x)]
+        if not places:
+            return fn(*parts)
+        like = row[places[0]]
+        for other in row:
+            if is_sharded(other) or (isinstance(other, Tensor) and other.ndim):
+                check_alike(path, like, other, broadcast=True)
+        direct = trusted or like.layout.mesh.size == 1
+        result = fn(*parts) if direct else on_shards(fn, parts, places, like.layout)
+        host_memory.release(*(row[i].local_tensor for i in places if row[i].layout.offload))
+        return pytree.map_leaves(
+            lambda x: dated_like(from_local(x, like), *row) if isinstance(x, Tensor) else x, result
+        )
+
     rows = zip(*columns, strict=True)
     parts = zip(*(local_shards(column) for column in columns), strict=True)
     return structure.unflatten(
-        [_map_one(fn, *one) for one in zip(pytree.paths(structure), rows, parts, strict=True)]
+        [one(*each) for each in zip(pytree.paths(structure), rows, parts, strict=True)]
     )
-
-
-def _map_one(fn: Callable[..., Any], path: str, row: Sequence[Any], parts: Sequence[Any]) -> Any:
-    like = next((x for x in row if isinstance(x, Sharded)), None)
-    if like is None:
-        return fn(*parts)
-    for other in row:
-        if is_sharded(other) or (isinstance(other, Tensor) and other.ndim):
-            check_alike(path, like, other, broadcast=True)
-    replicas = like.layout.replicas
-    result, drew, mixing = _watched(fn, parts, like)
-    host_memory.release(*(x.local_tensor for x in row if is_sharded(x) and x.layout.offload))
-
-    def wrap(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return x
-        made = from_local(_first_replica(x, replicas) if drew else x, like)
-        if mixing:
-            warn(
-                f"The function given to tree.map runs {mixing} across a sharded dim, and so sees "
-                "only this rank's shard. Use fshard.tree.norm or vdot, psum the result, or work "
-                "on full tensors with fshard.fsdp."
-            )
-        return dated_like(made, *row)
-
-    return pytree.map_leaves(wrap, result)
-
-
-def _watched(
-    fn: Callable[..., Any], parts: Sequence[Any], like: Sharded
-) -> tuple[Any, bool, str | None]:
-    """`fn(*parts)`, whether it drew, and any operator that took a shard for the full tensor."""
-    if like.layout.mesh.size == 1:
-        return fn(*parts), False, None
-    draws, mixing = [], []
-    split = {dim for _, dim in like.layout.placements} if like.layout.shards.size > 1 else set()
-
-    def note(op: Any, args: Any, kwargs: Any) -> Any:
-        draws.append(dispatch.is_random(op))
-        if split and (along := dispatch.mixed_dims(op, args, kwargs)):
-            in_shape = args[0].ndim >= like.ndim
-            if split & along if in_shape else len(along) == args[0].ndim:
-                mixing.append(op.__name__.partition(".")[0].lstrip("_"))
-        return op(*args, **kwargs)
-
-    with dispatch.intercept(note), adjoints.watching() as collectives:
-        result = fn(*parts)
-    return result, any(draws), None if collectives else next(iter(mixing), None)
-
-
-def _first_replica(x: Tensor, replicas: Mesh) -> Tensor:
-    is_first = torch.full((), replicas.rank == 0, device=x.device)
-    return psum(torch.where(is_first, x, torch.zeros_like(x)), replicas).to(x.device, x.dtype)
 
 
 def vdot(a: Tree, b: Tree) -> Tensor:
@@ -113,8 +88,7 @@ def vdot(a: Tree, b: Tree) -> Tensor:
     lefts, structure = pytree.flatten(a)
     rights = pytree.flatten_like(b, structure, "The second tree", "the first")
     paths = pytree.paths(structure)
-    check_not_mixed(list(zip(paths, lefts, strict=True)), "A reduction")
-    _warn_of_submeshes(paths, lefts)
+    check_one_mesh(list(zip(paths, lefts, strict=True)), "A reduction")
     xs = local_shards(lefts)
     ys = xs if a is b else local_shards(rights)
     terms: dict[tuple[Mesh | None, torch.device], Tensor] = {}
@@ -136,15 +110,17 @@ def vdot(a: Tree, b: Tree) -> Tensor:
     return sum(sums[1:], sums[0]) if sums else torch.zeros(())
 
 
-def _warn_of_submeshes(paths: Sequence[str], leaves: Sequence[Any]) -> None:
-    named = {x.layout.mesh: path for path, x in zip(paths, leaves, strict=True) if is_sharded(x)}
+def check_one_mesh(leaves: Sequence[tuple[str, Any]], who: str) -> None:
+    """Raises unless the named leaves are all plain, or all spread over the same ranks."""
+    check_not_mixed(leaves, who)
+    named = {x.layout.mesh: path for path, x in leaves if is_sharded(x)}
     if len({mesh.members for mesh in named}) > 1:
         small, *_, large = sorted(named, key=lambda mesh: mesh.size)
-        warn(
-            f"A reduction got {leaf(named[small])} on {small} and {leaf(named[large])} on {large}. "
-            "Each line of a submesh holds values of its own, so the result can differ by rank, and "
-            "clipping by it would drive replicas apart. Shard every leaf over the whole mesh, and "
-            "use fsdp(f, local=...)."
+        raise FshardError(
+            f"{who} got {leaf(named[small])} on {small} and {leaf(named[large])} on {large}. "
+            "Each line of a submesh holds values of its own, so the result would differ by rank, "
+            "and clipping by it would drive replicas apart. Shard every leaf over the whole mesh "
+            "and use fsdp(f, local=...), or pass the leaves of each mesh separately."
         )
 
 

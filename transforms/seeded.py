@@ -1,6 +1,5 @@
 """`seeded`: a function whose random draws depend only on a key."""
 
-import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,11 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fshard.core import effect
 from fshard.sharding import is_inexact
+from fshard.sharding.draws import drawing_from
 from fshard.transforms._common import named_after
 from fshard.utils import FshardError, torch_compat
-from fshard.utils.rng_state import default_generators
 
 R = TypeVar("R")
 
@@ -39,29 +37,10 @@ def seeded(f: Callable[..., R]) -> Callable[..., R]:
     @named_after(f)
     def transformed(key: Any, /, *args: Any, **kwargs: Any) -> R:
         _check_key(key)
-        # `jit` records these two functions of each module, so that they run on every call.
-        modules: list[Any] = [torch, torch.cuda] if torch.cuda.is_initialized() else [torch]
-        with torch_compat.no_transforms():
-            states = [module.get_rng_state() for module in modules]
-        try:
-            if isinstance(key, numbers.Integral):
-                effect(functools.partial(_seed, key))
-            else:
-                effect(_seed, torch_compat.layers(key)[-1] if isinstance(key, Tensor) else key)
+        with drawing_from(key):
             return f(*args, **kwargs)
-        finally:
-            with torch_compat.no_transforms():
-                for module, state in zip(modules, states, strict=True):
-                    module.set_rng_state(state)
 
     return transformed
-
-
-def _seed(key: Any) -> None:
-    with torch_compat.no_transforms():
-        seed = int(key) % 2**64
-    for generator in default_generators():
-        generator.manual_seed(seed)
 
 
 def _check_key(key: object) -> None:

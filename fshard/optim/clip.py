@@ -12,7 +12,7 @@ from fshard.optim.narrow_state import widened
 from fshard.optim.placement import on_each_device
 from fshard.sharding import Sharded, Tree, pytree
 from fshard.sharding.collectives import all_gather
-from fshard.sharding.gather import check_not_mixed, local_shards
+from fshard.sharding.gather import local_shards
 from fshard.transforms.grad import differentiable_leaves
 from fshard.utils import FshardError
 
@@ -39,7 +39,7 @@ def clip_by_global_norm(
         raise FshardError(f"norm_type is {norm_type!r}. Pass a number above 0, or math.inf.")
     norm = tree.norm(grads) if norm_type == 2 else _norm(grads, norm_type)
     scale = on_each_device((max_norm / (norm + 1e-6)).clamp(max=1))
-    return tree.map(lambda g: (g * scale(g.device)).to(g.dtype), grads), norm
+    return tree.map_shards(lambda g: (g * scale(g.device)).to(g.dtype), grads), norm
 
 
 def _norm(grads: Tree, order: float) -> Tensor:
@@ -50,7 +50,7 @@ def _norm(grads: Tree, order: float) -> Tensor:
         return joined
 
     leaves = differentiable_leaves(grads)[0]
-    check_not_mixed(list(pytree.items(grads)), "Clipping")
+    tree.check_one_mesh(list(pytree.items(grads)), "Clipping")
     norms: dict[tuple[Mesh | None, torch.device], list[Tensor]] = defaultdict(list)
     for leaf, x in zip(leaves, map(widened, local_shards(leaves)), strict=True):
         # An empty shard has no largest element, but backward must reach it as on other ranks.

@@ -68,12 +68,12 @@ def loss_scaled(
 
     def step(params: Tree, grads: Tree, moments: OptimizerState) -> tuple[Tree, OptimizerState]:
         scale = on_each_device(moments["scale"])
-        grads = tree.map(lambda g: (g / scale(g.device)).to(g.dtype), grads)
+        grads = tree.map_shards(lambda g: (g / scale(g.device)).to(g.dtype), grads)
         grads, norm = clip_by_global_norm(grads, math.inf if max_norm is None else max_norm)
         finite = on_each_device(norm.isfinite())
         old = params, moments["inner"]
         new = optimizer.step(params, grads, moments["inner"])
-        params, inner = tree.map(lambda a, b: torch.where(finite(a.device), a, b), new, old)
+        params, inner = tree.map_shards(lambda a, b: torch.where(finite(a.device), a, b), new, old)
         return params, {"inner": inner, **adjusted(moments, finite(moments["scale"].device))}
 
     return Optimizer(init, step)

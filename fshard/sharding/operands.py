@@ -1,6 +1,7 @@
 """The operand of a plain collective: a tree, whose leaves become tensors on the device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -15,6 +16,10 @@ from fshard.utils import FshardError, leaf
 
 T = TypeVar("T")
 
+around_collectives: ContextVar[Callable[..., list[Tensor]] | None]
+around_collectives = ContextVar("fshard.around_collectives", default=None)
+"""Given the mesh, the collectives, their operands and a function that runs them, in their place."""
+
 
 class OperandTree(NamedTuple, Generic[T]):
     mesh: Mesh
@@ -28,7 +33,15 @@ class OperandTree(NamedTuple, Generic[T]):
         dims: Sequence[int] | None = None,
     ) -> list[Tensor]:
         """Applies one collective, or each leaf's own. `dims` are those to split or to join."""
-        ops, results = [op] * len(xs) if isinstance(op, CollectiveOp) else op, list(xs)
+        ops = [op] * len(xs) if isinstance(op, CollectiveOp) else op
+        if (around := around_collectives.get()) is not None:
+            return around(self.mesh, ops, xs, lambda: self._run(ops, xs, dims))
+        return self._run(ops, xs, dims)
+
+    def _run(
+        self, ops: Sequence[CollectiveOp], xs: Sequence[Tensor], dims: Sequence[int] | None
+    ) -> list[Tensor]:
+        results = list(xs)
         for chosen in dict.fromkeys(ops):
             places = [i for i, own in enumerate(ops) if own == chosen]
             layouts = [

@@ -12,13 +12,6 @@ from fshard.utils import torch_compat
 Handler = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
-_LAST = ("sort", "topk", "kthvalue")
-_MIXING = {
-    *("sum", "nansum", "mean", "prod", "var", "std", "var_mean", "std_mean", "median", "logsumexp"),
-    *("max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "any", "all", "count_nonzero"),
-    *("linalg_vector_norm", "norm", "dot", "vdot", "cumsum", "cumprod", "flip", "roll"),
-    *("_softmax", "_log_softmax", *_LAST),
-}
 
 
 @functools.cache
@@ -51,17 +44,6 @@ def is_random(op: Any) -> bool:
 def is_composite(op: Any) -> bool:
     """Whether autograd would have split `op` into others, had inference mode not turned it off."""
     return bool(op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
-
-
-def mixed_dims(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[int]:
-    """The dims of its first operand, from the end, along which a reduction or scan combines it."""
-    if op.__name__.partition(".")[0] not in _MIXING or op.__name__.endswith(".other"):
-        return set()
-    names = [name for name, _ in torch_compat.parameters(op)]
-    given = dict(zip(names, args, strict=False)) | dict(kwargs)
-    dims = given.get("dim", given.get("dims", -1 if op.__name__.startswith(_LAST) else None))
-    dims, ndim = [dims] if isinstance(dims, int) else dims, args[0].ndim
-    return {dim % ndim - ndim for dim in dims or range(ndim)} if ndim else set()
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -5,7 +5,6 @@ import json
 import random
 import threading
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -193,13 +192,6 @@ def test_ranks_whose_losses_use_different_collectives_get_the_reference(mesh):
 @on_both(2)
 def test_a_shard_is_not_taken_for_the_full_tensor(mesh):
     p = fshard.shard(w := randn(4, 6, seed=0), mesh)
-    for mixing in (lambda w: w / w.norm(), lambda w: w.softmax(0), lambda w: w - w.flatten().max()):
-        with warned("across a sharded dim"):
-            fshard.tree.map(mixing, p)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        close(fshard.tree.map(lambda w: w.max(0 * w).softmax(1), p), w.relu().softmax(1))
-        close(fshard.tree.map(lambda w: w / fshard.psum(w.sum(), mesh), p), w / w.sum())
 
     def loss(p, mask):
         return (fshard.all_gather(p.local, mesh).sum() * mask).sum() / mask.sum()
