@@ -71,29 +71,44 @@ def from_torch(cls: type[torch.optim.Optimizer], **kwargs: Any) -> Optimizer:
         given = [moments["step"], rate if isinstance(rate, Tensor) else _on_host(rate)]
         scalars = [moments[_SCALARS][name].cpu() for name in outline.scalars]
         shared = [*(x.detach().cpu() for x in given), *scalars]
-        update = functools.partial(_update, torch_class, outline, varies)
-
-        def kernel(p: Tensor, g: Tensor, ms: Sequence[Tensor], *_: Any) -> None:
-            tensors = [*shared, g, p, *ms]
-            effect(update, *tensors, writes=range(len(shared) + 1, len(tensors)))
-
-        params, rest = base.as_trees(base.in_place(kernel, rows, None, None), structure, names)
         # They are alike for all parameters, so one that has no elements takes them a step on.
         after = [x.clone() for x in scalars]
         advance = functools.partial(_advance, torch_class, outline, varies)
         effect(advance, *shared[:2], *after, writes=range(2, len(shared)))
+        shapes = (row[0].shape for row in rows)
+
+        def kernel(p: Tensor, g: Tensor, ms: Sequence[Tensor], *_: Any) -> None:
+            update = functools.partial(_update, torch_class, outline, varies, next(shapes))
+            read = [*after, *shared, g]
+            effect(update, *read, p, *ms, writes=range(len(read), len(read) + 1 + len(ms)))
+
+        params, rest = base.as_trees(base.in_place(kernel, rows, None, None), structure, names)
         kept = dict(zip(outline.scalars, after, strict=True))
         return params, {"step": moments["step"] + 1, _SCALARS: kept, **rest}
 
     return Optimizer(init, step)
 
 
-def _update(torch_class: TorchClass, outline: StateOutline, varies: bool, *tensors: Tensor) -> None:
-    _stepped(torch_class, outline, varies, tensors)
+def _update(
+    torch_class: TorchClass,
+    outline: StateOutline,
+    varies: bool,
+    shape: torch.Size,
+    *tensors: Tensor,
+) -> None:
+    """Takes the scalars as they should be afterwards, and then what `_stepped` takes."""
+    after = dict(zip(outline.scalars, tensors, strict=False))
+    new = _stepped(torch_class, outline, varies, tensors[len(after) :], shape)
+    if not torch_class.is_torchs and (own := [k for k, x in after.items() if float(new[k]) != x]):
+        raise torch_class.refusal(f"its state {listing(own)} varies with a parameter's shape")
 
 
 def _stepped(
-    torch_class: TorchClass, outline: StateOutline, varies: bool, tensors: Sequence[Tensor]
+    torch_class: TorchClass,
+    outline: StateOutline,
+    varies: bool,
+    tensors: Sequence[Tensor],
+    shape: torch.Size | None = None,
 ) -> dict[str, Any]:
     """Takes the step count, rate and scalars, then a gradient, its parameter and its moments."""
     count, rate, *scalars = tensors[: 2 + len(outline.scalars)]
@@ -102,7 +117,9 @@ def _stepped(
     state: dict[str, Any] = dict(zip(outline.moments, moments, strict=True))
     for (name, kind), x in zip(outline.scalars.items(), scalars, strict=True):
         state[name] = x.item() if kind in _DTYPES else x.to(place, copy=True)
-    new = torch_class.step(param, grad, state if count else None, float(rate) if varies else None)
+    new = torch_class.step(
+        param, grad, state if count else None, float(rate) if varies else None, shape
+    )
     if changed := (new.keys() ^ state.keys()) or [
         name for name in outline.moments if new[name].shape != param.shape
     ]:

@@ -7,18 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fshard.utils import FshardError, dispatch
+from fshard.utils.elementwise import SIZE_QUERIES, base_name, is_elementwise, size_at
 
 State = dict[str, Any]
 
-_KEEP_PLACES = {
-    *("alias", "clone", "copy", "detach", "empty_like", "fill", "full_like", "lift_fresh"),
-    *("masked_fill", "ones_like", "to_copy", "where", "zero", "zeros_like"),
-    *("new_empty", "new_full", "new_ones", "new_zeros", "unsafe_view", "view"),
-    *("view_as_complex", "view_as_real"),
-}
-"""Operators that torch does not tag as pointwise, and that never mix or single out elements."""
+_SHAPED = {"empty", "full", "ones", "zeros", "view", "reshape"}
+_SHAPED |= {f"new_{name}" for name in ("empty", "full", "ones", "zeros")}
+"""Functions that take a shape, and never mix or single out elements."""
+_VIEWS = {"unsafe_view", "view_as_complex", "view_as_real"}
 
 
 @dataclass(frozen=True)
@@ -31,17 +30,35 @@ class TorchClass:
     def build(self, params: Sequence[Tensor]) -> torch.optim.Optimizer:
         return self.cls(params, **self.kwargs)
 
-    def step(self, param: Tensor, grad: Tensor, state: State | None, rate: float | None) -> State:
-        """Updates `param` in place, and returns the new state. The first step has none."""
+    @property
+    def is_torchs(self) -> bool:
+        """Those that we accept are known to be elementwise, and to ignore sizes."""
+        return self.cls.__module__.startswith("torch.optim")
+
+    def step(
+        self,
+        param: Tensor,
+        grad: Tensor,
+        state: State | None,
+        rate: float | None,
+        shape: torch.Size | None = None,
+    ) -> State:
+        """Updates `param` in place, and returns the new state. The first step has none.
+
+        If `param` is a shard, `shape` is that of the full tensor.
+        """
         held = param.detach().requires_grad_()
         held.grad = grad.clone()  # Some optimizers write to it.
-        optimizer = self.build([held])
-        if rate is not None:
-            optimizer.param_groups[0]["lr"] = rate
-        if state is not None:
-            optimizer.state[held] = dict(state)
-        known = self.cls.__module__.startswith("torch.optim")
-        with contextlib.nullcontext() if known else self.only_elementwise():
+        with contextlib.ExitStack() as stack:
+            if not self.is_torchs and shape not in (None, param.shape):
+                stack.enter_context(_FullSizes(self, param.shape, shape))
+            optimizer = self.build([held])
+            if rate is not None:
+                optimizer.param_groups[0]["lr"] = rate
+            if state is not None:
+                optimizer.state[held] = dict(state)
+            if not self.is_torchs:
+                stack.enter_context(self.only_elementwise())
             optimizer.step()
         assign(param, held.detach())
         return {name: x for name, x in optimizer.state[held].items() if x is not None}
@@ -67,6 +84,30 @@ class TorchClass:
         )
 
 
+class _FullSizes(TorchFunctionMode):
+    """Within, a shard reports the full tensor's size, and a tensor made at that size is a shard."""
+
+    def __init__(self, owner: TorchClass, local: torch.Size, full: Any) -> None:
+        super().__init__()
+        self._owner, self._local, self._full = owner, local, full
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func in SIZE_QUERIES and args[0].ndim:
+            if args[0].shape != self._local:
+                raise self._owner.refusal("its step reads the size of a reshaped shard")
+            return size_at(self._full, func, args, kwargs)
+        if getattr(func, "__name__", "") in _SHAPED:
+            if args[(start := int(bool(args) and torch.is_tensor(args[0]))) :] == self._full:
+                args = (*args[:start], self._local)
+            args = [self._as_local(x) for x in args]
+            kwargs = {name: self._as_local(x) for name, x in kwargs.items()}
+        return func(*args, **kwargs)
+
+    def _as_local(self, x: Any) -> Any:
+        return self._local if isinstance(x, tuple | list) and tuple(x) == self._full else x
+
+
 def assign(target: Tensor, value: Tensor | float) -> None:
     """Gives `target` the value, which is free if the optimizer wrote it there already."""
     if not isinstance(value, Tensor):
@@ -76,12 +117,10 @@ def assign(target: Tensor, value: Tensor | float) -> None:
 
 
 def _is_elementwise(op: Any, args: Any, kwargs: Any) -> bool:
-    name = op.__name__.partition(".")[0].strip("_")
+    name = base_name(op)
     if dispatch.is_random(op):
         return False
-    if name == "index_put":
-        return all(x.dtype == torch.bool for x in args[1]) and not args[2].ndim
     if name.startswith(("foreach_", "fused_")):
         return name not in ("foreach_norm", "foreach_max", "foreach_powsum", "foreach_mm")
     only_scalars = not any(x.ndim for x in dispatch.tensors_in([args, list(kwargs.values())]))
-    return only_scalars or torch.Tag.pointwise in op.tags or name in _KEEP_PLACES
+    return only_scalars or is_elementwise(op, args) or name in _SHAPED | _VIEWS

@@ -112,6 +112,34 @@ def test_other_classes_and_kernels_follow_too(mesh, cls, options):
     follows(mesh, cls, 3, **options)
 
 
+class BySize(Lion):
+    """Treats large matrices apart, and makes tensors from sizes."""
+
+    def adjusted(self, move, group, state):
+        ones = torch.ones(*move.shape, dtype=move.dtype) + move.new_zeros(move.size())
+        return move * ones * (0.1 if move.numel() >= 4096 and len(move) > 40 else 1)
+
+
+class Remembering(Lion):
+    def adjusted(self, move, group, state):
+        return move * state.setdefault("factor", 0.1 if move.numel() >= 4096 else 1.0)
+
+
+@on(2)
+def test_a_branch_on_size_sees_the_full_tensor(mesh):
+    w = torch.linspace(-1, 1, 4096).view(64, 64)
+    plain = w.clone().requires_grad_()
+    plain.grad = w.clone()
+    BySize([plain], lr=1.0).step()
+    p = fshard.shard(w, mesh)
+    for mode in (lambda f: f, fshard.jit):
+        ours = optim.from_torch(BySize, lr=1.0)
+        close(mode(ours.step)(p, p, ours.init(p))[0], plain.detach())
+    with refused("Remembering", "factor"):
+        ours = optim.from_torch(Remembering)
+        ours.step(p, p, ours.init(p))
+
+
 @pytest.mark.parametrize(
     ("adjusted", "cause"),
     [
