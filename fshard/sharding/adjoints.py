@@ -17,7 +17,9 @@ from torch import Tensor
 from fshard.core import Mesh, recorder
 from fshard.distributed import all_gather_json
 from fshard.distributed.connections import connections
+from fshard.distributed.consistency import on_any_rank
 from fshard.distributed.eager import adjoint_of, operand_tracked
+from fshard.utils import FshardError, user_frame
 from fshard.utils.context_vars import set_context_var
 
 T = TypeVar("T")
@@ -56,6 +58,19 @@ def run_named(mesh: Mesh, run: Callable[[], T], *, tracked: bool) -> tuple[T, st
         return result, name, anywhere
     with set_context_var(operand_tracked, flags := [tracked]):
         return run(), str(connections(mesh).votes), any(flags)
+
+
+def refuse_constants(mesh: Mesh, *, constant: bool) -> None:
+    """Raises on every rank if any passed a `constant` where another's operand is differentiated."""
+    if recorder.get() is None:  # A recording's error reaches the others anyway.
+        constant = on_any_rank(mesh, "whether an operand is a constant", constant)
+    if constant:
+        raise FshardError(
+            f"{user_frame()}: a collective's operand needs a gradient on one rank, and is a "
+            "constant on another, through whose result no gradient would flow back. Only "
+            "fshard.grad can join the two. Use that, or select the constant with torch.where. If "
+            "the result needs no gradient, detach the operand."
+        )
 
 
 def note(mesh: Mesh, name: str, token: Tensor | None) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fshard.core import Layout, recorder
 from fshard.sharding import adjoints
-from fshard.utils import torch_compat, warn
+from fshard.utils import torch_compat
 
 cotangent_filter: ContextVar[Callable[[Tensor], Tensor] | None]
 cotangent_filter = ContextVar("fshard.cotangent_filter", default=None)
@@ -42,26 +42,17 @@ def apply_plain(op: LinearOp, layout: Layout, x: Tensor) -> Tensor:
         return _Linear.apply(call, None, x) if is_traced([x]) else (None, *op.run([layout], [x]))
 
     (token, y), call.name, anywhere = adjoints.run_named(layout.mesh, run, tracked=tracked)
-    if anywhere and not tracked and torch.is_grad_enabled() and is_inexact(x):
-        token, y = _tracked_result(call, x, y)
+    constant = anywhere and not tracked and torch.is_grad_enabled() and is_inexact(x)
+    anchor = None if is_transformed() else adjoints.differentiated.get()
+    if anywhere and anchor is None:
+        adjoints.refuse_constants(layout.mesh, constant=constant)
+    elif constant:  # Its result joins the graph, as its peers' do.
+        call.done = [y]
+        token, y = _Linear.apply(call, anchor, x)
     adjoints.note(
         layout.mesh, call.name, token if token is not None and is_tracked(token) else None
     )
     return _filtered(y)
-
-
-def _tracked_result(call: "_Call", x: Tensor, y: Tensor) -> Sequence[Any]:
-    """A token and `y`, the result of `call` on a constant, joined to the graph like its peers'."""
-    anchor = adjoints.differentiated.get()
-    if anchor is None or is_transformed():
-        warn(
-            "A collective's operand needs a gradient on another rank, but is a constant on this "
-            "one, so no gradient flows back through this rank's result. Use fshard.grad, or "
-            "select the constant with torch.where."
-        )
-        return None, y
-    call.done = [y]
-    return _Linear.apply(call, anchor, x)  # type: ignore[no-any-return]
 
 
 def apply_plain_each(op: LinearOp, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:

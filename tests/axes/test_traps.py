@@ -1,13 +1,12 @@
 """What docs/parallelism.md warns of, each with the wrong value that it names and the right one."""
 
-import warnings
+import math
 
-import pytest
 import torch
 
 import fshard
 
-from support.oracle import MODES, autograd, close, randn
+from support.oracle import MODES, autograd, close, randn, refused
 from support.pool import on, on_both
 
 
@@ -37,15 +36,55 @@ def test_a_stage_that_passes_a_constant_still_sends_gradients_back(mesh):
 
 
 @on(2)
-def test_torch_func_warns_of_a_constant_beside_a_differentiated_operand(mesh):
-    def loss(x):
-        return (x * fshard.ppermute(x.detach() if mesh.rank else x, mesh, [(0, 1)]).detach()).sum()
+def test_only_fshard_grad_takes_a_constant_beside_a_differentiated_operand(mesh):
+    def loss(w):
+        total = w.sum()
+        sent = fshard.ppermute(torch.zeros(()) if mesh.rank else total, mesh, [(0, 1)])
+        return 0 * total + 2 * sent if mesh.rank else 0 * total
 
+    p = fshard.shard(torch.ones(2), mesh)
     for mode in MODES:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            mode(torch.func.grad(loss))(torch.ones(2))
-        assert any("constant on this" in str(x.message) for x in caught) == bool(mesh.rank)
+        close(mode(fshard.grad(fshard.fsdp(loss)))(p), torch.ones(2))
+        with refused("constant on another", "fshard.grad"):
+            mode(torch.func.grad(fshard.fsdp(loss)))(p)
+    with refused("constant on another", "detach"):
+        loss(torch.ones(2, requires_grad=True)).backward()
+
+
+@on("2x2")
+def test_stages_that_skip_their_bubbles_are_told_how_to_run_under_jit(mesh):
+    stages, w, x = mesh["replicate"], randn(2, 2, 3, 3, seed=0), randn(2, 3, seed=1)
+
+    def stage(w, x):
+        return x + torch.tanh(x @ w["up"][0]) @ w["down"][0]
+
+    def step(params):
+        """One forward and one backward, for each of two microbatches."""
+        w, saved = fshard.gather(params, local="replicate"), {}
+        act = cotangent = torch.zeros_like(x[0])
+        total = fshard.tree.map(torch.zeros_like, w)
+        for t in range(4):
+            i, j = t - stages.rank, t - 2 + stages.rank
+            y = dx = torch.zeros_like(act)
+            if 0 <= i < 2:
+                y, saved[i] = torch.func.vjp(stage, w, act if stages.rank else x[i])
+                cotangent = 2 * y if stages.rank else cotangent
+            if 0 <= j < 2:
+                grads, dx = saved.pop(j)(cotangent)
+                total = fshard.tree.map(torch.add, total, grads)
+            act = fshard.ppermute(y, stages, [(0, 1)])
+            cotangent = fshard.ppermute(dx, stages, [(1, 0)])
+        return fshard.scatter(total, params, local="replicate")
+
+    def objective(w):
+        return stage({name: y[1:] for name, y in w.items()}, stage(w, x)).square().sum() / 2
+
+    weights = {"up": w[0], "down": w[1]}
+    params = fshard.shard(weights, mesh, rule=lambda *_: {"replicate": 0, "shard": 1})
+    with refused(r"keep_bytes=math\.inf"):
+        fshard.jit(step)(params)
+    cured = fshard.jit(step, schedule=fshard.Schedule(keep_bytes=math.inf))
+    close(cured(params), autograd(objective, weights)[1])
 
 
 class G(torch.autograd.Function):
@@ -76,10 +115,9 @@ def test_ported_operators_and_replicated_activations(mesh):
 
 
 @on("2x2")
-def test_a_norm_over_different_meshes_is_warned_of(mesh):
+def test_a_norm_over_different_meshes_is_refused(mesh):
     whole, line = (fshard.shard(torch.ones(2), at) for at in (mesh, mesh["shard"]))
-    with pytest.warns(fshard.FshardWarning, match='leaf "line" on .* can differ by rank'):
-        fshard.optim.clip_by_global_norm({"whole": whole, "line": line}, 1.0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        close(fshard.tree.norm([line, line]), torch.tensor(2.0))
+    for order in (2, 1):
+        with refused('leaf "line" on .* would differ by rank'):
+            fshard.optim.clip_by_global_norm({"whole": whole, "line": line}, 1.0, norm_type=order)
+    close(fshard.tree.norm([line, line]), torch.tensor(2.0))
