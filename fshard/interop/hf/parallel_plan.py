@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fshard.core import Mesh
 from fshard.interop.hf import compat, expert_parallel, tensor_parallel
+from fshard.interop.hf.parallel_draws import own_draws, split_draws
 from fshard.interop.hf.tensor_parallel import COLWISE, EMBEDDING, STYLES, Style, block_of, wrap
 from fshard.interop.hf.vocabulary_loss import split_loss
 from fshard.utils import FshardError, listing
@@ -30,7 +31,8 @@ def split_layers(model: Any, mesh: Mesh) -> list[Split]:
     splits = [x for path, style in styles.items() for x in _apply(model, path, style, mesh)]
     for path in [path for path, style in styles.items() if style is COLWISE]:
         _check_none_per_head(model, path, splits)
-    wrap(model.base_model, tensor_parallel.check_batch, mesh)
+    split_draws(model, styles, mesh)
+    wrap(model.base_model, tensor_parallel.in_step, mesh)
     split_loss(model, mesh)
     return splits
 
@@ -55,6 +57,8 @@ def split_experts(model: Any, mesh: Mesh, tensor: Mesh | None) -> list[Split]:
             raise _refusal(model, "expert", f"its plan omits {listing(left)} of {path}")
         compat.keep_experts(module, count // mesh.size)
         shared = tensor is mesh
+        if tensor is not None:
+            own_draws(module, tensor)
         wrap(module, expert_parallel.shared_batch if shared else expert_parallel.own_batches, mesh)
         if tensor is not None and not shared:
             wrap(module, expert_parallel.split_tokens, tensor)

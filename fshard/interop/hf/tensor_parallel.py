@@ -5,6 +5,7 @@ use gets the mean of their gradients.
 """
 
 import functools
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fshard.core import Mesh
+from fshard.core import Mesh, effect
+from fshard.sharding import draws
 from fshard.sharding.collectives import all_gather, psum
-from fshard.transforms.debug import debug
-from fshard.utils import FshardError, torch_compat
+from fshard.utils import FshardError, raw, torch_compat
 
 _BLOCK = "fshard_block"
 Forward = Callable[..., Any]
@@ -114,13 +115,18 @@ STYLES: dict[str, Style | None] = {
 }
 
 
-def check_batch(mesh: Mesh, module: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """Ranks with different batches would sum each other's activations, and notice nothing."""
+def in_step(mesh: Mesh, module: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Checks that the ranks have one batch, and gives them one random stream.
+
+    Otherwise they would sum activations of different inputs or masks, and notice nothing. The two
+    checksums travel in one collective, so that the host waits once.
+    """
     data = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and not x.requires_grad]
-    if data:
-        checksum = torch.stack([_checksum(x.to(mesh.device)) for x in data]).sum()
-        differs = (all_gather(checksum, mesh) != checksum).any()
-        debug(functools.partial(_refuse_if, axis=mesh.axes[0][0]), differs)
+    stream = _checksum(torch.cat(draws.saved_states())).to(mesh.device, non_blocking=True)
+    batch = sum((_checksum(x.to(mesh.device)) for x in data), torch.zeros_like(stream))
+    rows = all_gather(torch.stack([batch, stream])[None], mesh)
+    with torch_compat.no_transforms():
+        effect(functools.partial(_compare, mesh.axes[0][0]), torch_compat.layers(rows)[-1])
     return forward(*args, **kwargs)
 
 
@@ -129,10 +135,15 @@ def _checksum(x: Tensor) -> Tensor:
     return (x.flatten().float().nan_to_num() * weights).sum()
 
 
-def _refuse_if(differs: Tensor, axis: str) -> None:
-    if differs.any():
-        raise FshardError(
-            f'Ranks along the tensor axis "{axis}" gave the model different inputs, though each '
-            "computes a part of the same layers. Give them one batch and one random seed: choose "
-            'both by the other axes, as with mesh["shard"].rank.'
-        )
+def _compare(axis: str, rows: Tensor) -> None:
+    """`rows` has each rank's two checksums, after any dims that `vmap` has added."""
+    with torch_compat.no_transforms():
+        batches, streams = rows.cpu().unbind(-1)
+        if (batches != batches[..., :1]).any():
+            raise FshardError(
+                f'Ranks along the tensor axis "{axis}" gave the model different inputs, though '
+                "each computes a part of the same layers. Give them one batch: choose it by the "
+                'other axes, as with mesh["shard"].rank.'
+            )
+        if (streams != (first := streams.flatten()[0])).any():
+            draws.seed(zlib.crc32(raw(first)))
