@@ -132,6 +132,8 @@ def normed():
 
 
 UNUSUAL = {
+    "scripted": lambda: torch.jit.script(normed()),
+    "traced": lambda: torch.jit.trace(nn.Linear(4, 4), torch.ones(3, 4)),
     "fx": lambda: torch.fx.symbolic_trace(normed()),
     "fake quantization": quantization.FusedMovingAvgObsFakeQuantize,
     "fake quantization by channel": per_channel,
