@@ -7,7 +7,6 @@ argument, so that nothing computed from those zeros is kept.
 """
 
 from collections.abc import Collection, Sequence
-from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -58,6 +57,3 @@ class Progress:
         if self._started in self._stops and self._mesh is not None:
             agree(self._mesh, [("the first write of a plan", "")], REMEDY)
             self._stops.remove(self._started)
-
-
-current: ContextVar[Progress] = ContextVar("fshard.progress")

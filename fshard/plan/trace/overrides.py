@@ -23,8 +23,10 @@ Patch = tuple[Any, str, Any]
 """A module or class, the name of an attribute, and what it holds during a recording."""
 
 _CALLERS = (
-    *(torch.autograd.grad, torch.autograd.backward, Tensor.backward),
-    *(F.multi_head_attention_forward, F.embedding, F.embedding_bag),
+    torch.autograd.grad,
+    torch.autograd.backward,
+    Tensor.backward,
+    F.multi_head_attention_forward,
 )
 """These run the user's code, or functions that are overridden."""
 
@@ -51,7 +53,7 @@ class OverrideMode(TorchFunctionMode):
         Backward stays on this thread. A device's own would not see `recorder`, and would race the
         CPU's for the graph.
         """
-        checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+        checks = "has_torch_function", "has_torch_function_unary"
         scope = f.__globals__ | dict.fromkeys(checks, lambda *_: False)
         body = types.FunctionType(f.__code__, scope, f.__name__, f.__defaults__, f.__closure__)
         body.__kwdefaults__ = f.__kwdefaults__

@@ -117,6 +117,8 @@ OVERRIDES: Overrides = {
     },
     **{f: _stacking(f, 0) for f in (torch.tensor, torch.as_tensor, torch.asarray)},
     Tensor.new_tensor: _stacking(Tensor.new_tensor, 1),
+    F.embedding: functools.partial(_dense, F.embedding, 6),
+    F.embedding_bag: functools.partial(_dense, F.embedding_bag, 7),
     torch.embedding: functools.partial(_dense, torch.embedding, 4),
     torch.embedding_bag: functools.partial(_dense, torch.embedding_bag, 5),
     F.cross_entropy: functools.partial(_long_labels, _by_rows),
