@@ -18,6 +18,7 @@ from torch import Tensor
 from fshard.utils.errors import FshardError
 
 OpOverload = torch._ops.OpOverload
+OPERATORS = OpOverload, torch._ops.OpOverloadPacket
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 """The names under which FSDP1, checkpoint wrappers and `torch.compile` hold what they wrap."""

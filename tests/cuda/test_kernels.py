@@ -93,6 +93,15 @@ def test_a_triton_op_is_launched_by_every_call(mesh):
         assert log.names("launch").count("double") == 2
 
 
+def test_a_wrapped_launch_outside_an_operator_is_refused(mesh):
+    def wrapped(x):
+        torch.library.wrap_triton(double)[(4,)](x, y := torch.empty_like(x), x.numel(), 256)
+        return y
+
+    with refused(r"test_kernels\.py:\d+", "triton_op", "lazy=True"):
+        fshard.jit(wrapped)(torch.ones(1024, device="cuda"))
+
+
 DEEP = {"num_layers": 2, "bidirectional": True, "dropout": 0.1, "batch_first": True}
 
 

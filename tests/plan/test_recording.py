@@ -23,6 +23,8 @@ from support.attention_calls import AttentionCalls
 from support.oracle import autograd, close, lazy, randn, refused
 from support.pool import on, on_both
 
+TABLE = torch.ones(4)
+
 
 def copied(x, address=lambda x: x.data_ptr()):
     """A kernel that takes raw pointers."""
@@ -65,6 +67,7 @@ class InBackward(torch.autograd.Function):
         lambda x: copied(x, lambda x: x.untyped_storage().data_ptr()),
         lambda x: copied(x, lambda x: int(x.data_ptr())),
         lambda x: torch.cond(x.sum() > 0, copied, torch.sin, (x,)),
+        lambda x: x + torch.as_tensor(np.from_dlpack(TABLE) * 2),
         lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach())),
     ],
 )
@@ -98,6 +101,7 @@ def test_addresses_compare_as_real_ones_do(mesh):
         tensors = [x, other, table, y, y.view(2, 4), y[1:], y.detach(), y + 1, y[:0]]
         return (
             [a.data_ptr() == b.data_ptr() for a in tensors for b in tensors],
+            [y.is_set_to(a) for a in tensors],
             len({a.data_ptr() for a in tensors}),
             len({a.untyped_storage().data_ptr() for a in tensors}),
             (y.data_ptr() + 4 == y[1:].data_ptr(), y.data_ptr() != 0, y[1:].data_ptr() % 16),
@@ -194,6 +198,15 @@ def test_seeding_is_recorded_under_an_imported_name(mesh):
             torch.manual_seed(seed)
             results.append(g(randn(2, seed=0)))
         close(*results)
+
+
+def test_a_seed_that_was_read_is_not_frozen():
+    step, x = fshard.jit(lambda x: x * torch.initial_seed()), torch.ones(1)
+    torch.manual_seed(3)
+    assert step(x) == step(x) == 3
+    torch.manual_seed(4)
+    with refused(r"test_recording\.py:\d+", "seeded since"):
+        step(x)
 
 
 def process_state():

@@ -219,6 +219,7 @@ class Foreign:
         lambda x: x.tensor_split(x[:2].long()),
         lambda x: f"{x.sum().item():.0f}",
         lambda x: Foreign()(x),
+        lambda x: torch.while_loop(lambda x: x[0] < 3, lambda x: (x + 1,), (x,)),
     ],
 )
 def test_what_cannot_be_recorded_gets_the_users_line_and_the_remedy(f):

@@ -6,6 +6,7 @@ an `Address`, which compares as the real one would and is no integer, so that no
 One that was never compared was meant for a kernel, even if that kernel's error was caught.
 """
 
+import operator
 import sys
 import traceback
 from typing import Any
@@ -36,6 +37,8 @@ class Addresses:
     def overrides(self) -> Overrides:
         return {
             Tensor.data_ptr: self._of_tensor,
+            Tensor.__dlpack__: lambda x, **_: operator.index(self._of_tensor(x)),
+            Tensor.is_set_to: self._is_set_to,
             Tensor.untyped_storage: self._storage,
             Tensor.storage: lambda x: (self._storage(x), x.storage())[1],
         }
@@ -63,6 +66,10 @@ class Addresses:
         if torch_compat.statically_true(x.numel() == 0):
             return 0
         return self._taken(torch_compat.storage_id(x), x.storage_offset() * x.element_size())
+
+    def _is_set_to(self, x: Tensor, y: Tensor) -> bool:
+        alike = (x.shape, x.stride()) == (y.shape, y.stride())
+        return alike and self._of_tensor(x) == self._of_tensor(y)
 
     def _storage(self, x: Tensor) -> Any:
         """No mode sees the methods of a storage."""

@@ -37,14 +37,14 @@ class OverrideMode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.overrides: dict[Any, Callable[..., Any]] = {f: self._opened(f) for f in _CALLERS}
-        self.errors: list[Exception] = []
-        """What torch's functions have raised, even if the caller then caught it."""
+        self.errors: list[tuple[Any, Exception]] = []
+        """Each function that has raised, and its error, even if the caller then caught that."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return self.overrides.get(func, func)(*args, **(kwargs or {}))
         except Exception as error:
-            self.errors.append(error)
+            self.errors.append((func, error))
             raise
 
     def _opened(self, f: Any) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ For permuted operands, many of torch's fake kernels claim another: batch norm of
 is contiguous, and its fake is transposed. The plan copies each result into the order that was
 recorded, so that no kernel reads it wrongly. But the function can tell the order too. It decides
 whether `view` works, whether `contiguous` copies, and which element gets which draw of a dropout.
-So the real kernel is asked, on a small tensor of zeros.
+So the real kernel is asked, on small operands.
 """
 
 import functools
@@ -58,8 +58,10 @@ def reordered(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: A
 
 @functools.cache
 def _may_ask(op: Any) -> bool:
-    unsafe = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape} & set(op.tags)
-    return op.namespace == "aten" and not unsafe and not any(x in op.__name__ for x in _TRUSTED)
+    names = [name for name, _ in torch_compat.parameters(op)]
+    moves_generator = dispatch.is_random(op) and "generator" not in names
+    unsuited = moves_generator or torch.Tag.dynamic_output_shape in op.tags
+    return op.namespace == "aten" and not unsuited and not any(x in op.__name__ for x in _TRUSTED)
 
 
 def _form(x: Tensor) -> _Form:
@@ -91,10 +93,14 @@ def _real_results(op: Any, args: Any, names: Sequence[str], values: Any) -> list
             if not isinstance(x, _Form):
                 return list(map(made, x)) if isinstance(x, tuple) else x
             span = 1 + sum(n * step for n, step in zip(x.shape, x.stride, strict=True))
-            zeros = torch.zeros(span, dtype=x.dtype, device=device or x.device)
-            return zeros.as_strided(x.shape, x.stride)
+            fill = x.dtype.is_floating_point  # A valid probability or divisor, or else index.
+            filled = torch.full((span,), fill, dtype=x.dtype, device=device or x.device)
+            return filled.as_strided(x.shape, x.stride)
 
-        result = op(*made(args), **dict(zip(names, made(values), strict=True)))
+        operands, options = made(args), dict(zip(names, made(values), strict=True))
+        if dispatch.is_random(op) and not device:
+            options["generator"] = torch.Generator(dispatch.tensors_in(operands)[0].device)
+        result = op(*operands, **options)
         return [result] if isinstance(result, Tensor) else result
 
     with torch_compat.no_dispatch_modes(), torch_compat.no_transforms(), torch_compat.no_autocast():

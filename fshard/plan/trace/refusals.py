@@ -31,7 +31,7 @@ class NeedsValuesError(RuntimeError):
 
 
 @contextlib.contextmanager
-def explaining(f: Callable[..., Any], raised: Sequence[Exception]) -> Iterator[None]:
+def explaining(f: Callable[..., Any], raised: Sequence[tuple[Any, Exception]]) -> Iterator[None]:
     """An error that `f` would also raise on real tensors is left as it is.
 
     `raised` gets the errors of torch's functions. If `f` catches one that real tensors would not
@@ -42,14 +42,15 @@ def explaining(f: Callable[..., Any], raised: Sequence[Exception]) -> Iterator[N
     except FshardError:
         raise
     except Exception as error:
-        if (why := _reason(error, by_torch=error in raised)) is None:
+        func = next((func for func, x in raised if x is error), None)
+        if (why := _reason(error, func)) is None:
             raise
         raise CannotRecordError(f"{_blame(error, f)} {why}") from error
-    for caught in raised:
+    for func, caught in raised:
         if isinstance(caught, CannotRecordError):
             raise caught
         if _needs_values(caught):
-            raise CannotRecordError(f"{_blame(caught, f)} {_TAKES_VALUES}") from caught
+            raise CannotRecordError(f"{_blame(caught, f)} {_reason(caught, func)}") from caught
 
 
 def asked_whether_compiling(error: Exception) -> bool:
@@ -77,10 +78,17 @@ def _needs_values(error: Exception) -> bool:
     return is_kind or any(words in str(error) for words in (*_NO_MEMORY, *_NO_NUMBER))
 
 
-def _reason(error: Exception, *, by_torch: bool) -> str | None:
+def _reason(error: Exception, func: Any) -> str | None:
+    """`func` is the innermost function of torch, or the operator, that `error` came through."""
     text = str(error)
-    if any(words in text for words in _NO_MEMORY) and not by_torch:
+    is_foreign = func is None or isinstance(func, torch_compat.OPERATORS)
+    if is_foreign and any(words in text for words in _NO_MEMORY):
         return TAKES_POINTERS
+    if "HigherOrderOperator" in text:
+        return (
+            f"calls {func}, which jit cannot record. Of the operators that take a function or a "
+            "kernel, it has torch.cond, flex_attention, and those made by torch.library.triton_op."
+        )
     if _needs_values(error):
         return _TAKES_VALUES
     if "fake impl" in text or isinstance(error, torch_compat.UnsupportedOperator):

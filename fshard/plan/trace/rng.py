@@ -16,7 +16,7 @@ from torch import Tensor
 from fshard.core import TensorMeta, recorder
 from fshard.plan.trace.foreign_rng import refusing_foreign_draws
 from fshard.plan.trace.overrides import Patch, patched, replaced
-from fshard.utils import CannotRecordError
+from fshard.utils import CannotRecordError, FshardError, user_frame
 from fshard.utils.rng_state import generator_states, set_generators
 
 _CPU = torch.device("cpu")
@@ -77,7 +77,22 @@ def _seed_cpu(seed: int) -> torch.Generator:
     return torch.default_generator
 
 
-_OF_CPU = {
+def _initial_seed() -> int:
+    seed = torch.default_generator.initial_seed()
+    _later(functools.partial(_require_seed, user_frame(), seed))
+    return seed
+
+
+def _require_seed(line: str, seed: int) -> None:
+    if torch.default_generator.initial_seed() != seed:
+        raise FshardError(
+            f"{line}: the plan has the seed that this read when it was recorded, and torch has "
+            "been seeded since. Pass the seed as an argument."
+        )
+
+
+_OF_CPU: dict[str, Callable[..., Any]] = {
+    "initial_seed": _initial_seed,
     "get_state": functools.partial(_saving, _CPU),
     "set_state": functools.partial(_restoring, _CPU),
     "manual_seed": _seed_cpu,
