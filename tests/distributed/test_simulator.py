@@ -11,10 +11,9 @@ import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fshard
-from fshard.distributed import eager, groups
+from fshard.distributed import groups
 from fshard.distributed.transport import base
 from fshard.plan.passes import pipeline
-from fshard.utils import torch_compat
 
 from support import flash_cases
 from support.oracle import autograd, batches, close, mlp, mlp_loss, over
@@ -64,24 +63,23 @@ def test_a_step_is_right_only_with_all_its_waits(mesh, removed):
 
 
 @on("sim 2")
-def test_a_recording_needs_backward_kept_off_the_devices_thread(mesh):
+def test_a_recording_keeps_backward_off_the_devices_thread(mesh):
+    def loss(p, x):
+        value = mlp_loss(p, x)
+        value.register_hook(lambda _: threads.append(threading.get_ident()))
+        return value
+
     def gradient(p, x):
         with torch.autograd.set_multithreading_enabled(True):
-            return torch.func.grad(fshard.fsdp(mlp_loss))(p, x)
+            return torch.func.grad(fshard.fsdp(loss))(p, x)
 
-    p, x = fshard.shard(mlp(), mesh), batches(mesh)[mesh.rank]
-    fshard.jit(gradient).plan(p, x)
-    idle = torch.autograd, "grad", torch.autograd.grad
-    with mock.patch.object(torch_compat, "backward_on_this_thread", lambda: idle):
-        threads = []
-        x = x.requires_grad_()
-        x.register_hook(lambda _: threads.append(threading.current_thread()))
-        with torch.autograd.set_multithreading_enabled(True):
-            x.sum().backward()
-        assert threads != [threading.current_thread()]
-        unrecorded = mock.patch.object(eager, "agree", side_effect=LookupError("it really ran"))
-        with unrecorded, pytest.raises(LookupError, match="really ran"):
-            fshard.jit(gradient).plan(p, x.detach())
+    p, x, threads = fshard.shard(mlp(), mesh), batches(mesh)[mesh.rank], []
+    with torch.autograd.set_multithreading_enabled(True):
+        loss(fshard.gather(p), x.clone().requires_grad_()).backward()
+    assert threads.pop() != threading.get_ident()
+    step = fshard.jit(gradient)
+    assert [c.kind for c in step.plan(p, x).collectives][-1] == "reduce_scatter"
+    close(step(p, x), fshard.gather(gradient(p, x)))
 
 
 @on("sim 2")

@@ -11,8 +11,8 @@ from fshard.core import recorder
 from fshard.plan.trace import gpu_kernels, higher_order, refusals, stand_ins
 from fshard.plan.trace.addresses import Addresses
 from fshard.plan.trace.attention import Attention, RepeatsNeededError
-from fshard.plan.trace.numbers import refusing_logged_numbers
 from fshard.plan.trace.overrides import OverrideMode, patched, replaced
+from fshard.plan.trace.printed_symbols import refusing_printed_symbols
 from fshard.plan.trace.rng import recorded_generators
 from fshard.plan.trace.tracer import Tracer
 from fshard.utils import dispatch, torch_compat
@@ -48,7 +48,7 @@ def recording(
     with contextlib.ExitStack() as stack:
         stack.enter_context(recorded_generators(f))
         stack.callback(graph.retire_fakes)
-        stack.enter_context(refusing_logged_numbers(f, graph))
+        stack.enter_context(refusing_printed_symbols(graph))
         stack.enter_context(set_context_var(recorder, tracer))
         # Autocast's cache would carry real tensors into the recording, and fakes out of it.
         torch.clear_autocast_cache()
@@ -79,15 +79,18 @@ def _overriding(f: Callable[..., Any], tracer: Tracer, *, grouping: bool) -> Ite
         mode.overrides.update(gpu_kernels.OVERRIDES)
     attention = Attention(graph, tracer.wrote, mode.overrides, grouping=grouping)
     mode.overrides.update(attention.overrides())
+
+    def check() -> None:
+        addresses.check()
+        attention.check()
+
     try:
         with refusals.explaining(f, mode.errors), mode:
             yield
     except Exception:
-        addresses.check()
-        attention.check()
+        check()  # If it finds a fault, that is the error's cause.
         raise
     finally:
         addresses.release()
-    addresses.check()
-    attention.check()
+    check()
     addresses.check_on_each_call()
