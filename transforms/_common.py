@@ -140,7 +140,7 @@ def pull_back(
             if tracking:
                 constants.note(nodes, inputs)
             # Such a checkpoint refuses `autograd.grad`, and works only with `backward`.
-            reentrant = any(isinstance(x, torch_compat.CheckpointNode) for x in nodes)
+            reentrant = torch_compat.CheckpointNode in map(type, nodes)
             grads = _backward(loss, tokens, inputs, seed, nested=nested, reentrant=reentrant)
         # A `backward()` of the function's own stores a gradient: in forward, as in a chunked loss,
         # or in backward, as in a reversible layer.

@@ -50,7 +50,8 @@ def is_only_severed(x: Tensor) -> bool:
 
 
 def leaves_among(nodes: Iterable[Any]) -> list[Tensor]:
-    return [node.variable for node in nodes if isinstance(node, torch_compat.AccumulateGrad)]
+    of_leaf = torch_compat.AccumulateGrad
+    return [node.variable for node in nodes if type(node) is of_leaf]
 
 
 def graph_nodes(

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import gc
-import importlib
 import itertools
 import math
 import random
@@ -195,17 +194,15 @@ def test_a_hugging_face_step_in_a_trainer_is_recorded_once(mesh):
     assert len(recordings) == 1 and t.log[-1] < t.log[0] / 2
 
 
-def recordings_for_state(mesh, name, folder):
-    """Runs a program. Gives how often it recorded, and what state made it do so more than once."""
-    jit, recordings, causes = importlib.import_module("fshard.transforms.jit"), [], []
+def most_recordings(mesh, name, folder):
+    """Runs a program, and gives the most recordings that any one function took."""
+    jitted, recordings = type(fshard.jit(abs)), collections.Counter()
 
-    def make(self, arguments, worlds, forced, misses, real=jit.Jitted._make):
-        found = real(self, arguments, worlds, forced, misses)
-        recordings.append(self)
-        causes.extend([*misses, *filter(None, [found[0].planned.recording.closure.serves_once])])
-        return found
+    def make(self, *args, real=jitted._make):
+        recordings[self] += 1
+        return real(self, *args)
 
-    with mock.patch.object(jit.Jitted, "_make", make):
+    with mock.patch.object(jitted, "_make", make):
         if name.startswith("train"):
             model = (
                 ["--model", folder / "model", *training.SHORT] if "hf" in name else training.TINY
@@ -217,22 +214,21 @@ def recordings_for_state(mesh, name, folder):
         else:
             axes = getattr(example(name), "AXES", None)
             example(name).main(fshard.make_mesh(axes, device="cpu") if axes else mesh)
-    return len(recordings), list(map(str, causes))
+    return max(recordings.values())
 
 
 EXAMPLES = sorted({x.stem for x in Path(examples.FOLDER).glob("*.py")} - {"fit"})
 
 
 @pytest.mark.parametrize("name", ["train", *map(long, ["train hf", *EXAMPLES])])
-def test_no_example_or_command_records_again_for_its_state(name, tmp_path):
+def test_each_example_and_the_command_record_each_function_once(name, tmp_path):
     (tmp_path / "data.txt").write_text("Some words to train on.\n" * 200)
     if name in ("dpo", "grpo"):
         example(name).save_tiny_model(tmp_path / "model")
     elif name == "train hf":
         training.save_tiny_llama(tmp_path / "model")
     axes = {} if "train" in name else getattr(example(name), "AXES", {})
-    for count, causes in run(math.prod(axes.values()), recordings_for_state, name, tmp_path):
-        assert count > 0 and causes == []
+    assert set(run(math.prod(axes.values()), most_recordings, name, tmp_path)) == {1}
 
 
 @on_both(2)

@@ -95,14 +95,16 @@ def _listing(code: CodeType) -> dict[int, _Instruction]:
             line = f"{code.co_filename}:{x.positions and x.positions.lineno}"
             effect = dis.stack_effect(x.opcode, x.arg)
             last = _Instruction(
-                _merged(x), x.argval, x.arg or 0, effect, line, None if jumps else last
+                _merged(x, code), x.argval, x.arg or 0, effect, line, None if jumps else last
             )
         found[x.offset] = last
     return found
 
 
-def _merged(x: dis.Instruction) -> str:
+def _merged(x: dis.Instruction, code: CodeType) -> str:
     op = x.opname
+    if op.startswith("LOAD_FAST") and x.argval in (*code.co_cellvars, *code.co_freevars):
+        op = "LOAD_CLOSURE"  # Python 3.13 dropped that name. It pushes the cell, not its value.
     if op in _IDLE:
         return ""
     if op.startswith("LOAD_FAST"):
