@@ -154,7 +154,7 @@ def default_bucket_bytes(sized: Iterable[tuple[CommOp, int]]) -> int:
             leaves[name], ranks = min(size, leaves.get(name, size)), max(ranks, comm.mesh.size)
     if not ranks:
         return CPU_BUCKET_BYTES
-    layer = min(sum(leaves.values()) // 32, 512 * _MIB)
+    layer = min(sum(leaves.values()) // 16, 512 * _MIB)
     return max(32 * _MIB, layer, min(ranks * LATENCY_BYTES, 1024 * _MIB))
 
 

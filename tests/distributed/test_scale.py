@@ -89,7 +89,7 @@ def test_muon_takes_no_more_operators_for_more_ranks():
     [
         ("cpu", 1024, 1, None, 4),
         ("meta", 8, 1, None, 32),
-        ("meta", 8, 16, None, 128),  # A thirty-second of the model.
+        ("meta", 8, 16, None, 256),  # A sixteenth of the model.
         ("meta", 8, 128, None, 512),
         ("meta", 256, 1, None, 128),
         ("meta", 4096, 16, None, 1024),
