@@ -23,7 +23,7 @@ from support.attention_calls import AttentionCalls
 from support.oracle import autograd, close, lazy, randn, refused
 from support.pool import on, on_both
 
-TABLE = torch.ones(4)
+TABLE = torch.arange(4.0)
 
 
 def copied(x, address=lambda x: x.data_ptr()):
@@ -152,6 +152,7 @@ def test_an_error_that_real_tensors_raise_too_is_left_as_it_is():
         lambda lr: lr.new_tensor(data=[lr]),
         lambda lr: torch.Tensor.tolist(lr),
         copy.deepcopy,
+        lambda lr: torch.histogramdd(lr.expand(2, 1), [TABLE]).hist[0],
     ],
 )
 def test_a_closed_over_tensor_is_read_on_every_call(read):

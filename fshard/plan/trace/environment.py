@@ -73,7 +73,7 @@ def recording(
 def _overriding(f: Callable[..., Any], tracer: Tracer, *, grouping: bool) -> Iterator[None]:
     graph, mode = tracer.graph, OverrideMode()
     addresses = Addresses(graph)
-    mode.overrides.update({**stand_ins.OVERRIDES, **addresses.overrides()})
+    mode.overrides.update({**stand_ins.overrides(), **addresses.overrides()})
     mode.overrides.update(higher_order.overrides(graph, mode))
     if any(world.device.type == "meta" for world in tracer.worlds):
         mode.overrides.update(gpu_kernels.OVERRIDES)

@@ -17,6 +17,32 @@ from fshard.plan.trace.refusals import NeedsValuesError
 from fshard.utils import dispatch, torch_compat
 
 
+def overrides() -> Overrides:
+    return {
+        Tensor.tolist: _tolist,
+        Tensor.__deepcopy__: _deepcopy,
+        **dict.fromkeys((Tensor.numpy, Tensor.__array__), _needs_values),
+        **{
+            f: functools.partial(_converted, f)
+            for f in (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__)
+        },
+        **{f: _stacking(f, 0) for f in (torch.tensor, torch.as_tensor, torch.asarray)},
+        Tensor.new_tensor: _stacking(Tensor.new_tensor, 1),
+        F.embedding: functools.partial(_dense, F.embedding, 6),
+        F.embedding_bag: functools.partial(_dense, F.embedding_bag, 7),
+        torch.embedding: functools.partial(_dense, torch.embedding, 4),
+        torch.embedding_bag: functools.partial(_dense, torch.embedding_bag, 5),
+        F.cross_entropy: functools.partial(_long_labels, _by_rows),
+        F.nll_loss: functools.partial(_long_labels, F.nll_loss),
+        **{f: functools.partial(_pooled, f) for f in (F.max_pool1d, torch.max_pool1d)},
+        **{
+            f: functools.partial(_without_cudnn, f)
+            for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+        },
+        torch_compat.flatten_rnn_weights: lambda *_: None,
+    }
+
+
 def _tolist(x: Tensor) -> Any:
     """`tolist` reads a closed-over tensor's memory directly, which would freeze its values."""
     return x.tolist() if torch_compat.layers(x)[-1] is not x else x.detach().tolist()
@@ -29,8 +55,9 @@ def _needs_values(*_: Any, **__: Any) -> NoReturn:
 
 def _converted(real: Callable[[Tensor], Any], x: Tensor) -> Any:
     """`torch.Tensor([x])` converts `x` with the dispatcher off, which would freeze its value."""
+    number = real(x)
     is_fake = type(torch_compat.layers(x)[-1]) is torch_compat.FakeTensor
-    return real(x) if is_fake else _needs_values()
+    return number if is_fake else _needs_values()
 
 
 def _deepcopy(x: Tensor, _: object) -> Tensor:
@@ -105,31 +132,6 @@ def _without_cudnn(recurrent: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     """torch's path to cuDNN compares the weights' addresses, and moves them into one buffer."""
     with replaced([(torch.backends.cudnn, "enabled", False)]):
         return recurrent(*args, **kwargs)
-
-
-OVERRIDES: Overrides = {
-    Tensor.tolist: _tolist,
-    Tensor.__deepcopy__: _deepcopy,
-    **dict.fromkeys((Tensor.numpy, Tensor.__array__), _needs_values),
-    **{
-        f: functools.partial(_converted, f)
-        for f in (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__)
-    },
-    **{f: _stacking(f, 0) for f in (torch.tensor, torch.as_tensor, torch.asarray)},
-    Tensor.new_tensor: _stacking(Tensor.new_tensor, 1),
-    F.embedding: functools.partial(_dense, F.embedding, 6),
-    F.embedding_bag: functools.partial(_dense, F.embedding_bag, 7),
-    torch.embedding: functools.partial(_dense, torch.embedding, 4),
-    torch.embedding_bag: functools.partial(_dense, torch.embedding_bag, 5),
-    F.cross_entropy: functools.partial(_long_labels, _by_rows),
-    F.nll_loss: functools.partial(_long_labels, F.nll_loss),
-    **{f: functools.partial(_pooled, f) for f in (F.max_pool1d, torch.max_pool1d)},
-    **{
-        f: functools.partial(_without_cudnn, f)
-        for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-    },
-    torch_compat.flatten_rnn_weights: lambda *_: None,
-}
 
 
 def checks_of_data(graph: GraphBuilder) -> Patch:
