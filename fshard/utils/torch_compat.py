@@ -79,6 +79,7 @@ NAMES = {
     "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
     "GetAttrKey": "torch.utils._pytree:GetAttrKey",
     "sdp_priority_order": "torch._C:_get_sdp_priority_order",
+    "set_cudnn_enabled": "torch._C:_set_cudnn_enabled",
     "shapes_log": "torch.fx.experimental.symbolic_shapes:log",
     "statically_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "storage_use_count": "torch._C:_storage_Use_Count",

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import itertools
+import multiprocessing
 import random
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -95,6 +97,10 @@ def test_that_holds_in_a_compiled_region():
         return y.view(len(x), -1).tanh(), in_memory_order(y)
 
     same_as_eager(f, fshard.jit(f, compile=True), randn(4, 6, 24, seed=0))
+    step = fshard.jit(f, compile=True, dynamic=lambda path, x: [1])
+    same_as_eager(f, step, randn(4, 6, 24, seed=0))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        same_as_eager(f, step, randn(4, 9, 24, seed=0))
 
 
 LAYOUTS = {
@@ -187,13 +193,21 @@ def difference(operator, sample, order):
     return ""
 
 
-@pytest.mark.parametrize(("share", "count", "least"), [(0.04, 1, 25), long(1, 4, 3000)])
+def differences(share, count):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    return {
+        (operator.full_name, i, order): difference(operator, sample, order)
+        for operator in random.Random(0).sample(operators(), int(share * len(operators())))
+        for i, sample in enumerate(samples(operator, count))
+        for order in ("reversed", "channels last")
+    }
+
+
+@pytest.mark.parametrize(("share", "count", "least"), [(0.08, 1, 60), long(1, 4, 3400)])
 def test_torchs_operators_on_permuted_inputs(share, count, least):
-    found = {}
-    with warnings.catch_warnings(action="ignore"):
-        for operator in random.Random(0).sample(operators(), int(share * len(operators()))):
-            for i, sample in enumerate(samples(operator, count)):
-                for order in ("reversed", "channels last"):
-                    found[operator.full_name, i, order] = difference(operator, sample, order)
+    # Importing the samples freezes the flags of torch's backends, for good.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+        found = apart.submit(differences, share, count).result()
     assert {case: how for case, how in found.items() if how} == {}
     assert list(found.values()).count("") >= least

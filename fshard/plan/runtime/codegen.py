@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fshard.plan.ir.branches import SKIPPED
 from fshard.plan.ir.graph import FREE, RETURN, Op, Ref, Value
-from fshard.plan.ir.strides import is_dense
+from fshard.plan.ir.strides import dim_order, is_dense
 from fshard.plan.runtime import views
 from fshard.utils import torch_compat
 
@@ -106,8 +106,12 @@ class Source:
     def _restriding(self, value: Value, is_tensor: bool) -> str:
         """Gives `value` the strides that it was recorded with. The usual case is quick."""
         (name,), shape, stride = self.names([value]), tuple(value.shape), tuple(value.stride)
-        contiguous = is_dense(shape, stride, range(len(shape)))
-        holds = f"{name}.is_contiguous()" if contiguous else f"{name}.stride() == {stride}"
+        if is_dense(shape, stride, range(len(shape))):
+            holds = f"{name}.is_contiguous()"
+        elif value.symbolic:
+            holds = f"{name}.permute({dim_order(stride)}).is_contiguous()"
+        else:
+            holds = f"{name}.stride() == {stride}"
         holds = holds if is_tensor else f"isinstance({name}, {self.constant(Tensor)}) and {holds}"
         otherwise = f"{self.constant(views.restrided)}({name}, {shape}, {stride})"
         return f"{name} = {name} if {holds} else {otherwise}"

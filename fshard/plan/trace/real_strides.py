@@ -21,7 +21,7 @@ from fshard.utils import dispatch, torch_compat
 
 _MOST_ELEMENTS = 2**16
 """In an operand of the real kernel."""
-_TRUSTED = ("mm", "convolution", "attention", "backward")
+_TRUSTED = ("mm.", "convolution", "attention", "backward")
 """Parts of names. These are slow, or check too little to be given other sizes than they expect."""
 
 
@@ -43,11 +43,7 @@ def reordered(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: A
     has_indices = any(not (x.dtype.is_floating_point or x.dtype.is_complex) for x in forms)
     if has_indices and torch.Tag.pointwise not in op.tags and forms[0].device.type != "cpu":
         return result
-    most = _MOST_ELEMENTS
-    while most > 2 and any(
-        math.prod(min(n, most) for n in x.shape) > _MOST_ELEMENTS for x in forms
-    ):
-        most //= 2
+    most = _largest_size([x.shape for x in forms])
     reals = _real_results(op, _shrunk(args, most), tuple(kwargs), _shrunk([*kwargs.values()], most))
     fakes = [result] if isinstance(result, Tensor) else result
     if len(reals) != len(fakes):
@@ -66,6 +62,14 @@ def _may_ask(op: Any) -> bool:
 
 def _form(x: Tensor) -> _Form:
     return _Form(tuple(map(hint, x.shape)), tuple(map(hint, x.stride())), x.dtype, x.device)
+
+
+def _largest_size(shapes: Sequence[Sequence[int]]) -> int:
+    """One limit for all dims, so that sizes which were equal stay so."""
+    most = _MOST_ELEMENTS
+    while most > 2 and max(math.prod(min(n, most) for n in x) for x in shapes) > _MOST_ELEMENTS:
+        most //= 2
+    return most
 
 
 def _shrunk(x: Any, most: int) -> Any:

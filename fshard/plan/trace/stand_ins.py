@@ -12,20 +12,21 @@ from torch import Tensor
 
 from fshard.plan.ir.graph import Call, Ref
 from fshard.plan.trace.graph_builder import GraphBuilder
-from fshard.plan.trace.overrides import Overrides, Patch, replaced
+from fshard.plan.trace.overrides import Overrides, Patch
 from fshard.plan.trace.refusals import NeedsValuesError
 from fshard.utils import dispatch, torch_compat
 
 
 def overrides() -> Overrides:
+    def around(stand_in: Callable[..., Any], *functions: Any) -> Overrides:
+        return {f: functools.partial(stand_in, f) for f in functions}
+
+    conversions = Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__
     return {
         Tensor.tolist: _tolist,
         Tensor.__deepcopy__: _deepcopy,
         **dict.fromkeys((Tensor.numpy, Tensor.__array__), _needs_values),
-        **{
-            f: functools.partial(_converted, f)
-            for f in (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__)
-        },
+        **around(_converted, *conversions),
         **{f: _stacking(f, 0) for f in (torch.tensor, torch.as_tensor, torch.asarray)},
         Tensor.new_tensor: _stacking(Tensor.new_tensor, 1),
         F.embedding: functools.partial(_dense, F.embedding, 6),
@@ -33,12 +34,9 @@ def overrides() -> Overrides:
         torch.embedding: functools.partial(_dense, torch.embedding, 4),
         torch.embedding_bag: functools.partial(_dense, torch.embedding_bag, 5),
         F.cross_entropy: functools.partial(_long_labels, _by_rows),
-        F.nll_loss: functools.partial(_long_labels, F.nll_loss),
-        **{f: functools.partial(_pooled, f) for f in (F.max_pool1d, torch.max_pool1d)},
-        **{
-            f: functools.partial(_without_cudnn, f)
-            for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-        },
+        **around(_long_labels, F.nll_loss),
+        **around(_pooled, F.max_pool1d, torch.max_pool1d),
+        **around(_without_cudnn, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
         torch_compat.flatten_rnn_weights: lambda *_: None,
     }
 
@@ -130,8 +128,12 @@ def _pooled(pool: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
 
 def _without_cudnn(recurrent: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """torch's path to cuDNN compares the weights' addresses, and moves them into one buffer."""
-    with replaced([(torch.backends.cudnn, "enabled", False)]):
+    enabled = torch.backends.cudnn.enabled
+    try:
+        torch_compat.set_cudnn_enabled(False)
         return recurrent(*args, **kwargs)
+    finally:
+        torch_compat.set_cudnn_enabled(enabled)
 
 
 def checks_of_data(graph: GraphBuilder) -> Patch:
