@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import io
 import math
 import multiprocessing
@@ -32,6 +33,8 @@ from fshard.utils.errors import FshardError, PeerError, RankError
 
 Result = TypeVar("Result")
 
+_SETTLING_SECONDS = 0.2
+"""How long Ctrl-C is held back, so that all ranks leave a collective that one has left already."""
 _UNWINDING_SECONDS = 5
 """How long the ranks get for their `finally` blocks, once one has failed."""
 
@@ -95,8 +98,8 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="fshard-") as folder:
         with open(os.path.join(folder, "work"), "wb") as file:
             file.write(work)
-        with _processes(ranks, folder) as (processes, pipes), _passing_on(processes) as interrupted:
-            results = _collect(processes, pipes, interrupted)
+        with _processes(ranks, folder) as job, _passing_on(*job) as interrupted:
+            results = _collect(*job, interrupted)
     if results is None:
         raise KeyboardInterrupt
     return results
@@ -133,7 +136,7 @@ def _processes(ranks: int, folder: str) -> Iterator[tuple[list[BaseProcess], lis
         yield processes, pipes
         _dismiss(processes, pipes, 30)
     except RankError:
-        _send(processes, signal.SIGINT)
+        _interrupt(processes, pipes)
         _dismiss(processes, pipes, _UNWINDING_SECONDS)
         raise
     finally:
@@ -157,17 +160,29 @@ def _send(processes: Sequence[BaseProcess], number: int) -> None:
             os.kill(process.pid, number)
 
 
+def _interrupt(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> None:
+    """A message in its pipe tells a rank that the signal is ours, and not the terminal's."""
+    for pipe in pipes:
+        with contextlib.suppress(OSError):
+            pipe.send_bytes(b"")
+    _send(processes, signal.SIGINT)
+
+
 @contextlib.contextmanager
-def _passing_on(processes: Sequence[BaseProcess]) -> Iterator[threading.Event]:
+def _passing_on(
+    processes: Sequence[BaseProcess], pipes: Sequence[Connection]
+) -> Iterator[threading.Event]:
     """Lets the ranks decide what SIGTERM and the first SIGINT mean. The event tells of that one."""
     interrupted = threading.Event()
 
     def pass_on(number: int, _: object) -> None:
-        if number == signal.SIGINT:
-            if interrupted.is_set():
-                raise KeyboardInterrupt
-            interrupted.set()
-        _send(processes, number)
+        if number == signal.SIGTERM:
+            return _send(processes, number)
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+        time.sleep(_SETTLING_SECONDS)
+        _interrupt(processes, pipes)
 
     with contextlib.ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
@@ -236,11 +251,12 @@ def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection, method: str
         sys.stdout.reconfigure(line_buffering=True)
     try:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            signal.signal(signal.SIGINT, _interrupt_once)
+            signal.signal(signal.SIGINT, functools.partial(_interrupt_once, pipe))
         outcome = _outcome(rank, ranks, folder)
-        was_interrupted = signal.signal(signal.SIGINT, _ignore) is _ignore
+        signal.signal(signal.SIGINT, _ignore)
     except KeyboardInterrupt:
-        outcome, was_interrupted = pickle.dumps(_Interrupted()), True
+        outcome = pickle.dumps(_Interrupted())
+    was_interrupted = pipe.poll()
     sys.stdout.flush()
     sys.stderr.flush()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -264,10 +280,13 @@ def _outcome(rank: int, ranks: int, folder: str) -> bytes:
         return pickle.dumps(_Failure(traceback.format_exc(), brief, isinstance(error, PeerError)))
 
 
-def _interrupt_once(*_: object) -> None:
-    """One Ctrl-C comes from both the terminal and the parent, and must not cut off a save."""
-    signal.signal(signal.SIGINT, _ignore)
-    raise KeyboardInterrupt
+def _interrupt_once(pipe: Connection, *_: object) -> None:
+    """It must not cut off a save, as one begun at the word of a rank that heard it first."""
+    if pipe.poll():
+        signal.signal(signal.SIGINT, _ignore)
+        error = sys.exception()
+        if not (isinstance(error, PeerError) and KeyboardInterrupt.__name__ in str(error)):
+            raise KeyboardInterrupt
 
 
 def _ignore(*_: object) -> None:

@@ -103,32 +103,33 @@ def saving_at_last(mesh, ending, folder):
     """With shards on disk, it waits for Ctrl-C. Each rank leaves a file at each stage."""
     params = fshard.to_disk(fshard.shard(torch.arange(4.0), mesh), f"{folder}/shards")
     Path(folder, "pids").mkdir(exist_ok=True)
+    fshard.psum(1, mesh)
     try:
         Path(folder, "pids", str(os.getpid())).touch()
-        fshard.psum(1, mesh)
+        while ending == "save while busy":
+            fshard.psum(1, mesh)
         if ending == "raise" and mesh.rank == 1:
             raise ValueError("a bug")
         time.sleep(300)
     finally:
-        time.sleep(0.2)  # By now the parent has passed the same Ctrl-C on.
         Path(folder, f"unwound{mesh.rank}").touch()
-        if ending == "save" or (ending == "save alone" and mesh.rank == 0):
+        if "save" in ending and (mesh.rank == 0 or "alone" not in ending):
             fshard.save(f"{folder}/checkpoint", params)
         if ending == "hang":
             time.sleep(300)
 
 
 @pytest.mark.parametrize(
-    ("send", "ending"), [(os.killpg, "save"), long(os.kill, "save"), long(os.killpg, "save alone")]
+    ("send", "ending"),
+    [(os.killpg, "save while busy"), long(os.kill, "save"), long(os.killpg, "save alone")],
 )
 def test_ctrl_c_lets_every_rank_finish_its_finally(send, ending, tmp_path):
     with launching(saving_at_last, ending, tmp_path) as launcher:
         until(lambda: len(list(tmp_path.glob("pids/*"))) == 2)
-        time.sleep(1)
         send(launcher.pid, signal.SIGINT)
         assert launcher.wait(120) == -signal.SIGINT
     assert not survivors(tmp_path / "pids") and len(list(tmp_path.glob("unwound*"))) == 2
-    if ending == "save":
+    if ending != "save alone":
         assert fshard.load(tmp_path / "checkpoint", torch.empty(4)).tolist() == [0, 1, 2, 3]
 
 

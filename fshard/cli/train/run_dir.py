@@ -40,7 +40,7 @@ def new_folder(mesh: Mesh) -> Path:
     with all_or_none(mesh, "making a folder"):
         if mesh.rank == 0:
             taken = _take_a_number()
-    return RUNS / all_gather_json(mesh, taken)[0]
+    return RUNS / str(all_gather_json(mesh, taken)[0])
 
 
 def _take_a_number() -> str:
