@@ -36,7 +36,8 @@ def problem() -> tuple[dict[str, Tensor], Tensor, Tensor]:
 def main(mesh: fshard.Mesh) -> float:
     weights, *data = problem()
     x, y = (part.chunk(mesh.size)[mesh.rank].to(mesh.device) for part in data)
-    params, vector = fshard.shard((weights, tree.map(torch.randn_like, weights)), mesh)
+    params = fshard.shard(weights, mesh)
+    vector = fshard.shard(tree.map(torch.randn_like, weights), mesh)
     for _ in range(50):
         vector, eigenvalue = iterate(params, vector, x, y)
     return eigenvalue.item()

@@ -2,14 +2,16 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fshard.core import Mesh, World
 from fshard.distributed import digest, eager, host_memory, progress, transport
+from fshard.distributed.connections import connections
 from fshard.distributed.consistency import check_reports, compare, tick
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import Program
@@ -24,6 +26,7 @@ from fshard.sharding.severed import severed
 
 DONATED, CAPTURED = "donated", "captured"
 _STOPS = "where the plan first writes"
+_SETTLED = "the call in which ranks settled on their adjoints"
 _ADJOINTS = "the list of collectives that backward undoes"
 REMEDY = (
     f"{eager.REMEDY} Under jit that takes the same function, Python arguments and Schedule. If "
@@ -69,10 +72,22 @@ def prepared(
     return Planned(recording, plan, executable, worlds, donated, {*donated, *written}, reused)
 
 
-def agree_on(
-    planned: Planned, arguments: Arguments, forced: frozenset[str]
-) -> tuple[set[int], frozenset[str]]:
-    """Where all ranks stop before a write, and the adjoints that some rank needs and another lacks.
+class Forced(NamedTuple):
+    """The adjoints that a rank runs only because another needs them.
+
+    They depend on the plans of all ranks. So they serve a later call only if every rank comes to it
+    with the adjoints that it `settled` on in one and the same call.
+    """
+
+    adjoints: frozenset[str] = frozenset()
+    settled: str = ""
+
+    def dated(self, meshes: Sequence[Mesh]) -> "Forced":
+        return self._replace(settled=self.settled or str(connections(meshes[0]).votes))
+
+
+def agree_on(planned: Planned, arguments: Arguments, forced: Forced) -> set[int] | Forced:
+    """Where all ranks stop before a write, or else the adjoints with which they must try again.
 
     Raises if the plans differ in any other way, or lack adjoints that were `forced` already.
     """
@@ -80,19 +95,23 @@ def agree_on(
     origins = hash(tuple([layout.tree_id for layout in arguments.layouts]))
     trees = ("the hash of the shard calls that made the arguments", f"{origins:x}")
     stops = set(executable.stops)
-    own = (_STOPS, json.dumps(sorted(stops))), (_ADJOINTS, json.dumps(planned.recording.adjoints))
+    own = [(_SETTLED, forced.settled), (_STOPS, json.dumps(sorted(stops)))]
+    own.append((_ADJOINTS, json.dumps(planned.recording.adjoints)))
     for mesh in planned.meshes:
         begun = progress(mesh)
         known = digest([begun, trees, *own, ("the plan", executable.digest)])
         claims = itertools.chain([begun], executable.fingerprints, [trees, *own])
         reports = compare(mesh, claims, known) or []
         if reports and all(theirs and theirs[-1][0] == _ADJOINTS for theirs in reports):
+            if len({theirs[-3][1] for theirs in reports}) > 1:
+                return Forced()
             stops.update(*(json.loads(theirs.pop(-2)[1]) for theirs in _distinct(reports)))
             lists = [json.loads(theirs[-1][1]) for theirs in reports]
-            if lists.count(lists[0]) < len(lists) and (needed := forced.union(*lists)) != forced:
-                return stops, needed
+            needed = forced.adjoints.union(*lists)
+            if lists.count(lists[0]) < len(lists) and needed != forced.adjoints:
+                return Forced(needed)
         check_reports(reports, REMEDY)
-    return stops, forced
+    return stops
 
 
 def _distinct(reports: list[Any]) -> list[Any]:

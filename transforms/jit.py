@@ -25,7 +25,7 @@ from fshard.plan.trace.recheck import check_same
 from fshard.sharding import is_array, is_traced, is_transformed, pytree
 from fshard.transforms._common import is_differentiating, positions
 from fshard.transforms._jit_budget import Budgeted
-from fshard.transforms._jit_run import Planned, agree_on, prepared, run
+from fshard.transforms._jit_run import Forced, Planned, agree_on, prepared, run
 from fshard.utils import FshardError, leaf, warn
 
 P = ParamSpec("P")
@@ -62,6 +62,8 @@ class Jitted(Generic[P, R]):
         self._is_method = inspect.isfunction(f) and _takes_self(inspect.unwrap(f))
         self._plans: dict[_Key, list[_Cached]] = {}
         self._recent: OrderedDict[_Cached, _Key] = OrderedDict()
+        self._forced: dict[_Cached, Forced] = {}
+        """For a plan without forced adjoints, those that its last call went on to need."""
         self._causes = Counter[str]()
         self._warned = False
 
@@ -88,20 +90,22 @@ class Jitted(Generic[P, R]):
         if torch.is_anomaly_enabled():
             warn("Anomaly detection cannot see into a plan, so jit runs the function as it is.")
             return self._f(*args, **kwargs)
-        # The adjoints that this rank runs only because another needs them in this call.
-        forced = frozenset[str]()
+        forced, first = Forced(), None
         while not is_traced(arguments.tensors):
-            (planned, budget), binding = self._ready(arguments, forced)
-            if planned.recording.differentiable:
+            found, binding = self._ready(arguments, forced.adjoints)
+            if found.planned.recording.differentiable:
                 binding.undo()
                 break
-            with job_wide(planned.meshes):
-                planned = budget.settle(planned.meshes) if budget else planned
-                stops, needed = agree_on(planned, arguments, forced)
-                if needed == forced:
-                    return cast(R, run(planned, arguments, binding, stops))
+            if first is None and (forced := self._forced.pop(first := found, forced)).adjoints:
+                continue
+            with job_wide(meshes := found.planned.meshes):
+                planned = found.budget.settle(meshes) if found.budget else found.planned
+                if not isinstance(outcome := agree_on(planned, arguments, forced), Forced):
+                    if forced.adjoints and first in self._recent:
+                        self._forced[first] = forced.dated(meshes)
+                    return cast(R, run(planned, arguments, binding, outcome))
                 binding.undo()
-            forced = needed
+            forced = outcome
         if arguments.layouts:
             warn(
                 f"jit is off for this call of {self._title}, because an argument or a tensor that "
@@ -178,6 +182,7 @@ class Jitted(Generic[P, R]):
         return found, binding
 
     def _forget(self, old: _Cached) -> None:
+        self._forced.pop(old, None)
         self._plans[key := self._recent.pop(old)].remove(old)
         if not self._plans[key]:
             del self._plans[key]

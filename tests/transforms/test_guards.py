@@ -19,6 +19,7 @@ import torch
 import transformers
 
 import fshard
+from fshard.distributed.connections import connections
 from fshard.sharding import pytree
 
 from support import examples, training
@@ -228,7 +229,9 @@ def test_each_example_and_the_command_record_each_function_once(name, tmp_path):
     elif name == "train hf":
         training.save_tiny_llama(tmp_path / "model")
     axes = {} if "train" in name else getattr(example(name), "AXES", {})
-    assert set(run(math.prod(axes.values()), most_recordings, name, tmp_path)) == {1}
+    # In the ring, ranks learn from their first recordings which adjoints the others need.
+    expected = 2 if name == "ring_attention" else 1
+    assert set(run(math.prod(axes.values()), most_recordings, name, tmp_path)) == {expected}
 
 
 @on_both(2)
@@ -264,6 +267,19 @@ def test_an_adjoint_that_one_call_forced_is_not_run_in_the_next(mesh):
     step, p = fshard.jit(fshard.grad(fshard.fsdp(loss), has_aux=True)), fshard.shard(full(0), mesh)
     for uneven, expected in (False, 1), (True, 1.5), (False, 1):
         close(step(p, uneven)[0], full(expected))
+
+    def by_state(w):
+        metric = fshard.psum(w.abs().sum().sqrt() if c.step == 0 else w.sum(), mesh)
+        return metric if c.step and mesh.rank == 0 else w.sum()
+
+    # Rank 1 keeps one plan throughout, and so cannot tell by itself when rank 0 needs the adjoint.
+    c, step, rounds = Config(), fshard.jit(gradient(by_state)), []
+    for used in 1, 1, 0, 0, 1:
+        c.step, before = used * (mesh.rank == 0), connections(mesh).votes
+        grads = step(p)
+        rounds.append(connections(mesh).votes - before)
+        assert used or grads.local.item() == 1
+    assert rounds[0] > rounds[1] == rounds[3]
 
 
 def test_what_keeps_changing_is_named_once():
