@@ -96,8 +96,10 @@ class Jitted(Generic[P, R]):
             if found.planned.recording.differentiable:
                 binding.undo()
                 break
-            if first is None and (forced := self._forced.pop(first := found, forced)).adjoints:
-                continue
+            if first is None:
+                first, forced = found, self._forced.pop(found, forced)
+                if forced.adjoints:
+                    continue
             with job_wide(meshes := found.planned.meshes):
                 planned = found.budget.settle(meshes) if found.budget else found.planned
                 if not isinstance(outcome := agree_on(planned, arguments, forced), Forced):

@@ -253,6 +253,8 @@ def test_draws_that_would_be_frozen_are_refused():
     assert follows_eager(lambda x: x * random.Random(3).random(), (x,)) == 1
     with refused("test_jit.py", "torch.Generator"):
         fshard.jit(lambda x: x * torch.rand(1, generator=torch.Generator().manual_seed(0)))(x)
+    with refused("test_jit.py", "torch.get_rng_state"):
+        fshard.jit(lambda x: torch.default_generator.manual_seed(0) and torch.rand(1))(x)
 
 
 @pytest.mark.parametrize(

@@ -26,12 +26,15 @@ from torch import Tensor
 from fshard.plan.trace import places
 from fshard.plan.trace.places import ATOMS, BUFFERS, CONTAINERS, MISSING, Kind, is_a, is_library
 from fshard.sharding import Sharded
+from fshard.utils.rng_state import default_generators
 
 _VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 _VIEWS += tuple(type(view(collections.OrderedDict())) for view in (dict.keys, dict.values))
 _FIELD = type(vars(collections.namedtuple("Pair", "x"))["x"])
 _CELL = vars(types.CellType)["cell_contents"]
 _CLOSURE = vars(types.FunctionType)["__closure__"]
+_MOVING = ("get_state", "set_state", "manual_seed", "seed", "get_offset", "set_offset")
+"""The methods of a generator that a recording would have to repeat. No mode or patch sees them."""
 _WHOLE = (places.CONTENTS, None)
 _WATCHED = (
     *("torch.nn.modules.", "torch.nn.utils.", "torch.optim.", "torch.distributions.", "torch.ao."),
@@ -110,7 +113,7 @@ class AccessLog:
 
     def __init__(self) -> None:
         gc.collect(0)
-        self.line = ""
+        self.line = self.moved_generator_at = ""
         self._promoted: set[int] = set()
         self._entries: dict[int, Entry] = {}
         self._cells: list[tuple[types.FrameType, str, Access]] = []
@@ -189,6 +192,8 @@ class AccessLog:
             instance, cls = x.__self__, x.__self_class__
             later = cls.__mro__[cls.__mro__.index(x.__thisclass__) + 1 :]
             return self.inherited(later, name), None if instance is cls else instance, cls
+        if cls is torch.Generator and name in _MOVING and x in default_generators():
+            self.moved_generator_at = self.line
         if name == "__class__":
             return cls, None, None
         for original, names in self._lent[cls].values() if cls in self._lent else ():
@@ -421,7 +426,7 @@ def _holds_tensor(x: Any, seen: set[int]) -> bool:
         return False
     seen.add(id(x))
     if places.is_record(x):
-        members = [getattr(x, name, None) for name in _fields(x)]
+        members = tuple(getattr(x, name, None) for name in _fields(x))
     elif is_a(x, (tuple, *CONTAINERS)):
         members = x if is_a(x, tuple) else places.contents(x)
     else:

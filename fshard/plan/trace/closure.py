@@ -116,6 +116,11 @@ class Effects:
     def outputs(self, graph: GraphBuilder, results: Results) -> list[Any]:
         """Once the function has returned, the tensors that it stored."""
         changes = self._close()
+        if line := self._log.moved_generator_at:
+            raise CannotRecordError(
+                f"{line}: jit cannot record this use of torch's generator. Call torch.manual_seed, "
+                "torch.get_rng_state or torch.set_rng_state."
+            )
         targets = {id(op.target): op.target for op in graph.ops}
         callbacks = [x for x in targets.values() if not isinstance(x, torch_compat.OpOverload)]
         self._kept = stores.holdings([results.builders, *callbacks], self._seen)

@@ -121,9 +121,7 @@ class Guards:
                     self._add(number, kind.read, key, access.before, cause)
             if absent:  # Each method that is found has passed many places, so these go together.
                 read = _absent_members if is_a(owner, type) else _absent_items
-                cause = (
-                    min(absent.values()) if len(absent) == 1 else "the set of attributes or keys"
-                )
+                cause = min(absent.values()) if len(absent) == 1 else "an attribute or key"
                 self._guards.append((number, read, tuple(absent), True, cause))
 
     def _expect(self, x: Any) -> Any:
@@ -200,7 +198,7 @@ def _matches(expected: Any, x: Any, objects: list[Any], replaced: list[tuple[Any
     elif _class(x) is not expected.cls or _form(x) != expected.form:
         return False
     original = expected.original
-    is_original = original == id(x) if type(original) is int else original and original() is x
+    is_original = original() is x if callable(original) else original == id(x)
     if bound is _UNBOUND:
         objects[expected.number] = x
         if is_original or original is None:

@@ -136,6 +136,7 @@ class Observer:
 
     def call(self, f: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Calls `f`. The trace function of a debugger or a coverage tool goes on working."""
+        _look_behind(self.log, f)
         self._outer = sys.gettrace()
         sys._getframe().f_trace_opcodes = True  # Python 3.12 needs one before it starts tracing.
         sys._getframe().f_trace_opcodes = False
@@ -348,8 +349,8 @@ class _Shadow(_Frame):
             case "CALL_FUNCTION_EX":
                 f, packed, *keywords = (each for each in pop(1 - effect) if each is not _NULL)
                 log.look_at(packed, *keywords)
-                given = packed if type(packed) is tuple else (packed,)
-                push(self._call(frame, f, *given, *keywords, exact=False))
+                spread = packed if type(packed) is tuple else (packed,)
+                push(self._call(frame, f, *spread, *keywords, exact=False))
             case "EXTEND":
                 log.look_at(*(both := pop(2)))
                 push(Unknown(parts=both))
@@ -423,6 +424,7 @@ class _Shadow(_Frame):
         if type(f) is MethodType:
             return self._call(frame, f.__func__, f.__self__, *args, exact=exact)
         if type(f) is FunctionType:
+            _look_behind(log, f)
             if f.__globals__.get("__name__") in _DECORATORS and hasattr(f, "__wrapped__"):
                 self._call(frame, f.__wrapped__, *args, exact=False)
             elif not runs_watched(f):
@@ -432,6 +434,7 @@ class _Shadow(_Frame):
             log.look_at(f.keywords)
             return self._call(frame, f.func, *f.args, *args, f.keywords, exact=False)
         if type(call := log.inherited(type(f).__mro__, "__call__")) is FunctionType:
+            _look_behind(log, f)
             return self._call(frame, call, f, *args, exact=exact)
         if f is print:
             return _PRINTING
@@ -534,6 +537,20 @@ def _use_cache(log: AccessLog, f: Any) -> None:
         if type(held) is dict and held and f.cache_info().currsize != f.cache_info().maxsize:
             log.note(held, places.ITEM, next(iter(held)), name=f.__name__)
         log.escape(tuple(held.values()) if type(held) is dict else held)
+
+
+def _look_behind(log: AccessLog, f: Any) -> None:
+    """Notes the arguments of each `partial` that `f` wraps, since no shadow sees it called."""
+    while type(f) is functools.partial or places.is_ours(f) or type(f) is FunctionType:
+        if type(f) is not functools.partial:
+            f = None if runs_watched(f) else getattr(f, "__wrapped__", None)
+            continue
+        log.look_at(f.keywords)
+        if type(f.func) is not FunctionType:
+            log.escape(f)
+        elif not runs_watched(f.func):
+            _give_to_library(log, f.func, (*f.args, *f.keywords.values()))
+        f = f.func
 
 
 def _give_to_library(log: AccessLog, f: FunctionType, args: tuple[Any, ...]) -> None:

@@ -135,12 +135,8 @@ def as_dict(snapshot: tuple[Any, ...]) -> dict[Any, Any]:
 
 
 def _base(x: Any) -> Any:
-    return _base_class(type(x))
-
-
-@functools.lru_cache(256)
-def _base_class(cls: type) -> type:
-    return next(base for base in CONTAINERS if issubclass(cls, base))
+    cls = type(x)
+    return cls if cls in CONTAINERS else next(base for base in CONTAINERS if issubclass(cls, base))
 
 
 def _refill(x: Any, _: object, snapshot: tuple[Any, ...]) -> None:
