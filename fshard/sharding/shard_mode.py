@@ -13,7 +13,7 @@ for a shard takes a key of the shard's own. Any other is replaced by the first r
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -37,6 +37,8 @@ _REFUSED = {
     ),
     **dict.fromkeys(["grad", "backward"], "takes a gradient through"),
 }
+_FOR_SYMBOLS: dict[type, object] = {torch.SymFloat: 0.5, torch.SymInt: 2, torch.SymBool: True}
+"""Under `jit`, a number that was read from a tensor has no value to try a call with."""
 
 
 def on_shards(
@@ -122,12 +124,10 @@ class _ShardMode(TorchFunctionMode):
         with self._ours():
             shards = list(map(self._is_shard, xs))
             moves = any(op.kind not in ("all_reduce", "ppermute") for op in ops)
-            if (any(shards) and moves) or (
-                mesh.names & self._axes and (any(shards) or self._gathered)
-            ):
-                self.refuse(
-                    "runs a collective on", "It stands for the full tensor, whose sum needs no psum"
-                )
+            crosses = bool(mesh.names & self._axes)
+            if (moves or crosses) if any(shards) else (crosses and self._gathered):
+                remedy = "It stands for the full tensor, whose sum needs no psum"
+                self.refuse("runs a collective on", remedy)
             return [self.as_shard(y) if was else y for y, was in zip(run(), shards, strict=True)]
 
     @contextlib.contextmanager
@@ -150,9 +150,11 @@ class _ShardMode(TorchFunctionMode):
         if func in SIZE_QUERIES and args:
             return size_at(self._layout.global_shape(args[0].shape), func, args, kwargs)
         leaves, structure = pytree.flatten((args, kwargs))
-        outlines = [self._operand(x) if isinstance(x, Tensor) else x for x in leaves]
-        hashable = all(isinstance(x, Hashable) for x in outlines)
-        work = work_of(func, structure, *outlines) if hashable else Work.OTHER
+        outlines = list(map(self._outline, leaves))
+        try:
+            work = work_of(func, structure, *outlines)
+        except TypeError:  # An argument has no hash, and so is no tensor or number.
+            work = Work.OTHER
         if work is Work.OTHER:
             return self._on_full_tensors(func, leaves, structure, shards)
         args, kwargs = structure.unflatten(map(self._cut, leaves, outlines))
@@ -208,13 +210,14 @@ class _ShardMode(TorchFunctionMode):
             y = psum(torch.where(is_first, x, torch.zeros_like(x)), mesh).to(x.device, x.dtype)
             return x.copy_(y) if any(x is old for old in given) else y
 
-        return (
-            pytree.replace(result, torch.is_tensor, lambda xs: map(first, xs))
-            if mesh.size > 1
-            else result
-        )
+        if mesh.size == 1:
+            return result
+        return pytree.replace(result, torch.is_tensor, lambda xs: map(first, xs))
 
-    def _operand(self, x: Tensor) -> Operand:
+    def _outline(self, x: Any) -> Any:
+        """An argument, as `work_of` takes it."""
+        if not isinstance(x, Tensor):
+            return _FOR_SYMBOLS.get(type(x), x)
         if self._is_shard(x):
             return Operand(self._layout.global_shape(x.shape), x.dtype, tuple(self._split), True)
         tail = self._layout.global_tail or ()
@@ -228,6 +231,8 @@ class _ShardMode(TorchFunctionMode):
         return x
 
     def _is_shard(self, x: Tensor) -> bool:
+        if type(x) is torch.nn.Parameter:  # No mode sees one being made from a shard.
+            return _storage(x) in map(_storage, self._shards.values())
         return id(_bare(x)) in self._shards
 
     def refuse(self, cause: str, remedy: str = "Use elementwise functions of torch") -> NoReturn:

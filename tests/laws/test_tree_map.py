@@ -69,6 +69,7 @@ READING = [
     lambda w: w * float(w.equal(w.clamp(max=1.5))),
     lambda w: torch.tensor(w.tolist()[::-1], dtype=w.dtype, device=w.device),
     lambda w: w * len(w[w > 0]),
+    lambda w: w / nn.Parameter(w, requires_grad=False).norm(),
 ]
 
 
@@ -108,6 +109,16 @@ def test_gradients_are_those_of_the_full_tensors(mesh):
         loss = fshard.fsdp(lambda y: y.sin().sum())
         for grad in (fshard.grad, torch.func.grad, lambda g: fshard.jit(fshard.grad(g))):
             close(grad(lambda p: loss(fshard.tree.map(f, p)))(p), expected, 1e-5)
+
+
+@on(2)
+def test_the_function_may_use_the_tree_itself_and_numbers_from_tensors(mesh):
+    def f(p, rate):
+        return fshard.tree.map(lambda w: w.add(w, alpha=rate.item()) / fshard.tree.norm(p), p)
+
+    p = fshard.shard(w := randn(5, 3, seed=0), mesh)
+    for mode in MODES:
+        close(mode(f)(p, torch.tensor(2.0)), 3 * w / w.norm())
 
 
 def test_elementwise_work_sends_nothing():
