@@ -91,7 +91,7 @@ class _FullSizes(TorchFunctionMode):
         super().__init__()
         self._owner, self._local, self._full = owner, local, full
 
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in SIZE_QUERIES and args[0].ndim:
             if args[0].shape != self._local:

@@ -88,7 +88,7 @@ class _ShardMode(TorchFunctionMode):
             )
         return self._layout.local_view(x).clone()
 
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._inside:
             return func(*args, **(kwargs or {}))
         with self._ours():
@@ -138,7 +138,7 @@ class _ShardMode(TorchFunctionMode):
         finally:
             self._inside = False
 
-    def _call(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors = dispatch.tensors_in([args, list(kwargs.values())])
         shards = {id(x): x for x in tensors if self._is_shard(x)}
         if not shards or func is Tensor.__repr__:
@@ -168,7 +168,7 @@ class _ShardMode(TorchFunctionMode):
             self.as_shard(x)
         return result
 
-    def _shared(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    def _shared(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A call on tensors that are the same on all ranks, whose result is then too."""
         result = func(*args, **kwargs)
         if not self._drew:

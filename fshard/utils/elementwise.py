@@ -90,7 +90,7 @@ def work_of(func: Callable[..., Any], structure: optree.PyTreeSpec, *leaves: Any
 
 
 def _tried(
-    func: Callable[..., Any], structure: optree.PyTreeSpec, leaves: Sequence[Any], scale: int
+    func: Callable[..., Any], structure: Any, leaves: Sequence[Any], scale: int
 ) -> tuple[list[tuple[Any, str]], str]:
     """The operators that run and the result, less their tensors. Raises if elements mix."""
 

@@ -155,7 +155,7 @@ def _stamp(parts: list[nn.Module]) -> tuple[object, list[Any]]:
 
 def _settings(part: nn.Module) -> dict[str, Any]:
     state = vars(part)
-    found = {"training": part.training}
+    found: dict[str, Any] = {"training": part.training}
     for name in state.keys() - torch_compat.module_attributes():
         found[name] = _described(state[name])
     weights, _, children = torch_compat.module_tables(part)

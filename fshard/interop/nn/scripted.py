@@ -38,7 +38,7 @@ class Scripted(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # Its fused kernels would read the memory of tensors that have none, as under jit.
-        with torch.jit.optimized_execution(False):
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return self.replica()(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
