@@ -25,17 +25,11 @@ SIZE_QUERIES = frozenset[Any](
 _UNTAGGED = {
     *("alias", "clone", "copy", "detach", "fill", "lift_fresh", "masked_fill", "to_copy", "where"),
     *("zero", "empty_like", "full_like", "ones_like", "zeros_like", "scalar_tensor"),
-    *(
-        "rand_like",
-        "randn_like",
-        "randint_like",
-        "bernoulli",
-        "native_dropout",
-        "normal",
-        "uniform",
-    ),
+    *("rsub", "floor_divide", "complex", "polar", "hardswish"),
+    *("rand_like", "randn_like", "randint_like", "bernoulli", "native_dropout", "normal"),
+    *("uniform", "exponential", "random"),
 }
-"""Elementwise operators that torch does not tag as pointwise."""
+"""Elementwise operators that torch does not tag as pointwise. To miss one costs only time."""
 
 
 class Operand(NamedTuple):

@@ -1,6 +1,7 @@
 """`tree.map` gives what its function gives for the full tensors, or raises."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -48,6 +49,7 @@ ELEMENTWISE = [
     lambda w: w + torch.zeros(w.shape, device=w.device).data,
     written(lambda y: y.mul_(3).__setitem__(y < 0, 0)),
     Doubling.apply,
+    lambda w: (1 - w) * 2**w + w.detach() // 2 + w % 3 - abs(-w) * ~(w > 0),
 ]
 OTHERS = [
     lambda w: w / w.norm(),
@@ -127,6 +129,31 @@ def test_elementwise_work_sends_nothing():
         assert not fshard.jit(lambda p: fshard.tree.map(f, p)).plan(p).collectives
     plan = fshard.jit(lambda p: fshard.tree.map(OTHERS[0], p)).plan(p)
     assert [collective.kind for collective in plan.collectives] == ["all_gather"]
+
+
+@pytest.mark.long
+def test_each_of_torchs_operators_gives_the_shard_of_its_result_or_gathers():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    mesh, on_shards = fshard.abstract_mesh({"shard": 2}), set()
+    for op in op_db:
+        apart = re.search("empty|rand|dropout|normal|uniform|bernoulli|exponential|jiter", op.name)
+        if apart or torch.float32 not in op.supported_dtypes("cpu"):
+            continue
+        for sample in itertools.islice(op.sample_inputs("cpu", torch.float32), 8):
+            w, args, kwargs = sample.input, sample.args, sample.kwargs
+            if not torch.is_tensor(w) or w.numel() < 2 or w.layout != torch.strided:
+                continue
+            p = fshard.shard(w, mesh)
+            try:
+                ours = fshard.tree.map(lambda w: op.op(w, *args, **kwargs), p)
+            except fshard.FshardError:  # An abstract mesh cannot gather.
+                continue
+            if isinstance(ours, fshard.Sharded):
+                expected = op.op(w, *args, **kwargs).narrow(-w.ndim, 0, (len(w) + 1) // 2)
+                torch.testing.assert_close(ours.local, expected, equal_nan=True, msg=op.name)
+                on_shards.add(op.name)
+    assert len(on_shards) > 170
 
 
 @on(2)
