@@ -22,7 +22,7 @@ class Scale(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.function, self.shifts = torch.tanh, [1.0]
+        self.function, self.shifts = torch.tanh, [1.0, torch.tensor(2.0)]
 
     def forward(self, x):
         return self.function(x) * self.factor + sum(self.shifts) + getattr(self, "extra", 0)
@@ -43,6 +43,7 @@ CHANGES = {
     "number": lambda m: setattr(m[2], "p", 0.0),
     "function": lambda m: setattr(m[3], "function", torch.sin),
     "list": lambda m: m[3].shifts.append(2.0),
+    "tensor": lambda m: m[3].shifts.__setitem__(1, torch.tensor(3.0)),
     "class attribute": lambda m: setattr(m[3], "factor", 3),
     "new attribute": lambda m: setattr(m[3], "extra", 3),
     "forward": lambda m: setattr(m[3], "forward", torch.sin),
@@ -74,6 +75,18 @@ def test_calling_the_module_or_changing_its_tensors_is_no_change():
     model.load_state_dict(network().state_dict())
     model.to("meta")
     close(drawn(apply, params, buffers, x)[0], expected)
+
+
+def test_nor_is_what_torch_keeps_beside_a_weight():
+    model, x = (
+        nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), nn.GRU(4, 4)),
+        torch.ones(1, 4),
+    )
+    apply, params, _, buffers = fshard.from_module(model)
+    params, buffers = copy.deepcopy((params, buffers))
+    expected = model(x)
+    model.to("meta")
+    close(apply(params, buffers, x)[0], expected, 1e-6)
 
 
 @pytest.mark.parametrize("mode", MODES)

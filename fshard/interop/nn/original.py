@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fshard.interop.nn.state import SCALARS
+from fshard.interop.nn.state import SCALARS, is_derived
 from fshard.utils import FshardError, listing, torch_compat
 
 _SCALARS = frozenset(SCALARS)
@@ -156,9 +156,9 @@ def _stamp(parts: list[nn.Module]) -> tuple[object, list[Any]]:
 def _settings(part: nn.Module) -> dict[str, Any]:
     state = vars(part)
     found: dict[str, Any] = {"training": part.training}
-    for name in state.keys() - torch_compat.module_attributes():
-        found[name] = _described(state[name])
     weights, _, children = torch_compat.module_tables(part)
+    for name in state.keys() - torch_compat.module_attributes():
+        found[name] = is_derived(name, weights) or _described(state[name])
     for name, x in weights.items():
         found[name] = x is not None and (x.requires_grad,)
     for name, x in children.items():
@@ -178,6 +178,7 @@ def _described(x: Any, depth: int = _DEPTH) -> object:
         if isinstance(x, dict):
             return {name: _described(value, depth - 1) for name, value in x.items()}
         return [_described(member, depth - 1) for member in x]
-    if isinstance(x, Tensor):  # The values of weights and buffers come from the trees.
-        return Tensor
+    x = x() if type(x) is weakref.ReferenceType else x
+    if isinstance(x, nn.Parameter):  # Its value comes from the trees.
+        return nn.Parameter
     return repr(x) if isinstance(x, SCALARS) else id(x)

@@ -10,7 +10,7 @@ import enum
 import operator
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple, NoReturn
@@ -204,6 +204,11 @@ def _refuse_lost(path: str) -> NoReturn:
     )
 
 
+def is_derived(name: str, weights: Container[str]) -> bool:
+    """Whether `weight_norm`, `spectral_norm` or `prune` computes it again before every forward."""
+    return f"{name}_orig" in weights or f"{name}_v" in weights
+
+
 def _is_hook_table(name: str) -> bool:
     return name in torch_compat.module_attributes() and "hook" in name
 
@@ -240,8 +245,7 @@ def _changes(path: str, before: Mapping[str, Any], part: nn.Module) -> Iterator[
     for name in differing(before[_MODULES], now[_MODULES]):
         yield Change(path, name, _MODULES, now[_MODULES].get(name, _GONE))
     for name in differing(before, now):
-        # weight_norm, spectral_norm and prune compute theirs again before every forward.
-        derived = f"{name}_orig" in params or f"{name}_v" in params
+        derived = is_derived(name, params)
         torchs = name in torch_compat.module_attributes() and name != "training"
         if _is_hook_table(name) or not (torchs or derived or (name in buffers and name not in now)):
             yield Change(path, name, None, now.get(name, _GONE), name not in before)
