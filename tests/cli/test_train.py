@@ -131,6 +131,7 @@ def test_a_step_waits_for_the_gpu_once(mesh, flags):
 def test_only_a_refusal_of_jit_leads_to_lazy_gathering():
     caller = fallback.Caller(fshard.make_mesh(device="cpu"), (said := []).append, budget=False)
     assert caller(fshard.jit(lambda x: 1 if x.sum() else 2), torch.ones(2)) == 1 and len(said) == 1
+    assert caller(fshard.jit(torch.Tensor.data_ptr), x := torch.ones(2)) == x.data_ptr()
     broken = mock.Mock(**{"plan.side_effect": AssertionError("a fault in a pass")})
     with pytest.raises(AssertionError, match="a fault in a pass"):
         caller(broken)
