@@ -17,6 +17,7 @@ from torch import get_rng_state, manual_seed, set_rng_state, tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import fshard
+from fshard.cli.train.fallback import Caller
 from fshard.utils import CannotRecordError
 
 from support.attention_calls import AttentionCalls
@@ -85,6 +86,16 @@ def test_such_a_kernel_runs_with_lazy_weights_or_as_an_operator(mesh):
     op.register_fake(torch.empty_like)
     for f in (lazy(lambda w: copied(w * 2)), fshard.jit(fshard.fsdp(lambda w: op(w * 2)))):
         close(f(fshard.shard(w, mesh)), 2 * w)
+
+
+@on(2)
+def test_fshard_train_falls_back_even_if_a_library_hides_the_refusal(mesh):
+    w, said = randn(4, seed=0), []
+    call = Caller(mesh, said.append, budget=False)
+    step = fshard.jit(fshard.grad(lazy(lambda w: InBackward.apply(w * w).sum())))
+    for _ in range(2):
+        close(call(step, fshard.shard(w, mesh)), 2 * w)
+    assert len(said) == 1 and "takes the address" in said[0]
 
 
 def test_a_kernel_on_closed_over_tensors_alone_is_refused_before_it_runs():

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 import fshard
@@ -25,6 +25,10 @@ def in_memory_order(x):
     """A kernel that trusts the strides that it was recorded with, as attention's does."""
     x = x.contiguous()
     return x.as_strided((x.numel(),), (1,)).clone()
+
+
+def as_recorded(x):
+    return x.as_strided(x.shape, x.stride())
 
 
 def normed(x):
@@ -123,7 +127,7 @@ laid_out.register_fake(lambda x, real, claimed: (LAYOUTS[claimed](x), LAYOUTS[cl
 def test_a_fake_kernel_may_claim_any_strides(mesh, real, claimed):
     def f(x):
         ys = laid_out(x, real, claimed)
-        return [y.as_strided(y.shape, y.stride()) for y in ys], in_memory_order(ys[0])
+        return list(map(as_recorded, ys)), in_memory_order(ys[0])
 
     x = randn(3, 4, seed=0)
     close(fshard.jit(f)(x), ([x, -x], x.flatten()))
@@ -156,6 +160,10 @@ def samples(operator, count):
 
     found = itertools.islice(operator.sample_inputs("cpu", torch.float64), 50)
     found = [((x.input, *x.args), x.kwargs) for x in found]
+    if not any(dims(x) > 1 for x in found):  # Elementwise operators have only vectors.
+        found = tree_map_only(
+            torch.Tensor, lambda x: x.repeat(2, 3, 2, 1) if x.ndim == 1 else x, found
+        )
     return sorted((x for x in found if dims(x) > 1), key=dims, reverse=True)[:count]
 
 
@@ -176,7 +184,7 @@ def difference(operator, sample, order):
             ys += filter(
                 torch.is_tensor, torch.autograd.grad(outs, inputs, seeds, allow_unused=True)
             )
-        return [in_memory_order(y.detach()) for y in ys], draws
+        return [(as_recorded(y), in_memory_order(y)) for y in map(torch.detach, ys)], draws
 
     tensors, results = [permuted(leaves[i], order) for i in places], []
     differentiable = operator.supports_autograd and tensors[0].is_floating_point()

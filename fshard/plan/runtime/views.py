@@ -46,7 +46,20 @@ def in_doubt(op: Op, *, compiled: bool) -> list[Value]:
         return []
     if compiled and not any(is_permuted(v.shape, v.stride) for v in op.reads):
         return []
+    if _is_plainly_contiguous(op):
+        return []
     return [v for v in op.outs if len(v.shape) > bool(op.aten) and 0 not in v.shape]
+
+
+def _is_plainly_contiguous(op: Op) -> bool:
+    """Most of a step needs no check: a product, or elementwise work on contiguous operands."""
+    if op.target is aten.mm.default:
+        values = op.outs
+    elif op.aten and (torch.Tag.pointwise in op.aten.tags or op.target is aten._to_copy.default):
+        values = (*op.reads, *op.outs)
+    else:
+        return False
+    return all(is_dense(v.shape, v.stride, range(len(v.shape))) for v in values)
 
 
 def restrided(x: Any, shape: tuple[int, ...], stride: tuple[int, ...]) -> Any:

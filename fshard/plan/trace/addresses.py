@@ -79,7 +79,7 @@ class Addresses:
             storage.data_ptr = lambda: self._taken(identity, 0)
         return storage
 
-    def _taken(self, storage: int, offset: int) -> "Address":
+    def _taken(self, storage: int, offset: Any) -> "Address":
         places = list(traceback.walk_stack(sys._getframe()))[::-1]
         names = [at.f_globals.get("__name__", "") for at, _ in places]
         launch = next((i for i, name in enumerate(names) if name.startswith("triton.")), None)
@@ -89,7 +89,7 @@ class Addresses:
 
 
 class Address:
-    def __init__(self, given: Addresses, use: object, line: str, storage: int, offset: int) -> None:
+    def __init__(self, given: Addresses, use: object, line: str, storage: int, offset: Any) -> None:
         self._given, self._use, self._line = given, use, line
         self._storage, self._offset = storage, offset
 

@@ -51,7 +51,8 @@ class Attention:
         self, graph: GraphBuilder, wrote: Callable[[Tensor], bool], inner: Overrides, grouping: bool
     ) -> None:
         self._graph, self._wrote, self._inner, self._grouping = graph, wrote, dict(inner), grouping
-        self._real = inner.get(F.scaled_dot_product_attention, F.scaled_dot_product_attention)
+        real = F.scaled_dot_product_attention
+        self._real: Callable[..., Tensor] = inner.get(real, real)
         self._expanded: dict[int, _Repeat] = {}
         self._repeated: dict[int, _Repeat] = {}
         self._bypassed: set[int] = set()
