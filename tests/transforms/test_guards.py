@@ -109,6 +109,8 @@ def put(node, name, value):
     elif isinstance(node, list | dict | collections.UserDict):
         node[int(name == "b") if isinstance(node, list) else name] = value
     elif not isinstance(node, tuple):
+        if isinstance(node, Holder) and isinstance(getattr(node, name), Holder):
+            delattr(node, name)  # Only a module may be assigned in place of a module.
         setattr(node, name, value)
 
 
@@ -160,7 +162,7 @@ def random_run(seed, jit):
 
 
 @pytest.mark.filterwarnings("ignore:jit keeps recording")
-@pytest.mark.parametrize("seeds", [range(40), long(range(40, 600))])
+@pytest.mark.parametrize("seeds", [range(20), long(range(20, 600))])
 def test_random_changes_of_random_state_give_eager_values(seeds):
     for seed in seeds:
         ours, expected = (list(random_run(seed, jit)) for jit in (fshard.jit, eager))

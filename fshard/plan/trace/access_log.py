@@ -32,7 +32,6 @@ _VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items()
 _VIEWS += tuple(type(view(collections.OrderedDict())) for view in (dict.keys, dict.values))
 _FIELD = type(vars(collections.namedtuple("Pair", "x"))["x"])
 _CELL = vars(types.CellType)["cell_contents"]
-_CLOSURE = vars(types.FunctionType)["__closure__"]
 _MOVING = ("get_state", "set_state", "manual_seed", "seed", "get_offset", "set_offset")
 """The methods of a generator that a recording would have to repeat. No mode or patch sees them."""
 _WHOLE = (places.CONTENTS, None)
@@ -365,7 +364,7 @@ class AccessLog:
             if (f := next((x for x in functions if x.__code__ is frame.f_code), None)) is None:
                 self.give_up(f"`{name}` of an unfinished generator")
                 continue
-            cell = self.note(f, places.SLOT, _CLOSURE)[frame.f_code.co_freevars.index(name)]
+            cell = self.note(f, places.CELL, frame.f_code.co_freevars.index(name))
             self._entry(cell).accesses.setdefault((places.SLOT, _CELL), access)
         self._cells.clear()
 

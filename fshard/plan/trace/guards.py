@@ -44,7 +44,7 @@ class _Object:
     cls: type
     form: object
     replaceable: bool
-    original: Callable[[], Any] | int | None
+    original: Any
     """A reference to it, or its id if it has no weak one, or `None` for an input."""
 
 
@@ -166,6 +166,12 @@ class Guards:
         first = ""
         for owner, read, key, expected, cause in self._guards:
             if (found := read(objects[owner], key)) is expected:
+                continue
+            # Most are functions and classes, for which this is quicker than a call.
+            if type(expected) is _Object and expected.form is None and not expected.replaceable:
+                if expected.original() is not found or type(found) is not expected.cls:
+                    return Miss(cause)
+                objects[expected.number] = found
                 continue
             if not _matches(expected, found, objects, replaced):
                 return Miss(cause)

@@ -209,6 +209,7 @@ MEMBER = Kind(lambda cls, name: cls.__dict__.get(name, MISSING), _set_member)
 """An attribute of a class."""
 SLOT = Kind(_get_slot, _set_slot)
 """A field in C, whose descriptor is the key: one of `__slots__`, or the contents of a cell."""
+CELL = Kind(lambda function, index: function.__closure__[index])
 VARIABLE = Kind(lambda variable, _: variable.get(MISSING))
 MODE = Kind(lambda module, _: module.training)
 """Whether a scripted module is training, which it keeps in C++."""
