@@ -66,7 +66,7 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
     count = ranks * packing.width([slots[i] for i in packed], dtype)
     if comm.kind != "all_gather":
         copied = (slots[i] for i in alone if slots[i].padding or operands[i].dtype != dtype)
-        count += ranks * sum(slot.count for slot in copied)
+        count += ranks * sum(slot.numel for slot in copied)
     return count * dtype.itemsize * (2 if comm.kind == "all_to_all" else 1)
 
 
@@ -76,7 +76,7 @@ def _messages(comm: CommOp, operands: Sequence[Any]) -> tuple[list[Slot], list[i
     itemsize = sent_dtype(comm).itemsize
 
     def is_large(slot: Slot) -> bool:
-        nbytes = slot.count * itemsize
+        nbytes = slot.numel * itemsize
         return nbytes >= LATENCY_BYTES and not nbytes % ALIGNMENT and comm.kind != "all_to_all"
 
     packed = [i for i, slot in enumerate(slots) if not (slot.is_leading and is_large(slot))]

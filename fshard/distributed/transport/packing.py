@@ -30,7 +30,7 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     own: tuple[int, ...]
     """The shape of this rank's shard."""
-    count: int
+    numel: int
     is_leading: bool
     """Whether the full tensor, once its end is padded, is its ranks' slots one after another."""
     padding: int
@@ -58,13 +58,13 @@ class Slot(NamedTuple):
 
 def width(slots: Sequence[Slot], dtype: torch.dtype) -> int:
     """The length of a row."""
-    count = sum(slot.count for slot in slots)
+    count = sum(slot.numel for slot in slots)
     return count + -count % max(ALIGNMENT // dtype.itemsize, 1)
 
 
 def cut(rows: Tensor, slots: Sequence[Slot]) -> list[Tensor]:
     """Views of the slots that lie side by side in the last dim of `rows`."""
-    counts = [slot.count for slot in slots]
+    counts = [slot.numel for slot in slots]
     *pieces, _ = rows.split_with_sizes([*counts, rows.shape[-1] - sum(counts)], -1)
     return [x.view((*x.shape[:-1], *slot.shape)) for x, slot in zip(pieces, slots, strict=True)]
 
@@ -106,7 +106,7 @@ def pack(xs: Sequence[Tensor], slots: Sequence[Slot], dtype: torch.dtype) -> Ten
     ranks = slots[0].layout.shards.size
     rows = xs[0].new_empty((ranks, width(slots, dtype)), dtype=dtype)
     if all(slot.is_leading for slot in slots) and _fit_one_kernel(xs, dtype):
-        spare = rows.shape[1] - sum(slot.count for slot in slots)
+        spare = rows.shape[1] - sum(slot.numel for slot in slots)
         pieces = [*xs, xs[0].new_zeros(ranks, spare)] if spare else xs
         aten._chunk_cat.out(pieces, 0, ranks, out=rows)
         return rows
@@ -128,7 +128,7 @@ def _fit_one_kernel(xs: Sequence[Tensor], dtype: torch.dtype) -> bool:
 def unpack(rows: Tensor, slots: Sequence[Slot], fulls: Sequence[Tensor]) -> None:
     """Fills `fulls`, which have their slots' padded shapes."""
     if all(slot.is_leading for slot in slots):
-        counts, outs = [slot.count for slot in slots], [x.view(len(rows), -1) for x in fulls]
+        counts, outs = [slot.numel for slot in slots], [x.view(len(rows), -1) for x in fulls]
         if spare := rows.shape[1] - sum(counts):
             counts, outs = [*counts, spare], [*outs, rows.new_empty(len(rows), spare)]
         torch.split_with_sizes_copy(rows, counts, 1, out=outs)

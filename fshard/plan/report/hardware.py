@@ -21,7 +21,7 @@ class Gpu(NamedTuple):
     product_share: float
     """What large matrix products sustain of the peak."""
     attention_share: float
-    """The same for FlashAttention-2, which is torch's flash kernel."""
+    """The same for attention: FlashAttention-2's, though an H100 mostly runs cuDNN's kernel."""
 
 
 GPUS = {
