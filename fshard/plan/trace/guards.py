@@ -77,6 +77,7 @@ class Guards:
         self._seen, self._inputs, self._fixed = seen, inputs, fixed
         self._guards: list[tuple[int, Callable[[Any, Any], Any], Any, Any, str]] = []
         self._known: dict[int, _Object] = {}
+        self._constants: dict[int, Tensor] = {}
         self._weak: list[Callable[[], Any]] = []
         self._objects: list[Any] = [[instance]]
         self._add(0, list.__getitem__, 0, instance, "`self`")
@@ -92,13 +93,17 @@ class Guards:
                 len(self._objects), _class(x), _form(x), False, reference
             )
             self._objects.append(x)
-            self._guards.append((0, _dereference, reference, root, f"a {type(x).__name__}"))
+            if is_a(x, Tensor) and not self._seen.is_old(x):  # Nothing else can change it.
+                self._constants[root.number] = x
+            else:
+                self._guards.append((0, _dereference, reference, root, f"a {type(x).__name__}"))
             self._follow([x])
         return self._known[id(x)].number
 
     def finish(self) -> list[Any]:
         """The objects as they were recorded. From now on this holds only the roots among them."""
-        objects, self._count = self._objects, len(self._objects)
+        objects = self._objects
+        self._unbound = [self._constants.get(i, _UNBOUND) for i in range(len(objects))]
         self._free = [x.number for x in self._known.values() if x.original is None]
         del self._seen, self._inputs, self._fixed, self._known, self._objects
         return objects
@@ -160,7 +165,7 @@ class Guards:
 
     def bind(self, instance: object) -> list[Any] | Miss:
         """The objects that the function would find now, if the guards hold."""
-        objects: list[Any] = [_UNBOUND] * self._count
+        objects: list[Any] = self._unbound.copy()
         objects[0] = [instance]
         replaced: list[tuple[Any, bool]] = []
         first = ""
