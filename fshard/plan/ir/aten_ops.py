@@ -87,5 +87,5 @@ def check_plain_dense(x: Tensor, subject: str) -> None:
     if not plain or x.layout != torch.strided or x.is_nested or x.is_quantized:
         raise CannotRecordError(
             f"{subject} is a {type(x).__name__} with layout {x.layout}, and jit records only "
-            f"plain dense tensors. Convert it."
+            "plain dense tensors. Convert it."
         )

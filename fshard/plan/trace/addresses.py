@@ -110,7 +110,7 @@ class Address:
     def __add__(self, more: int) -> "Address":
         return Address(self._given, self._use, self._line, self._storage, self._offset + more)
 
-    def __mod__(self, alignment: int) -> int:
+    def __mod__(self, alignment: int) -> Any:
         if _ALIGNMENT % alignment:
             self._refuse()
         self._given.unexplained.pop(self._use, None)

@@ -87,7 +87,7 @@ def refusing_foreign_draws(f: Callable[..., Any]) -> Iterator[None]:
         raise CannotRecordError(
             f"{getattr(f, '__name__', 'The function')} drew from {whose} while jit recorded it, so "
             "every call would repeat that draw. Use torch's generator, or pass the draw as an "
-            f"argument."
+            "argument."
         )
 
 

@@ -176,7 +176,7 @@ class GraphBuilder:
             if expression.is_Symbol:
                 raise CannotRecordError(
                     f"{user_frame()}: this uses a size or truth value that depends on data in a "
-                    f"way that jit cannot follow. Keep it in a tensor."
+                    "way that jit cannot follow. Keep it in a tensor."
                 )
             evaluate, free = symbolic_shapes.formula(expression)
             reads, out = [self._number(symbol) for symbol in free], Value()

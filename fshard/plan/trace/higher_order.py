@@ -76,7 +76,7 @@ def _cond(
     if structure != other or list(map(_form, first)) != list(map(_form, second)):
         raise CannotRecordError(
             f"{user_frame()}: under jit, the branches of torch.cond must return tensors of the "
-            f"same shapes and dtypes."
+            "same shapes and dtypes."
         )
     pairs = zip(first, second, strict=True)
     return structure.unflatten(
@@ -118,7 +118,7 @@ def _check_skippable(ops: Sequence[Op]) -> None:
         if op.call is None or (op.impure and branches.condition(op, is_gated) is None):
             raise CannotRecordError(
                 f"{op.line}: jit cannot skip this in a branch of torch.cond. Make draws, "
-                f"collectives and calls of debug outside it."
+                "collectives and calls of debug outside it."
             )
 
 

@@ -120,7 +120,7 @@ def recorded_generators(f: Callable[..., Any]) -> Iterator[None]:
         set_generators(before)
         raise CannotRecordError(
             f"{getattr(f, '__name__', 'The function')} set the state of torch's generator in a way "
-            f"that jit cannot record. Call torch.manual_seed or torch.set_rng_state."
+            "that jit cannot record. Call torch.manual_seed or torch.set_rng_state."
         )
 
 
