@@ -6,6 +6,7 @@ youngest generation.
 """
 
 import collections
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -38,7 +39,7 @@ _WHOLE = (places.CONTENTS, None)
 _WATCHED = (
     *("torch.nn.modules.", "torch.nn.utils.", "torch.optim.", "torch.distributions.", "torch.ao."),
     *("os.", "collections.", "copy.", "argparse.", "configparser.", "queue.", "threading."),
-    *("weakref.", "fshard.cli."),
+    *("weakref.", "multiprocessing.sharedctypes.", "fshard.cli."),
 )
 """The parts of libraries that hold a user's settings."""
 
@@ -411,6 +412,8 @@ def _is_plain_getter(x: Any, name: str) -> bool:
     """Whether `x.name` is a property in C that only gives a field."""
     if name == "grad":
         return type(x) in (Tensor, torch.nn.Parameter) and x.is_leaf
+    if name == "value":  # As of a `multiprocessing.Value`.
+        return is_a(x, ctypes._SimpleCData)
     return name in ("shape", "ndim", "size", "dtype") and type(x) in (np.ndarray, np.memmap)
 
 

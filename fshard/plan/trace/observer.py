@@ -38,6 +38,7 @@ _UNKNOWN, _PRINTING, _NULL = Unknown(), Unknown(), object()
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _BUILTINS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _METHODS = (FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_DEFAULTS = vars(FunctionType)["__defaults__"]
 _BLIND = frozenset(map(id, (isinstance, issubclass, id, callable, functools.partial)))
 """These do not look inside their arguments."""
 _BYSTANDERS = ("importlib._bootstrap", "_frozen_importlib", "logging")
@@ -425,6 +426,8 @@ class _Shadow(_Frame):
             return self._call(frame, f.__func__, f.__self__, *args, exact=exact)
         if type(f) is FunctionType:
             _look_behind(log, f)
+            if f.__defaults__ and runs_watched(f):
+                log.note(f, places.SLOT, _DEFAULTS, name=f.__name__)
             if f.__globals__.get("__name__") in _DECORATORS and hasattr(f, "__wrapped__"):
                 self._call(frame, f.__wrapped__, *args, exact=False)
             elif not runs_watched(f):

@@ -7,6 +7,7 @@ code, so doing that has no side effects, and a subclass's own methods are passed
 import array
 import collections
 import contextlib
+import ctypes
 import functools
 import numbers
 import operator
@@ -32,7 +33,7 @@ class _Missing:
 MISSING: Any = _Missing
 ATOMS = frozenset({str, bytes, int, float, bool, types.NoneType})
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
-BUFFERS = (np.ndarray, bytearray, array.array)
+BUFFERS = (np.ndarray, bytearray, array.array, ctypes.Array)
 _NUMBERS = (numbers.Number, np.number)
 _VALUES = (
     *(*_NUMBERS, np.bool_, np.dtype, np.str_, range, slice, frozenset, pathlib.PurePath, Layout),
