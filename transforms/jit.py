@@ -79,9 +79,14 @@ class Jitted(Generic[P, R]):
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan for these arguments. Nothing runs, and no other rank takes part."""
         arguments = self._arguments(args, kwargs)
-        (planned, budget), binding = self._planned(arguments, arguments.worlds(), frozenset())
+        found, binding = self._planned(arguments, arguments.worlds(), frozenset())
         binding.undo()
-        return (budget.planned if budget else planned).plan
+        if found in self._forced:
+            found, binding = self._planned(
+                arguments, arguments.worlds(), self._forced[found].adjoints
+            )
+            binding.undo()
+        return (found.budget or found).planned.plan
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         arguments = self._arguments(args, kwargs)
