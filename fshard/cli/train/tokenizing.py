@@ -65,8 +65,9 @@ def tokenized(
             if working := [x for x in shares if x is not None]:
                 show(min(working))
     assert found is not None
+    reused = all(all_gather_json(mesh, found.reused))  # Any rank may have done the work.
     if found.cache:
-        display.say("tokens", f"{'read from' if found.reused else 'cached in'} {found.cache}")
+        display.say("tokens", f"{'read from' if reused else 'cached in'} {found.cache}")
     elif source.nbytes >= token_cache.SMALL:
         root = token_cache.cache_root()
         display.warn("tokens", f"not cached: {root} is not writable. Set XDG_CACHE_HOME.")
