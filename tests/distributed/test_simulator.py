@@ -34,7 +34,8 @@ def without_host_waits():
 def unawaited(mesh, works, buffers):
     """Lets the messages pass, so that the other rank goes on, but shows no result."""
     for _, work in works:
-        work.work.wait()
+        for one in getattr(work, "works", [work]):
+            one.work.wait()
 
 
 REMOVALS = {

@@ -163,7 +163,8 @@ def test_bfloat16_moments_lower_a_plans_peak_by_what_they_save():
     params, x = planned(mlp(6, 8, dtype=torch.float32)), torch.ones(1, 8)
     small = fshard.Schedule(bucket_bytes=1)
     held = sum(w.local.nbytes for w in fshard.sharding.pytree.leaves(params))
-    assert peak(optim.adamw()) - peak(optim.adamw(state_dtype=BF16)) == held
+    number = 4  # The first plan holds the step's number in float32 too.
+    assert peak(optim.adamw()) - peak(optim.adamw(state_dtype=BF16)) == held + number
 
 
 def test_pieces_and_strides_do_not_change_a_narrow_update(monkeypatch):

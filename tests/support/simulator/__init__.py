@@ -42,8 +42,11 @@ def library():
 
 def install(gpus):
     """Gives this process a host with `gpus` devices, for good. Call it before any backward pass."""
-    from support.simulator import cuda, kernels, nccl
+    from support.simulator import cuda, kernels, memory, nccl, streams
 
+    # They stand for torch's own code, whose state `jit` does not follow.
+    for module in (cuda, kernels, memory, nccl, streams):
+        module.__name__ = f"torch.{module.__name__}"
     cuda.install(gpus)
     kernels.install()
     nccl.install()
