@@ -175,10 +175,10 @@ def _as_reals(xs: list[Tensor]) -> list[Tensor]:
 
 def _all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     (slots, _, packed), results = _messages(comm, xs), [x.new_empty(x.shape) for x in xs]
-    rows = (
-        packing.pack(xs, slots, comm.dtype) if packed else packing.in_rows(xs, slots, comm.dtype)[0]
-    )
-    boxes = torch.empty_like(rows) if packed else results[0]
+    if packed:
+        boxes = torch.empty_like(rows := packing.pack(xs, slots, comm.dtype))
+    else:
+        (boxes,), (rows,) = results, packing.in_rows(xs, slots, comm.dtype)
 
     def finish() -> list[Tensor]:
         if packed:
