@@ -16,6 +16,7 @@ import functools
 import gc
 import importlib
 import inspect
+import math
 import multiprocessing
 import os
 import pickle
@@ -31,6 +32,7 @@ import torch.distributed as dist
 
 import fshard
 from fshard.distributed import connect, groups
+from fshard.distributed.transport import c10d
 
 from support import real_gpus, simulator
 
@@ -144,6 +146,8 @@ def stop():
 def _serve(pipe, kind, rank, backend):
     faulthandler.register(signal.SIGUSR1)
     groups.BACKENDS["cuda"] = backend
+    if backend == "gloo":  # On GPU tensors it takes one message at a time.
+        c10d.LATENCY_BYTES, c10d._FEW_HOPS = math.inf, 0
     if kind == "sim":
         simulator.install(9)
     if kind == "gpu":
