@@ -129,24 +129,25 @@ def run(planned: Planned, arguments: Arguments, binding: Binding, stops: set[int
     transport.connect(executable.meshes)
     inputs = [*given, *binding.captured]
     overwritten = dict.fromkeys(planned.reused)
-    for at in donation.aliased([given[i] for i in planned.reused]):
-        i = planned.reused[at]
-        inputs[i] = _copy(given[i], arguments.leaves[arguments.places[i]])
-        del overwritten[i]
-    for i in planned.changed:
-        if inputs[i].is_inference():
-            inputs[i] = _writable(inputs[i])
 
     def mark_donated() -> None:
         donation.mark_overwritten([given[i] for i in overwritten])
         if len(overwritten) < len(planned.donated):
             donation.mark_donated(given[i] for i in planned.donated if i not in overwritten)
 
-    owners = closure.owners(binding, arguments)
-    closure.early.make(owners)
     state = Progress(mesh, executable.starts, stops)
     try:
-        outputs = executor.run(executable, inputs, state)
+        with executor.running(executable, state):
+            for at in donation.aliased([given[i] for i in planned.reused]):
+                i = planned.reused[at]
+                inputs[i] = _copy(given[i], arguments.leaves[arguments.places[i]])
+                del overwritten[i]
+            for i in planned.changed:
+                if inputs[i].is_inference():
+                    inputs[i] = _writable(inputs[i])
+            owners = closure.owners(binding, arguments)
+            closure.early.make(owners)
+            outputs = executor.run(executable, inputs)
     except BaseException:
         if DONATED in state.written:
             mark_donated()

@@ -21,6 +21,7 @@ from fshard.core import effect, recorder
 from fshard.distributed.transport import c10d
 from fshard.lazy import call as lazy_call
 from fshard.sharding import adjoints
+from fshard.transforms import _jit_run
 
 from support import pool
 from support.oracle import autograd, close, eager, lazy, randn, refused
@@ -97,6 +98,18 @@ def test_running_out_of_memory_in_any_collective_leaves_the_gpus_in_step(mesh, w
         with pytest.raises(Exception, match="no room"), out_of_memory(mesh, at % mesh.size, at):
             gradient((), (), p, ids)
         close(gradient((), (), p, ids), expected)
+
+
+@on("sim 2")
+def test_running_out_of_memory_before_a_plans_first_step_leaves_the_gpus_in_step(mesh):
+    step = fshard.jit(lambda p: fshard.grad(fshard.fsdp(lambda w: w.square().sum()))(p), donate=0)
+    p = fshard.shard(torch.ones(4), mesh)
+    alias = fshard.tree.map(torch.detach, p)  # So the call works on a copy.
+    full = torch.OutOfMemoryError("no room to copy") if mesh.rank else None
+    copy = mock.patch.object(_jit_run, "_copy", side_effect=full, wraps=_jit_run._copy)
+    with pytest.raises(Exception, match="no room"), copy:
+        step(p)
+    close(step(alias), torch.full((4,), 2.0))
 
 
 @on("sim 2")

@@ -144,26 +144,34 @@ def _before_writing(kind: str) -> None:
     _running().progress.before_writing(kind)
 
 
-def run(plan: Executable, inputs: Sequence[Tensor], progress: Progress) -> list[Any]:
-    """The outputs, once every rank has its own."""
+@contextlib.contextmanager
+def running(plan: Executable, progress: Progress) -> Iterator[None]:
+    """From when the ranks have agreed on `plan`, the others count on this one's collectives."""
+    with set_context_var(_run, _Run(progress, works := list[Work]())):
+        try:
+            yield
+        except BaseException as error:
+            with _kernels_only(plan):
+                _wind_up(plan, progress, works, error)
+            raise
+
+
+def run(plan: Executable, inputs: Sequence[Tensor]) -> list[Any]:
+    """The outputs, once every rank has its own. Call it within `running`."""
+    plain = [x.detach() if x.requires_grad else x for x in inputs]
+    with _kernels_only(plan):
+        outputs = plan(*plain)
+        _running().progress.finish()
+    return outputs
+
+
+@contextlib.contextmanager
+def _kernels_only(plan: Executable) -> Iterator[None]:
     # Casts are in the program already. Grad mode is on, though autograd is skipped, since some
     # kernels (the CPU's LSTM) otherwise leave out what their backward needs.
-    plain = [x.detach() if x.requires_grad else x for x in inputs]
     skip = contextlib.nullcontext if plan.compiled else torch_compat.below_autograd
-    with (
-        set_context_var(_run, _Run(progress, works := list[Work]())),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch_compat.no_autocast(),
-        skip(),
-    ):
-        try:
-            outputs = plan(*plain)
-            progress.finish()
-        except BaseException as error:
-            _wind_up(plan, progress, works, error)
-            raise
-    return outputs
+    with torch.inference_mode(False), torch.enable_grad(), torch_compat.no_autocast(), skip():
+        yield
 
 
 def _wind_up(plan: Executable, progress: Progress, works: list[Work], error: BaseException) -> None:
