@@ -58,7 +58,16 @@ def host() -> bool:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(llama_config(*LLAMAS["8B"][0])))
         plans = {ranks: collectives_of(folder, ranks) for ranks in (8, 1024)}
-    with mock.patch.object(c10d, "_launch", lambda *_, **__: Work.ready([])):
+
+    def nothing(*_: object, **__: object) -> Work:
+        return Work.ready([])
+
+    with (
+        mock.patch.object(c10d, "_launch", nothing),
+        # On meta tensors these two run as Python, and on a GPU each is one launch.
+        mock.patch.object(torch.ops.aten._chunk_cat, "out", nothing),
+        mock.patch.object(torch, "split_with_sizes_copy", nothing),
+    ):
         rounds = [{n: seconds_for(plans[n][1]) for n in plans} for _ in range(ROUNDS)]
     times = {ranks: statistics.median(one[ranks] for one in rounds) for ranks in plans}
     ratio = statistics.median(one[1024] / one[8] for one in rounds)
