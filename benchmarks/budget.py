@@ -26,7 +26,8 @@ from benchmarks import gauges, report
 from benchmarks.contestants import functional, planned_step
 from benchmarks.planning import LLAMAS, llama_config
 from benchmarks.workloads import WORKLOADS, Decoder, Llama, Workload, batch
-from fshard.sharding import local_tensor, pytree
+from fshard.sharding import pytree
+from fshard.sharding.sharded import local_tensor
 
 MIB = 2**20
 SIZE = Workload(vocabulary=8192, width=192, layers=6, heads=3, rows=2, length=256)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 import fshard
 from benchmarks.limit import limit
-from fshard.core import CommOp
+from fshard.core.comm_op import CommOp
 from fshard.distributed import transport
 from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.cost_model import sent_bytes
-from fshard.sharding import Tree
+from fshard.sharding.pytree import Tree
 
 Step = Callable[[Tensor], Tensor]
 

@@ -16,7 +16,7 @@ import fshard
 from benchmarks import contestants
 from benchmarks.workloads import WORKLOADS, Decoder, batch
 from fshard.distributed.worker import Job, Worker
-from fshard.plan.runtime.progress import Progress
+from fshard.plan.runtime.executor import Progress
 
 SIZE = WORKLOADS["small"]
 ROUNDS = 200

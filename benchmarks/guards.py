@@ -14,12 +14,12 @@ import transformers
 from torch import Tensor
 
 import fshard
-from fshard.plan.trace.access_log import AccessLog, Observation
 from fshard.plan.trace.capture import record
-from fshard.plan.trace.closure import Binding
+from fshard.plan.trace.guards.access_log import AccessLog, Observation
+from fshard.plan.trace.guards.closure import Binding
+from fshard.plan.trace.guards.observer import Observer
 from fshard.plan.trace.inputs import Arguments
-from fshard.plan.trace.observer import Observer
-from fshard.sharding import Tree
+from fshard.sharding.pytree import Tree
 
 MOST_MS, MOST_RATIO = 0.5, 2.0
 

@@ -25,7 +25,8 @@ from benchmarks.workloads import WORKLOADS
 from fshard.cli import llama
 from fshard.cli.main import main
 from fshard.plan.report.text import size
-from fshard.sharding import Tree, pytree
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import local_tensor
 
 TOLERANCE = 0.1

@@ -20,11 +20,12 @@ import torch
 import fshard
 from benchmarks.planning import LLAMAS, llama_config
 from fshard import Mesh
-from fshard.cli.plan import models as plan_models
+from fshard.cli.plan import step as plan_models
 from fshard.cli.plan.step import Workload
 from fshard.core.comm_op import CommOp
-from fshard.distributed import links, transport
-from fshard.distributed.consistency import agree
+from fshard.distributed import transport
+from fshard.distributed.agreement import links
+from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.transport import c10d
 from fshard.distributed.transport.base import Work
 from fshard.plan.ir.graph import Start

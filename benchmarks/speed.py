@@ -28,7 +28,7 @@ from benchmarks import gauges, report
 from benchmarks.contestants import ALONE, CONTESTANTS, PRECISIONS, Step, usual
 from benchmarks.report import Results
 from benchmarks.workloads import MODELS, WORKLOADS, batch
-from fshard.distributed.consistency import all_gather_json
+from fshard.distributed.agreement.consistency import all_gather_json
 
 WARM_UP = 2
 STEPS_A_TURN = {"small": 5, "wide": 1, "long": 1, "large": 5, "real": 1}

@@ -23,7 +23,7 @@ import fshard
 from benchmarks import report
 from benchmarks.contestants import RATE, Step
 from benchmarks.workloads import WORKLOADS, Llama, batch
-from fshard.sharding import Tree
+from fshard.sharding.pytree import Tree
 
 AXES = {"shard": 2, "tensor": 2}
 PEER = "FSDP2 + parallelize_module"

@@ -25,11 +25,11 @@ import transformers
 import fshard
 from benchmarks import gauges
 from benchmarks.report import MIB, markdown
-from fshard.cli.train import dataloader
-from fshard.cli.train.corpus import arrange
-from fshard.cli.train.dataset import Source
-from fshard.cli.train.progress import Display
-from fshard.cli.train.tokenizer import from_transformers
+from fshard.cli.train.data import batches
+from fshard.cli.train.data.batches import arrange
+from fshard.cli.train.data.dataset import Source
+from fshard.cli.train.data.tokenizer import from_transformers
+from fshard.cli.train.logs import Display
 from fshard.cli.train.tokenizing import tokenized
 
 FORMATS = ("jsonl", "txt", "csv", "parquet", "chat.jsonl")
@@ -79,7 +79,7 @@ def on_rank(mesh: fshard.Mesh, model: str, path: Path) -> Cost:
     began, display = time.perf_counter(), Display(speaks=False)
     data = tokenized(Source((path,)), tokenizer, mesh, display, lambda: False)
     rows = arrange(data, None, LENGTH, display.warn, packed=True).training
-    rows.take(dataloader.numbers_at(len(rows), BATCH, 0, 1))
+    rows.take(batches.numbers_at(len(rows), BATCH, 0, 1))
     return Cost(time.perf_counter() - began, gauges.resident(), data.reused)
 
 

@@ -18,10 +18,11 @@ import fshard
 from benchmarks import gauges
 from benchmarks.workloads import Block, Decoder, Workload, batch
 from fshard.cli import llama
-from fshard.core import CommOp
+from fshard.core.comm_op import CommOp
 from fshard.distributed import transport
 from fshard.distributed.transport.base import Work
-from fshard.sharding import Tree, pytree
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Tree
 
 MIB = 2**20
 SIZE = Workload(vocabulary=256, width=128, layers=12, heads=4, rows=8, length=256)

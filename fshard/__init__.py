@@ -1,12 +1,12 @@
 """Fully sharded data-parallel training for PyTorch, in the style of JAX."""
 
-from fshard import _pickle_compat, optim, testing, tree
+from fshard import _pickle_compat, optim, testing, tree  # noqa: F401
 from fshard.checkpoint.export import export
 from fshard.checkpoint.load import load
 from fshard.checkpoint.save import save
 from fshard.core.mesh import Mesh, abstract_mesh
-from fshard.distributed.connect import make_mesh
-from fshard.distributed.launch import launch
+from fshard.distributed.job.launch import launch
+from fshard.distributed.job.make_mesh import make_mesh
 from fshard.interop.dtensor import from_dtensor, to_dtensor
 from fshard.interop.hf.export import export_pretrained
 from fshard.interop.hf.load import from_pretrained

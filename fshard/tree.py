@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import Mesh
+from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
-from fshard.sharding import Sharded, Tree, check_alike, is_array, psum, pytree
+from fshard.sharding import pytree
+from fshard.sharding.collectives import psum
 from fshard.sharding.gather import check_not_mixed, from_local, is_sharded, local_shards
+from fshard.sharding.pytree import Tree
 from fshard.sharding.shard_mode import on_shards
-from fshard.sharding.sharded import dated_like
-from fshard.utils import FshardError, leaf, torch_compat
+from fshard.sharding.sharded import Sharded, check_alike, dated_like, is_array
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, leaf
 
 __all__ = ["map", "norm", "vdot"]
 

@@ -1,25 +1,194 @@
 """`accumulate`: the value and gradient of a loss, one microbatch at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from fshard.core import Layout, Mesh, recorder
+from fshard.core.context import effect, is_differentiating, recorder, set_context_var
+from fshard.core.layout import Layout
+from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
-from fshard.distributed.failure import spreading
-from fshard.sharding import Sharded, Tree, local_tensor, pmean, with_local
-from fshard.sharding.autograd import apply, cotangent_filter, dense, is_traced
+from fshard.distributed.agreement.failure import spreading
+from fshard.sharding import pytree
+from fshard.sharding.autograd import apply, cotangent_filter, dense, is_traced, is_transformed
 from fshard.sharding.blocks import shared_blocks
-from fshard.sharding.gather import gather_mode, offload_shards
+from fshard.sharding.collectives import pmean
+from fshard.sharding.gather import (
+    Gathered,
+    Gathering,
+    GatherMode,
+    gather_at_once,
+    gather_mode,
+    offload_shards,
+)
 from fshard.sharding.primitives import Scatter
-from fshard.transforms._common import Constants, is_differentiating, named_after
-from fshard.transforms._microbatches import Weight, scales, split
-from fshard.transforms._unreduced import MicrobatchMode, mask_nonfinite
-from fshard.transforms.grad import differentiable_leaves, gradients, mesh_of, zeros_like
-from fshard.utils import FshardError
-from fshard.utils.context_vars import set_context_var
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, local_tensor, with_local
+from fshard.transforms.grad import Constants, differentiable_leaves, gradients, mesh_of, zeros_like
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, leaf
+from fshard.utils.object_graph import named_after
+
+# Splitting a batch for `accumulate`, and weighing its pieces.
+
+
+Weight = Callable[[Tree], Tensor | float]
+
+
+def split(batch: Tree, count: int) -> list[Tree]:
+    """`count` pieces of `batch`, as even as its rows allow. Each gets all that has no rows."""
+    leaves, structure = pytree.flatten(batch)
+    named = zip(pytree.paths(structure), leaves, strict=True)
+    lengths = {path: x.shape[0] for path, x in named if has_rows(x)}
+    if not lengths:
+        raise FshardError("The batch has no tensor to split. Pass it as the second argument.")
+    (first, rows), *others = lengths.items()
+    for path, length in others:
+        if length != rows:
+            raise FshardError(
+                f"The batch has {rows} rows in {leaf(first)} but {length} in {leaf(path)}. "
+                "Pass what should not be split as a later argument."
+            )
+    if rows < count:
+        raise FshardError(
+            f"The batch has {rows} rows in {leaf(first)}, too few for {count} microbatches. "
+            "Use fewer microbatches, or a larger batch."
+        )
+    columns = [x.tensor_split(count) if has_rows(x) else [x] * count for x in leaves]
+    return [structure.unflatten(row) for row in zip(*columns, strict=True)]
+
+
+def has_rows(x: object) -> bool:
+    return isinstance(x, Tensor) and x.ndim > 0
+
+
+def scales(pieces: Sequence[Tree], weight: Weight | None, mesh: Mesh | None) -> list[Tensor]:
+    """Each piece's weight over the mean weight. Equal pieces get 1, which no dtype rounds."""
+    firsts = [next(filter(has_rows, pytree.leaves(piece))) for piece in pieces]
+    device = firsts[0].device if mesh is None else mesh.device
+    given = [x.shape[0] for x in firsts] if weight is None else list(map(weight, pieces))
+    weights = torch.stack([_scalar(w, device) for w in given])
+    mean = weights.mean()
+    if weight is not None:
+        invalid = (~(weights >= 0) | weights.isinf()).any().to(mean.dtype)
+        both = torch.stack([mean, invalid])
+        mean, invalid = (both if mesh is None else pmean(both, mesh)).unbind()
+        effect(_check_weights, torch_compat.layers(invalid)[-1])
+    return list((weights / torch.where(mean > 0, mean, 1)).unbind())
+
+
+def _scalar(weight: Any, device: torch.device) -> Tensor:
+    if not isinstance(weight, Tensor):
+        return torch.full((), weight, dtype=torch.float64, device=device)
+    if weight.numel() != 1:
+        raise FshardError(
+            f"weight returned shape {tuple(weight.shape)}. Return one number per microbatch."
+        )
+    return weight.detach().reshape(()).to(device, torch.float64)
+
+
+def _check_weights(invalid: Tensor) -> None:
+    with torch_compat.no_transforms():
+        if invalid.any():
+            raise FshardError(
+                "On some rank, a microbatch's weight is negative or not finite. "
+                "Make `weight` return a count, 0 or more."
+            )
+
+
+# How `accumulate` gets at a gathered weight's gradient before it is reduced.
+
+
+class MicrobatchMode(GatherMode):
+    """The gathers of one microbatch.
+
+    Unless it is `alive`, their gradients are masked before a reduction can spread a NaN to other
+    ranks. A local shard that has a sink sends its full gradient there, and is not reduced. It has
+    one for each mesh over which it may be gathered, since `local=` makes the gradient a block.
+    """
+
+    def __init__(self, alive: Tensor | None) -> None:
+        self._alive, self._sinks = alive, WeakIdKeyDictionary()
+        self.diverted: set[int] = set()
+        """The numbers of the sinks that a gather has taken."""
+
+    def divert(self, sinks: Iterable[tuple[Tensor, Mesh, Tensor]]) -> None:
+        for number, (shard, mesh, sink) in enumerate(sinks):
+            self._sinks.setdefault(shard, {})[mesh] = number, sink
+
+    def gather(self, leaves: Sequence[Sharded], how: Gathering = gather_at_once) -> Gathered:
+        sinks = list(map(self._sink, leaves))
+        pairs = zip(leaves, sinks, strict=True)
+        fulls, tokens = how(
+            [x if sink is None else Sharded(x.local_tensor.detach(), x.layout) for x, sink in pairs]
+        )
+        return list(map(self._intercepted, fulls, sinks)), tokens
+
+    def converted(self, x: Sharded, local: Tensor, layout: Layout) -> Sharded:
+        self._sinks[local] = self._sinks.get(x.local_tensor, {})
+        return Sharded(local, layout)
+
+    def _sink(self, x: Sharded) -> Any:
+        found = None if is_transformed() else self._sinks.get(x.local_tensor, {}).get(x.layout.mesh)
+        if found is None:
+            return None
+        self.diverted.add(found[0])
+        return found[1]
+
+    def _intercepted(self, x: Tensor, sink: Tensor | None) -> Any:
+        x = x if sink is None else _Divert.apply(x, sink)
+        return self.masked(x)
+
+    def masked(self, x: Tensor) -> Any:
+        masked = self._alive is not None and x.is_floating_point()
+        return _MaskGrad.apply(x, self._alive) if masked else x
+
+
+class _Divert(torch.autograd.Function):
+    """`full`, with its gradient sent to `sink`."""
+
+    @staticmethod
+    def forward(ctx: Any, full: Tensor, sink: Tensor) -> Tensor:
+        return full.detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor]:
+        return None, cotangent
+
+
+def mask_nonfinite(x: Tensor, alive: Tensor | None) -> Tensor:
+    """Unless `alive`, zero in place of what is not finite: a mean over no tokens is 0 / 0."""
+    return x if alive is None else torch.where(alive, dense(x), dense(x).nan_to_num(0, 0, 0))
+
+
+class _MaskGrad(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, alive: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+        ctx.save_for_forward(inputs[1])
+        # A backward() within the loss frees saved tensors. Only a transform's must be saved.
+        ctx.alive = inputs[1] if len(torch_compat.layers(inputs[1])) == 1 else None
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        alive = ctx.saved_tensors[0] if ctx.alive is None else ctx.alive
+        return mask_nonfinite(cotangent, alive), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:
+        return tangent
+
+
+# `accumulate`: the value and gradient of a loss, one microbatch at a time.
 
 
 def accumulate(

@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fshard.sharding import Tree, is_array, pytree
+from fshard.sharding import pytree
 from fshard.sharding.gather import gather_mode
-from fshard.transforms._common import named_after, positions
-from fshard.utils import FshardError
+from fshard.sharding.pytree import Tree, positions
+from fshard.sharding.sharded import is_array
+from fshard.utils.errors import FshardError
+from fshard.utils.object_graph import named_after
 
 R = TypeVar("R")
 

@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from fshard.core import effect
+from fshard.core.context import effect
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.sharding import Sharded, is_array, local_tensor, pytree
-from fshard.transforms._remat_replay import is_replaying
-from fshard.utils import FshardError, torch_compat
+from fshard.sharding import pytree
+from fshard.sharding.sharded import Sharded, is_array, local_tensor
+from fshard.transforms.remat import is_replaying
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
 
 
 def debug(fn: Callable[..., object], *values: Any) -> None:

@@ -5,16 +5,19 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fshard.distributed.failure import spreading
+from fshard.distributed.agreement.failure import spreading
+from fshard.lazy.function import Lazy
 from fshard.plan.schedule import Schedule
-from fshard.sharding import Sharded, local_tensor, pytree, with_local
+from fshard.sharding import pytree
 from fshard.sharding.autograd import link
-from fshard.sharding.blocks import LocalAxes, checked_local
+from fshard.sharding.blocks import LocalAxes, argument_blocks, checked_local
 from fshard.sharding.gather import gather_mode, is_sharded
+from fshard.sharding.pytree import map_arguments
+from fshard.sharding.sharded import Sharded, is_differentiable, local_tensor, with_local
 from fshard.sharding.writes import refusing_writes
-from fshard.transforms._common import argument_blocks, is_differentiable, map_arguments, named_after
-from fshard.transforms._lazy import Lazy
-from fshard.utils import FshardError, leaf, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, leaf
+from fshard.utils.object_graph import named_after
 
 R = TypeVar("R")
 

@@ -1,24 +1,157 @@
 """`grad` and `value_and_grad`, for trees of `Sharded` and plain tensors."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fshard.core import Mesh
-from fshard.distributed.failure import spreading
-from fshard.sharding import Sharded, Tree, is_array, local_tensor, pytree, with_local
+from fshard.core.context import _differentiating, _nested, is_differentiating, set_context_var
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.failure import spreading
+from fshard.lazy.call import differentiating
+from fshard.sharding import adjoints, pytree
+from fshard.sharding.autograd import is_transformed
 from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import offload_shards
-from fshard.transforms._common import (
-    Constants,
-    is_differentiable,
-    named_after,
-    positions,
-    pull_back,
-)
-from fshard.utils import FshardError, leaf
+from fshard.sharding.pytree import Tree, positions
+from fshard.sharding.severed import graph_nodes, leaves_among, severed
+from fshard.sharding.sharded import Sharded, is_array, is_differentiable, local_tensor, with_local
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, leaf
+from fshard.utils.object_graph import named_after
+
+# What the transforms share: naming arguments, and pulling a cotangent back through a function.
+
+
+class Constants:
+    """The tensors that require a gradient, and that an outermost gradient took to be constant."""
+
+    def __init__(self) -> None:
+        self._leaves: list[weakref.ref[Tensor]] = []
+
+    def note(self, nodes: Iterable[Any], inputs: Sequence[Tensor]) -> None:
+        own = set(map(id, inputs))
+        self._leaves += (weakref.ref(x) for x in leaves_among(nodes) if id(x) not in own)
+
+    def severing(self, results: Tree) -> Tree:
+        """`results`, through which backward raises. Leaves that the function made itself have gone
+        with its graph by now or, in a recording, are fake."""
+        found = (reference() for reference in self._leaves)
+        leaves = [x for x in found if x is not None and type(x) is not torch_compat.FakeTensor]
+        return severed(results, leaves)
+
+
+def pull_back(
+    fn: Callable[..., tuple[Tensor, list[Tensor]]],
+    xs: Sequence[Tensor],
+    constants: Constants,
+    seed: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
+    """For `fn(*xs) -> (loss, aux)`: both, and the gradients.
+
+    The gradients are those of `seed * loss`, and an unused input's may be `None`. Outermost this
+    is plain autograd, which accepts more than `torch.func` does and builds no second-order graph.
+    """
+    tracking = torch.is_grad_enabled()
+    nested = tracking and (is_differentiating() or any(x.requires_grad for x in xs))
+    if is_transformed():
+        with torch.enable_grad():
+            loss, pull, aux = torch.func.vjp(fn, *xs, has_aux=True)  # type: ignore[misc]
+        cotangent = torch.ones_like(loss) if seed is None else seed.to(loss.dtype)
+        return loss, aux, list(pull(cotangent, create_graph=tracking))
+
+    with torch.inference_mode(False), torch.enable_grad(), set_context_var(_differentiating, True):
+        inputs = [x.view_as(x) if nested and x.requires_grad else _fresh_leaf(x) for x in xs]
+        # What backward runs again, such as `remat`, must see our context variables.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        guarded = _refusing_backward_through([x for x in inputs if not x.is_leaf])
+        anchored = set_context_var(adjoints.differentiated, inputs[0] if inputs else None)
+        with one_thread, set_context_var(_nested, nested), differentiating(), guarded, anchored:
+            with adjoints.watching() as collectives:
+                loss, aux = fn(*inputs)
+            in_forward = list(map(_take_grad, inputs))
+            tokens = adjoints.extra_roots(
+                collectives, lambda more: graph_nodes(x.grad_fn for x in (loss, *more))
+            )
+            nodes = [] if nested else list(graph_nodes([loss.grad_fn]))
+            if tracking:
+                constants.note(nodes, inputs)
+            # Such a checkpoint refuses `autograd.grad`, and works only with `backward`.
+            reentrant = torch_compat.CheckpointNode in map(type, nodes)
+            grads = _backward(loss, tokens, inputs, seed, nested=nested, reentrant=reentrant)
+        # A `backward()` of the function's own stores a gradient: in forward, as in a chunked loss,
+        # or in backward, as in a reversible layer.
+        grads = [
+            _plus(_plus(grad, _take_grad(x)), stored, seed)
+            for grad, x, stored in zip(grads, inputs, in_forward, strict=True)
+        ]
+    return (loss, aux, grads) if nested else (loss.detach(), [x.detach() for x in aux], grads)
+
+
+def _take_grad(x: Tensor) -> Tensor | None:
+    if not x.is_leaf:
+        return None
+    grad, x.grad = x.grad, None
+    return grad
+
+
+def _plus(total: Tensor | None, x: Tensor | None, scale: Tensor | None = None) -> Tensor | None:
+    if x is None:
+        return total
+    x = x if scale is None else x * scale.to(x.device, x.dtype)
+    return x if total is None else total + x
+
+
+@contextlib.contextmanager
+def _refusing_backward_through(xs: Sequence[Any]) -> Iterator[None]:
+    def refuse(_: object) -> None:
+        raise FshardError(
+            "The function calls backward(), but its arguments are being differentiated from "
+            "outside too, so that gradient would go astray. Detach the arguments, or return "
+            "the sum of the losses, with fshard.remat around each to save memory."
+        )
+
+    def guard_leaves(start: Any, _: object) -> None:
+        """A leaf's node runs only to store its gradient, and so not under `autograd.grad`."""
+        for node in graph_nodes([start]):
+            if not node.next_functions:
+                stack.callback(node.register_prehook(refuse).remove)
+
+    with contextlib.ExitStack() as stack:
+        for node in (x.grad_fn for x in xs):
+            stack.callback(node.register_prehook(functools.partial(guard_leaves, node)).remove)
+        yield
+
+
+def _fresh_leaf(x: Tensor) -> Tensor:
+    return (x.clone() if x.is_inference() else x.detach()).requires_grad_()
+
+
+def _backward(
+    loss: Tensor,
+    tokens: list[Tensor],
+    inputs: Sequence[Tensor],
+    seed: Tensor | None,
+    *,
+    nested: bool,
+    reentrant: bool,
+) -> list[Tensor | None]:
+    seeds: list[Any] = list(map(torch.zeros_like, tokens))
+    roots = [*tokens, loss] if loss.requires_grad else tokens
+    seeds += [None if seed is None else seed.to(loss.dtype)] * loss.requires_grad
+    if not roots or not inputs:
+        return [None] * len(inputs)
+    if reentrant:
+        torch.autograd.backward(roots, seeds)
+        return list(map(_take_grad, inputs))
+    return list(torch.autograd.grad(roots, inputs, seeds, create_graph=nested, allow_unused=True))
+
+
+# `grad` and `value_and_grad`, for trees of `Sharded` and plain tensors.
 
 
 def value_and_grad(

@@ -9,24 +9,31 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 
-from fshard.core import World, recorder
-from fshard.distributed import job_wide, report_failure
+from fshard.core.context import is_differentiating, recorder
+from fshard.core.mesh import World
+from fshard.distributed.agreement.failure import job_wide, report_failure
 from fshard.plan.budget.search import Search
+from fshard.plan.call import Budgeted, Forced, Planned, agree_on, prepared, run
 from fshard.plan.passes.pipeline import run_passes
 from fshard.plan.report.plan import Plan, summarize
 from fshard.plan.schedule import Schedule
-from fshard.plan.trace.capture import Recording, record
-from fshard.plan.trace.closure import Binding, collector_paused
-from fshard.plan.trace.guards import Miss
+from fshard.plan.trace.capture import (
+    Recording,
+    check_captured,
+    check_no_aliasing,
+    check_writes,
+    record,
+)
+from fshard.plan.trace.guards.checks import Miss
+from fshard.plan.trace.guards.closure import Binding, collector_paused
+from fshard.plan.trace.guards.places import is_value
 from fshard.plan.trace.inputs import Arguments, Dynamic
-from fshard.plan.trace.mutation_checks import check_captured, check_no_aliasing, check_writes
-from fshard.plan.trace.places import is_value
 from fshard.plan.trace.recheck import check_same
-from fshard.sharding import is_array, is_traced, is_transformed, pytree
-from fshard.transforms._common import is_differentiating, positions
-from fshard.transforms._jit_budget import Budgeted
-from fshard.transforms._jit_run import Forced, Planned, agree_on, prepared, run
-from fshard.utils import FshardError, leaf, warn
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_traced, is_transformed
+from fshard.sharding.pytree import positions
+from fshard.sharding.sharded import is_array
+from fshard.utils.errors import FshardError, leaf, warn
 
 P = ParamSpec("P")
 R = TypeVar("R")

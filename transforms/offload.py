@@ -4,12 +4,15 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fshard.core import OffloadTarget, recorder
-from fshard.sharding import Sharded, Tree, is_array, pytree
+from fshard.core.context import recorder
+from fshard.core.layout import OffloadTarget
+from fshard.lazy.function import Lazy
+from fshard.sharding import pytree
 from fshard.sharding.gather import fetch, is_sharded, relocated
-from fshard.transforms._common import map_arguments, named_after
-from fshard.transforms._lazy import Lazy
-from fshard.utils import FshardError
+from fshard.sharding.pytree import Tree, map_arguments
+from fshard.sharding.sharded import Sharded, is_array
+from fshard.utils.errors import FshardError
+from fshard.utils.object_graph import named_after
 from fshard.utils.paths import local_path
 
 R = TypeVar("R")

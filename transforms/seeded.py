@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fshard.sharding import is_inexact
+from fshard.sharding.autograd import is_inexact
 from fshard.sharding.draws import drawing_from
-from fshard.transforms._common import named_after
-from fshard.utils import FshardError, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
+from fshard.utils.object_graph import named_after
 
 R = TypeVar("R")
 

@@ -11,12 +11,14 @@ from torch import Tensor
 from fshard.checkpoint.atomic_io import AtomicFile
 from fshard.checkpoint.metadata import agreed_contents, named_leaves, resolve_mesh
 from fshard.checkpoint.safetensors_io import make_header
-from fshard.core import Mesh
-from fshard.distributed import all_or_none, job_wide
-from fshard.sharding import Tree, is_array
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.failure import all_or_none, job_wide
 from fshard.sharding.gather import gather
-from fshard.utils import FshardError, raw
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import is_array
+from fshard.utils.errors import FshardError
 from fshard.utils.paths import StrPath, local_path
+from fshard.utils.tensors import raw
 
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from fshard.checkpoint.manifest import Array, Value
 from fshard.checkpoint.metadata import Named, named_leaves
-from fshard.sharding import Tree, is_array, pytree
+from fshard.sharding import pytree
 from fshard.sharding.gather import is_sharded
-from fshard.utils import FshardError, dtype_name, leaf
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import is_array
+from fshard.utils.errors import FshardError, dtype_name, leaf
 
 FORM = ".<form>"
 """How the path of that leaf ends."""

@@ -2,26 +2,30 @@
 
 import contextlib
 import functools
+import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import socket
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fshard.checkpoint import lists, locks, manifest, per_rank
-from fshard.checkpoint.atomic_io import damaged
-from fshard.checkpoint.manifest import Array, Chunk, Manifest, Value
+from fshard.checkpoint import atomic_io, lists, manifest, per_rank
+from fshard.checkpoint.atomic_io import damaged, reading
+from fshard.checkpoint.manifest import Array, Chunk, File, Manifest, Value
 from fshard.checkpoint.materialize import Fill, box, filled, offsets_of
 from fshard.checkpoint.metadata import Named, describe, named_leaves, outline, resolve_mesh
 from fshard.checkpoint.safetensors_io import Stored, read_header, storable
-from fshard.checkpoint.verify import verify
-from fshard.core import Mesh
-from fshard.distributed import agree, all_or_none, digest, job_wide
-from fshard.distributed.consistency import on_any_rank
-from fshard.sharding import Sharded, Tree
-from fshard.utils import FshardError, dtype_name, leaf, listing
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.consistency import agree, all_gather_json, on_any_rank
+from fshard.distributed.agreement.failure import all_or_none, job_wide
+from fshard.distributed.agreement.rounds import digest
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded
+from fshard.utils.errors import FshardError, dtype_name, leaf, listing
 from fshard.utils.paths import StrPath, local_path
 
 Headers = Callable[[int], tuple[Path, dict[str, Stored]]]
@@ -82,9 +86,11 @@ def _pinned(folder: Path, mesh: Mesh, held: contextlib.ExitStack) -> Manifest:
     while True:
         with all_or_none(mesh, "reading a manifest"):
             saved = _read_manifest(folder)
-            with contextlib.suppress(OSError, locks.Busy):  # Either it is stale, or `verify` says.
+            with contextlib.suppress(
+                OSError, atomic_io.Busy
+            ):  # Either it is stale, or `verify` says.
                 first = folder / saved.files[0].name
-                held.enter_context(locks.locked(first, os.O_RDONLY, shared=True))
+                held.enter_context(atomic_io.locked(first, os.O_RDONLY, shared=True))
         with all_or_none(mesh, "reading a manifest again"):
             stale = _read_manifest(folder).files != saved.files
         if not on_any_rank(mesh, "whether the manifest has changed", stale):
@@ -210,3 +216,35 @@ def _fill(path: str, saved: Array, headers: Headers, out: Tensor, offsets: Seque
         within = [start - at for (start, _), at in zip(overlap, chunk.offsets, strict=True)]
         target = storable(box(out, into, [end - start for start, end in overlap]))
         _stored(path, chunk, out, headers).fill(target, within + [0] * (target.ndim - out.ndim))
+
+
+# Checks a checkpoint's files against its manifest. Ranks that see the same copy share the work.
+
+
+def verify(folder: Path, saved: Manifest, read: Collection[int], mesh: Mesh) -> None:
+    """Verifies every file, and each copy of it that a rank will `read`."""
+    with all_or_none(mesh, "finding a checkpoint"):
+        status = folder.stat()
+    copy = [socket.gethostname(), status.st_dev, status.st_ino]
+    needed = sorted({*read, *range(mesh.rank, len(saved.files), mesh.size)})
+    readers: dict[int, list[int]] = {}
+    for rank, (theirs, numbers) in enumerate(all_gather_json(mesh, [copy, needed])):
+        for number in numbers if theirs == copy else ():
+            readers.setdefault(number, []).append(rank)
+    load = Counter[int]()
+    with all_or_none(mesh, "verifying a checkpoint"):
+        for number, ranks in sorted(readers.items(), key=lambda entry: len(entry[1])):
+            load[chosen := min(ranks, key=load.__getitem__)] += 1
+            if chosen == mesh.rank:
+                _verify(folder, saved.files[number])
+
+
+def _verify(folder: Path, expected: File) -> None:
+    path = folder / expected.name
+    with reading(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size != expected.size:
+            claim = f"{manifest.NAME} says {expected.size!s:.20}"
+            raise damaged(path, f"it has {size} bytes, where {claim}")
+        if hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:
+            raise damaged(path, f"its checksum is not the one in {manifest.NAME}")

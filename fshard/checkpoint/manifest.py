@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from fshard.checkpoint.atomic_io import damaged, read_json
 from fshard.checkpoint.safetensors_io import MAX_DIMS, MAX_ELEMENTS, is_shape
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 NAME = "fshard-manifest.json"
 VERSION = 1

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import Layout
+from fshard.core.layout import Layout
 from fshard.distributed import host_memory
-from fshard.sharding import Sharded
+from fshard.sharding.sharded import Sharded
 
 Fill = Callable[[Tensor, Sequence[int]], None]
 """Writes into a tensor the slice of the full one that has its shape and begins at some offsets."""

@@ -9,16 +9,22 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint.manifest import Array, Placement, Value
-from fshard.core import Fingerprint, Layout, Mesh, members, recorder
+from fshard.core.comm_op import Fingerprint
+from fshard.core.context import recorder
+from fshard.core.layout import Layout
+from fshard.core.mesh import Mesh, members
 from fshard.distributed import background
-from fshard.distributed.connect import live_meshes, make_mesh
-from fshard.distributed.consistency import agree, all_gather_json, meet, progress
-from fshard.distributed.failure import all_or_none
-from fshard.sharding import Sharded, Tree, is_array, is_transformed, local_tensor, pytree
+from fshard.distributed.agreement.consistency import agree, all_gather_json, meet, progress
+from fshard.distributed.agreement.failure import all_or_none
+from fshard.distributed.job.make_mesh import live_meshes, make_mesh
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_transformed
 from fshard.sharding.donation import is_torn
 from fshard.sharding.gather import is_sharded
-from fshard.sharding.sharded import made_at
-from fshard.utils import FshardError, dtype_name, leaf, raw
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, is_array, local_tensor, made_at
+from fshard.utils.errors import FshardError, dtype_name, leaf
+from fshard.utils.tensors import raw
 
 Named = Sequence[tuple[str, Any]]
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint.metadata import Named, describe
-from fshard.core import Mesh
-from fshard.distributed import all_gather_json, all_or_none
-from fshard.distributed.consistency import on_any_rank
-from fshard.sharding import Sharded
-from fshard.utils import FshardError, dtype_name, leaf, raw
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.consistency import all_gather_json, on_any_rank
+from fshard.distributed.agreement.failure import all_or_none
+from fshard.sharding.sharded import Sharded
+from fshard.utils.errors import FshardError, dtype_name, leaf
+from fshard.utils.tensors import raw
 
 _KEY = re.compile(r"(?:^|\.)rank_?([0-9]+)(?=\.|$)")
 

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint.atomic_io import damaged, parse_json, reading
-from fshard.utils import FshardError, dtype_name, leaf, raw
+from fshard.utils.errors import FshardError, dtype_name, leaf
+from fshard.utils.tensors import raw
 
 CODES = {
     torch.bool: "BOOL",

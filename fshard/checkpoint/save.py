@@ -12,19 +12,23 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fshard.checkpoint import atomic_io, lists, locks, manifest, metadata, per_rank
+from fshard.checkpoint import atomic_io, lists, manifest, metadata, per_rank
 from fshard.checkpoint.atomic_io import TEMPORARY, Access, AtomicFile, access_to
 from fshard.checkpoint.manifest import Array, File, Manifest, Value
 from fshard.checkpoint.safetensors_io import make_header, storable
-from fshard.checkpoint.snapshot import snapshot
-from fshard.core import Mesh
-from fshard.distributed import all_gather_json, all_or_none, host_memory, job_wide
+from fshard.core.mesh import Mesh
+from fshard.distributed import host_memory
+from fshard.distributed.agreement.consistency import all_gather_json
+from fshard.distributed.agreement.failure import all_or_none, job_wide
 from fshard.distributed.background import start
-from fshard.sharding import Tree, is_array, local_tensor
-from fshard.utils import FshardError, raw
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, is_array, local_tensor
+from fshard.utils.errors import FshardError
 from fshard.utils.paths import StrPath, local_path
+from fshard.utils.tensors import raw
 
 _FIRST = "-00000.safetensors"
 _OURS = re.compile(f"{manifest.DATA_NAME}({TEMPORARY})?|{re.escape(manifest.NAME)}{TEMPORARY}")
@@ -121,11 +125,11 @@ def _commit(folder: Path, contents: Manifest) -> None:
 def _claimed(folder: Path) -> Iterator[None]:
     """Keeps other writers out of `folder`, and clears it of unused files before and after."""
     refusal = f"Another job is saving to {folder}. Give each job a directory of its own."
-    with locks.sole_writer(folder / locks.NAME, refusal), contextlib.ExitStack() as held:
+    with atomic_io.sole_writer(folder / atomic_io.NAME, refusal), contextlib.ExitStack() as held:
         try:
             with atomic_io.writing(folder):
-                held.enter_context(locks.locked(folder, os.O_RDONLY))  # As older releases do.
-        except locks.Busy:
+                held.enter_context(atomic_io.locked(folder, os.O_RDONLY))  # As older releases do.
+        except atomic_io.Busy:
             raise FshardError(refusal) from None
         try:
             manifest.read(folder)
@@ -151,10 +155,37 @@ def _sweep(folder: Path) -> None:
         atomic_io.sync_directory(folder)
         for first in [name for name in names if _OURS.fullmatch(name) and name.endswith(_FIRST)]:
             try:
-                held.enter_context(locks.locked(folder / first, os.O_RDWR))
-            except locks.Busy:
+                held.enter_context(atomic_io.locked(folder / first, os.O_RDWR))
+            except atomic_io.Busy:
                 names = {name for name in names if not name.startswith(first.removesuffix(_FIRST))}
             except PermissionError:
                 pass
         for name in sorted(filter(_OURS.fullmatch, names)):
             os.unlink(folder / name)
+
+
+# The shards that this rank writes, copied so that training can go on.
+
+
+def snapshot(leaves: Mapping[str, Any]) -> Callable[[], dict[str, Tensor]]:
+    """A function that gives the copies. A GPU makes them in its turn, and the host goes on."""
+    with torch.inference_mode(False), torch.no_grad():
+        copies = {name: _copied(x) for name, x in leaves.items()}
+    gpus = {x.device for x in map(local_tensor, leaves.values()) if x.is_cuda}
+    events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+
+    def finished() -> dict[str, Tensor]:
+        for event in events:
+            event.synchronize()
+        return copies
+
+    return finished
+
+
+def _copied(leaf: Any) -> Tensor:
+    x = local_tensor(leaf).detach()
+    if isinstance(leaf, Sharded) and leaf.layout.offload and leaf.layout.offload.directory:
+        return host_memory.duplicate(x, leaf.layout)
+    if x.is_cuda:
+        return host_memory.empty(x, x.device, for_download=True).copy_(x, non_blocking=True)
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)

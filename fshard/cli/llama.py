@@ -9,8 +9,9 @@ from torch import Tensor
 
 import fshard
 from fshard.interop.nn.meta_init import seeded
-from fshard.sharding import Tree, pytree
-from fshard.utils import FshardError
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Tree
+from fshard.utils.errors import FshardError
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fshard.distributed.launchers import local_rank
+from fshard.distributed.job.environment import local_rank
 from fshard.utils.errors import FshardError, PeerLostError, RankError
 
 _COMMANDS = {

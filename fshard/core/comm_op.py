@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import torch
 
+from fshard.core.context import TensorMeta
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh
-from fshard.core.trace_state import TensorMeta
-from fshard.utils import dtype_name, leaf
+from fshard.utils.errors import dtype_name, leaf
 
 Kind = Literal[
     "all_gather",

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 Axes = tuple[tuple[str, int], ...]
 

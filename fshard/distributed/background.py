@@ -5,11 +5,11 @@ import os
 import threading
 from collections.abc import Callable
 
-from fshard.core import Mesh
-from fshard.distributed.connect import side_mesh
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.consistency import check_reports
+from fshard.distributed.agreement.rounds import Round, digest
 from fshard.distributed.connections import connections
-from fshard.distributed.consistency import check_reports
-from fshard.distributed.rounds import Round, digest
+from fshard.distributed.job.make_mesh import side_mesh
 from fshard.distributed.worker import Job
 
 

@@ -7,10 +7,9 @@ import weakref
 from datetime import timedelta
 from typing import Any
 
-from fshard.core import Mesh, World
-from fshard.distributed.links import SocketLink
-from fshard.distributed.shm.arena import Arena
-from fshard.distributed.shm.pipes import PipeChannel
+from fshard.core.mesh import Mesh, World
+from fshard.distributed.agreement.links import SocketLink
+from fshard.distributed.shm import Arena, PipeChannel
 from fshard.distributed.worker import Worker
 
 

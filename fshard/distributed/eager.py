@@ -7,11 +7,11 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from fshard.core import Fingerprint, TensorMeta, recorder
-from fshard.core.comm_op import CommOp, buckets, default_bucket_bytes, merged
+from fshard.core.comm_op import CommOp, Fingerprint, buckets, default_bucket_bytes, merged
+from fshard.core.context import TensorMeta, recorder
 from fshard.distributed import transport
-from fshard.distributed.consistency import agree, on_any_rank, progress, tick
-from fshard.distributed.failure import job_wide
+from fshard.distributed.agreement.consistency import agree, on_any_rank, progress, tick
+from fshard.distributed.agreement.failure import job_wide
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
 from fshard.utils import deferred, torch_compat

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fshard.core import Mesh, coordinates
+from fshard.core.mesh import Mesh, coordinates
 from fshard.distributed import cpu_tuning
+from fshard.distributed.agreement.control_plane import translate_peer_errors, unanimous
 from fshard.distributed.connections import Connections, connections
-from fshard.distributed.control_plane import translate_peer_errors, unanimous
 from fshard.distributed.forks import opening_connections
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}

@@ -13,15 +13,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fshard.checkpoint import filled, resolve_mesh
 from fshard.checkpoint.export import meta
-from fshard.core import Mesh
-from fshard.distributed import all_or_none, process_group
-from fshard.distributed.connect import live_meshes, make_mesh
-from fshard.sharding import Sharded, Tree, pytree
+from fshard.checkpoint.materialize import filled
+from fshard.checkpoint.metadata import resolve_mesh
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.failure import all_or_none
+from fshard.distributed.groups import process_group
+from fshard.distributed.job.make_mesh import live_meshes, make_mesh
+from fshard.sharding import pytree
 from fshard.sharding.gather import is_sharded
+from fshard.sharding.pytree import Tree
 from fshard.sharding.shard import agreed_layouts
-from fshard.utils import FshardError, leaf
+from fshard.sharding.sharded import Sharded
+from fshard.utils.errors import FshardError, leaf
 
 _DEFAULT_NAMES = {1: ("shard",), 2: ("replicate", "shard")}
 _device_meshes: "weakref.WeakKeyDictionary[Mesh, Any]" = weakref.WeakKeyDictionary()

@@ -16,7 +16,8 @@ from fshard.lazy.call import LazyCall
 from fshard.lazy.weight import LazyWeight, Outline, gathered
 from fshard.sharding.autograd import dense
 from fshard.sharding.gather import Gathered
-from fshard.utils import FshardError, dtype_name, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, dtype_name
 
 
 def weights(call: LazyCall) -> Gathered:

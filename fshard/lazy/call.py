@@ -10,17 +10,19 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from fshard.core import CommOp, Fingerprint
-from fshard.core.comm_op import default_bucket_bytes
-from fshard.distributed import agree, consistency, progress, transport
+from fshard.core.comm_op import CommOp, Fingerprint, default_bucket_bytes
+from fshard.core.context import set_context_var
+from fshard.distributed import transport
+from fshard.distributed.agreement import consistency
+from fshard.distributed.agreement.consistency import agree, progress
+from fshard.distributed.agreement.failure import spread, spreading
 from fshard.distributed.eager import REMEDY
-from fshard.distributed.failure import spread, spreading
 from fshard.lazy.exchange import Exchange
 from fshard.lazy.order import Bucket, Cursor, Key, Order, bucketed
 from fshard.plan.schedule import DefaultBytes, Schedule
-from fshard.sharding import Sharded
-from fshard.utils import FshardError, PeerLostError, deferred, dtype_name, leaf, torch_compat
-from fshard.utils.context_vars import set_context_var
+from fshard.sharding.sharded import Sharded
+from fshard.utils import deferred, torch_compat
+from fshard.utils.errors import FshardError, PeerLostError, dtype_name, leaf
 
 MOST_ORDERS = 256
 _orders: dict[object, Order] = {}

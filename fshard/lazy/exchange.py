@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fshard.core import CommOp, Layout
-from fshard.core.comm_op import Kind
+from fshard.core.comm_op import CommOp, Kind
+from fshard.core.layout import Layout
 from fshard.distributed import host_memory, transport
 from fshard.distributed.connections import connections
 from fshard.distributed.transport import transfers

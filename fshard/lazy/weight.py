@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fshard.lazy.call import LazyCall
 from fshard.lazy.order import Key
-from fshard.utils import FshardError, dispatch, dtype_name, torch_compat
+from fshard.utils import dispatch, torch_compat
+from fshard.utils.errors import FshardError, dtype_name
 
 aten = torch.ops.aten
 Step = Callable[[Tensor], Tensor]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.optim.base import LearningRate, Optimizer, elementwise, require
-from fshard.optim.opaque import opaque
+from fshard.optim.kernels import opaque
 from fshard.utils import torch_compat
 
 

@@ -6,14 +6,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from fshard.core.context import is_differentiating
 from fshard.distributed import host_memory
-from fshard.optim import narrow_state, placement
-from fshard.sharding import Tree, is_transformed, pytree
+from fshard.optim import kernels, narrow_state
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_transformed
 from fshard.sharding.gather import check_not_mixed, from_local, local_shards, offload_shards
+from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, check_alike, local_tensor, with_local
-from fshard.transforms._common import is_differentiating
 from fshard.transforms.grad import differentiable_leaves
-from fshard.utils import FshardError, leaf
+from fshard.utils.errors import FshardError, leaf
 
 LearningRate = float | Tensor | Callable[[Tensor], float | Tensor]
 """A learning rate, or a function from the number of steps taken so far to one."""
@@ -79,7 +81,7 @@ def is_differentiated(rate: float | Tensor) -> bool:
 
 
 def as_trees(
-    rows: placement.Rows, structure: pytree.Structure, names: Sequence[str]
+    rows: kernels.Rows, structure: pytree.Structure, names: Sequence[str]
 ) -> tuple[Tree, OptimizerState]:
     """The parameters and the named moments, from a row of them for each leaf."""
     trees = [structure.unflatten([row[i] for row in rows]) for i in range(1 + len(names))]
@@ -155,7 +157,7 @@ def require(name: str, value: Any, *, below: float = float("inf")) -> None:
 
 
 def _differentiably(
-    formula: Update, rows: placement.Rows, rate: Any, number: Tensor
+    formula: Update, rows: kernels.Rows, rate: Any, number: Tensor
 ) -> list[list[Any]]:
     parts = zip(*(local_shards(column) for column in zip(*rows, strict=True)), strict=True)
     updated = []
@@ -170,9 +172,9 @@ def laid_out_as(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
 
 
 @torch.no_grad()
-def in_place(kernel: Update, rows: placement.Rows, rate: Any, number: Any) -> list[list[Any]]:
+def in_place(kernel: Update, rows: kernels.Rows, rate: Any, number: Any) -> list[list[Any]]:
     """Each row's new parameter and moments, which `kernel` has written into copies of the old."""
-    rates, numbers = placement.on_each_device(rate), placement.on_each_device(number)
+    rates, numbers = kernels.on_each_device(rate), kernels.on_each_device(number)
 
     def update(given: Sequence[Any], row: Sequence[Any]) -> list[Any]:
         def writable(old: Any, x: Any) -> Any:
@@ -188,11 +190,11 @@ def in_place(kernel: Update, rows: placement.Rows, rate: Any, number: Any) -> li
 
     # The work is done where the moments are. All else goes there, and the parameter comes back.
     results: list[list[Any]] = []
-    for batch in placement.batches(rows):
+    for batch in kernels.batches(rows):
         homes = list(map(_updated, batch))
         sites = [[home[-1]] * len(row) for home, row in zip(homes, batch, strict=True)]
-        done = list(map(update, batch, placement.colocated(batch, sites)))
-        results += placement.colocated(done, homes)
+        done = list(map(update, batch, kernels.colocated(batch, sites)))
+        results += kernels.colocated(done, homes)
     return results
 
 

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from fshard import tree
-from fshard.core import Mesh
+from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
+from fshard.optim.kernels import on_each_device
 from fshard.optim.narrow_state import widened
-from fshard.optim.placement import on_each_device
-from fshard.sharding import Sharded, Tree, pytree
+from fshard.sharding import pytree
 from fshard.sharding.collectives import all_gather
 from fshard.sharding.gather import local_shards
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded
 from fshard.transforms.grad import differentiable_leaves
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 
 def clip_by_global_norm(

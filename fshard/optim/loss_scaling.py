@@ -8,9 +8,9 @@ from torch import Tensor
 from fshard import tree
 from fshard.optim.base import Optimizer, OptimizerState
 from fshard.optim.clip import clip_by_global_norm
-from fshard.optim.placement import on_each_device
-from fshard.sharding import Tree
-from fshard.utils import FshardError
+from fshard.optim.kernels import on_each_device
+from fshard.sharding.pytree import Tree
+from fshard.utils.errors import FshardError
 
 
 def loss_scaled(

@@ -1,19 +1,27 @@
 """Muon: momentum, made nearly orthogonal one full matrix at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from fshard.core.context import is_differentiating
+from fshard.core.layout import Layout
+from fshard.core.packing import filled, matching_views, slot_shape
 from fshard.distributed import host_memory
-from fshard.optim import base, narrow_state, round_robin
+from fshard.optim import base, narrow_state
 from fshard.optim.base import LearningRate, Optimizer, OptimizerState
-from fshard.sharding import Sharded, Tree, is_array, is_transformed, local_tensor, pytree
+from fshard.sharding import pytree
+from fshard.sharding.autograd import is_transformed
+from fshard.sharding.collectives import all_gather, all_to_all
 from fshard.sharding.gather import local_shards
-from fshard.transforms._common import is_differentiating
-from fshard.utils import FshardError, dtype_name, leaf, torch_compat
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import Sharded, is_array, local_tensor
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, dtype_name, leaf
 
 _BUFFER = "momentum_buffer"
 _ADJUSTMENTS = {
@@ -75,7 +83,7 @@ def muon(
             directions.append((g.lerp(buffer, momentum) if nesterov else buffer).bfloat16())
             kept = narrow_state.rounded(buffer, state_dtype, number) if state_dtype else buffer
             buffers[i] = base.laid_out_as(olds[i], kept)
-        for i, direction in enumerate(round_robin.on_full_matrices(orthogonal, directions, params)):
+        for i, direction in enumerate(on_full_matrices(orthogonal, directions, params)):
             stepped = descend(ps[i], direction, rate, adjust(*params[i].shape))
             ps[i] = base.laid_out_as(params[i], stepped)
             host_memory.release(
@@ -101,7 +109,7 @@ def muon(
         rate, done = base.lr_at(lr, moments["step"]), dict[int, tuple[Any, Any]]()
         wanted = is_transformed() or is_differentiating() or getattr(rate, "requires_grad", False)
         with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
-            for places in round_robin.rounds([row[0] for row in rows]):
+            for places in rounds([row[0] for row in rows]):
                 updated = update([rows[i] for i in places], rate, number)
                 done.update(zip(places, updated, strict=True))
         params, buffers = (structure.unflatten(done[i][k] for i in sorted(done)) for k in (0, 1))
@@ -130,3 +138,76 @@ def _check_matrices(params: Tree) -> None:
                 f'{tuple(x.shape)}. Give it another optimizer: optim.partition({{"muon": muon, '
                 '"rest": adamw}, lambda path, x: "muon" if x.ndim == 2 else "rest").'
             )
+
+
+# Work on full matrices, dealt out so that no two ranks do the same.
+#
+# In a round, each rank of a mesh takes at most one matrix. Every rank runs the same collectives on
+# rows of one padded width, whichever matrix is its own.
+
+
+def rounds(leaves: Sequence[Tensor | Sharded]) -> Iterator[list[int]]:
+    """The positions of the leaves of each round. Like sizes go together, to waste least."""
+    groups: dict[tuple[int, object], list[int]] = {}
+    for i, x in sorted(enumerate(leaves), key=lambda item: -math.prod(item[1].shape)):
+        at = x.layout if isinstance(x, Sharded) else None
+        groups.setdefault((at.mesh.size, (at.mesh, at.shards)) if at else (1, None), []).append(i)
+    for (ranks, _), places in groups.items():
+        yield from (places[i : i + ranks] for i in range(0, len(places), ranks))
+
+
+def on_full_matrices(
+    fn: Callable[[Tensor], Tensor], parts: Sequence[Tensor], like: Sequence[Tensor | Sharded]
+) -> list[Tensor]:
+    """The shard of `fn(matrix)` for each shard in `parts`, one round laid out as `like`."""
+    leaves = [x for x in like if isinstance(x, Sharded)]
+    if not leaves:
+        return list(map(fn, parts))
+    shards, replicas = leaves[0].layout.shards, leaves[0].layout.replicas
+    parts = [x.to(shards.device) for x in parts]
+    if shards.size == replicas.size == 1:
+        return list(map(fn, parts))
+
+    slots = [slot_shape(x.layout, x.shape) for x in leaves]
+    width, first = max(map(math.prod, slots)), replicas.rank * shards.size
+    padded = [_padded(x, slot) for x, slot in zip(parts, slots, strict=True)]
+    # A replica with nothing to do sends an empty slice of a shard, so that backward reaches it too.
+    rows = _rows(padded[first : first + shards.size] or [parts[0][:0]], shards.size, width)
+    rows = all_to_all(rows, shards) if shards.size > 1 else rows
+    for own in leaves[first + shards.rank :][:1]:
+        rows = _through(fn, rows, own.layout, own.shape)
+    rows = all_to_all(rows, shards) if shards.size > 1 else rows
+    rows = all_gather(rows, replicas) if replicas.size > 1 else rows
+    return [
+        filled(rows[i, : math.prod(slot)].view(slot), x.shape)
+        for i, (x, slot) in enumerate(zip(parts, slots, strict=True))
+    ]
+
+
+def _padded(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return pad(x, (0, shape[1] - x.shape[1], 0, shape[0] - x.shape[0]))
+
+
+def _rows(parts: Sequence[Tensor], count: int, width: int) -> Tensor:
+    rows = torch.stack([pad(x.reshape(-1), (0, width - x.numel())) for x in parts])
+    return rows if len(parts) == count else pad(rows, (0, 0, 0, count - len(parts)))
+
+
+def _through(
+    fn: Callable[[Tensor], Tensor], rows: Tensor, layout: Layout, shape: Sequence[int]
+) -> Tensor:
+    """The rows of `fn` of the matrix that `rows` hold."""
+    slot = slot_shape(layout, shape)
+
+    def views(full: Tensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return matching_views(layout, full, rows[:, : math.prod(slot)].unflatten(1, slot))
+
+    full, results = rows.new_empty(shape), torch.zeros_like(rows)
+    count = len(views(full, rows))
+    # Autograd refuses a write through a view that was taken before an earlier write to its base.
+    for i in range(count):
+        Tensor.copy_(*views(full, rows)[i])
+    full = fn(full)
+    for i in range(count):
+        Tensor.copy_(*views(full, results)[i][::-1])
+    return results

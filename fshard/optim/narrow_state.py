@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.optim.opaque import opaque
-from fshard.utils import FshardError
+from fshard.optim.kernels import opaque
+from fshard.utils.errors import FshardError
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _DROPPED = 2**16

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fshard.optim.base import Optimizer, OptimizerState, initial
-from fshard.sharding import Tree, pytree
-from fshard.utils import FshardError, leaf, listing
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Tree
+from fshard.utils.errors import FshardError, leaf, listing
 
 
 def partition(optimizers: Mapping[str, Optimizer], label: Callable[[str, Any], str]) -> Optimizer:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 
 def warmup_cosine(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.optim.base import LearningRate, Optimizer, elementwise, require
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 
 def sgd(

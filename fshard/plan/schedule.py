@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fshard.core.comm_op import CPU_BUCKET_BYTES
 from fshard.plan.ir.graph import Program
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 
 class DefaultBytes(int):

@@ -14,13 +14,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fshard.core import Mesh, recorder
-from fshard.distributed import all_gather_json
+from fshard.core.context import recorder, set_context_var
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.consistency import all_gather_json, on_any_rank
 from fshard.distributed.connections import connections
-from fshard.distributed.consistency import on_any_rank
 from fshard.distributed.eager import adjoint_of, operand_tracked
-from fshard.utils import FshardError, user_frame
-from fshard.utils.context_vars import set_context_var
+from fshard.utils.errors import FshardError, user_frame
 
 T = TypeVar("T")
 

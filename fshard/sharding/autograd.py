@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fshard.core import Layout, recorder
+from fshard.core.context import recorder
+from fshard.core.layout import Layout
 from fshard.sharding import adjoints
 from fshard.utils import torch_compat
 

@@ -1,13 +1,14 @@
 """`local=`: a leaf's block along some axes, as a `Sharded` over the other axes."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from fshard.core.layout import AxisNames, Layout
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 LocalAxes = AxisNames | Callable[[str, Sharded], AxisNames]
 """The axes to leave ungathered, or a function that names them for each leaf."""
@@ -46,3 +47,10 @@ def shared_blocks(layout: Layout) -> list[Layout]:
     choices = (frozenset(c) for n in range(len(axes)) for c in itertools.combinations(axes, n + 1))
     found = (layout.of_block(local) for local in choices if not layout.interleaved(local))
     return [layout, *(block for block in found if block.mesh.size > 1)]
+
+
+def argument_blocks(
+    args: Sequence[Any], kwargs: Mapping[str, Any], local: LocalAxes
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments, with each `Sharded` leaf as this rank's block along the `local` axes."""
+    return [blocks(x, local) for x in args], {name: blocks(x, local) for name, x in kwargs.items()}

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fshard.core import Mesh
+from fshard.core.mesh import Mesh
 from fshard.sharding.autograd import is_inexact, is_traced
 from fshard.sharding.operands import T, operands
 from fshard.sharding.primitives import CollectiveOp
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 
 def psum(x: T, mesh: Mesh) -> T:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.utils import FshardError, leaf, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, leaf
 
 _DONATED, _TORN = "_fshard_donated", "_fshard_torn"
 _READS_NO_DATA = {"__get__", "data_ptr", "dim", "numel", "size", "stride", "untyped_storage"}

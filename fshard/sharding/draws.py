@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import effect
+from fshard.core.context import effect
 from fshard.utils import torch_compat
 from fshard.utils.rng_state import default_generators
 

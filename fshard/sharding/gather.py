@@ -6,14 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fshard.core import Layout, OffloadTarget
+from fshard.core.layout import Layout, OffloadTarget
 from fshard.sharding import pytree
 from fshard.sharding.autograd import apply, apply_with_tokens, is_inexact, is_transformed
 from fshard.sharding.blocks import LocalAxes, blocks
 from fshard.sharding.primitives import CollectiveOp, FromLocal, Gather, Local, Scatter
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, dated_like, is_array, local_tensor
-from fshard.utils import FshardError, leaf, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, leaf
 
 Gathered = tuple[list[Tensor], list[Tensor]]
 """Full tensors, and tokens through which backward reaches their reduction."""

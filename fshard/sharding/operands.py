@@ -7,12 +7,13 @@ from typing import Generic, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from fshard.core import Layout, Mesh
+from fshard.core.layout import Layout
+from fshard.core.mesh import Mesh
 from fshard.sharding import pytree
 from fshard.sharding.autograd import apply_plain_each
 from fshard.sharding.primitives import CollectiveOp
 from fshard.sharding.pytree import Structure
-from fshard.utils import FshardError, leaf
+from fshard.utils.errors import FshardError, leaf
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fshard.core import Layout
 from fshard.core.comm_op import CommOp, Kind
+from fshard.core.layout import Layout
 from fshard.distributed.eager import run_or_trace
 from fshard.sharding.autograd import LinearOp
 

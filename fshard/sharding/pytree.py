@@ -7,14 +7,15 @@ classes registered with torch's pytree become nodes on first sight, in a namespa
 import dataclasses
 import functools
 from collections import Counter, OrderedDict, UserDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import optree
 from torch import Tensor, nn
 
 from fshard.sharding.sharded import Sharded
-from fshard.utils import FshardError, listing, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, listing
 
 Tree = Any
 Structure = optree.PyTreeSpec
@@ -158,3 +159,32 @@ def _register_node(cls: Any) -> None:
     elif cls in torch_compat.pytree_nodes:
         node = torch_compat.pytree_nodes[cls]
         register(node.flatten_fn, lambda context, kids: node.unflatten_fn(list(kids), context))
+
+
+def positions(chosen: int | Iterable[int], count: int, name: str) -> tuple[int, ...]:
+    """`chosen` as distinct positions among `count` positional arguments."""
+    given = tuple(chosen) if isinstance(chosen, Iterable) else (chosen,)
+    valid = all(type(i) is int and -count <= i < count for i in given)
+    if not valid or len({i % count for i in given}) < len(given):
+        raise FshardError(
+            f"{name} is {chosen!r}, but the call has {count} positional arguments. "
+            "List distinct positions, and pass those arguments by position."
+        )
+    return tuple(i % count for i in given)
+
+
+def map_arguments(
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    chosen: Callable[[Any], bool],
+    fn: Callable[[list[Any]], Iterable[Any]],
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Passes the chosen leaves of all arguments through `fn` together. An argument that has none
+    is handed on as the very same object."""
+    keywords = sorted(kwargs)
+    given = [*args, *(kwargs[name] for name in keywords)]
+    places = [i for i, x in enumerate(given) if any(map(chosen, leaves(x)))]
+    for i, x in zip(places, replace([given[i] for i in places], chosen, fn), strict=True):
+        given[i] = x
+    named = dict(zip(keywords, given[len(args) :], strict=True))
+    return tuple(given[: len(args)]), {name: named[name] for name in kwargs}

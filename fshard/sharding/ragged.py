@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import CommOp, Layout, Mesh, TensorMeta, effect, recorder
+from fshard.core.comm_op import CommOp
+from fshard.core.context import TensorMeta, effect, recorder
+from fshard.core.layout import Layout
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.failure import spreading
 from fshard.distributed.eager import run_or_trace_one
-from fshard.distributed.failure import spreading
 from fshard.sharding.autograd import LinearOp, apply_plain, is_inexact
 from fshard.sharding.operands import check_mesh, plain_layout
 from fshard.sharding.primitives import CollectiveOp
-from fshard.utils import FshardError, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
 
 _NAME = "ragged_all_to_all"
 

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fshard.core import CommOp, Layout
-from fshard.core.layout import make_layout
-from fshard.core.regions import common, contains
+from fshard.core.comm_op import CommOp
+from fshard.core.layout import Layout, common, contains, make_layout
+from fshard.distributed.agreement.failure import spreading
 from fshard.distributed.eager import run_or_trace
-from fshard.distributed.failure import spreading
 from fshard.sharding import pytree
 from fshard.sharding.autograd import LinearOp, apply, is_transformed
 from fshard.sharding.gather import check_batch_dims, fetch, is_sharded, offload_shards
 from fshard.sharding.pytree import Tree
 from fshard.sharding.shard import Rule
 from fshard.sharding.sharded import Sharded, dated_like
-from fshard.utils import FshardError, leaf, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, leaf
 
 
 def reshard(tree: Tree, *, rule: Rule) -> Tree:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fshard.sharding import pytree
 from fshard.sharding.sharded import is_array, local_tensor, with_local
-from fshard.utils import FshardError, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
 
 
 class _Severed(torch.autograd.Function):

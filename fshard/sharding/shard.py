@@ -7,15 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fshard.core import Fingerprint, Mesh, recorder
+from fshard.core.comm_op import Fingerprint
+from fshard.core.context import recorder
 from fshard.core.layout import Layout, make_layout
-from fshard.distributed import agree, report_failure
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.consistency import agree
+from fshard.distributed.agreement.failure import report_failure
 from fshard.distributed.connections import connections
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded
-from fshard.utils import FshardError, dtype_name, leaf, raw, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, dtype_name, leaf
+from fshard.utils.tensors import raw
 
 Rule = Callable[[str, Tensor], Mapping[str, int]]
 

@@ -20,15 +20,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fshard.core import Layout, Mesh
+from fshard.core.context import set_context_var
+from fshard.core.layout import Layout
+from fshard.core.mesh import Mesh
 from fshard.sharding import draws, pytree
 from fshard.sharding.autograd import apply
 from fshard.sharding.collectives import psum
 from fshard.sharding.operands import around_collectives
 from fshard.sharding.primitives import CollectiveOp, FromLocal, Gather
-from fshard.utils import FshardError, dispatch, leaf, torch_compat, user_frame
-from fshard.utils.context_vars import set_context_var
+from fshard.utils import dispatch, torch_compat
 from fshard.utils.elementwise import SIZE_QUERIES, Operand, Work, base_name, size_at, work_of
+from fshard.utils.errors import FshardError, leaf, user_frame
 
 _REFUSED = {
     **dict.fromkeys(

@@ -7,12 +7,12 @@ import optree
 import torch
 from torch import Tensor
 
-from fshard.core import Layout
-from fshard.core.layout import AxisNames
-from fshard.sharding.autograd import apply
+from fshard.core.layout import AxisNames, Layout
+from fshard.sharding.autograd import apply, is_inexact
 from fshard.sharding.donation import check_not_donated
 from fshard.sharding.primitives import Local
-from fshard.utils import FshardError, dtype_name, leaf, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, dtype_name, leaf
 
 
 class Sharded:
@@ -163,3 +163,7 @@ optree.register_pytree_node(
     path_entry_type=optree.GetAttrEntry,
     namespace=optree.registry.__dict__["__GLOBAL_NAMESPACE"],
 )
+
+
+def is_differentiable(x: Any) -> bool:
+    return is_array(x) and is_inexact(local_tensor(x))

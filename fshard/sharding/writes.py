@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import recorder
-from fshard.utils import FshardError, torch_compat
+from fshard.core.context import recorder
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
 
 _GROWING = ("resize_", "resize_as_")
 

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import Mesh, members
-from fshard.sharding import Tree, pytree
+from fshard.core.mesh import Mesh, members
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Tree
 from fshard.testing.options import Options
 from fshard.testing.sync import seeded
-from fshard.transforms._microbatches import has_rows, split
-from fshard.utils import FshardError
+from fshard.transforms.accumulate import has_rows, split
+from fshard.utils.errors import FshardError
 
 Observation = dict[str, dict[str, Tensor | None]]
 """What a side saw in one step: full tensors, by quantity and leaf."""

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fshard.core import Mesh
-from fshard.distributed import agree, all_or_none
-from fshard.sharding import Tree
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.consistency import agree
+from fshard.distributed.agreement.failure import all_or_none
+from fshard.sharding.pytree import Tree
 from fshard.testing.batches import StepData, moved
 from fshard.testing.models import Builder, Loss
 from fshard.testing.options import Options, checked_options
@@ -21,7 +22,7 @@ from fshard.testing.runners.torch_base import default_group
 from fshard.testing.runners.torch_wrappers import PEERS, WRAPPERS
 from fshard.testing.sync import from_each_rank
 from fshard.testing.trial import NotRun, Peer, Trial
-from fshard.utils import FshardError, listing
+from fshard.utils.errors import FshardError, listing
 
 _FROM_MODULES = ("loss", "input gradient", "gradient")
 """The quantities that a module's output or gradient can make differ."""

@@ -11,14 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fshard.core import Fingerprint, Mesh
-from fshard.distributed import agree, all_or_none, process_group
-from fshard.sharding import Tree
+from fshard.core.comm_op import Fingerprint
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.consistency import agree
+from fshard.distributed.agreement.failure import all_or_none
+from fshard.distributed.groups import process_group
+from fshard.sharding.pytree import Tree
 from fshard.testing.batches import moved
 from fshard.testing.options import Options
 from fshard.testing.sync import seeded
 from fshard.transforms.cast import cast
-from fshard.utils import FshardError, dtype_name, leaf, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, dtype_name, leaf
 
 Loss = Callable[[Any, Tree], Tensor]
 Watch = Callable[[nn.Module], contextlib.AbstractContextManager[Any]]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fshard import optim
-from fshard.transforms._microbatches import Weight
-from fshard.utils import FshardError, listing
+from fshard.transforms.accumulate import Weight
+from fshard.utils.errors import FshardError, listing
 
 # No weight decay: torch.optim skips a parameter with no gradient, where fshard has zeros.
 OPTIMIZERS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fshard.plan.report.text import size
-from fshard.utils import listing
+from fshard.utils.errors import listing
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fshard.core import Mesh
-from fshard.distributed import process_group
-from fshard.distributed.consistency import SAME_CALLS, agree, all_gather_json
-from fshard.distributed.failure import all_or_none
-from fshard.utils import FshardError, PeerLostError
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.consistency import SAME_CALLS, agree, all_gather_json
+from fshard.distributed.agreement.failure import all_or_none
+from fshard.distributed.groups import process_group
+from fshard.utils.errors import FshardError, PeerLostError
 
 R = TypeVar("R")
 

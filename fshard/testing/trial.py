@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from fshard.core import Mesh
-from fshard.distributed import all_or_none
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.failure import all_or_none
 from fshard.testing.batches import Observation, StepData, rows
 from fshard.testing.first_module import ModuleLog, first_module
 from fshard.testing.models import Builder, Loss
@@ -21,7 +21,7 @@ from fshard.testing.runners.reference import ReferenceRunner
 from fshard.testing.runners.torch_base import SetupError, TorchRunner
 from fshard.testing.sync import RunnerError, attempt, from_each_rank
 from fshard.testing.tolerance import ToleranceCheck
-from fshard.utils import FshardError, listing
+from fshard.utils.errors import FshardError, listing
 
 R = TypeVar("R")
 

@@ -1,10 +1,12 @@
 """Finds what an object or a function holds on to."""
 
 import contextlib
+import functools
 import gc
 import types
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -46,3 +48,11 @@ def _held_by(function: types.FunctionType) -> list[object]:
 def _names(code: types.CodeType) -> list[str]:
     inner = (_names(x) for x in code.co_consts if isinstance(x, types.CodeType))
     return [*code.co_names, *(name for names in inner for name in names)]
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def named_after(f: Callable[..., Any]) -> Callable[[F], F]:
+    """`functools.wraps`, less the attributes: `f` may be a module, or the result of `jit`."""
+    return functools.wraps(f, updated=())  # type: ignore[return-value]

@@ -1,7 +1,9 @@
-"""A tensor's bytes."""
+"""A tensor's bytes, and the dtype in which it is summed."""
 
 import torch
 from torch import Tensor
+
+# A tensor's bytes.
 
 
 def as_bytes(x: Tensor) -> Tensor:
@@ -12,3 +14,25 @@ def as_bytes(x: Tensor) -> Tensor:
 def raw(x: Tensor) -> memoryview:
     """The bytes of `x` in row-major order, on the host."""
     return as_bytes(x.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy().data
+
+
+# The dtype in which ranks' values are summed, which is the same on every backend.
+
+
+_WIDER = {
+    torch.bool: torch.int32,
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.int64,  # Sums wrap around alike.
+    torch.complex32: torch.complex64,
+}
+
+
+def summable(dtype: torch.dtype) -> torch.dtype:
+    """Floats below 32 bits are summed in float32, so they neither overflow nor round at each rank.
+
+    Integers that a backend lacks are summed in a type that all have.
+    """
+    narrow = dtype.is_floating_point and dtype.itemsize < 4
+    return torch.float32 if narrow else _WIDER.get(dtype, dtype)

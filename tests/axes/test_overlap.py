@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fshard
-from fshard.plan.passes.overlap_plain import MOST_IN_FLIGHT
+from fshard.plan.passes.overlap import MOST_IN_FLIGHT
 
 from support.oracle import close, randn
 from support.pool import long, on_both

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import fshard
 from fshard.checkpoint import atomic_io, load, manifest
-from fshard.distributed import pinned
+from fshard.distributed import host_memory
 
 from support.oracle import close, mlp, refused
 from support.pool import on, on_both
@@ -40,9 +40,9 @@ def test_a_background_save_holds_its_own_step_while_training_donates(mesh, tmp_p
 
 @on("sim 2")
 def test_each_background_save_takes_the_pinned_memory_of_the_last(mesh, tmp_path):
-    with mock.patch.object(pinned, "SMALL", 1):
+    with mock.patch.object(host_memory, "SMALL", 1):
         pending = [fshard.save(tmp_path, fshard.shard(mlp(), mesh), background=True)]
-        with mock.patch.object(pinned, "_pin", side_effect=AssertionError):
+        with mock.patch.object(host_memory, "_pin", side_effect=AssertionError):
             for seed in (1, 2):
                 p = fshard.shard(mlp(seed=seed), mesh)
                 pending.append(fshard.save(tmp_path, p, background=True))

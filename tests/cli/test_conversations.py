@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fshard import FshardError
-from fshard.cli.train import packing
-from fshard.cli.train.tokenizer import from_transformers
+from fshard.cli.train.data import batches
+from fshard.cli.train.data.tokenizer import from_transformers
 
 from support.train_data import CHATML, chat_tokenizer, source, tokenized, write_records
 
@@ -129,5 +129,5 @@ def test_a_template_that_cannot_show_the_answer_is_named(template, message, tmp_
 @pytest.mark.parametrize("seed", range(5))
 def test_packed_rows_are_nearly_full_and_never_overflow(seed):
     sizes = np.random.default_rng(seed).geometric(0.02, 2000).clip(max=128)
-    filled = np.bincount(packing.best_fit(sizes, 128), sizes)
+    filled = np.bincount(batches.best_fit(sizes, 128), sizes)
     assert filled.min() > 0 and filled.max() <= 128 and filled.mean() > 0.98 * 128

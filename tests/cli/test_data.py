@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 
 from fshard import FshardError
-from fshard.cli.train import dataloader, formats, metrics
-from fshard.cli.train.corpus import arrange
-from fshard.cli.train.dataset import examples, find_files
-from fshard.cli.train.tokenizer import bytewise
+from fshard.cli.train import logs
+from fshard.cli.train.data import batches, formats
+from fshard.cli.train.data.batches import arrange
+from fshard.cli.train.data.dataset import examples, find_files
+from fshard.cli.train.data.tokenizer import bytewise
 
 from support.train_data import source, tokenized
 
@@ -199,13 +200,13 @@ def test_each_epoch_has_every_training_window_once_and_no_held_out_one(tmp_path)
     assert len(corpus.held_out) == 2
     assert corpus.held_out.take([0, 1]).tokens.flatten().tolist() == list(range(152, 160))
     count = len(corpus.training)
-    numbers = [n for step in range(1, 20) for n in dataloader.numbers_at(count, 4, 0, step)]
+    numbers = [n for step in range(1, 20) for n in batches.numbers_at(count, 4, 0, step)]
     tokens, targets, _ = corpus.training.take(numbers)
     assert targets.tolist() == [list(range(x + 1, x + 5)) for x in tokens[:, 0]]
     first, second = tokens[:, 0].view(2, 38).tolist()
     assert sorted(first) == sorted(second) == list(range(0, 152, 4))
     assert first != second
-    assert dataloader.numbers_at(count, 4, 1, 3) != numbers[8:12]
+    assert batches.numbers_at(count, 4, 1, 3) != numbers[8:12]
 
 
 def test_too_little_data_names_what_the_length_needs(tmp_path):
@@ -219,5 +220,5 @@ def test_rewinding_metrics_drops_later_rows_and_a_torn_one(tmp_path):
     kept = '{"step": 1}\n{"step": 2}\n'
     for rest in ('{"step": 3}\n{"step": 4}\n', '{"st', ""):
         path.write_text(kept + rest)
-        metrics.rewind(path, 2)
+        logs.rewind(path, 2)
         assert path.read_text() == kept

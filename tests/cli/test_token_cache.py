@@ -14,9 +14,10 @@ import tokenizers
 import transformers
 from tokenizers import models, pre_tokenizers, processors, trainers
 
-from fshard.cli.train import token_cache, tokenizing
-from fshard.cli.train import tokenizer as tokenizer_module
-from fshard.cli.train.tokenizer import bytewise, from_transformers
+from fshard.cli.train import tokenizing
+from fshard.cli.train.data import cache as cache_module
+from fshard.cli.train.data import tokenizer as tokenizer_module
+from fshard.cli.train.data.tokenizer import bytewise, from_transformers
 
 from support.train_data import CHATML, chat_tokenizer, source, tokenized, write_records
 from support.training import ROOT, SHORT, TINY, on_pool, on_rank
@@ -75,14 +76,14 @@ def test_so_it_has_with_a_published_tokenizer(name, tmp_path):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(token_cache, "SMALL", 1)
+    monkeypatch.setattr(cache_module, "SMALL", 1)
     return tmp_path / "cache" / "fshard"
 
 
 def test_tokens_are_reused_until_anything_that_decides_them_changes(cache, tmp_path):
     path = write_records(tmp_path / "a.jsonl", [{"text": "one", "other": "two"}])
     first = tokenized(source(path), bytewise())
-    with mock.patch.object(token_cache, "examples", side_effect=AssertionError):
+    with mock.patch.object(cache_module, "examples", side_effect=AssertionError):
         second = tokenized(source(path), bytewise())
     assert (first.reused, second.reused) == (False, True) and second.cache.parent == cache
     assert bytes(second.tokens) == b"one" and second.checksum == first.checksum
@@ -101,7 +102,7 @@ def test_tokens_are_reused_until_anything_that_decides_them_changes(cache, tmp_p
 
 def test_one_writer_works_while_another_waits_and_takes_over_if_it_stops(cache, tmp_path):
     data = source(write_records(tmp_path / "a.jsonl", [{"text": "one"}] * 4))
-    first, second = (token_cache.tokenize(data, bytewise()) for _ in range(2))
+    first, second = (cache_module.tokenize(data, bytewise()) for _ in range(2))
     assert next(first) > 0 and next(second) is None
     first.close()
     assert [path.suffix for path in cache.iterdir()] == [".lock"]
@@ -169,7 +170,7 @@ def test_entries_are_private_and_go_with_their_data_unless_a_run_has_them(cache,
 def caching(mesh, folder, stop, *words):
     """Runs with a cache and no `hf` extra, and notes each rank that reads the data."""
 
-    def examples(source, real=token_cache.examples):
+    def examples(source, real=cache_module.examples):
         (folder / f"read-by-{mesh.rank}").touch()
         if stop:
             signal.raise_signal(signal.SIGTERM)
@@ -177,7 +178,7 @@ def caching(mesh, folder, stop, *words):
 
     with (
         mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder)),
-        mock.patch.multiple(token_cache, SMALL=1, examples=examples),
+        mock.patch.multiple(cache_module, SMALL=1, examples=examples),
         mock.patch.object(tokenizing, "_TURN", 0 if stop else 0.25),
         pytest.MonkeyPatch.context() as patch,
     ):

@@ -15,10 +15,11 @@ import fshard
 from fshard import FshardError
 from fshard.cli import llama
 from fshard.cli.main import main
-from fshard.cli.train import dataloader, fallback
-from fshard.cli.train.model import built_in
-from fshard.cli.train.step import Trainer
-from fshard.core.trace_state import effect
+from fshard.cli.train import trainer as trainer_module
+from fshard.cli.train.data import batches
+from fshard.cli.train.models import built_in
+from fshard.cli.train.trainer import Trainer
+from fshard.core.context import effect
 from fshard.sharding import pytree
 
 from support import pool
@@ -122,14 +123,16 @@ def test_a_step_waits_for_the_gpu_once(mesh, flags):
     settings = parse(*TINY, "--precision", "bf16", *flags.split())
     model, params, frozen = built_in(settings, mesh)
     trainer, ids = Trainer(model, settings, mesh), torch.arange(96).view(6, 16)
-    state, _ = trainer.step(trainer.start(params, frozen), dataloader.Batch(ids, ids))
+    state, _ = trainer.step(trainer.start(params, frozen), batches.Batch(ids, ids))
     streams.syncs.clear()
-    trainer.step(state, dataloader.Batch(ids, ids))
+    trainer.step(state, batches.Batch(ids, ids))
     assert streams.syncs.total() == 1, streams.syncs
 
 
 def test_only_a_refusal_of_jit_leads_to_lazy_gathering():
-    caller = fallback.Caller(fshard.make_mesh(device="cpu"), (said := []).append, budget=False)
+    caller = trainer_module.Caller(
+        fshard.make_mesh(device="cpu"), (said := []).append, budget=False
+    )
     assert caller(fshard.jit(lambda x: 1 if x.sum() else 2), torch.ones(2)) == 1 and len(said) == 1
     assert caller(fshard.jit(torch.Tensor.data_ptr), x := torch.ones(2)) == x.data_ptr()
     broken = mock.Mock(**{"plan.side_effect": AssertionError("a fault in a pass")})
@@ -142,7 +145,7 @@ def plan_of(mesh, *words):
     model, params, frozen = built_in(settings, mesh)
     trainer = Trainer(model, settings, mesh)
     state = trainer.start(params, frozen)
-    batch = dataloader.Batch(*(torch.zeros(3, 64, dtype=torch.long) for _ in range(2)))
+    batch = batches.Batch(*(torch.zeros(3, 64, dtype=torch.long) for _ in range(2)))
     return trainer.gradient.plan(state.params, batch, {}, torch.ones(()), torch.ones(()), None)
 
 
@@ -178,7 +181,7 @@ def test_a_memory_budget_counts_the_moments_and_lowers_the_peak(mesh):
         settings = parse(*TINY, "--length", 128, *words)
         model, params, frozen = built_in(settings, mesh)
         trainer = Trainer(model, settings, mesh)
-        batch = dataloader.Batch(*(torch.zeros(6, 128, dtype=torch.long) for _ in range(2)))
+        batch = batches.Batch(*(torch.zeros(6, 128, dtype=torch.long) for _ in range(2)))
         trainer._call = mock.Mock(side_effect=StopIteration)
         with pytest.raises(StopIteration):
             trainer.step(trainer.start(params, frozen), batch)

@@ -12,7 +12,7 @@ import torch
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fshard.cli.train import fallback
+from fshard.cli.train import trainer
 
 from support.pool import long
 from support.train_data import (
@@ -164,8 +164,8 @@ def chunked_on_rank(mesh, *words):
             print(f"chunked {jitted.__name__}")
         return real(self, jitted, *args)
 
-    real = fallback.Caller.__call__
-    with mock.patch.object(fallback.Caller, "__call__", call):
+    real = trainer.Caller.__call__
+    with mock.patch.object(trainer.Caller, "__call__", call):
         return on_rank(mesh, *words)
 
 

@@ -11,7 +11,8 @@ import torch
 
 import fshard
 from fshard.cli import llama
-from fshard.cli.train import loop, step
+from fshard.cli.train import run as run_module
+from fshard.cli.train import trainer as step
 from fshard.sharding import pytree
 
 from support.training import (
@@ -46,9 +47,9 @@ def signalling_the_last_rank(mesh, number, at, *words):
             signal.raise_signal(number)
         return real(run, state, step)
 
-    real = loop._take_step
+    real = run_module._take_step
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
-    with mock.patch.object(loop, "_take_step", take_step):
+    with mock.patch.object(run_module, "_take_step", take_step):
         return on_rank(mesh, *words)
 
 
@@ -113,10 +114,10 @@ def poisoning_the_last_rank(mesh, steps, *words):
         poison.fill_(1)
         return result
 
-    real_loss, real_step = step.cross_entropy, loop._take_step
+    real_loss, real_step = step.cross_entropy, run_module._take_step
     with (
         mock.patch.object(step, "cross_entropy", cross_entropy),
-        mock.patch.object(loop, "_take_step", take_step),
+        mock.patch.object(run_module, "_take_step", take_step),
     ):
         return on_rank(mesh, *words)
 

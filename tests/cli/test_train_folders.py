@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 
 import fshard
-from fshard.checkpoint import locks
+from fshard.checkpoint import atomic_io
 from fshard.cli.main import main
 from fshard.cli.train import command as train
-from fshard.cli.train import loop, run_dir
+from fshard.cli.train import run, run_dir
 from fshard.utils.errors import RankError
 
 from support.training import FSHARD, TINY, TORCHRUN, command, on_pool, on_rank, rows_of
@@ -44,7 +44,7 @@ def test_keep_leaves_the_newest_checkpoints(tmp_path):
 def test_other_work_is_not_overwritten(name, message, tmp_path):
     (tmp_path / name).write_text('{"step": 1, "text": "mine"}\n')
     before, words = files_in(tmp_path), [*TINY, "--out", tmp_path, "--metrics", tmp_path / "notes"]
-    with locks.locked(tmp_path / name, os.O_RDWR):
+    with atomic_io.locked(tmp_path / name, os.O_RDWR):
         assert message in on_rank(fshard.make_mesh(device="cpu"), *words)[0]
     assert files_in(tmp_path) == before
 
@@ -108,11 +108,11 @@ def test_a_model_folder_is_the_same_by_any_name(tmp_path, monkeypatch):
 
 
 def test_sigterm_at_the_start_gives_143(tmp_path):
-    def terminated(*args, real=loop.prepare):
+    def terminated(*args, real=run.prepare):
         signal.raise_signal(signal.SIGTERM)
         return real(*args)
 
-    with mock.patch.object(loop, "prepare", terminated):
+    with mock.patch.object(run, "prepare", terminated):
         status, output = on_rank(fshard.make_mesh(device="cpu"), *TINY)
     assert status == 143 and "before step 1" in output
     with mock.patch.object(train.fshard, "launch", side_effect=RankError("", terminated=True)):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fshard
-from fshard.core import CommOp
+from fshard.core.comm_op import CommOp
 from fshard.core.layout import make_layout
 from fshard.distributed import transport
 

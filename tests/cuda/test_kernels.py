@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import nn
 
 import fshard
-from fshard.cli.train.fallback import Caller
+from fshard.cli.train.trainer import Caller
 
 from support.null_device.log import logged
 from support.oracle import planned, refused

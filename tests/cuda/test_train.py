@@ -8,12 +8,12 @@ import torch
 import transformers as hf
 
 import fshard
-from fshard.checkpoint.snapshot import snapshot
-from fshard.cli.train import hf_model
-from fshard.cli.train.dataloader import Batch
-from fshard.cli.train.model import LanguageModel
-from fshard.cli.train.step import Trainer
-from fshard.distributed import pinned
+from fshard.checkpoint.save import snapshot
+from fshard.cli.train import models
+from fshard.cli.train.data.batches import Batch
+from fshard.cli.train.models import LanguageModel
+from fshard.cli.train.trainer import Trainer
+from fshard.distributed import host_memory
 from fshard.sharding import pytree
 
 from support.null_device import log
@@ -33,7 +33,7 @@ def stepping(mesh, config, *flags, packed=False):
         apply, params, _, buffers = fshard.from_module(
             hf.AutoModelForCausalLM.from_config(config).eval()
         )
-    forward = hf_model._forward(apply, buffers, 0.0)
+    forward = models._forward(apply, buffers, 0.0)
     model = LanguageModel("", config.vocab_size, forward, forward, None, takes_positions=True)
     trainer = Trainer(model, settings, mesh, say=pytest.fail)
     state = trainer.start(fshard.shard(params, mesh), {})
@@ -75,7 +75,7 @@ def test_a_step_waits_for_the_device_once_and_pins_nothing(packed, flags, mesh):
 def pinned_since():
     """Gives the bytes pinned in this test, which finds no free blocks of an earlier one."""
     gc.collect()
-    pinned._free.clear()
+    host_memory._free.clear()
     before = log.pinned_bytes.value
     return lambda: log.pinned_bytes.value - before
 
@@ -96,7 +96,7 @@ def test_offloaded_shards_pin_little_more_than_their_size_and_only_at_first(mesh
         step(), step()
     assert needed <= pinned_since() <= 1.1 * needed and not ours.names("pin")
 
-    with mock.patch.object(pinned, "SMALL", 2**40):
+    with mock.patch.object(host_memory, "SMALL", 2**40):
         step = stepping(mesh, config, "--precision", "bf16", "--offload", "host")
         step(), step()
         with log.logged() as torchs:

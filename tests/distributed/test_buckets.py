@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from fshard.core import CommOp
+from fshard.core.comm_op import CommOp
 from fshard.core.layout import make_layout
 from fshard.distributed import transport
 from fshard.distributed.transport import c10d

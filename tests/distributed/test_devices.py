@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import fshard
-from fshard.distributed import launchers
+from fshard.distributed.job import environment
 
 from support import pool, simulator
 from support.oracle import refused
@@ -135,7 +135,7 @@ def test_only_the_tasks_of_a_step_join_a_slurm_job(variables, expected):
     others = ("ENVIRONMENT", "RANK", "WORLD_SIZE", "MASTER_ADDR")
     env = {name if name in others else f"SLURM_{name}": value for name, value in pairs}
     with mock.patch.dict(os.environ, env, clear=True):
-        assert launchers.current_task() == expected
+        assert environment.current_task() == expected
 
 
 # Without torch, it starts at once.
@@ -161,7 +161,7 @@ def test_task_zero_tells_an_interactive_shell_from_a_step_that_was_typed_in_one(
 ):
     job = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_ID": "0"}
     script = "export SLURM_TASK_PID=$$; " + task.format('"$@"')
-    python = [sys.executable, "-c", WHICH_TASK, launchers.__file__]
+    python = [sys.executable, "-c", WHICH_TASK, environment.__file__]
     ours, theirs = os.openpty()
     with open(ours), open(theirs):
         answer = subprocess.check_output(
@@ -202,16 +202,16 @@ def test_a_job_listens_only_where_its_ranks_meet(variables):
 def test_a_step_on_one_host_keeps_to_loopback():
     variables = {"SLURM_STEP_NODELIST": "gpu08", "MASTER_ADDR": "gpu08", "MASTER_PORT": "7"}
     with mock.patch.dict(os.environ, variables | {"NCCL_SOCKET_IFNAME": "ib0"}, clear=True):
-        assert launchers.store_url(launchers.Task(1, 2, "srun")) == "tcp://127.0.0.1:7"
-        assert launchers.store_url(launchers.Task(1, 2, "torchrun")) == "tcp://gpu08:7"
-        launchers.keep_to_loopback(insist=False)
+        assert environment.store_url(environment.Task(1, 2, "srun")) == "tcp://127.0.0.1:7"
+        assert environment.store_url(environment.Task(1, 2, "torchrun")) == "tcp://gpu08:7"
+        environment.keep_to_loopback(insist=False)
         assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]) == ("lo", "ib0")
 
 
 def test_a_step_meets_on_its_first_node_at_a_port_of_its_own():
     def url(**variables):
         with mock.patch.dict(os.environ, variables, clear=True):
-            return launchers.store_url(launchers.Task(1, 2, "srun"))
+            return environment.store_url(environment.Task(1, 2, "srun"))
 
     lists = {"gpu[08-11,15],cpu1": "gpu08", "a,b[1-2]": "a", "r[2,4]n[01-16]": "r2n01"}
     for nodes, first in lists.items():

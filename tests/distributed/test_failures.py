@@ -17,11 +17,11 @@ import pytest
 import torch
 
 import fshard
-from fshard.core import effect, recorder
+from fshard.core.context import effect, recorder
 from fshard.distributed.transport import c10d
 from fshard.lazy import call as lazy_call
+from fshard.plan import call as call_module
 from fshard.sharding import adjoints
-from fshard.transforms import _jit_run
 
 from support import pool
 from support.oracle import autograd, close, eager, lazy, randn, refused
@@ -106,7 +106,7 @@ def test_running_out_of_memory_before_a_plans_first_step_leaves_the_gpus_in_step
     p = fshard.shard(torch.ones(4), mesh)
     alias = fshard.tree.map(torch.detach, p)  # So the call works on a copy.
     full = torch.OutOfMemoryError("no room to copy") if mesh.rank else None
-    copy = mock.patch.object(_jit_run, "_copy", side_effect=full, wraps=_jit_run._copy)
+    copy = mock.patch.object(call_module, "_copy", side_effect=full, wraps=call_module._copy)
     with pytest.raises(Exception, match="no room"), copy:
         step(p)
     close(step(alias), torch.full((4,), 2.0))

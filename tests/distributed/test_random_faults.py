@@ -14,7 +14,7 @@ import torch
 
 import fshard
 from fshard.checkpoint import atomic_io
-from fshard.distributed.consistency import announce_end
+from fshard.distributed.agreement.consistency import announce_end
 from fshard.utils import dispatch
 
 from support import pool

@@ -13,10 +13,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fshard
+from fshard.core import packing
 from fshard.core.comm_op import CommOp
 from fshard.core.layout import make_layout
-from fshard.distributed import consistency, links, transport
-from fshard.distributed.transport import c10d, packing
+from fshard.distributed import transport
+from fshard.distributed.agreement import consistency, links
+from fshard.distributed.transport import c10d
 from fshard.distributed.transport.base import Work
 
 from support.oracle import planned, refused

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 import fshard
-from fshard.core.trace_state import effect
-from fshard.distributed import launch
+from fshard.core.context import effect
+from fshard.distributed import shm
 from fshard.distributed.connections import connections
-from fshard.distributed.shm import arena, discovery
-from fshard.distributed.shm.pipes import PipeChannel, Topic
-from fshard.distributed.transport import base, exchange, shared_memory
+from fshard.distributed.job import launch, same_host
+from fshard.distributed.shm import PipeChannel, Topic
+from fshard.distributed.transport import base, p2p, shared_memory
 from fshard.plan.runtime import executor
 
 from support.oracle import autograd, batches, close, layer, mlp, over, randn, refused
@@ -35,7 +35,7 @@ def test_the_bits_are_those_of_sockets(mesh, dtype):
         return fshard.gather([sharded, fshard.scatter(tree(1 + mesh.rank), sharded)])
 
     sharded = fshard.shard(tree(0), mesh)
-    with mock.patch.object(exchange, "_post", side_effect=AssertionError("it used a socket")):
+    with mock.patch.object(p2p, "_post", side_effect=AssertionError("it used a socket")):
         shared = both_ways()
     with mock.patch.object(shared_memory, "MOST_BYTES", -1):
         close(shared, both_ways(), 0)
@@ -45,7 +45,7 @@ def test_the_bits_are_those_of_sockets(mesh, dtype):
 OBSTACLES = {
     "the switch": lambda: mock.patch.dict(os.environ, FSHARD_SHARED_MEMORY="0"),
     "no memory": lambda: mock.patch.object(os, "memfd_create", side_effect=OSError),
-    "no mapping": lambda: mock.patch.object(discovery, "Arena", side_effect=OSError),
+    "no mapping": lambda: mock.patch.object(same_host, "Arena", side_effect=OSError),
     "another host": lambda: mock.patch.object(os, "readlink", return_value="/dev/null"),
 }
 
@@ -67,7 +67,7 @@ def test_if_one_rank_cannot_share_memory_all_use_sockets(mesh, obstacle):
 def test_no_descriptor_outlives_its_owner(mesh):
     gc.collect()
     before = psutil.Process().num_fds()
-    found = discovery.find_shm_peers(mesh)
+    found = same_host.find_shm_peers(mesh)
     assert psutil.Process().num_fds() > before
     del found
     assert psutil.Process().num_fds() == before
@@ -100,7 +100,7 @@ def test_a_slow_reader_is_not_overwritten(mesh, mode):
 def test_an_outbox_keeps_unread_blocks_and_reuses_the_rest(most):
     descriptor = os.memfd_create("test")
     os.ftruncate(descriptor, 1200 * (most + 70))  # A tenth or less of all that passes through.
-    box, pick, unread = arena.Arena(descriptor, 3), random.Random(0), []
+    box, pick, unread = shm.Arena(descriptor, 3), random.Random(0), []
     os.close(descriptor)
     for _ in range(10_000):
         data = pick.randbytes(pick.randrange(1000))

@@ -11,8 +11,8 @@ import transformers as hf
 from torch.testing import assert_close
 
 import fshard
-from fshard.checkpoint import Stored
-from fshard.interop.hf.parallel import from_model
+from fshard.checkpoint.safetensors_io import Stored
+from fshard.interop.hf.parallel.module import from_model
 
 from support.oracle import refused
 from support.pool import long, on, on_both, run

@@ -15,7 +15,7 @@ import torch
 import transformers as hf
 
 import fshard
-from fshard.interop.hf.parallel import from_model
+from fshard.interop.hf.parallel.module import from_model
 
 from support import pool, tiny_models
 

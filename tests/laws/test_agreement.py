@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import fshard
-from fshard.distributed import control_plane, transport
+from fshard.distributed import transport
+from fshard.distributed.agreement import control_plane
 
 from support.oracle import MODES, batches, close, layer, mlp, mlp_loss, refused
 from support.pool import long, on_both

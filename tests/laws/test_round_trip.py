@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fshard
-from fshard.distributed.transport import exchange, shared_memory
+from fshard.distributed.transport import p2p, shared_memory
 
 from support.oracle import MODES, autograd, close, randn, refused
 from support.pool import WORLDS, long, on_both, run
@@ -40,7 +40,7 @@ def round_trips(mesh, wire):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shared_memory, "MOST_BYTES", 2**20 if wire == "shared" else -1)
         if wire == "direct":
-            patch.setattr(exchange, "direct_bytes", lambda mesh: 1)
+            patch.setattr(p2p, "direct_bytes", lambda mesh: 1)
         for seed in range(4):
             rule, mode = random_rule(seed, mesh) if seed else None, MODES[seed % 2]
             tree = random_tree(seed)

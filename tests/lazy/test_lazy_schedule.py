@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import fshard
-from fshard.distributed import consistency, transport
+from fshard.distributed import transport
+from fshard.distributed.agreement import consistency
 from fshard.distributed.transport.base import Work
 
 from support.live import Meter, moves

@@ -13,7 +13,7 @@ from torch import nn
 
 import fshard
 from fshard.cli import llama
-from fshard.plan.budget.fit import fit
+from fshard.plan.budget.search import fit
 from fshard.plan.ir.equivalence import verify_rewrite
 from fshard.plan.passes import pipeline
 from fshard.plan.trace.capture import record

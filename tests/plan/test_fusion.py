@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fshard
-from fshard.plan.analysis import regions
+from fshard.plan.analysis import dataflow
 from fshard.plan.passes import fusion
 
 from support.budgets import least
@@ -80,7 +80,7 @@ def test_random_programs_keep_their_values(mesh, count):
         return again
 
     with (
-        mock.patch.object(regions, "_LARGE", 1),
+        mock.patch.object(dataflow, "_LARGE", 1),
         mock.patch.object(torch, "compile", lambda f, **_: f),
         mock.patch.object(fusion, "_cheapest", counted),
     ):
@@ -96,7 +96,7 @@ def test_random_programs_keep_their_values(mesh, count):
 @pytest.mark.long
 @on(1)
 def test_inductor_gives_those_values_too(mesh):
-    with mock.patch.object(regions, "_LARGE", 1):
+    with mock.patch.object(dataflow, "_LARGE", 1):
         check(mesh, 1)
 
 

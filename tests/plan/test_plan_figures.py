@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fshard
 from fshard.cli import llama
 from fshard.distributed import transport
-from fshard.distributed.transport import base, c10d, exchange, shared_memory
+from fshard.distributed.transport import base, c10d, p2p, shared_memory
 from fshard.plan.report import timeline
 from fshard.sharding import pytree
 from fshard.sharding.sharded import local_tensor as stored
@@ -45,7 +45,7 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
     step = fshard.jit(work, schedule=fshard.Schedule(bucket_bytes=1024))
     arguments = fshard.shard(llama.init(CONFIG, 0), mesh), torch.randint(37, (2, 5))
     plan, seen = step.plan(*arguments), []
-    start, post, all_reduce = transport.start, exchange._post, dist.all_reduce
+    start, post, all_reduce = transport.start, p2p._post, dist.all_reduce
 
     def starting(move, xs):
         entry = {"kind": move.kind, "sent": 0, "whole": sum(x.nbytes for x in xs)}
@@ -72,7 +72,7 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
     with (
         over_sockets(),
         mock.patch.object(transport, "start", starting),
-        mock.patch.object(exchange, "_post", posting),
+        mock.patch.object(p2p, "_post", posting),
         mock.patch.dict(c10d._ALONE, all_reduce=reducing),
     ):
         step(*arguments)

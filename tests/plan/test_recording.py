@@ -17,8 +17,8 @@ from torch import get_rng_state, manual_seed, set_rng_state, tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import fshard
-from fshard.cli.train.fallback import Caller
-from fshard.utils import CannotRecordError
+from fshard.cli.train.trainer import Caller
+from fshard.utils.errors import CannotRecordError
 
 from support.attention_calls import AttentionCalls
 from support.oracle import autograd, close, lazy, randn, refused

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from torch.utils.checkpoint import checkpoint
 
 import fshard
-from fshard.utils import CannotRecordError
+from fshard.utils.errors import CannotRecordError
 
 from support.oracle import close, randn
 from support.pool import long, on_both

@@ -27,13 +27,9 @@ MODULES = {
 }
 LAYERS = [
     *(["utils"], ["core"], ["distributed"], ["sharding"], ["plan.ir"]),
-    *(["plan.analysis", "plan.schedule", "plan.experimental"], ["plan.trace"], ["plan.passes"]),
-    *(
-        ["plan.runtime"],
-        ["plan.report"],
-        ["plan", "lazy", "tree", "_pickle_compat"],
-        ["transforms"],
-    ),
+    *(["plan.analysis", "plan.schedule", "plan.experimental"], ["plan.trace"]),
+    *(["plan.passes"], ["plan.runtime"], ["plan.report"]),
+    *(["plan", "lazy", "tree", "_pickle_compat"], ["transforms"]),
     *(["optim", "checkpoint"], ["interop"], ["testing"], [""], ["cli"], ["__main__"]),
 ]
 
@@ -99,7 +95,7 @@ def test_private_torch_names_stay_in_one_module():
 def test_private_transformers_names_stay_in_one_module():
     members = "|".join(x for x in dir(transformers.PreTrainedModel) if re.match("_[a-z]", x))
     private = re.compile(rf"(?<!self)[.\"]({members})\b|core_model_loading|conversion_mapping")
-    users = [file for file in FILES if file.parent.name in ("hf", "plan", "train", "diff")]
+    users = [file for file in FILES if {"hf", "cli"} & set(file.parts)]
     assert [file.name for file in users if private.search(file.read_text())] == ["compat.py"]
 
 

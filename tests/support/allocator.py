@@ -5,7 +5,8 @@ import itertools
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from fshard.sharding import local_tensor, pytree
+from fshard.sharding import pytree
+from fshard.sharding.sharded import local_tensor
 
 
 def peak(step, *arguments):

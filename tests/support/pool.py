@@ -31,7 +31,8 @@ import torch
 import torch.distributed as dist
 
 import fshard
-from fshard.distributed import connect, groups
+from fshard.distributed import groups
+from fshard.distributed.job import make_mesh
 from fshard.distributed.transport import c10d
 
 from support import real_gpus, simulator
@@ -171,8 +172,8 @@ def _drop_last_run():
     """A gloo group polls until it is collected. Hundreds would pile up, and slow every test."""
     if dist.is_initialized():
         dist.destroy_process_group()
-    connect._newest.clear()
-    connect._made.clear()
+    make_mesh._newest.clear()
+    make_mesh._made.clear()
     gc.collect()
     gc.freeze()
 

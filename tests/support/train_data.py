@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from fshard.cli.train import dataloader, packing, token_cache
-from fshard.cli.train.dataset import Source, find_files
+from fshard.cli.train.data import batches, cache
+from fshard.cli.train.data.dataset import Source, find_files
 
 
 def windows(tokens, length):
@@ -18,7 +18,7 @@ def windows(tokens, length):
 
 def in_order(rows, size, steps):
     """The first batches of a run with seed 0."""
-    return [rows[dataloader.numbers_at(len(rows), size, 0, step + 1)] for step in range(steps)]
+    return [rows[batches.numbers_at(len(rows), size, 0, step + 1)] for step in range(steps)]
 
 
 def write_records(path, records):
@@ -31,7 +31,7 @@ def source(*paths, **options):
 
 
 def tokenized(source, tokenizer):
-    work = token_cache.tokenize(source, tokenizer)
+    work = cache.tokenize(source, tokenizer)
     while True:
         try:
             next(work)
@@ -76,8 +76,8 @@ def chatml(encode, messages):
 
 def packed_batches(chats, length, size, steps):
     """The conversations in each of the first batches of a run with seed 0."""
-    rows = packing.best_fit(np.array([len(tokens) for tokens, _ in chats]), length).tolist()
-    numbers = (dataloader.numbers_at(max(rows) + 1, size, 0, step + 1) for step in range(steps))
+    rows = batches.best_fit(np.array([len(tokens) for tokens, _ in chats]), length).tolist()
+    numbers = (batches.numbers_at(max(rows) + 1, size, 0, step + 1) for step in range(steps))
     return [
         [x for n in some for x, row in zip(chats, rows, strict=True) if row == n]
         for some in numbers

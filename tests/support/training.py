@@ -18,8 +18,8 @@ import torch
 
 import fshard
 from fshard.cli.train import command as train
-from fshard.cli.train import loop, run_dir
-from fshard.distributed import all_gather_json
+from fshard.cli.train import run, run_dir
+from fshard.distributed.agreement.consistency import all_gather_json
 
 from support import pool
 
@@ -59,7 +59,7 @@ def on_rank(mesh, *words, runs=None):
         scratch = all_gather_json(mesh, stack.enter_context(tempfile.TemporaryDirectory()))[0]
         stack.enter_context(mock.patch.object(run_dir, "RUNS", Path(runs or scratch)))
         try:
-            status = loop.train(mesh, parse(*words))
+            status = run.train(mesh, parse(*words))
         except fshard.FshardError as error:
             status = str(error).removeprefix("Rank 0 failed: ")
     return status, output.getvalue()

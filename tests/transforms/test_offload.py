@@ -10,7 +10,7 @@ import torch
 
 import fshard
 from fshard import optim
-from fshard.distributed import pinned
+from fshard.distributed import host_memory
 from fshard.distributed.transport import transfers
 
 from support.oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, refused
@@ -88,23 +88,23 @@ def test_pinned_blocks_are_used_again_and_keep_every_value(mesh):
         return fshard.gather(train(mesh, mode, place, lambda m: m))
 
     expected = steps(MODES[0], lambda p: p)
-    with mock.patch.object(pinned, "SMALL", 1):
+    with mock.patch.object(host_memory, "SMALL", 1):
         for mode in MODES:
             close(steps(mode, fshard.to_host), expected)
             gc.collect()
-            with mock.patch.object(pinned, "_pin", side_effect=AssertionError):
+            with mock.patch.object(host_memory, "_pin", side_effect=AssertionError):
                 close(steps(mode, fshard.to_host), expected)
 
 
 @on("sim 1")
 def test_the_host_gets_no_pinned_block_that_a_copy_is_still_reading(mesh):
-    like = torch.empty(pinned.SMALL + 5)
-    first = pinned.empty(like, mesh.device, for_download=False).fill_(1)
+    like = torch.empty(host_memory.SMALL + 5)
+    first = host_memory.empty(like, mesh.device, for_download=False).fill_(1)
     with mock.patch.object(torch.cuda.Event, "query", return_value=False):
         address = first.data_ptr()
         del first
-        assert pinned.empty(like, mesh.device, for_download=False).data_ptr() != address
-    assert pinned.empty(like, mesh.device, for_download=False).data_ptr() == address
+        assert host_memory.empty(like, mesh.device, for_download=False).data_ptr() != address
+    assert host_memory.empty(like, mesh.device, for_download=False).data_ptr() == address
 
 
 @on_both(2)

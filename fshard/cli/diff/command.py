@@ -13,14 +13,14 @@ import torch
 from fshard.cli.arguments import positive
 from fshard.cli.diff.models import BUILT_IN, Data, imported, subject
 from fshard.cli.diff.search import AXES, USUAL_AXES, Settings, draw, matrix, shrink
-from fshard.core import Mesh
-from fshard.distributed import all_or_none
-from fshard.distributed.launch import launch
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.failure import all_or_none
+from fshard.distributed.job.launch import launch
 from fshard.testing import Report, compare
 from fshard.testing.options import OPTIMIZERS, Options
 from fshard.testing.runners.own_setup import Wrap
 from fshard.testing.runners.torch_wrappers import PEERS
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 DIVERGED, NOTHING_RAN = 1, 3
 

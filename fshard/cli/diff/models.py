@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fshard.core import Mesh
-from fshard.distributed import all_or_none
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.failure import all_or_none
 from fshard.testing.models import Loss
-from fshard.utils import FshardError, listing
+from fshard.utils.errors import FshardError, listing
 
 Subject = tuple[Callable[[], nn.Module], Loss, Iterable[Any]]
 """The first three arguments of `compare`."""

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from fshard.cli.diff.models import KINDS, Data, stack
-from fshard.core import Mesh
+from fshard.core.mesh import Mesh
 from fshard.testing import Report, compare
 from fshard.testing.runners.own_setup import Wrap
-from fshard.utils import dtype_name
+from fshard.utils.errors import dtype_name
 
 Settings = dict[str, Any]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fshard.cli.arguments import nbytes, positive
-from fshard.cli.plan import models
+from fshard.cli.plan import step
 from fshard.cli.plan.step import PRECISIONS, Workload
 from fshard.core.mesh import Mesh, abstract_mesh
 from fshard.plan.report import svg, text, timeline
@@ -17,7 +17,7 @@ from fshard.plan.report.plan import Plan
 from fshard.plan.report.text import size
 from fshard.plan.report.timeline import Machine, Rates, Timeline, duration
 from fshard.plan.schedule import Schedule
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 _RATES = Rates(flops=4e14, bandwidth=5e10, latency=3e-5)
 
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
         schedule = dataclasses.replace(schedule, bucket_bytes=options.bucket_bytes)
     mesh = abstract_mesh(_axes(options), device="meta" if options.hardware else "cpu")
     machine, rates = _machine(options, mesh)
-    model = models.load(options.model, mesh, remat=options.remat)
+    model = step.load(options.model, mesh, remat=options.remat)
     workload = Workload(model, mesh, (options.batch, options.length), options.precision)
     crowding = NCCL_SHARE if options.hardware else 0
     plan = workload.plan(schedule, (machine, crowding))

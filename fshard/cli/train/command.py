@@ -14,12 +14,11 @@ import torch
 import fshard
 from fshard.cli.arguments import nbytes, number
 from fshard.cli.train.config import Settings, flag
-from fshard.cli.train.loop import train
-from fshard.cli.train.progress import erase_bar
+from fshard.cli.train.data.formats import FORMATS
+from fshard.cli.train.logs import erase_bar
+from fshard.cli.train.run import train
 from fshard.cli.train.run_dir import RUNS
-from fshard.cli.train.text_file import FORMATS
-from fshard.utils import FshardError
-from fshard.utils.errors import RankError
+from fshard.utils.errors import FshardError, RankError
 from fshard.utils.paths import local_path
 
 _LENGTH = 96

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 
 def extra(module: str, purpose: str) -> Any:

@@ -15,14 +15,19 @@ import torch
 
 import fshard
 from fshard import Mesh
-from fshard.checkpoint import locks, manifest, write_atomically
-from fshard.checkpoint.atomic_io import access_to, writing
+from fshard.checkpoint import atomic_io, manifest
+from fshard.checkpoint.atomic_io import access_to, write_atomically, writing
 from fshard.checkpoint.metadata import first_holder
-from fshard.cli.train.step import State
-from fshard.distributed import agree, all_gather_json, all_or_none
-from fshard.distributed.background import Pending
-from fshard.sharding import Tree, local_tensor, pytree
-from fshard.utils import FshardError
+from fshard.cli.train.config import Settings
+from fshard.cli.train.logs import Display
+from fshard.cli.train.trainer import State
+from fshard.distributed.agreement.consistency import agree, all_gather_json, on_any_rank
+from fshard.distributed.agreement.failure import all_or_none
+from fshard.distributed.background import Pending, is_done
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Tree
+from fshard.sharding.sharded import local_tensor
+from fshard.utils.errors import FshardError
 
 RUNS = Path("fshard-runs")
 """Where a run with no --out gets a folder."""
@@ -64,7 +69,7 @@ def claim(
     with all_or_none(mesh, "locking the folder"):
         if mesh.rank == 0:
             refusal = f"Another run is using {folder}. Wait for it to end, or name another --out."
-            held.enter_context(locks.sole_writer(folder / _LOCK, refusal))
+            held.enter_context(atomic_io.sole_writer(folder / _LOCK, refusal))
     with all_or_none(mesh, "looking for a checkpoint"):
         found = os.path.lexists(folder / _CHECKPOINT / manifest.NAME)
         if found and not resume:
@@ -247,3 +252,47 @@ def _check_same_run(folder: Path, record: dict[str, Any]) -> None:
             f"The checkpoint in {folder} is of another run: {'; '.join(differences)}. Pass what "
             "it was started with, or name another --out."
         )
+
+
+# The checkpoints of `fshard train`, which are written while it trains.
+
+
+class Saver:
+    """Has one save under way at most. Every rank calls each method."""
+
+    def __init__(self, mesh: Mesh, settings: Settings, display: Display) -> None:
+        self._mesh, self._display = mesh, display
+        self._out, self._keep = settings.out, settings.keep
+        self._pending: tuple[Pending, int] | None = None
+
+    def start(self, state: State, step: int) -> None:
+        assert self._out is not None
+        self.finish()
+        with all_or_none(self._mesh, "keeping a checkpoint"):
+            if self._mesh.rank == 0 and (self._keep or 1) > 1:
+                set_aside(self._out)
+        self._pending = save(self._out, state, step), step
+
+    def poll(self) -> None:
+        """Reports a save that has ended, so that a full disk stops the run at once."""
+        if self._pending and not on_any_rank(self._mesh, "a save", not is_done(self._pending[0])):
+            self.finish()
+
+    def finish(self) -> None:
+        if self._pending is None or self._out is None:
+            return
+        (pending, step), self._pending = self._pending, None
+        pending.wait()
+        with all_or_none(self._mesh, "removing old checkpoints"):
+            if self._mesh.rank == 0 and self._keep:
+                prune(self._out, self._keep)
+        self._display.say("saved", f"step {step} in {self._out}", style="green")
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        """A run that fails keeps its folder locked until its last save has ended."""
+        with contextlib.suppress(Exception):
+            if self._pending is not None:
+                self._pending[0].wait()

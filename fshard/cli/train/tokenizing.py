@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fshard import Mesh
-from fshard.cli.train import run_dir, token_cache
+from fshard.cli.train import run_dir
 from fshard.cli.train.config import Settings
-from fshard.cli.train.dataset import Source, find_files
-from fshard.cli.train.progress import Display
-from fshard.cli.train.token_cache import Tokens
-from fshard.cli.train.tokenizer import Tokenizer
-from fshard.distributed.consistency import all_gather_json
-from fshard.distributed.failure import all_or_none
-from fshard.utils import listing
+from fshard.cli.train.data import cache
+from fshard.cli.train.data.cache import Tokens
+from fshard.cli.train.data.dataset import Source, find_files
+from fshard.cli.train.data.tokenizer import Tokenizer
+from fshard.cli.train.logs import Display
+from fshard.distributed.agreement.consistency import all_gather_json
+from fshard.distributed.agreement.failure import all_or_none
+from fshard.utils.errors import listing
 
 _TURN = 0.25
 """Seconds of work between two meetings of the ranks, so that none waits as long as --timeout."""
@@ -44,7 +45,7 @@ def tokenized(
     """One of the ranks that share a cache does the work, and all map the result."""
     found: Tokens | None = None
     share: float | None = None
-    work = token_cache.tokenize(source, tokenizer)
+    work = cache.tokenize(source, tokenizer)
     with contextlib.closing(work), display.tokenizing() as show:
         while True:
             with all_or_none(mesh, "tokenizing"):
@@ -68,7 +69,7 @@ def tokenized(
     reused = all(all_gather_json(mesh, found.reused))  # Any rank may have done the work.
     if found.cache:
         display.say("tokens", f"{'read from' if reused else 'cached in'} {found.cache}")
-    elif source.nbytes >= token_cache.SMALL:
-        root = token_cache.cache_root()
+    elif source.nbytes >= cache.SMALL:
+        root = cache.cache_root()
         display.warn("tokens", f"not cached: {root} is not writable. Set XDG_CACHE_HOME.")
     return found

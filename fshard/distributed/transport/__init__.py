@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from fshard.core import CommOp, Fingerprint, Mesh
+from fshard.core.comm_op import CommOp
+from fshard.core.mesh import Mesh
 from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
-from fshard.distributed.transport import c10d, p2p, shared_memory, transfers, uneven
+from fshard.distributed.transport import all_to_all, c10d, p2p, shared_memory, transfers
 from fshard.distributed.transport.base import Transport, Work
-from fshard.utils import FshardError, listing, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, listing
 
-TRANSPORTS: tuple[Transport, ...] = (uneven, c10d, shared_memory, p2p)
+TRANSPORTS: tuple[Transport, ...] = (all_to_all, c10d, shared_memory, p2p)
 
 
 def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:

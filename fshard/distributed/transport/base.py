@@ -5,9 +5,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from fshard.core import CommOp, Mesh
+from fshard.core.comm_op import CommOp
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.control_plane import translate_peer_errors
 from fshard.distributed.connections import connections
-from fshard.distributed.control_plane import translate_peer_errors
 
 
 class Work:

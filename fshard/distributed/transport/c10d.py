@@ -18,14 +18,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllreduceCoalescedOptions, ReduceScatterOptions
 
-from fshard.core import CommOp, summable
-from fshard.core.comm_op import LATENCY_BYTES
+from fshard.core import packing
+from fshard.core.comm_op import LATENCY_BYTES, CommOp
+from fshard.core.packing import ALIGNMENT, Slot
 from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
-from fshard.distributed.transport import packing
 from fshard.distributed.transport.base import Work, waiting
-from fshard.distributed.transport.packing import ALIGNMENT, Slot
-from fshard.utils import as_bytes, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.tensors import as_bytes, summable
 
 _FEW_HOPS = 32
 """Packing is not worth its kernels where it would save no more hops of a ring than this."""

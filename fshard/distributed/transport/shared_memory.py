@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import CommOp, Mesh
+from fshard.core.comm_op import CommOp
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.control_plane import translate_peer_errors
 from fshard.distributed.connections import connections
-from fshard.distributed.control_plane import translate_peer_errors
-from fshard.distributed.shm.arena import Arena
-from fshard.distributed.shm.pipes import Topic
+from fshard.distributed.shm import Arena, Topic
 from fshard.distributed.transport import p2p
 from fshard.distributed.transport.base import Work
-from fshard.distributed.transport.exchange import ByPeer
+from fshard.distributed.transport.p2p import ByPeer
 from fshard.utils import torch_compat
 
 MOST_BYTES = 64 * 2**20

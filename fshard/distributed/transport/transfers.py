@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fshard.core import CommOp
+from fshard.core.comm_op import CommOp
 from fshard.distributed import host_memory
 from fshard.distributed.transport.base import Work
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 OF_MODELS = {
     "block_names": "_no_split_modules",

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.checkpoint import Stored, copier
 from fshard.checkpoint.export import meta
+from fshard.checkpoint.materialize import copier
+from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf import compat
-from fshard.utils import FshardError, listing
+from fshard.utils.errors import FshardError, listing
 
 
 @dataclass(frozen=True)

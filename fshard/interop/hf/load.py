@@ -8,19 +8,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from fshard.checkpoint import Fill, Stored, StrPath, copier, filled, reading, resolve_mesh
-from fshard.core import Fingerprint, Mesh
-from fshard.distributed import agree, all_or_none
+from fshard.checkpoint.atomic_io import reading
+from fshard.checkpoint.materialize import Fill, copier, filled
+from fshard.checkpoint.metadata import resolve_mesh
+from fshard.checkpoint.safetensors_io import Stored
+from fshard.core.comm_op import Fingerprint
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.consistency import agree
+from fshard.distributed.agreement.failure import all_or_none
 from fshard.interop.hf import compat, hub
 from fshard.interop.hf.key_matching import inside, match_tensors
 from fshard.interop.hf.lora import COPIED, match_adapters, with_adapters
 from fshard.interop.hf.origin import Origin, locate
-from fshard.interop.hf.parallel import from_model
+from fshard.interop.hf.parallel.module import from_model
 from fshard.interop.nn.functional import Apply
 from fshard.interop.nn.run import Tensors
-from fshard.sharding import Sharded
 from fshard.sharding.shard import Rule, agreed_layouts
-from fshard.utils import FshardError, listing
+from fshard.sharding.sharded import Sharded
+from fshard.utils.errors import FshardError, listing
+from fshard.utils.paths import StrPath
 
 Blocks = bool | type[nn.Module] | Iterable[type[nn.Module]]
 

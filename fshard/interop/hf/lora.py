@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fshard.checkpoint import Fill, Stored
+from fshard.checkpoint.materialize import Fill
+from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf.compat import library
 from fshard.interop.nn.meta_init import is_unset, seeded
-from fshard.utils import FshardError, listing
+from fshard.utils.errors import FshardError, listing
 
 COPIED = ".modules_to_save."
 """Marks the tensors of a module of which peft trains a full copy."""

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fshard.checkpoint import Stored, StrPath
 from fshard.checkpoint.atomic_io import read_json
-from fshard.checkpoint.safetensors_io import MAX_HEADER_BYTES, read_header
-from fshard.core import Mesh
-from fshard.distributed import all_or_none
+from fshard.checkpoint.safetensors_io import MAX_HEADER_BYTES, Stored, read_header
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.failure import all_or_none
 from fshard.interop.hf.compat import library
-from fshard.interop.hf.download import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, cause, fetch
-from fshard.utils import FshardError
+from fshard.interop.hf.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, cause, fetch
+from fshard.utils.errors import FshardError
+from fshard.utils.paths import StrPath
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fshard.core import recorder
+from fshard.core.context import recorder
 from fshard.interop.nn import state
 from fshard.interop.nn.original import Original
 from fshard.interop.nn.recompute import RecomputedForward, outermost
 from fshard.interop.nn.run import State, Tensors, run
 from fshard.interop.nn.template import ModuleTemplate
 from fshard.lazy.weight import LazyWeight
-from fshard.sharding import Sharded, is_transformed
+from fshard.sharding.autograd import is_transformed
 from fshard.sharding.blocks import LocalAxes
+from fshard.sharding.sharded import Sharded
 from fshard.sharding.writes import refusing_writes
-from fshard.utils import FshardError, listing
+from fshard.utils.errors import FshardError, listing
 
 Method = str | Callable[..., Any]
 

@@ -10,12 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fshard.checkpoint import contents, copier, filled
-from fshard.core import Fingerprint, Mesh
-from fshard.distributed import agree, all_or_none, digest
-from fshard.sharding import Tree, pytree
+from fshard.checkpoint.materialize import copier, filled
+from fshard.checkpoint.metadata import contents
+from fshard.core.comm_op import Fingerprint
+from fshard.core.mesh import Mesh
+from fshard.distributed.agreement.consistency import agree
+from fshard.distributed.agreement.failure import all_or_none
+from fshard.distributed.agreement.rounds import digest
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Tree
 from fshard.sharding.shard import Rule, agreed_layouts
-from fshard.utils import FshardError, leaf, listing
+from fshard.utils.errors import FshardError, leaf, listing
 
 M = TypeVar("M", bound=nn.Module)
 Initializer = Callable[[str, Tensor], Tensor | None]

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fshard.interop.nn.state import SCALARS, is_derived
-from fshard.utils import FshardError, listing, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, listing
 
 _SCALARS = frozenset(SCALARS)
 _CONTAINERS = {list, tuple, set, dict, OrderedDict}

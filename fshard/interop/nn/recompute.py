@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fshard.core import recorder
+from fshard.core.context import recorder
 from fshard.interop.nn import state
 from fshard.interop.nn.run import State, Tensors, run
 from fshard.interop.nn.template import ModuleTemplate
 from fshard.transforms.remat import remat
-from fshard.utils import FshardError, listing
+from fshard.utils.errors import FshardError, listing
 
 
 class RecomputedForward:

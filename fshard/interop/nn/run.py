@@ -1,18 +1,20 @@
 """One call of a module that is built for it, and the state that the call leaves."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fshard.interop.nn import state
-from fshard.interop.nn.parameters import as_parameters, widen_norms
 from fshard.interop.nn.template import ModuleTemplate
 from fshard.lazy.weight import LazyWeight
 from fshard.sharding import pytree
 from fshard.sharding.writes import noting_writes
 from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
 
 Tensors = dict[str, Tensor]
 State = dict[str, Any]
@@ -71,3 +73,90 @@ def _storage(x: Tensor) -> torch.UntypedStorage | None:
     bare = torch_compat.layers(x)[-1]
     dense = type(bare) is not LazyWeight and bare.layout == torch.strided
     return bare.untyped_storage() if dense else None
+
+
+# Lets the tensors that `apply` is given stand in for a module's `Parameter`s.
+
+
+def widen_norms(parts: Collection[nn.Module]) -> None:
+    """Batch norm takes narrow inputs, but needs its weights in the dtype of its statistics."""
+    for part in parts:
+        weights, buffers, _ = torch_compat.module_tables(part)
+        if (mean := buffers.get("running_mean")) is not None:
+            for name in weights.keys() & {"weight", "bias"}:
+                if weights[name] is not None:
+                    weights[name] = weights[name].to(mean.dtype)
+
+
+@contextlib.contextmanager
+def as_parameters(parts: Collection[nn.Module], weights: Collection[Tensor]) -> Iterator[None]:
+    """Within, what libraries do to parameters in the midst of a step works on these.
+
+    peft freezes an adapter while it is off, by `requires_grad_`, which torch allows only on leaves.
+    `parametrize`, which peft uses for experts, calls `x.set_(x)`, which would count as a write.
+    `Module.to` replaces each parameter, even by itself.
+    """
+    overrides = _Overrides(parts)
+    try:
+        for weight in weights:
+            overrides.add(weight, weight)
+        for part in parts:
+            vars(part)[torch_compat.MODULE_CONVERSION] = functools.partial(_convert, part)
+        yield
+    finally:
+        overrides.remove_all()
+        for part in parts:
+            vars(part).pop(torch_compat.MODULE_CONVERSION, None)
+
+
+def _convert(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    for part in module.modules() if recurse else [module]:
+        weights, buffers, _ = torch_compat.module_tables(part)
+        if names := [name for name, x in weights.items() if x is not None and fn(x) is not x]:
+            raise FshardError(
+                f'This call converts "{names[0]}" of a {type(part).__name__} to another dtype or '
+                "device, which would not last. Give apply the weights in that form: convert the "
+                "module before from_module, or use fshard.cast."
+            )
+        buffers.update((name, fn(x)) for name, x in buffers.items() if x is not None)
+    return module
+
+
+class _Overrides:
+    def __init__(self, parts: Collection[nn.Module]) -> None:
+        self._parts = parts
+        self._added: list[tuple[Tensor, dict[str, Any]]] = []
+
+    def add(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x` is `weight`, or its frozen twin."""
+        self._added.append((x, vars(x).copy()))
+        vars(x)["requires_grad_"] = functools.partial(self._requires_grad_, weight)
+        vars(x)["set_"] = functools.partial(_set_, x)
+        return x
+
+    def remove_all(self) -> None:
+        while self._added:
+            x, before = self._added.pop()
+            del vars(x)["requires_grad_"], vars(x)["set_"]
+            vars(x).update((k, before[k]) for k in ("requires_grad_", "set_") if k in before)
+
+    @functools.cached_property
+    def _places(self) -> dict[int, list[tuple[dict[str, Any], str]]]:
+        found: dict[int, list[tuple[dict[str, Any], str]]] = {}
+        for table in (torch_compat.module_tables(part)[0] for part in self._parts):
+            for name, x in table.items():
+                found.setdefault(id(x), []).append((table, name))
+        return found
+
+    def _requires_grad_(self, weight: Tensor, requires_grad: bool = True) -> Tensor:
+        if not weight.requires_grad:
+            return weight
+        now = weight if requires_grad else self.add(weight.detach(), weight)
+        for table, name in self._places.get(id(weight), ()):
+            if name in table:
+                table[name] = now
+        return now
+
+
+def _set_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x if len(args) == 1 and args[0] is x else Tensor.set_(x, *args, **kwargs)

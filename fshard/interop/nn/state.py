@@ -23,7 +23,8 @@ from torch import Tensor, nn
 from fshard.interop.nn.template import Parts
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
 from fshard.sharding import pytree
-from fshard.utils import FshardError, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
 
 BUFFER, ATTRIBUTE = ":buffer", ":attribute"
 SCALARS = (bool, int, float, complex, str, bytes, types.NoneType, torch.dtype, torch.device)

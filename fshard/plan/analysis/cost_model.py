@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from fshard.core import CommOp, Layout, summable
-from fshard.core.regions import common
+from fshard.core.comm_op import CommOp
+from fshard.core.layout import Layout, common
 from fshard.distributed import transport
 from fshard.distributed.transport import c10d
 from fshard.plan.ir.aten_ops import is_rearrangement
 from fshard.plan.ir.graph import Op, Start, Value, Wait
 from fshard.utils import torch_compat
+from fshard.utils.tensors import summable
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0}
 _PRODUCTS |= {"addmm": 1, "addmm_": 1, "baddbmm": 1, "addmv": 1}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.calls import arguments
+from fshard.plan.ir.aten_ops import arguments
 from fshard.plan.ir.graph import Op, Value
 
 aten = torch.ops.aten

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from fshard.plan.analysis.cost_model import work
 from fshard.plan.budget.footprint import own_peak
-from fshard.plan.budget.lifetimes import Lifetimes
-from fshard.plan.budget.units import Graph, Unit
+from fshard.plan.budget.liveness import Graph, Lifetimes, Unit
 from fshard.plan.ir.graph import Op, Value
 from fshard.plan.ir.row_loop import RowLoop
 from fshard.plan.passes.chunk_loss import FEWEST_ROWS

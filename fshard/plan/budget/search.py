@@ -7,20 +7,27 @@ are then at hand.
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from fshard.core import CommOp, Mesh
-from fshard.plan.budget.fit import fit
-from fshard.plan.budget.hold_back import hold_back
-from fshard.plan.ir.graph import Program, Start, Value
+from fshard.core.comm_op import CommOp
+from fshard.core.mesh import Mesh
+from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.budget.footprint import footprint
+from fshard.plan.budget.greedy import Greedy
+from fshard.plan.budget.liveness import Graph
+from fshard.plan.budget.rewrite import replayed
+from fshard.plan.ir.graph import Program, Start, Value, rearranged
+from fshard.plan.ir.row_loop import RowLoop
+from fshard.plan.ir.verify import name
 from fshard.plan.passes import pipeline
 from fshard.plan.report import text, timeline
 from fshard.plan.report.hardware import GPUS, NCCL_SHARE, Cluster, Cores
 from fshard.plan.report.plan import Plan, summarize
 from fshard.plan.report.summary import Choice
 from fshard.plan.schedule import Schedule
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 LADDER: Sequence[tuple[float, float]] = (
     *((prefetch, 1) for prefetch in (1, 2)),
@@ -141,3 +148,79 @@ def _machine(program: Program) -> tuple[timeline.Machine, float]:
     meshes: list[Mesh] = [comm.mesh.world.full_mesh for comm in comms]
     axes = {name: size for mesh in meshes for name, size in mesh.axes}
     return Cluster(GPUS["h100"], tuple(axes.items())), NCCL_SHARE
+
+
+# Fits one program into a budget, by choices that are this rank's own: no collective changes.
+
+
+class Fitted(NamedTuple):
+    """The program that was found. If it `needs` more than the budget, it is the smallest."""
+
+    program: Program
+    needs: int
+    recomputed: Counter[str]
+
+
+def fit(program: Program, budget: float) -> Fitted:
+    needs, recomputed = footprint(program), Counter[str]()
+    for subgraph in dict.fromkeys(op.target for op in program.ops if type(op.target) is Program):
+        calls = [i for i, op in enumerate(program.ops) if op.target is subgraph]
+        if (excess := needs[calls].max() - budget) > 0:
+            inner = fit(subgraph, footprint(subgraph).max() - excess)
+            swapped = (
+                op._replace(target=inner.program) if op.target is subgraph else op
+                for op in program.ops
+            )
+            program = program.running(swapped)
+            needs = footprint(program)
+            recomputed += inner.recomputed
+    best = Fitted(program, int(needs.max()), recomputed)
+    if best.needs <= budget:
+        return best
+
+    graph = Graph(program)
+    greedy, target = Greedy(graph, needs), budget
+
+    def so_far() -> Fitted:
+        ops = list(program.ops)
+        for i, loop in greedy.loops.items():
+            ops[i] = ops[i]._replace(target=loop)
+        result = replayed(program.running(ops), graph, greedy.when)
+        repeated = (ops[i] for unit in greedy.when for i in unit.places if ops[i].base is None)
+        names = Counter(name(op).partition(".")[0] for op in repeated)
+        return Fitted(result, int(footprint(result).max()), recomputed + names)
+
+    for _ in greedy.moves():
+        if greedy.peak <= target:
+            if (found := so_far()).needs <= budget:
+                return found
+            target = greedy.peak - (found.needs - budget)  # Its model of memory was too low.
+    return min(best, so_far(), key=lambda found: found.needs)
+
+
+# Keeps deep prefetch out of the loss, which is where memory peaks.
+
+
+def hold_back(program: Program) -> Program:
+    """Of the gathers that would be in flight during a loop, all but the first start after it.
+
+    They are the last to have started, so the order of collectives stays as it is.
+    """
+    subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
+    done: dict[object, Program] = {one: hold_back(one) for one in subgraphs}
+    program = program.running(
+        op._replace(target=done.get(op.target, op.target)) for op in program.ops
+    )
+    loops = [i for i, op in enumerate(program.ops) if isinstance(op.target, RowLoop)]
+    if not loops:
+        return program
+    flow, idle = Flow(program), list[int]()
+    for i in reversed(range(loops[-1])):
+        op = program.ops[i]
+        if isinstance(op.target, Start | Program):
+            of_weights = op.kind == "all_gather" and not op.comm.is_plain
+            if not of_weights or (flow.deadline(op, i) or 0) <= loops[-1]:
+                break
+            idle.insert(0, i)
+    late = {loops[-1] + 1: [program.ops[i] for i in idle[1:]]}
+    return program.running(rearranged(program.ops, late, idle[1:]))

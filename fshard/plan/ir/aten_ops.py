@@ -1,14 +1,15 @@
 """What the recorder and the passes know about torch's operators."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fshard.plan.ir.graph import Op
-from fshard.utils import CannotRecordError, torch_compat, user_frame
+from fshard.plan.ir.graph import Call, Op, Ref, Target, Value
+from fshard.utils import torch_compat
+from fshard.utils.errors import CannotRecordError, user_frame
 
 aten = torch.ops.aten
 
@@ -89,3 +90,68 @@ def check_plain_dense(x: Tensor, subject: str) -> None:
             f"{subject} is a {type(x).__name__} with layout {x.layout}, and jit records only "
             "plain dense tensors. Convert it."
         )
+
+
+# Reading an operation's arguments, and writing new operations.
+
+
+def arguments(op: Op) -> list[Any]:
+    """The positional arguments of `op`, with its values in their places."""
+
+    def resolved(x: Any) -> Any:
+        if isinstance(x, Ref):
+            return op.reads[x.place]
+        return list(map(resolved, x)) if isinstance(x, list | tuple) else x
+
+    return list(map(resolved, op.reads if op.call is None else op.call.args))
+
+
+def calling(
+    like: Op, target: Target, args: Iterable[Any], out: Value | None = None, /, **kwargs: Any
+) -> Op:
+    """`out = target(*args, **kwargs)`, attributed as `like` is."""
+    reads: list[Value] = []
+
+    def referred(x: Any) -> Any:
+        if isinstance(x, Value):
+            reads.append(x)
+            return Ref(len(reads) - 1)
+        return list(map(referred, x)) if isinstance(x, list | tuple) else x
+
+    args, kwargs = list(map(referred, args)), {name: referred(x) for name, x in kwargs.items()}
+    call = Call(args, kwargs, "_" if out is None else "{}")
+    return like.sibling(target, reads, [] if out is None else [out])._replace(call=call)
+
+
+def viewing(like: Op, target: Target, args: Iterable[Any], out: Value) -> Op:
+    """`calling`, where the result is a view of the first argument."""
+    return calling(like, target, args, out)._replace(base=0)
+
+
+def writing(like: Op, target: Target, args: Iterable[Any]) -> Op:
+    """`calling`, where the first argument is changed in place."""
+    return calling(like, target, args)._replace(writes=(0,))
+
+
+# How the dims of a tensor are ordered in memory.
+
+
+def dim_order(stride: Sequence[int]) -> tuple[int, ...]:
+    """The dims from the outermost to the innermost."""
+    return tuple(sorted(range(len(stride)), key=lambda dim: -stride[dim]))
+
+
+def is_dense(shape: Sequence[int], stride: Sequence[int], order: Sequence[int]) -> bool:
+    """Whether the elements lie in that `order` of dims, with no gaps and no repeats."""
+    extent = 1
+    for dim in reversed(order):
+        if shape[dim] > 1 and stride[dim] != extent:
+            return False
+        extent *= shape[dim]
+    return True
+
+
+def is_permuted(shape: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether some dim lies outside an earlier one, as after a transpose or in channels-last."""
+    steps = [step for size, step in zip(shape, stride, strict=True) if size > 1 and step]
+    return steps != sorted(steps, reverse=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait
 from fshard.plan.ir.verify import Invalid, fail, name, verify
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 
 class _Done(NamedTuple):

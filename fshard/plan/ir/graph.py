@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from fshard.core import CommOp, OffloadTarget
+from fshard.core.comm_op import CommOp
+from fshard.core.layout import OffloadTarget
 from fshard.utils.dispatch import is_random
 from fshard.utils.torch_compat import OpOverload
 

@@ -1,11 +1,16 @@
-"""Checks a finished program before it may run. It shares no analysis with the passes."""
+"""Checks on a program: that it is valid, and which form it has on its way through the passes.
+
+They share no analysis with the passes, so that one mistake cannot be made in both.
+"""
 
 from collections import Counter
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from fshard.core import CommOp
+from fshard.core.comm_op import CommOp
 from fshard.plan.ir.graph import FREE, RETURN, Op, Program, Start, Value, Wait
-from fshard.utils import FshardError, listing
+from fshard.utils.errors import FshardError, listing
+
+# Checks a finished program before it may run. It shares no analysis with the passes.
 
 
 class Invalid(FshardError):
@@ -96,3 +101,43 @@ def fail(at: int | None, op: Op | None, fault: str) -> NoReturn:
     """Blames the operation at a position or, given none, the whole program."""
     where = f" at {op.line}" if op and op.line else ""
     raise Invalid(f"step {at} ({name(op)}{where}) {fault}" if op else f"it {fault}")
+
+
+# The forms that a program takes on its way through the passes.
+#
+# Collectives are first one for each leaf. Then, kind by kind, they are bucketed, and split into a
+# start and a wait.
+
+
+_ORDER = ("all_gather", "fetch", "reduce_scatter", "all_reduce", "store", "plain")
+
+
+class Form(NamedTuple):
+    name: str
+    started: tuple[str, ...] = ()
+    bucketed: str | None = None
+
+    def fault(self, program: Program) -> str | None:
+        """What in `program` is not of this form, if anything."""
+        for op in program.ops:
+            if op.target is FREE and self is not FINAL:
+                return "it has frees"
+            if isinstance(op.target, (CommOp, Start)):
+                kind, split = "plain" if op.comm.is_plain else op.kind, type(op.target) is Start
+                if split != (kind in self.started):
+                    return f"{name(op)} is {'already' if split else 'not yet'} split"
+                if not split and len(op.reads) > 1 and kind not in (self.bucketed, "plain"):
+                    return f"{name(op)} is already bucketed"
+        return None
+
+
+def bucketed(kind: str) -> Form:
+    return Form(f"{kind}-bucketed", _ORDER[: _ORDER.index(kind)], kind)
+
+
+def started(kind: str) -> Form:
+    return Form(f"{kind}-async", _ORDER[: _ORDER.index(kind) + 1])
+
+
+RECORDED, PER_LEAF = Form("recorded"), Form("per-leaf")
+ASYNC, FINAL = Form("fully async", _ORDER), Form("final", _ORDER)

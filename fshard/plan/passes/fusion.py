@@ -12,11 +12,10 @@ from collections.abc import Callable, Collection, Iterable
 import torch
 
 from fshard.plan.analysis.cost_model import flops
-from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.analysis.regions import regions
+from fshard.plan.analysis.dataflow import Flow, regions
 from fshard.plan.ir.aten_ops import is_cast
 from fshard.plan.ir.graph import Op, Program, Value, rearranged
-from fshard.plan.passes.hoist_grads import hoisted
+from fshard.plan.passes.reductions import hoisted
 
 _NEARBY = 2
 """How many products an operation may pass, and keep its operands for."""

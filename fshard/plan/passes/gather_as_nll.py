@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.calls import arguments, calling, viewing
+from fshard.plan.ir.aten_ops import arguments, calling, viewing
 from fshard.plan.ir.graph import Op, Program, Value, rearranged
 from fshard.plan.passes.simplify import drop_unread
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fshard.plan.ir.calls import viewing
+from fshard.plan.ir.aten_ops import viewing
 from fshard.plan.ir.graph import RETURN, Op, Program, Value
 from fshard.plan.ir.row_loop import ROWS, Part, RowLoop
 from fshard.plan.passes.insert_frees import insert_frees

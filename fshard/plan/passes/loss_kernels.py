@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fshard.core import summable
 from fshard.distributed.cpu_tuning import with_huge_pages
+from fshard.utils.tensors import summable
 
 
 def cross_entropy_(

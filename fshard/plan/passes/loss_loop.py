@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fshard.core import summable
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.logits import RESHAPES, SLICES, Head, Stage, picks_rows
-from fshard.plan.ir.calls import arguments, calling, viewing, writing
+from fshard.plan.ir.aten_ops import arguments, calling, viewing, writing
 from fshard.plan.ir.graph import Op, Value
 from fshard.plan.ir.row_loop import Part
 from fshard.plan.passes import loss_kernels
 from fshard.plan.passes.loop_builder import LoopBuilder
+from fshard.utils.tensors import summable
 
 aten = torch.ops.aten
 

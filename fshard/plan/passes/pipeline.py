@@ -9,23 +9,29 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fshard.core.comm_op import CommOp, default_bucket_bytes
-from fshard.plan.ir import listing
+from fshard.plan.ir import compare
 from fshard.plan.ir.equivalence import checked
-from fshard.plan.ir.forms import ASYNC, FINAL, PER_LEAF, RECORDED, Form, bucketed, started
 from fshard.plan.ir.graph import Program, Value
-from fshard.plan.ir.verify import Invalid, verify
-from fshard.plan.passes import bucketing, donation, fusion, hoist_grads, overlap, simplify, unstack
+from fshard.plan.ir.verify import (
+    ASYNC,
+    FINAL,
+    PER_LEAF,
+    RECORDED,
+    Form,
+    Invalid,
+    bucketed,
+    started,
+    verify,
+)
+from fshard.plan.passes import fusion, overlap, reductions, simplify, unstack, updates
 from fshard.plan.passes.chunk_loss import chunk_loss
-from fshard.plan.passes.defer_host_work import defer_host_work
-from fshard.plan.passes.fold_casts import fold_casts, fold_gradient_casts
+from fshard.plan.passes.gathers import fold_casts, fold_gradient_casts, place_gathers
 from fshard.plan.passes.insert_frees import insert_frees
-from fshard.plan.passes.insert_h2d import insert_h2d
-from fshard.plan.passes.place_gathers import place_gathers
-from fshard.plan.passes.place_reductions import place_reductions
+from fshard.plan.passes.offload import defer_host_work, insert_h2d
+from fshard.plan.passes.reductions import place_reductions
 from fshard.plan.passes.remat import recompute
-from fshard.plan.passes.rescale_on_use import rescale_on_use
 from fshard.plan.passes.trim_waste import trim_waste
-from fshard.plan.passes.updates import batch_updates, optimizer_in_backward
+from fshard.plan.passes.updates import batch_updates, optimizer_in_backward, rescale_on_use
 from fshard.plan.schedule import DefaultBytes, Schedule
 
 _log = logging.getLogger("fshard.passes")
@@ -72,9 +78,9 @@ def user_passes(program: Program, schedule: Schedule) -> Program:
 
 
 def _for_gradients(kind: str, before: str) -> Iterable[Pass]:
-    yield Pass(bucketing.bucket_reductions, started(before), bucketed(kind), ("schedule",), kind)
+    yield Pass(overlap.bucket_reductions, started(before), bucketed(kind), ("schedule",), kind)
     yield Pass(overlap.overlap, bucketed(kind), started(kind), (), kind)
-    yield Pass(hoist_grads.hoist_consumers, started(kind), started(kind), (), kind)
+    yield Pass(reductions.hoist_consumers, started(kind), started(kind), (), kind)
 
 
 SHARED = (
@@ -86,7 +92,7 @@ SHARED = (
     Pass(unstack.unstack_gathers, RECORDED, RECORDED),
     Pass(unstack.unstack_gradients, RECORDED, RECORDED),
     Pass(simplify.eliminate_dead_code, RECORDED, PER_LEAF),
-    Pass(hoist_grads.hoist_producers, PER_LEAF, PER_LEAF),
+    Pass(reductions.hoist_producers, PER_LEAF, PER_LEAF),
     Pass(place_reductions, PER_LEAF, PER_LEAF),
 )
 """The same for every schedule."""
@@ -94,7 +100,7 @@ SHARED = (
 PLACING = (
     Pass(schedule_subgraphs, PER_LEAF, PER_LEAF, ("options",)),
     Pass(place_gathers, PER_LEAF, PER_LEAF, ("schedule",)),
-    Pass(bucketing.bucket_gathers, PER_LEAF, bucketed("all_gather"), ("schedule",)),
+    Pass(overlap.bucket_gathers, PER_LEAF, bucketed("all_gather"), ("schedule",)),
     Pass(
         overlap.prefetch, bucketed("all_gather"), started("all_gather"), ("schedule",), "all_gather"
     ),
@@ -105,11 +111,11 @@ PLACING = (
     *_for_gradients("store", before="all_reduce"),
     Pass(overlap.split_plain, started("store"), ASYNC),
     Pass(user_passes, ASYNC, ASYNC, ("schedule",)),
-    Pass(donation.reuse_donated, ASYNC, ASYNC, ("donated",)),
+    Pass(updates.reuse_donated, ASYNC, ASYNC, ("donated",)),
     Pass(rescale_on_use, ASYNC, ASYNC, ("donated",)),
-    Pass(hoist_grads.hoist_selections, ASYNC, ASYNC, ("donated",)),
+    Pass(reductions.hoist_selections, ASYNC, ASYNC, ("donated",)),
     Pass(optimizer_in_backward, ASYNC, ASYNC, ("donated",)),
-    Pass(donation.copy_into_donated, ASYNC, ASYNC, ("donated",)),
+    Pass(updates.copy_into_donated, ASYNC, ASYNC, ("donated",)),
     Pass(defer_host_work, ASYNC, ASYNC),
     # These move no collective past another, so they may depend on the batch.
     Pass(unstack.stack_on_arrival, ASYNC, ASYNC),
@@ -154,5 +160,5 @@ def run(passes: Sequence[Pass], program: Program, *given: Any) -> Program:
         if all(read) and (not step.kind or any(op.kind == step.kind for op in program.ops)):
             program = step.run(program, *read, *filter(None, [step.kind]))
         if _log.isEnabledFor(logging.DEBUG):
-            _log.debug("%s\n%s", step.name, listing.diff(before, program, names) or "(no change)")
+            _log.debug("%s\n%s", step.name, compare.diff(before, program, names) or "(no change)")
     return program

@@ -3,7 +3,7 @@
 import torch
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.calls import arguments
+from fshard.plan.ir.aten_ops import arguments
 from fshard.plan.ir.graph import Op, Program, Value
 
 aten = torch.ops.aten

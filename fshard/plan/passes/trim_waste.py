@@ -9,7 +9,7 @@ import torch
 
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
-from fshard.plan.ir.calls import arguments, calling, viewing, writing
+from fshard.plan.ir.aten_ops import arguments, calling, viewing, writing
 from fshard.plan.ir.graph import Op, Program, Value
 from fshard.plan.passes.simplify import drop_unread
 

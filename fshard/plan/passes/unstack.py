@@ -9,12 +9,11 @@ from collections.abc import Sequence
 
 import torch
 
-from fshard.core import CommOp
+from fshard.core.comm_op import CommOp
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.aten_ops import is_cast
-from fshard.plan.ir.calls import arguments, calling, viewing, writing
+from fshard.plan.ir.aten_ops import arguments, calling, is_cast, viewing, writing
 from fshard.plan.ir.graph import Op, Program, Value, Wait, is_comm, rearranged
-from fshard.utils import leaf, warn
+from fshard.utils.errors import leaf, warn
 
 aten = torch.ops.aten
 

@@ -1,12 +1,105 @@
-"""When an optimizer's updates in place run, and how many leaves each takes."""
+"""An optimizer's update in donated memory, a few leaves at a time as their gradients arrive."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
 
+import torch
+from torch import Tensor
+
 from fshard.core.foreach import Foreach
+from fshard.distributed.host_memory import Duplicate
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import is_cast
-from fshard.plan.ir.graph import Op, Program, Start, Value, Wait, rearranged
+from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait, rearranged
+
+# Puts results in the memory of donated inputs.
+
+
+def reuse_donated(program: Program, donated: Collection[Value]) -> Program:
+    """Where an input's last use is to be copied, the input serves as the copy."""
+    flow, same, ops = Flow(program), dict[Value, Value](), []
+    for i, op in enumerate(program.ops):
+        copies = op.target is torch.ops.aten.clone.default or isinstance(op.target, Duplicate)
+        reusable = copies and _has_room(source := op.reads[0], donated)
+        if reusable and flow.last_use(source) == i and source.meta == op.outs[0].meta:
+            same[op.outs[0]] = source
+        else:
+            ops.append(op.reading(same))
+    return program.running(ops)
+
+
+def copy_into_donated(program: Program, donated: Collection[Value]) -> Program:
+    """Copies each other result into a dead input of its metadata, once both are done with."""
+    flow, ops, end = Flow(program), program.ops, len(program.ops) - 1
+    spent: dict[object, deque[Value]] = defaultdict(deque)
+    for value in program.inputs:
+        if _has_room(value, donated) and flow.last_use(value) < end:
+            spent[value.meta].append(value)
+    last = {flow.root(v): i for i, op in enumerate(ops[:-1]) for v in (*op.reads, *op.outs)}
+    returned = Counter(map(flow.root, program.outputs))
+    before: dict[int, list[Op]] = defaultdict(list)
+    homes = {}
+    for value in program.outputs:
+        root = flow.root(value)
+        if root in flow.made and returned[root] == 1 and spent[value.meta]:
+            home = homes[value] = spent[value.meta].popleft()
+            # A step count is ready at once, but written then, it would spoil a step that fails.
+            at = max(last[root], last.get(home, -1)) + 1 if value.shape else end
+            before[at].append(ops[at].sibling(_overwrite, [home, value])._replace(writes=(0,)))
+    return program.running(rearranged([*ops[:-1], ops[-1].reading(homes)], before))
+
+
+def _has_room(value: Value, donated: Collection[Value]) -> bool:
+    return value in donated and 0 not in value.stride  # An expanded tensor has none.
+
+
+def _overwrite(home: Tensor, value: Tensor) -> None:
+    home.copy_(value)
+
+
+# Scales each argument of an update where it is used, so that no scaled copy of all is held.
+#
+# Unscaling and clipping copy every gradient before the first is needed, and the caller keeps the
+# originals. A step with its own backward frees those as it goes, and is left alone.
+
+
+_SCALINGS = (torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor)
+_MOST_READS = 3
+"""A norm reads a gradient twice, and the update once. Each reader scales it afresh."""
+
+
+def rescale_on_use(program: Program, donated: Collection[Value]) -> Program:
+    if any(op.backward or op.bodies for op in program.ops):
+        return program
+    flow, inputs = Flow(program), set(program.inputs)
+    recipes: dict[Value, Op] = {}
+    ops: list[Op] = []
+
+    def is_put_off(op: Op) -> bool:
+        if op.target not in _SCALINGS or not (op.reads[0] in inputs or op.reads[0] in recipes):
+            return False
+        readers = [program.ops[i].target for i in flow.readers[op.outs[0]]]
+        pinned = len(readers) > _MOST_READS or any(
+            target is RETURN or isinstance(target, Start | Wait) for target in readers
+        )
+        by_scalar = op.reads[0].shape and not any(v.shape for v in op.reads[1:])
+        return bool(by_scalar) and not pinned and not any(map(flow.is_written, op.reads + op.outs))
+
+    def emit(op: Op) -> None:
+        copies = {v: v.twin() for v in op.reads if v in recipes}
+        for value, copy in copies.items():
+            emit(recipes[value]._replace(outs=(copy,)))
+        ops.append(op.reading(copies))
+
+    for op in program.ops:
+        if is_put_off(op):
+            recipes[op.outs[0]] = op
+        else:
+            emit(op)
+    return program.running(ops)
+
+
+# When an optimizer's updates in place run, and how many leaves each takes.
 
 
 def optimizer_in_backward(program: Program, donated: Collection[Value]) -> Program:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fshard.core import Axes, members
+from fshard.core.mesh import Axes, members
 from fshard.plan.report.summary import Collective, Step
 
 

@@ -9,7 +9,7 @@ from fshard.plan.analysis.memory import Usage
 from fshard.plan.report.summary import Collective, Summary
 from fshard.plan.report.text import comms, size, totals
 from fshard.plan.report.timeline import Timeline, duration
-from fshard.utils import dtype_name
+from fshard.utils.errors import dtype_name
 
 _WIDTH, _LEFT, _RIGHT = 1100, 110, 1080
 _ROW, _CHART, _LETTER = 22, 170, 6.1

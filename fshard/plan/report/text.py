@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fshard.plan.report.summary import Collective, Summary
-from fshard.utils import FshardError, dtype_name, listing
+from fshard.utils.errors import FshardError, dtype_name, listing
 
 
 def size(nbytes: float) -> str:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fshard.plan.report.summary import Collective, Step, Summary
 from fshard.plan.report.text import comms
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 
 class Timeline(NamedTuple):

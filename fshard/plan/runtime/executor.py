@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -10,21 +10,75 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from fshard.core import CommOp, Fingerprint
-from fshard.distributed import digest, transport
-from fshard.distributed.rounds import is_told
+from fshard.core.comm_op import CommOp, Fingerprint
+from fshard.core.context import set_context_var
+from fshard.core.mesh import Mesh
+from fshard.distributed import transport
+from fshard.distributed.agreement.consistency import agree
+from fshard.distributed.agreement.rounds import digest, is_told
+from fshard.distributed.eager import REMEDY
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
 from fshard.plan.ir.row_loop import RowLoop
-from fshard.plan.runtime import row_loop, views
+from fshard.plan.runtime import codegen, row_loop
 from fshard.plan.runtime.codegen import Source
 from fshard.plan.runtime.inductor import compile_regions
-from fshard.plan.runtime.progress import Progress
-from fshard.utils import FshardError, PeerLostError, torch_compat
-from fshard.utils.context_vars import set_context_var
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, PeerLostError
+
+# How far one run of a plan has come, and what a GPU rank owes the others if it fails.
+#
+# On CPUs a failed rank hangs up, and the others stop at their next wait. With NCCL they would not:
+# their hosts run ahead, and their streams wait for ever. So there a failed rank goes on with the
+# collectives, on zeros, as far as the next agreement. One comes before the first write to an
+# argument, so that nothing computed from those zeros is kept.
+
+
+class Progress:
+    """`stops` are the counts of `starts` at which the ranks of `mesh` agree to go on."""
+
+    def __init__(self, mesh: Mesh | None, starts: Sequence[Op], stops: Collection[int]) -> None:
+        self._mesh, self._starts, self._stops = mesh, starts, set(stops)
+        self._started = 0
+        self.written: set[str] = set()
+        """The kinds of input that may have been written."""
+
+    def start(self, comm: CommOp, xs: Sequence[Tensor], *, unsure: bool) -> Work:
+        self._stop()
+        if unsure:
+            agree(comm.mesh, list(comm.fingerprints(xs)), REMEDY)
+        work = transport.start(comm, xs)
+        self._started += 1
+        return work
+
+    def before_writing(self, kind: str) -> None:
+        self._stop()
+        self.written.add(kind)
+
+    def finish(self) -> None:
+        self._stop()
+        if self._mesh is not None:
+            agree(self._mesh, [("the end of a plan", "")], REMEDY)
+
+    def stand_in(self) -> None:
+        for op in self._starts[self._started :]:
+            unsure = op.comm.is_ragged or any(v.symbolic for v in op.reads)
+            if self._started in self._stops or unsure:
+                return
+            zeros = [torch.zeros(v.shape, dtype=v.dtype, device=v.device) for v in op.reads]
+            transport.start(op.comm, zeros).wait()
+            self._started += 1
+
+    def _stop(self) -> None:
+        if self._started in self._stops and self._mesh is not None:
+            agree(self._mesh, [("the first write of a plan", "")], REMEDY)
+            self._stops.remove(self._started)
+
+
+# Runs a verified program on real tensors.
 
 
 class _Run(NamedTuple):
@@ -68,7 +122,7 @@ class Executable:
         """What ranks must agree on before they run it. Symbolic sizes are compared later."""
         self.digest = digest(self.fingerprints).hex()
         gated = branches.cases(program.ops).__contains__
-        ops = map(views.tolerant(flow), map(self._lowered, self._ops))
+        ops = map(codegen.tolerant(flow), map(self._lowered, self._ops))
         guards = (branches.condition(op, gated) for op in self._ops)
         lines = list(map(source.line, ops, guards))
         for kind, i in firsts.items():

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.analysis.regions import regions
+from fshard.plan.analysis.dataflow import Flow, regions
 from fshard.plan.ir.graph import FREE, Op, Program, Value, rearranged
 from fshard.plan.runtime.codegen import Source
 

@@ -17,7 +17,8 @@ from fshard.plan.ir.graph import Op
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.overrides import Overrides
 from fshard.plan.trace.refusals import TAKES_POINTERS, source_line
-from fshard.utils import CannotRecordError, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import CannotRecordError
 
 _ALIGNMENT = 64
 """torch's allocators align memory to so many bytes, or more."""

@@ -9,19 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import TensorMeta, World
+from fshard.core.context import TensorMeta
+from fshard.core.mesh import World
+from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import RETURN, Op, Program
 from fshard.plan.trace import higher_order, symbolic_shapes
-from fshard.plan.trace.closure import Binding, Closure, Effects, collector_paused
 from fshard.plan.trace.environment import Shortcuts, lock, recording
 from fshard.plan.trace.graph_builder import GraphBuilder
+from fshard.plan.trace.guards.closure import Binding, Closure, Effects, collector_paused
 from fshard.plan.trace.inputs import Arguments
 from fshard.plan.trace.outputs import Results, outline
 from fshard.plan.trace.tracer import Tracer
-from fshard.sharding import Sharded
+from fshard.sharding.donation import any_donated
 from fshard.sharding.severed import is_only_severed
-from fshard.utils import FshardError, torch_compat
+from fshard.sharding.sharded import Sharded
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError
 
 
 @dataclass(frozen=True)
@@ -149,3 +153,57 @@ def _check_no_stored_grads(graph: GraphBuilder) -> None:
             "backward() under jit would store a gradient on a tensor that the function closes "
             "over. Pass that tensor as an argument and use fshard.grad, or detach it."
         )
+
+
+# Keeps a plan from changing memory that its caller still has a claim to.
+
+
+def check_writes(program: Program, arguments: Arguments, donated: Collection[int]) -> None:
+    """Raises if the recorded function changes an argument that was not donated."""
+    flow = Flow(program)
+    for i, value in enumerate(program.inputs[: len(arguments.tensors)]):
+        if i not in donated and flow.is_written(value):
+            line = next(op.line for op in program.ops if value in map(flow.root, op.written))
+            raise FshardError(
+                f"{line}: this writes in place to {arguments.name(i)}, and a jit call changes "
+                "only what is donated. Write to a clone and return it, or donate the argument."
+            )
+
+
+def check_captured(captured: Sequence[Tensor]) -> None:
+    if any_donated(captured):
+        raise FshardError(
+            "The function closes over a tensor that was donated to a jit call, which has "
+            "overwritten it. Pass the new value as an argument, or close over a copy."
+        )
+
+
+def check_no_aliasing(
+    arguments: Arguments, captured: Sequence[Tensor], changed: Collection[int]
+) -> None:
+    """Raises if an input at a `changed` position shares memory with any other."""
+    tensors = [*arguments.tensors, *captured]
+    storages = [x.untyped_storage().data_ptr() for x in tensors]
+    if len(set(storages)) == len(storages):
+        return
+    spans = sorted((x.data_ptr(), _extent(x), i) for i, x in enumerate(tensors) if x.numel())
+    reaching: list[tuple[int, int]] = []
+    for start, extent, i in spans:
+        reaching = [(end, j) for end, j in reaching if end > start]
+        for _, j in reaching:
+            if i in changed or j in changed:
+                one, other = (
+                    arguments.name(k) if k < len(arguments.tensors) else "a closed-over tensor"
+                    for k in sorted((i, j))
+                )
+                raise FshardError(
+                    f"The memory of {one} is shared with {other}, and one of them is donated or "
+                    "written in place. Pass a clone, leave it out of `donate`, or take the view "
+                    "inside the function."
+                )
+        reaching.append((start + extent, i))
+
+
+def _extent(x: Tensor) -> int:
+    last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.element_size()

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fshard.core import recorder
-from fshard.plan.trace import gpu_kernels, higher_order, refusals, stand_ins
+from fshard.core.context import recorder, set_context_var
+from fshard.plan.trace import higher_order, refusals, stand_ins
 from fshard.plan.trace.addresses import Addresses
 from fshard.plan.trace.attention import Attention, RepeatsNeededError
 from fshard.plan.trace.overrides import OverrideMode, patched, replaced
-from fshard.plan.trace.printed_symbols import refusing_printed_symbols
+from fshard.plan.trace.refusals import refusing_printed_symbols
 from fshard.plan.trace.rng import recorded_generators
 from fshard.plan.trace.tracer import Tracer
 from fshard.utils import dispatch, torch_compat
-from fshard.utils.context_vars import set_context_var
 
 lock = threading.RLock()
 """Held to record. The flags and patches are the process's, as is some state of fake tensors."""
@@ -76,7 +75,7 @@ def _overriding(f: Callable[..., Any], tracer: Tracer, *, grouping: bool) -> Ite
     mode.overrides.update({**stand_ins.overrides(), **addresses.overrides()})
     mode.overrides.update(higher_order.overrides(graph, mode))
     if any(world.device.type == "meta" for world in tracer.worlds):
-        mode.overrides.update(gpu_kernels.OVERRIDES)
+        mode.overrides.update(stand_ins.GPU_KERNELS)
     attention = Attention(graph, tracer.wrote, mode.overrides, grouping=grouping)
     mode.overrides.update(attention.overrides())
 

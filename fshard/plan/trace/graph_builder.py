@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fshard.core import OffloadTarget
+from fshard.core.layout import OffloadTarget
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Op, Ref, Target, Value
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.utils import CannotRecordError, FshardError, dispatch, torch_compat, user_frame
+from fshard.utils import dispatch, torch_compat
+from fshard.utils.errors import CannotRecordError, FshardError, user_frame
 
 _MADE_AT = "_fshard_made_at"
 

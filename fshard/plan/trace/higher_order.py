@@ -15,7 +15,8 @@ from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.overrides import OverrideMode, Overrides
 from fshard.plan.trace.switch import Choice
 from fshard.sharding import pytree
-from fshard.utils import CannotRecordError, torch_compat, user_frame, warn
+from fshard.utils import torch_compat
+from fshard.utils.errors import CannotRecordError, user_frame, warn
 
 
 def overrides(graph: GraphBuilder, mode: OverrideMode) -> Overrides:

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fshard.core import Mesh, World
-from fshard.plan.trace import places
-from fshard.sharding import Tree, pytree
+from fshard.core.mesh import Mesh, World
+from fshard.plan.trace.guards import places
+from fshard.sharding import pytree
 from fshard.sharding.donation import any_donated, check_not_donated
+from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, is_array
-from fshard.utils import FshardError, leaf, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import FshardError, leaf
 
 Dynamic = Callable[[str, Tensor], Iterable[int] | int | None]
 

@@ -8,10 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from fshard.core import Layout
+from fshard.core.layout import Layout
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.sharding import Sharded, Structure, Tree, pytree
-from fshard.utils import reachable, torch_compat
+from fshard.sharding import pytree
+from fshard.sharding.pytree import Structure, Tree
+from fshard.sharding.sharded import Sharded
+from fshard.utils import torch_compat
+from fshard.utils.object_graph import reachable
 
 Builder = Callable[[Iterator[Any], Sequence[Any]], Any]
 """Makes one leaf, from the outputs that are left and the leaves of the arguments."""

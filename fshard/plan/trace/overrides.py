@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fshard.core import recorder
+from fshard.core.context import recorder
 
 Overrides = Mapping[Any, Callable[..., Any]]
 """What a recording calls in place of each function or method of torch."""

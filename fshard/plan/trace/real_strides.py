@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fshard.plan.ir.strides import dim_order, is_dense, is_permuted
+from fshard.plan.ir.aten_ops import dim_order, is_dense, is_permuted
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC, hint
 from fshard.utils import dispatch, torch_compat
 

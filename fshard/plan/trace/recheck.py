@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from fshard.plan.ir.compare import first_difference, form
 from fshard.plan.ir.graph import Op, Value
-from fshard.plan.ir.sameness import first_difference, form
 from fshard.plan.trace.capture import Recording
-from fshard.utils import FshardError
+from fshard.utils.errors import FshardError
 
 _REMEDY = (
     "The function reads state that jit cannot see, such as a clock or a file, and the plan has the "

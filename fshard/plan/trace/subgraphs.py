@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.ir.compare import first_difference
 from fshard.plan.ir.graph import RETURN, Op, Program, Value
-from fshard.plan.ir.sameness import first_difference
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.higher_order import check_joined
 from fshard.sharding import pytree

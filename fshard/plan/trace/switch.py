@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.plan.ir.aten_ops import dim_order
 from fshard.plan.ir.branches import Gate, merge
 from fshard.plan.ir.graph import Call, Ref, Value
-from fshard.plan.ir.strides import dim_order
 from fshard.plan.trace import symbolic_shapes
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.sharding.autograd import batch_first

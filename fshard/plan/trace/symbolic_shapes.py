@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from fshard.utils import USE_LAZY, FshardError, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import USE_LAZY, FshardError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core import CommOp, TensorMeta, World
+from fshard.core.comm_op import CommOp
+from fshard.core.context import TensorMeta
+from fshard.core.mesh import World
 from fshard.distributed.host_memory import Duplicate
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Ref, Value
 from fshard.plan.trace import real_strides, subgraphs, symbolic_shapes
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
-from fshard.utils import dispatch, torch_compat, user_frame
+from fshard.utils import dispatch, torch_compat
+from fshard.utils.errors import user_frame
 
 aten = torch.ops.aten
 _UNARY = Call((Ref(0),), {}, "{}")

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from fshard import optim
-from fshard.core import Mesh, recorder
+from fshard.core.context import recorder
+from fshard.core.mesh import Mesh
 from fshard.interop.nn.functional import Apply, from_module
 from fshard.interop.nn.run import Tensors
 from fshard.interop.nn.state import BUFFER
 from fshard.plan.schedule import Schedule
-from fshard.sharding import Sharded, Tree
 from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import from_local, gather
+from fshard.sharding.pytree import Tree
 from fshard.sharding.shard import shard
+from fshard.sharding.sharded import Sharded
 from fshard.testing.batches import Observation, StepData, rows, scalar, substituted
 from fshard.testing.models import Loss, Objective, Watch, blocks_of, evaluating
 from fshard.testing.optimizer_spec import OptimizerSpec
@@ -32,7 +34,8 @@ from fshard.transforms.fsdp import fsdp
 from fshard.transforms.grad import value_and_grad
 from fshard.transforms.jit import Jitted, jit
 from fshard.transforms.offload import offload, to_disk, to_host
-from fshard.utils import USE_LAZY, FshardError, listing, torch_compat
+from fshard.utils import torch_compat
+from fshard.utils.errors import USE_LAZY, FshardError, listing
 
 
 class FshardRunner:

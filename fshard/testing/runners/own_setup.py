@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fshard.core import Mesh
+from fshard.core.mesh import Mesh
 from fshard.testing.batches import Observation, StepData
 from fshard.testing.comm_log import ROOT, CommLog
 from fshard.testing.models import Loss, named_buffers, named_modules, named_parameters
@@ -15,7 +15,7 @@ from fshard.testing.optimizer_spec import OptimizerSpec
 from fshard.testing.options import Options
 from fshard.testing.report import Redundancy
 from fshard.testing.runners.torch_base import Named, SetupError, TorchRunner, full_tensor
-from fshard.utils import FshardError, listing
+from fshard.utils.errors import FshardError, listing
 
 Wrap = Callable[[nn.Module], Any]
 """Returns the wrapped model, `(model, optimizer)` or `(model, optimizer, step)`."""

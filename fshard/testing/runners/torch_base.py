@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fshard.core import Mesh, World
-from fshard.distributed import agree
-from fshard.sharding import Tree
+from fshard.core.mesh import Mesh, World
+from fshard.distributed.agreement.consistency import agree
+from fshard.sharding.pytree import Tree
 from fshard.testing.batches import Observation, StepData, moved, scalar
 from fshard.testing.comm_log import CommLog
 from fshard.testing.models import Loss, Watch, evaluating
@@ -20,7 +20,7 @@ from fshard.testing.optimizer_spec import OptimizerSpec
 from fshard.testing.options import Options
 from fshard.testing.report import Redundancy
 from fshard.testing.sync import from_each_rank
-from fshard.utils import FshardError, leaf
+from fshard.utils.errors import FshardError, leaf
 
 Named = dict[str, Any]
 

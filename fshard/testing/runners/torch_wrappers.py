@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fshard.core import Mesh
-from fshard.sharding import Tree
+from fshard.core.mesh import Mesh
+from fshard.sharding.pytree import Tree
 from fshard.testing.comm_log import ROOT, CommLog
 from fshard.testing.models import Loss, Objective, blocks_of
 from fshard.testing.options import Options

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 import fshard
-from fshard.distributed import connect, control_plane
+from fshard.distributed.agreement import control_plane
+from fshard.distributed.job import make_mesh
 from fshard.plan.trace import masks
 
 
@@ -19,7 +20,7 @@ def rank_zero_of(ranks, axes=None):
         return True
 
     control_plane.connect, control_plane.unanimous = lambda *_: None, unanimous
-    connect.settled_device = lambda mesh, insist: mesh.device
+    make_mesh.settled_device = lambda mesh, insist: mesh.device
     torch.cuda.set_device(0)
     if not dist.is_initialized():
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks)

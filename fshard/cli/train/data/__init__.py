@@ -1,0 +1,1 @@
+"""From the files that `--data` names to batches of tokens."""

@@ -1,0 +1,1 @@
+"""Starting or joining a job, and making a mesh of its processes."""

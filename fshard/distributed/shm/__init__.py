@@ -1,1 +1,0 @@
-"""Shared memory and pipes between the CPU ranks of one host."""

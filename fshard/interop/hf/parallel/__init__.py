@@ -1,0 +1,1 @@
+"""Tensor and expert parallelism for Hugging Face models, by their own plans."""

@@ -1,0 +1,227 @@
+"""One call of a plan: agreeing on it, running it, and what becomes of its arguments."""
+
+import itertools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fshard.core.mesh import Mesh, World
+from fshard.distributed import eager, host_memory, transport
+from fshard.distributed.agreement.consistency import check_reports, compare, progress, tick
+from fshard.distributed.agreement.rounds import digest
+from fshard.distributed.connections import connections
+from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.budget.search import Search, best_rung
+from fshard.plan.ir.graph import Program
+from fshard.plan.report.plan import Plan
+from fshard.plan.runtime import executor
+from fshard.plan.runtime.executor import Progress
+from fshard.plan.trace.capture import Recording
+from fshard.plan.trace.guards.closure import Binding
+from fshard.plan.trace.inputs import Arguments
+from fshard.sharding import donation
+from fshard.sharding.severed import severed
+from fshard.sharding.sharded import Sharded
+
+DONATED, CAPTURED = "donated", "captured"
+_STOPS = "where the plan first writes"
+_SETTLED = "the call in which ranks settled on their adjoints"
+_ADJOINTS = "the list of collectives that backward undoes"
+REMEDY = (
+    f"{eager.REMEDY} Under jit that takes the same function, Python arguments and Schedule. If "
+    "ranks use their weights at different times, as the stages of a pipeline may, gather them once "
+    "with Schedule(keep_bytes=math.inf)."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    """`donated`, `changed` and `reused` are places among the inputs."""
+
+    recording: Recording
+    plan: Plan
+    executable: executor.Executable
+    worlds: dict[World, None]
+    donated: tuple[int, ...]
+    changed: set[int]
+    """What running it may overwrite."""
+    reused: tuple[int, ...]
+    """What it overwrites with results, though the function itself does not."""
+
+    @property
+    def meshes(self) -> list[Mesh]:
+        return [world.full_mesh for world in self.worlds]
+
+
+def prepared(
+    recording: Recording,
+    worlds: dict[World, None],
+    donated: tuple[int, ...],
+    compiled: bool,
+    program: Program,
+    plan: Plan,
+) -> Planned:
+    """`program`, which the passes made of `recording`, ready to run."""
+    inputs, flow = program.inputs, Flow(recording.program)
+    written = {i for i, value in enumerate(inputs) if flow.is_written(value)}
+    kinds = dict.fromkeys(inputs[len(inputs) - len(recording.closure.captured) :], CAPTURED)
+    kinds.update((inputs[i], DONATED) for i in donated)
+    executable = executor.Executable(program, kinds, compiled=compiled)
+    reused = tuple(i for i in donated if i not in written and inputs[i] in executable.written)
+    return Planned(recording, plan, executable, worlds, donated, {*donated, *written}, reused)
+
+
+class Forced(NamedTuple):
+    """The adjoints that a rank runs only because another needs them.
+
+    They depend on the plans of all ranks. So they serve a later call only if every rank comes to it
+    with the adjoints that it `settled` on in one and the same call.
+    """
+
+    adjoints: frozenset[str] = frozenset()
+    settled: str = ""
+
+    def dated(self, meshes: Sequence[Mesh]) -> "Forced":
+        return self._replace(settled=self.settled or str(connections(meshes[0]).votes))
+
+
+def agree_on(planned: Planned, arguments: Arguments, forced: Forced) -> set[int] | Forced:
+    """Where all ranks stop before a write, or else the adjoints with which they must try again.
+
+    Raises if the plans differ in any other way, or lack adjoints that were `forced` already.
+    """
+    executable = planned.executable
+    origins = hash(tuple([layout.tree_id for layout in arguments.layouts]))
+    trees = ("the hash of the shard calls that made the arguments", f"{origins:x}")
+    stops = set(executable.stops)
+    own = [(_SETTLED, forced.settled), (_STOPS, json.dumps(sorted(stops)))]
+    own.append((_ADJOINTS, json.dumps(planned.recording.adjoints)))
+    for mesh in planned.meshes:
+        begun = progress(mesh)
+        known = digest([begun, trees, *own, ("the plan", executable.digest)])
+        claims = itertools.chain([begun], executable.fingerprints, [trees, *own])
+        reports = compare(mesh, claims, known) or []
+        if reports and all(theirs and theirs[-1][0] == _ADJOINTS for theirs in reports):
+            if len({theirs[-3][1] for theirs in reports}) > 1:
+                return Forced()
+            stops.update(*(json.loads(theirs.pop(-2)[1]) for theirs in _distinct(reports)))
+            lists = [json.loads(theirs[-1][1]) for theirs in reports]
+            needed = forced.adjoints.union(*lists)
+            if lists.count(lists[0]) < len(lists) and needed != forced.adjoints:
+                return Forced(needed)
+        check_reports(reports, REMEDY)
+    return stops
+
+
+def _distinct(reports: list[Any]) -> list[Any]:
+    """Ranks with equal claims share one list."""
+    return list({id(theirs): theirs for theirs in reports}.values())
+
+
+def run(planned: Planned, arguments: Arguments, binding: Binding, stops: set[int]) -> Any:
+    executable, recording, given = planned.executable, planned.recording, arguments.tensors
+    closure = recording.closure
+    mesh = next((mesh for mesh in planned.meshes if mesh.size > 1), None)
+    if recording.results.has_shards or closure.results.has_shards:
+        for each in planned.meshes:
+            tick(each)
+    transport.connect(executable.meshes)
+    inputs = [*given, *binding.captured]
+    overwritten = dict.fromkeys(planned.reused)
+
+    def mark_donated() -> None:
+        donation.mark_overwritten([given[i] for i in overwritten])
+        if len(overwritten) < len(planned.donated):
+            donation.mark_donated(given[i] for i in planned.donated if i not in overwritten)
+
+    state = Progress(mesh, executable.starts, stops)
+    try:
+        with executor.running(executable, state):
+            for at in donation.aliased([given[i] for i in planned.reused]):
+                i = planned.reused[at]
+                inputs[i] = _copy(given[i], arguments.leaves[arguments.places[i]])
+                del overwritten[i]
+            for i in planned.changed:
+                if inputs[i].is_inference():
+                    inputs[i] = _writable(inputs[i])
+            owners = closure.owners(binding, arguments)
+            closure.early.make(owners)
+            outputs = executor.run(executable, inputs)
+    except BaseException:
+        if DONATED in state.written:
+            mark_donated()
+        if CAPTURED in state.written:
+            donation.mark_torn(inputs[i] for i in planned.changed if i >= len(given))
+        raise
+    if planned.donated:  # Results in donated memory must not carry the mark.
+        outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
+        mark_donated()
+    if recording.severed:
+        leaves = [x for x in binding.captured if x.requires_grad]
+        joined = severed([outputs[i] for i in recording.severed], leaves)
+        for i, x in zip(recording.severed, joined, strict=True):
+            outputs[i] = x
+    remaining = iter(outputs)
+    result = recording.results.build(remaining, arguments.leaves)
+    closure.late.make(owners, closure.results.build(remaining, arguments.leaves))
+    return result
+
+
+def _writable(x: Tensor) -> Tensor:
+    """An ordinary tensor in the memory of an inference tensor. A plan runs outside that mode."""
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=x.dtype, device=x.device)
+        return empty.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
+def _copy(x: Tensor, leaf: Any) -> Tensor:
+    """Takes the place of a donated tensor, whose aliases then keep their values."""
+    with torch.inference_mode(False), torch.no_grad():
+        if isinstance(leaf, Sharded) and leaf.layout.offload is not None and x.is_contiguous():
+            return host_memory.duplicate(x, leaf.layout)
+        return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+
+# Under a memory budget, ranks whose batches differ settle on one way to gather their weights.
+
+
+_ESTIMATES = "the step's estimates under a memory budget"
+
+
+class Budgeted:
+    """The plans of one recording. They hold for dynamic sizes up to the recorded `sizes`."""
+
+    def __init__(
+        self, search: Search, build: Callable[[Program, Plan], Planned], sizes: Sequence[int]
+    ) -> None:
+        search.check()
+        self._search, self._build, self.sizes = search, build, sizes
+        self._rung, self._settled = best_rung([search.seconds]), False
+        self._plans = {self._rung: build(*search.fastest[:2])}
+
+    @property
+    def planned(self) -> Planned:
+        """The plan that ranks last settled on, or else this rank's own choice."""
+        if self._rung not in self._plans:
+            self._plans[self._rung] = self._build(*self._search.at(self._rung)[:2])
+        return self._plans[self._rung]
+
+    def has_room(self, sizes: Sequence[int]) -> bool:
+        return all(size <= most for size, most in zip(sizes, self.sizes, strict=True))
+
+    def settle(self, meshes: Sequence[Mesh]) -> Planned:
+        """While every rank's recording has been settled on the same rung, only a digest is sent."""
+        seconds = [self._search.seconds]
+        known = digest([("the rung", str(self._rung))]) if self._settled else None
+        for mesh in meshes:
+            if reports := compare(mesh, [(_ESTIMATES, json.dumps(seconds[0]))], known):
+                masked = [[(c[0], "") if c[0] == _ESTIMATES else c for c in r] for r in reports]
+                check_reports(masked, REMEDY)
+                seconds += [json.loads(theirs[0][1]) for theirs in reports]
+                self._rung = best_rung(seconds)
+        self._settled = True
+        return self.planned
