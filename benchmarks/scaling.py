@@ -43,7 +43,7 @@ def collectives_of(folder: str, ranks: int) -> tuple[int, Collectives]:
     return len(plan.collectives), [
         (op.target.comm, [torch.empty(v.shape, dtype=v.dtype, device="meta") for v in op.reads])
         for op in starts
-        if not op.target.comm.is_plain
+        if not op.target.comm.is_explicit
     ]
 
 

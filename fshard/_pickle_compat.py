@@ -10,7 +10,7 @@ from fshard.sharding import sharded
 
 _MODULES = {"core.sharded": sharded, "plan.plan": plan, "plan.memory": memory}
 _FIELDS = {"splits": "placements", "tail": "global_tail", "rest": "offload", "origin": "tree_id"}
-_FIELDS |= {"job": "world"}
+_FIELDS |= {"job": "world", "whole": "parent"}
 
 
 def _set_state(self: object, state: dict[str, Any]) -> None:

@@ -113,7 +113,7 @@ class Jitted(Generic[P, R]):
                 if forced.adjoints:
                     continue
             with job_wide(meshes := found.planned.meshes):
-                planned = found.budget.settle(meshes) if found.budget else found.planned
+                planned = found.budget.agree_on_plan(meshes) if found.budget else found.planned
                 if not isinstance(outcome := agree_on(planned, arguments, forced), Forced):
                     if forced.adjoints and first in self._recent:
                         self._forced[first] = forced.dated(meshes)

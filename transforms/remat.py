@@ -399,7 +399,7 @@ def _rerun_in_backward(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         found = [local_tensor(y) for y in pytree.leaves(fn(*xs)) if is_differentiable(y)]
         return [found[i] for i in tracked]
 
-    call = _Call(again, [i for i, x in enumerate(inputs) if is_tracked(x)], len(inputs))
+    call = _Rematerialized(again, [i for i, x in enumerate(inputs) if is_tracked(x)], len(inputs))
     attached = _Rerun.apply(call, *inputs, *(outputs[i].detach() for i in tracked))
     for i, y in zip(tracked, attached, strict=True):
         outputs[i] = y
@@ -417,7 +417,7 @@ def _check_closure(outputs: Sequence[Tensor], boundary: Sequence[Any]) -> None:
         )
 
 
-class _Call:
+class _Rematerialized:
     """A function of `count` tensors, of which those at `tracked` need gradients."""
 
     def __init__(self, fn: Callable[..., list[Tensor]], tracked: list[int], count: int) -> None:
@@ -440,7 +440,7 @@ class _Rerun(torch.autograd.Function):
     """Takes a call's inputs and its detached outputs, and joins them."""
 
     @staticmethod
-    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(call: _Rematerialized, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(y.detach() for y in tensors[call.count :])
 
     @staticmethod
@@ -461,7 +461,7 @@ class _Rerun(torch.autograd.Function):
         return None, *(found.get(i) for i in range(len(tensors)))
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], call: _Call, *tensors: Tensor) -> Any:
+    def vmap(info: Any, dims: tuple[Any, ...], call: _Rematerialized, *tensors: Tensor) -> Any:
         inner, outer = dims[1 : 1 + call.count], dims[1 + call.count :]
         if all(dim is None for dim in inner):
             return _Rerun.apply(call, *tensors), outer
@@ -470,5 +470,5 @@ class _Rerun(torch.autograd.Function):
             for y, dim in zip(tensors[call.count :], outer, strict=True)
         ]
         fn = torch.func.vmap(call.fn, in_dims=inner, randomness=info.randomness)
-        batched = _Call(fn, call.tracked, call.count)
+        batched = _Rematerialized(fn, call.tracked, call.count)
         return _Rerun.apply(batched, *tensors[: call.count], *outputs), (0,) * len(outputs)

@@ -27,7 +27,7 @@ def filled(like: Any, layout: Layout, fill: Fill) -> Sharded:
 def offsets_of(shape: Sequence[int], layout: Layout) -> list[int]:
     """Where this rank's shard begins."""
     offsets = [0] * len(shape)
-    for dim, start, _ in layout.block(shape):
+    for dim, start, _ in layout.shard_bounds(shape):
         offsets[dim] = start
     return offsets
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fshard
-from fshard.interop.nn.meta_init import seeded
+from fshard.interop.nn.meta_init import seeded_by_path
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
 from fshard.utils.errors import FshardError
@@ -67,7 +67,7 @@ def init(config: Config, seed: int) -> Tree:
     """The full parameters, on the CPU, of which `fshard.init` with `fill` makes the shards."""
 
     def full(path: str, like: Tensor) -> Tensor:
-        with seeded(seed, path):
+        with seeded_by_path(seed, path):
             return fill(path, torch.empty_like(like, device="cpu"))
 
     leaves, structure = pytree.flatten(shapes(config))

@@ -65,8 +65,9 @@ class CommOp:
         return self.kind in ("fetch", "store")
 
     @property
-    def is_plain(self) -> bool:
-        """Whether the program asked for it by name. The planner keeps the order of those."""
+    def is_explicit(self) -> bool:
+        """True for `psum`, `reshard` and the other collectives that the user calls, whose order
+        the planner keeps. False for the gathers and reductions that `fsdp` inserts."""
         return self.has_plain_operands or bool(self.targets)
 
     @property
@@ -87,7 +88,8 @@ class CommOp:
         """
         scatters, ranks = self.kind == "reduce_scatter", self.mesh.size
         return [
-            ranks * at.blocks if scatters or not at.placements else ranks for at in self.layouts
+            ranks * at.num_local_blocks if scatters or not at.placements else ranks
+            for at in self.layouts
         ]
 
     def global_shapes(self, operands: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -125,10 +127,10 @@ class CommOp:
             dims[self.layouts[0].placements[0][1]] = "rows"
             shapes = [tuple(dims), "counts"]
         elif operands:
-            shapes = map(Layout.whole_shape, self.layouts, self.global_shapes(operands))
+            shapes = map(Layout.parent_shape, self.layouts, self.global_shapes(operands))
         for i, (layout, shape) in enumerate(zip(self.layouts, shapes, strict=True)):
             split = f", sharded as {dict(layout.placements)}" if layout.placements else ""
-            split += f", in {layout.blocks} blocks" if layout.whole else ""
+            split += f", in {layout.num_local_blocks} blocks" if layout.parent else ""
             split += f", to be {dict(self.targets[i].placements)}" if self.targets else ""
             source = "shard call" if layout.tree_id > 0 else "argument leaf"
             tree = f", from {source} {abs(layout.tree_id)}" if layout.tree_id else ""

@@ -15,7 +15,7 @@ from fshard.utils.errors import FshardError, leaf
 Placements = tuple[tuple[str, int], ...]
 """Pairs of axis and dim, in the mesh's order. Dims count from the end: `vmap` adds leading ones."""
 
-Block = tuple[tuple[int, int, int], ...]
+Bounds = tuple[tuple[int, int, int], ...]
 """One rank's shard of a tensor, as the `(dim, start, length)` of each sharded dim."""
 
 AxisNames = str | Iterable[str]
@@ -41,7 +41,8 @@ class Layout:
     structure. In a recording, an argument's `tree_id` is minus its leaf's number, since plans are
     reused.
 
-    With a `whole`, this describes one block of that tensor, and `mesh` has the ranks that share it.
+    With a `parent`, this describes one block of that tensor, and `mesh` has the ranks that share
+    it.
     """
 
     mesh: Mesh
@@ -50,7 +51,7 @@ class Layout:
     offload: OffloadTarget | None = None
     path: str = field(default="", compare=False)
     tree_id: int = field(default=0, compare=False)
-    whole: "Layout | None" = None
+    parent: "Layout | None" = None
 
     @functools.cached_property
     def shards(self) -> Mesh:
@@ -82,11 +83,11 @@ class Layout:
         return self.mesh.device if self.offload is None else torch.device("cpu")
 
     @property
-    def blocks(self) -> int:
+    def num_local_blocks(self) -> int:
         """How many blocks the whole tensor has."""
-        return self.whole.shards.size // self.shards.size if self.whole else 1
+        return self.parent.shards.size // self.shards.size if self.parent else 1
 
-    def of_block(self, names: AxisNames) -> "Layout":
+    def local_block_layout(self, names: AxisNames) -> "Layout":
         """The layout of what this rank would hold if all axes but `names` were gathered."""
         local = self._splitting(names)
         if not local:
@@ -113,21 +114,21 @@ class Layout:
         """Where this rank's shard begins in each dim, or its block along `names`."""
         at = self
         if names is not None:
-            at = self._along(self.mesh.names - self.of_block(names).mesh.names)
-        starts = {dim: start for dim, start, _ in at.block(self.global_tail or ())}
+            at = self._along(self.mesh.names - self.local_block_layout(names).mesh.names)
+        starts = {dim: start for dim, start, _ in at.shard_bounds(self.global_tail or ())}
         return tuple(starts.get(dim, 0) for dim in range(-ndim, 0))
 
-    def whole_shape(self, full: Sequence[int]) -> tuple[int, ...]:
+    def parent_shape(self, full: Sequence[int]) -> tuple[int, ...]:
         """The shape of the tensor of which a block has the shape `full`."""
-        tail = self.whole.global_tail if self.whole else None
+        tail = self.parent.global_tail if self.parent else None
         return (*full[: -len(tail)], *tail) if tail else tuple(full)
 
     def largest_shape(self, full: Sequence[int]) -> tuple[int, ...]:
         """The shape of the first and largest block, where this rank's has the shape `full`."""
         shape = list(full)
-        if self.whole is not None:
-            along = self.whole._along(self.whole.mesh.names - self.mesh.names)
-            for dim, _, length in along.block(self.whole_shape(full), 0):
+        if self.parent is not None:
+            along = self.parent._along(self.parent.mesh.names - self.mesh.names)
+            for dim, _, length in along.shard_bounds(self.parent_shape(full), 0):
                 shape[dim] = length
         return tuple(shape)
 
@@ -153,15 +154,15 @@ class Layout:
     def sharded_like(self, other: "Layout") -> bool:
         return self.offloaded_to(other.offload) == other
 
-    def block(self, full: Sequence[int], rank: int | None = None) -> Block:
+    def shard_bounds(self, full: Sequence[int], rank: int | None = None) -> Bounds:
         """The shard of a tensor of shape `full` that `rank` of `shards` holds; ours by default."""
         lengths = tuple(full[dim] for _, dim in self.placements)
         at = self.shards.rank if rank is None else rank
-        return _block(self.shards.axes, self.placements, lengths, at)
+        return _shard_bounds(self.shards.axes, self.placements, lengths, at)
 
     def local_view(self, full: Tensor, rank: int | None = None) -> Tensor:
         """A view of that shard."""
-        for dim, start, length in self.block(full.shape, rank):
+        for dim, start, length in self.shard_bounds(full.shape, rank):
             full = full.narrow(dim, start, length)
         return full
 
@@ -170,7 +171,7 @@ class Layout:
         if self.global_tail is None:
             shape[self.placements[0][1]] //= self.shards.size
         else:
-            for dim, _, length in self.block(self.global_tail):
+            for dim, _, length in self.shard_bounds(self.global_tail):
                 shape[dim] = length
         return tuple(shape)
 
@@ -193,7 +194,9 @@ class Layout:
 
 
 @functools.lru_cache(maxsize=65536)
-def _block(axes: Axes, placements: Placements, lengths: tuple[int, ...], rank: int) -> Block:
+def _shard_bounds(
+    axes: Axes, placements: Placements, lengths: tuple[int, ...], rank: int
+) -> Bounds:
     # torch.chunk's sizes. A second axis on the same dim splits the first's chunk, as in DTensor.
     here, sizes = coordinates(axes, rank), dict(axes)
     spans: dict[int, tuple[int, int]] = {}
@@ -255,6 +258,6 @@ def _spans(layout: Layout, full: Sequence[int], rank: int) -> list[range]:
     for axis, size in layout.shards.axes:
         place = place * size + here[axis]
     spans = [range(length) for length in full]
-    for dim, start, length in layout.block(full, place):
+    for dim, start, length in layout.shard_bounds(full, place):
         spans[dim] = range(start, start + length)
     return spans

@@ -140,7 +140,7 @@ def unpack(rows: Tensor, slots: Sequence[Slot], fulls: Sequence[Tensor]) -> None
 
 def slot_shape(layout: Layout, full: Sequence[int]) -> tuple[int, ...]:
     shape = list(full)
-    for dim, _, length in layout.block(full, 0):
+    for dim, _, length in layout.shard_bounds(full, 0):
         shape[dim] = length
     return tuple(shape)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import check_reports
-from fshard.distributed.agreement.rounds import Round, digest
+from fshard.distributed.agreement.rounds import ConsistencyCheck, digest
 from fshard.distributed.connections import connections
 from fshard.distributed.job.make_mesh import side_mesh
 from fshard.distributed.worker import Job
@@ -47,7 +47,9 @@ def start(mesh: Mesh, work: Callable[[Mesh], None]) -> Pending:
     if mesh.world.size == 1:
         begin()
     else:
-        check_reports(Round(connections(mesh), claims, digest(claims), begin).result() or [])
+        check_reports(
+            ConsistencyCheck(connections(mesh), claims, digest(claims), begin).result() or []
+        )
     return started[0]
 
 

@@ -24,12 +24,12 @@ class Connections:
         """The process groups that carry data, by their members and type of device."""
         self.shm: tuple[list[Arena], PipeChannel] | None = None
         """Each rank's shared memory and the pipes to it, if all are CPU ranks of one host."""
-        self.begun = 0
-        """How many collectives this rank has begun. Out of step, it is negative, and unique."""
+        self.collectives_started = 0
+        """It is `-1 - rank` while this rank is out of step, so that the next comparison fails."""
         self.rounds, self.waits = Worker("agreement"), Worker("waits")
         self.in_use = threading.RLock()
         self.votes = 0
-        self.owes_claims = False
+        self.mismatch_details_pending = False
         """Whether a vote has failed, and the others are waiting to exchange their claims."""
         self.abandoned: Any = None
         """The last round, if an interrupt kept its caller from the outcome."""
@@ -47,11 +47,11 @@ class Connections:
 
     @property
     def in_step(self) -> bool:
-        return self.begun >= 0
+        return self.collectives_started >= 0
 
     def lose_step(self) -> None:
         """Notes that the others may have had part of a collective from this rank, or none."""
-        self.begun = -1 - self.rank
+        self.collectives_started = -1 - self.rank
 
 
 by_world: "weakref.WeakKeyDictionary[World, Connections]" = weakref.WeakKeyDictionary()

@@ -23,7 +23,7 @@ adjoint_of: ContextVar[tuple[Fingerprint, ...]] = ContextVar("fshard.adjoint_of"
 operand_tracked: ContextVar[list[bool] | None] = ContextVar("fshard.tracked", default=None)
 """Whether this rank differentiates a plain operand. Agreement appends whether any rank does."""
 
-Call = tuple[CommOp, Sequence[Tensor]]
+CommCall = tuple[CommOp, Sequence[Tensor]]
 
 
 def run_or_trace(comms: Sequence[CommOp | None], xs: Sequence[Tensor]) -> list[Tensor]:
@@ -35,8 +35,8 @@ def run_or_trace(comms: Sequence[CommOp | None], xs: Sequence[Tensor]) -> list[T
         return [done[i][0] if i in done else x for i, x in enumerate(xs)]
     results = list(xs)
     # The planner buckets those of weights.
-    groups = [[i] for i, (comm, _) in calls.items() if not comm.is_plain]
-    for group in groups + _buckets({i: call for i, call in calls.items() if call[0].is_plain}):
+    groups = [[i] for i, (comm, _) in calls.items() if not comm.is_explicit]
+    for group in groups + _buckets({i: call for i, call in calls.items() if call[0].is_explicit}):
         comm, operands = _merged(calls, group)
         for i, y in zip(group, active.call(comm, operands, comm.results(operands)), strict=True):
             results[i] = y
@@ -51,7 +51,7 @@ def run_or_trace_one(
     return _agree_and_run({0: (comm, xs)})[0] if active is None else active.call(comm, xs, results)
 
 
-def _buckets(calls: Mapping[int, Call]) -> list[list[int]]:
+def _buckets(calls: Mapping[int, CommCall]) -> list[list[int]]:
     """Plain tensors count as empty: their sizes may differ between ranks, and buckets must not."""
     sized = [
         (i, comm, 0 if comm.has_plain_operands else sum(comm.sizes(xs)))
@@ -60,20 +60,20 @@ def _buckets(calls: Mapping[int, Call]) -> list[list[int]]:
     return buckets(sized, default_bucket_bytes(entry[1:] for entry in sized))
 
 
-def _merged(calls: Mapping[int, Call], bucket: Sequence[int]) -> Call:
+def _merged(calls: Mapping[int, CommCall], bucket: Sequence[int]) -> CommCall:
     if len(bucket) == 1:
         return calls[bucket[0]]
     return merged([calls[i][0] for i in bucket]), [x for i in bucket for x in calls[i][1]]
 
 
-def _agree_and_run(calls: Mapping[int, Call]) -> dict[int, list[Tensor]]:
+def _agree_and_run(calls: Mapping[int, CommCall]) -> dict[int, list[Tensor]]:
     collectives = [(comm, xs) for comm, xs in calls.values() if not comm.is_transfer]
     meshes = list(dict.fromkeys(comm.mesh.world.full_mesh for comm, _ in collectives))
     stepped = []
     with job_wide(meshes):
         for mesh in meshes:
             ours = [(comm, xs) for comm, xs in collectives if comm.mesh.world is mesh.world]
-            reduces = any(not comm.is_plain and comm.kind != "all_gather" for comm, _ in ours)
+            reduces = any(not comm.is_explicit and comm.kind != "all_gather" for comm, _ in ours)
             if reduces:
                 deferred.read_checks()
             claims = [claim for comm, xs in ours for claim in comm.fingerprints(xs)]
@@ -93,7 +93,7 @@ def _agree_and_run(calls: Mapping[int, Call]) -> dict[int, list[Tensor]]:
     return done
 
 
-def _run(calls: Mapping[int, Call]) -> dict[int, list[Tensor]]:
+def _run(calls: Mapping[int, CommCall]) -> dict[int, list[Tensor]]:
     # Results made in inference mode could never be trained on, nor checked for writes.
     with torch.inference_mode(False), torch.no_grad(), torch_compat.no_autocast():
         owed = deque(_buckets(calls))
@@ -117,12 +117,12 @@ def _run(calls: Mapping[int, Call]) -> dict[int, list[Tensor]]:
                 transport.catch_up(calls[owed[0][0]][0].mesh, error, make_good)
             raise
         if any(comm.is_transfer for comm, _ in calls.values()):
-            transfers.settle()
+            transfers.synchronize()
     return results
 
 
 def _dealt(
-    calls: Mapping[int, Call], bucket: Sequence[int], results: Sequence[Tensor]
+    calls: Mapping[int, CommCall], bucket: Sequence[int], results: Sequence[Tensor]
 ) -> dict[int, list[Tensor]]:
     rest = iter(results)
     return {i: [next(rest) for _ in calls[i][1]] for i in bucket}

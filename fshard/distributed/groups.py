@@ -29,7 +29,7 @@ def process_group(mesh: Mesh, device: str | None = None) -> Any:
             with translate_peer_errors(net, None), cpu_tuning.sched_batch(), opening_connections():
                 net.groups[key] = _new_group(mesh, key[1])
             if net.device == "cpu":  # No rank may hang up on one that is still connecting.
-                net.owes_claims = not unanimous(net, b"connected")
+                net.mismatch_details_pending = not unanimous(net, b"connected")
 
         # An interrupt must not leave the others waiting. NCCL needs this thread's current device.
         net.rounds.submit(make).result() if key[1] == "cpu" else make()
@@ -56,7 +56,7 @@ def reconnect(net: Connections) -> None:
     net.shm, shm = None, net.shm
     hang_up(net)
     destroy(net)
-    net.shm, net.begun = shm, 0
+    net.shm, net.collectives_started = shm, 0
     if shm is not None:
         shm[0][net.rank].clear()
         shm[1].restart()

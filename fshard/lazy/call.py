@@ -218,7 +218,7 @@ class LazyCall:
         for (i, dtype), x, shape in zip(self._keys, self.leaves, self.shapes, strict=True):
             at, gradient = x.layout, "a" if i in tracked else "no"
             where = f"sharded as {dict(at.placements)} of {at.mesh}, from shard call {at.tree_id}"
-            form = f"{dtype} {at.whole_shape(shape)}, {where}, with {gradient} gradient"
+            form = f"{dtype} {at.parent_shape(shape)}, {where}, with {gradient} gradient"
             yield f"{leaf(at.path)} in a lazy call", form
 
     def _chosen_bucket_bytes(self) -> float:

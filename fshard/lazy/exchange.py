@@ -78,7 +78,7 @@ class Exchange:
         """Takes the reduced gradients of `leaves`. All ranks call it, just after they agree."""
         self._carry_out(self._last_moves())
         with _unobserved():
-            transfers.settle()
+            transfers.synchronize()
             return [self._totals.pop(i) if i in self._totals else self._zeros(i) for i in leaves]
 
     def drain(self) -> None:
@@ -88,7 +88,7 @@ class Exchange:
         with _unobserved():
             while self._reducing:
                 self._reducing.pop().work.drain()
-            transfers.settle()
+            transfers.synchronize()
         self.unreduced, self._totals = {}, {}
 
     def abandon(self) -> None:
@@ -114,12 +114,12 @@ class Exchange:
     def _carry_out(self, moves: Iterator[Move]) -> None:
         with _unobserved():
             for move in moves:
-                begun = self._net.begun
+                begun = self._net.collectives_started
                 try:
                     self._advance(move) if isinstance(move, _Reduction) else self._gather(move)
                 except BaseException as error:
                     self.failure = f"{type(error).__name__}: {error}"
-                    rest = itertools.chain([move] * (self._net.begun == begun), moves)
+                    rest = itertools.chain([move] * (self._net.collectives_started == begun), moves)
                     transport.catch_up(self._mesh, error, functools.partial(self._stand_in, rest))
                     raise
 
@@ -186,7 +186,7 @@ class Exchange:
     def _sum(self, i: int, x: Tensor) -> Tensor:
         if self._layouts[i].offload is None:
             return self._totals[i] + x
-        transfers.settle()
+        transfers.synchronize()
         host_memory.release(self._totals[i].add_(x), x)
         return self._totals[i]
 

@@ -213,7 +213,7 @@ class Budgeted:
     def has_room(self, sizes: Sequence[int]) -> bool:
         return all(size <= most for size, most in zip(sizes, self.sizes, strict=True))
 
-    def settle(self, meshes: Sequence[Mesh]) -> Planned:
+    def agree_on_plan(self, meshes: Sequence[Mesh]) -> Planned:
         """While every rank's recording has been settled on the same rung, only a digest is sent."""
         seconds = [self._search.seconds]
         known = digest([("the rung", str(self._rung))]) if self._settled else None

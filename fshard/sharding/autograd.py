@@ -37,7 +37,7 @@ def apply(op: LinearOp, layouts: Sequence[Any], xs: Sequence[Tensor]) -> list[Te
 
 def apply_plain(op: LinearOp, layout: Layout, x: Tensor) -> Tensor:
     """`apply` for a collective on a plain tensor, whose result only some ranks may use."""
-    call, tracked = _Call(op, [layout]), torch.is_grad_enabled() and is_tracked(x)
+    call, tracked = _Application(op, [layout]), torch.is_grad_enabled() and is_tracked(x)
 
     def run() -> Sequence[Any]:
         return _Linear.apply(call, None, x) if is_traced([x]) else (None, *op.run([layout], [x]))
@@ -85,7 +85,7 @@ def apply_with_tokens(
         groups.setdefault(i if recording else (is_inexact(x), _trackers(x)), []).append(i)
     results, tokens = list(xs), []
     for places in groups.values():
-        call = _Call(op, [layouts[i] for i in places])
+        call = _Application(op, [layouts[i] for i in places])
         token, *ys = _Linear.apply(call, None, *(xs[i] for i in places))
         for i, y in zip(places, ys, strict=True):
             results[i] = y
@@ -134,7 +134,7 @@ def _trackers(x: Tensor) -> tuple[bool, ...]:
     return tuple(layer.requires_grad for layer in torch_compat.layers(x))
 
 
-class _Call:
+class _Application:
     """A map with its layouts, as one object that `torch.func` does not look into."""
 
     def __init__(self, op: LinearOp, layouts: Sequence[Layout], name: str = "") -> None:
@@ -148,7 +148,7 @@ class _Linear(torch.autograd.Function):
     a higher-order backward reaches that call even on a rank whose gradient was constant."""
 
     @staticmethod
-    def forward(call: _Call, anchor: Tensor | None, *xs: Tensor) -> tuple[Tensor, ...]:
+    def forward(call: _Application, anchor: Tensor | None, *xs: Tensor) -> tuple[Tensor, ...]:
         ys, call.done = call.done or call.op.run(call.layouts, xs), []
         fresh = (y.detach() if y is x else y for x, y in zip(xs, ys, strict=True))
         return torch.empty(0, dtype=torch.float32, device=xs[0].device), *fresh
@@ -163,7 +163,7 @@ class _Linear(torch.autograd.Function):
         name = ctx.call.name  # Only a plain collective has one.
         anchored = torch.is_grad_enabled() and (name or recorder.get() is None)
         anchor = ctx.saved_tensors[0] if anchored else None
-        adjoint = _Call(ctx.call.op.adjoint(), ctx.call.layouts, name and f"{name}'")
+        adjoint = _Application(ctx.call.op.adjoint(), ctx.call.layouts, name and f"{name}'")
         with adjoints.undoing(name):
             token, *grads = _Linear.apply(adjoint, anchor, *map(dense, cotangents))
         if anchored and name and is_tracked(token):
@@ -177,7 +177,7 @@ class _Linear(torch.autograd.Function):
             return _Linear.apply(ctx.call, anchor, *tangents)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], call: _Call, anchor: Any, *xs: Tensor) -> Any:
+    def vmap(info: Any, dims: tuple[Any, ...], call: _Application, anchor: Any, *xs: Tensor) -> Any:
         # All or none: which gradients are batched can differ between ranks that took branches.
         batched = batch_first(xs, dims[2:], info.batch_size)
         return _Linear.apply(call, anchor, *batched), (None, *[0] * len(xs))

@@ -35,7 +35,7 @@ def blocks(tree: Tree, local: LocalAxes) -> Tree:
 
     def block(path: str, x: Sharded) -> Sharded:
         names = local(path, x) if callable(local) else local
-        return Sharded(x.local_tensor, x.layout.of_block(names))
+        return Sharded(x.local_tensor, x.layout.local_block_layout(names))
 
     named = zip(pytree.paths(structure), leaves, strict=True)
     return structure.unflatten(block(path, x) if isinstance(x, Sharded) else x for path, x in named)
@@ -45,7 +45,7 @@ def shared_blocks(layout: Layout) -> list[Layout]:
     """`layout`, and that of each block which `local=` could give to several ranks."""
     axes = [axis for axis, size in layout.shards.axes if size > 1]
     choices = (frozenset(c) for n in range(len(axes)) for c in itertools.combinations(axes, n + 1))
-    found = (layout.of_block(local) for local in choices if not layout.interleaved(local))
+    found = (layout.local_block_layout(local) for local in choices if not layout.interleaved(local))
     return [layout, *(block for block in found if block.mesh.size > 1)]
 
 

@@ -24,7 +24,7 @@ Gathering = Callable[[Sequence[Sharded]], Gathered]
 def gather_at_once(leaves: Sequence[Sharded]) -> Gathered:
     if is_transformed():
         for x in leaves:
-            check_batch_dims(x.local_tensor, x.layout.whole or x.layout)
+            check_batch_dims(x.local_tensor, x.layout.parent or x.layout)
     return apply_with_tokens(Gather, [x.layout for x in leaves], [x.local_tensor for x in leaves])
 
 
@@ -108,7 +108,7 @@ def _full(x: object, like: Sharded) -> Tensor:
     name = leaf(like.layout.path)
     if not isinstance(x, Tensor) or x.shape[max(x.ndim - like.ndim, 0) :] != like.shape:
         found = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
-        wanted = "this rank's block," if like.layout.whole else "a full tensor"
+        wanted = "this rank's block," if like.layout.parent else "a full tensor"
         raise FshardError(
             f"scatter got {found} for {name}. Pass {wanted} of shape {tuple(like.shape)}."
         )

@@ -49,8 +49,8 @@ def _scatter(layouts: Layouts, xs: Tensors) -> list[Tensor]:
 
 def unshared_mean(layout: Layout, x: Tensor) -> Tensor:
     """A block that one rank holds alone meets no reduction, and so is divided here."""
-    alone = layout.whole is not None and not layout.placements and layout.replicas.size == 1
-    return x / layout.blocks if alone else x
+    alone = layout.parent is not None and not layout.placements and layout.replicas.size == 1
+    return x / layout.num_local_blocks if alone else x
 
 
 def _fresh(xs: Tensors, ys: Tensors) -> list[Tensor]:

@@ -92,7 +92,7 @@ def _comm(source: Layout, target: Layout, x: Tensor) -> CommOp | None:
     if contains(source, target):
         return None
     if contains(target, source):
-        block = source.of_block(target.shards.names)
+        block = source.local_block_layout(target.shards.names)
         return CommOp("all_gather", block.shards, (block,), x.dtype, targets=(target,))
     return CommOp("reshard", source.shards, (source,), x.dtype, targets=(target,))
 

@@ -228,7 +228,7 @@ class _ShardMode(TorchFunctionMode):
 
     def _cut(self, x: Any, outline: Any) -> Any:
         if isinstance(outline, Operand) and not outline.is_shard:
-            for dim, start, length in self._layout.block(self._layout.global_tail or ()):
+            for dim, start, length in self._layout.shard_bounds(self._layout.global_tail or ()):
                 x = x.narrow(dim, start, length) if dim in outline.split else x
         return x
 

@@ -56,32 +56,30 @@ class Options:
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
             if getattr(self, name) not in allowed:
-                self._check_reports(name, f"one of {listing(map(repr, allowed))}")
+                self._refuse(name, f"one of {listing(map(repr, allowed))}")
         for name, least in _COUNTS.items():
             if type(getattr(self, name)) is not int or getattr(self, name) < least:
-                self._check_reports(name, f"a whole number, {least} or more")
+                self._refuse(name, f"a whole number, {least} or more")
         for name in ("clip", "lr", "tolerance"):
             value = getattr(self, name)
             positive = isinstance(value, int | float) and 0 < value < math.inf
             if not positive and (value is not None or name == "lr"):
-                self._check_reports(name, "a positive number")
+                self._refuse(name, "a positive number")
         if self.weight is not None and not callable(self.weight):
-            self._check_reports("weight", "a function of a microbatch")
+            self._refuse("weight", "a function of a microbatch")
         if self.ours is not None and not callable(self.ours):
-            self._check_reports(
-                "ours", "a function of the model, such as one that calls from_pretrained"
-            )
+            self._refuse("ours", "a function of the model, such as one that calls from_pretrained")
         if self.ours is not None and self.remat:
-            self._check_reports("remat", "it to from_pretrained or from_module, within `ours`")
+            self._refuse("remat", "it to from_pretrained or from_module, within `ours`")
         classes = self.blocks if isinstance(self.blocks, tuple) else [self.blocks or nn.Module]
         if not all(isinstance(cls, type) for cls in classes):
-            self._check_reports("blocks", "a module class, or a tuple of them")
+            self._refuse("blocks", "a module class, or a tuple of them")
         if self.narrow_reduce and self.dtype is None:
-            self._check_reports("narrow_reduce", "a dtype with it, such as torch.bfloat16")
+            self._refuse("narrow_reduce", "a dtype with it, such as torch.bfloat16")
         if self.compile and self.jit is False:
-            self._check_reports("jit", "True, since compile needs it")
+            self._refuse("jit", "True, since compile needs it")
 
-    def _check_reports(self, name: str, wanted: str) -> None:
+    def _refuse(self, name: str, wanted: str) -> None:
         raise FshardError(f"{name} is {getattr(self, name)!r}. Pass {wanted}.")
 
     def changed(self) -> dict[str, Any]:

@@ -135,8 +135,8 @@ def test_stack_on_arrival():
     )
 
 
-def test_trim_waste():
-    before, after = around("trim_waste", lambda x: (x**1 + torch.zeros_like(x)).sin(), X)
+def test_eliminate_copies():
+    before, after = around("eliminate_copies", lambda x: (x**1 + torch.zeros_like(x)).sin(), X)
     assert (only(before, "pow", "add"), after) == ("pow add", ["alias", "alias", "sin", "return"])
 
 
@@ -148,15 +148,15 @@ def test_chunk_loss():
     assert "mm" in before and "mm" not in after and "row_loop" in after
 
 
-def test_widen_regions():
+def test_widen_fusion_regions():
     def normed(p, x):
         return ((x @ p["a"]).sin() * p["b"][0]).cos()
 
-    before, after = around("widen_regions", fshard.fsdp(normed), weights(), X, compiled=True)
+    before, after = around("widen_fusion_regions", fshard.fsdp(normed), weights(), X, compiled=True)
     assert only(before, "mm", "sin", "-").endswith("mm sin -all_gather:b")
     assert only(after, "mm", "sin", "-").endswith("mm -all_gather:b sin")
     _, after = around(
-        "widen_regions", lambda x, w: (x @ w).sin() * (x @ w), X, X.T @ X, compiled=True
+        "widen_fusion_regions", lambda x, w: (x @ w).sin() * (x @ w), X, X.T @ X, compiled=True
     )
     assert after == ["mm", "mm", "sin", "mul", "return"]
 
@@ -164,7 +164,7 @@ def test_widen_regions():
         y = x.sin()
         return x @ w, y.t().cos()
 
-    _, after = around("widen_regions", halves, X, X.T @ X, compiled=True)
+    _, after = around("widen_fusion_regions", halves, X, X.T @ X, compiled=True)
     assert after == ["sin", "t", "cos", "mm", "return"]
 
 
@@ -241,8 +241,8 @@ def test_prefetch_of_gathers():
 OFFLOADED = fshard.offload(fshard.fsdp(chain))
 
 
-def test_insert_h2d():
-    before, after = around("insert_h2d", OFFLOADED, fshard.to_host(weights()), X)
+def test_insert_fetches():
+    before, after = around("insert_fetches", OFFLOADED, fshard.to_host(weights()), X)
     assert not only(before, "fetch")
     assert only(after, "fetch", "+") == "fetch:a +all_gather:a fetch:b +all_gather:b"
 
@@ -272,9 +272,9 @@ def test_hoist_consumers():
     assert cast_at_once not in " ".join(before) and cast_at_once in " ".join(after)
 
 
-def test_split_plain():
+def test_overlap_explicit():
     mesh = fshard.abstract_mesh({"shard": 2})
-    _, after = around("split_plain", lambda x: fshard.psum(x, mesh).sin(), X)
+    _, after = around("overlap_explicit", lambda x: fshard.psum(x, mesh).sin(), X)
     assert after == ["+all_reduce:", "-all_reduce:", "sin", "return"]
 
 
@@ -322,8 +322,10 @@ def test_batch_updates():
 def test_defer_host_work():
     args = training(fshard.grad(OFFLOADED), fshard.to_host(weights(device="meta")))
     before, after = around("defer_host_work", *args, donated=7)
-    assert "settle" not in before
-    assert only(after, "-store", "settle", "fused").endswith("-store:b settle fused fused")
+    assert "synchronize" not in before
+    assert only(after, "-store", "synchronize", "fused").endswith(
+        "-store:b synchronize fused fused"
+    )
 
 
 def test_insert_frees():
@@ -345,8 +347,10 @@ def test_a_misplaced_pass_is_refused():
     with refused("the pass recompute needs a recorded program, but it is per-leaf"):
         pipeline.run([*up_to("bucket_gathers"), named["recompute"]], program, schedule)
     idle = named["prefetch all_gather"]._replace(run=lambda program, *_: program)
-    with refused("the pass insert_h2d needs", "not yet split"):
-        pipeline.run([*up_to("prefetch all_gather"), idle, named["insert_h2d"]], program, schedule)
+    with refused("the pass insert_fetches needs", "not yet split"):
+        pipeline.run(
+            [*up_to("prefetch all_gather"), idle, named["insert_fetches"]], program, schedule
+        )
 
 
 def test_one_logger_shows_what_each_pass_changes(caplog):

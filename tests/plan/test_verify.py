@@ -142,7 +142,9 @@ def no_wait(ops):
 
 
 def no_mean_of_the_loss(ops):
-    at = next(i for i, op in enumerate(ops) if type(op.target) is Start and op.target.move.is_plain)
+    at = next(
+        i for i, op in enumerate(ops) if type(op.target) is Start and op.target.move.is_explicit
+    )
     wait = next(op for op in ops if op.reads[:1] == ops[at].outs)
     swaps = {wait.outs[0]: ops[at].reads[0]}
     return [op.reading(swaps) for op in dropped(ops, at) if op is not wait]

@@ -184,14 +184,14 @@ def test_the_host_waits_for_the_gpu_a_few_times_however_many_leaves_there_are(
 
 @on("sim 2")
 def test_shards_on_disk_pass_through_a_bounded_amount_of_pinned_memory(mesh, tmp_path):
-    def settle(real=transfers.settle):
+    def synchronize(real=transfers.synchronize):
         staged.append(transfers._unsettled.staged_bytes)
         real()
 
     params, xs, staged = mlp(12), batches(mesh), []
     p, loss = fshard.to_disk(fshard.shard(params, mesh), tmp_path), fshard.fsdp(mlp_loss)
     step = fshard.jit(fshard.grad(fshard.offload(loss)), schedule=fshard.Schedule(bucket_bytes=0))
-    with mock.patch.multiple(transfers, STAGED_BYTES=500, settle=settle):
+    with mock.patch.multiple(transfers, STAGED_BYTES=500, synchronize=synchronize):
         grads = step(p, xs[mesh.rank])
     close(grads, autograd(over(mlp_loss, xs), params)[1])
     assert 500 < max(staged) <= 500 + 120 < sum(staged) / 4

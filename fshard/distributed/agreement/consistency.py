@@ -16,7 +16,14 @@ from typing import Any
 
 from fshard.core.comm_op import Fingerprint
 from fshard.core.mesh import Mesh
-from fshard.distributed.agreement.rounds import CUT_OFF, FAILED, Reports, Round, digest, mark_told
+from fshard.distributed.agreement.rounds import (
+    CUT_OFF,
+    FAILED,
+    ConsistencyCheck,
+    Reports,
+    digest,
+    mark_broadcast,
+)
 from fshard.distributed.connections import connections
 from fshard.utils.errors import FshardError, PeerError, PeerLostError
 
@@ -47,7 +54,7 @@ def check_reports(reports: list[Any], remedy: str = SAME_CALLS) -> None:
     difference = None if (failure := _failure(reports)) else _difference(reports)
     if failure or difference:
         error = PeerError(failure) if failure else FshardError(f"{difference} {remedy}")
-        mark_told(error)
+        mark_broadcast(error)
         raise error
 
 
@@ -65,7 +72,7 @@ def add_server(mesh: Mesh, server: Any) -> int:
 
 def request(mesh: Mesh, server: int, wish: Any) -> None:
     """Has every rank call `serve` on its own `server`, with the JSON wishes of all that ask now."""
-    text = json.dumps([server, wish, connections(mesh).begun])
+    text = json.dumps([server, wish, connections(mesh).collectives_started])
     reports = compare(mesh, [(_REQUEST, text)], None)
     if reports is None:
         _serve(mesh, [json.loads(text)])
@@ -75,7 +82,7 @@ def request(mesh: Mesh, server: int, wish: Any) -> None:
 
 def _serve(mesh: Mesh, requests: Sequence[Any]) -> None:
     net = connections(mesh)
-    begun = net.begun
+    begun = net.collectives_started
     numbers = list(dict.fromkeys(number for number, *_ in requests))
     try:
         while numbers:
@@ -85,7 +92,9 @@ def _serve(mesh: Mesh, requests: Sequence[Any]) -> None:
         if numbers:
             net.lose_step()
         if net.in_step:
-            net.begun = begun  # Ranks that are waiting to agree have stated the count already.
+            net.collectives_started = (
+                begun  # Ranks that are waiting to agree have stated the count already.
+            )
 
 
 def announce_end(mesh: Mesh) -> None:
@@ -136,7 +145,7 @@ def compare(mesh: Mesh, claims: Iterable[Fingerprint], known: bytes | None) -> R
         return None
     net = connections(mesh)
     vote = known or digest(claims := list(claims))
-    while reports := Round(net, claims, vote).result():
+    while reports := ConsistencyCheck(net, claims, vote).result():
         claims = reports[net.rank]
         asked = dict.fromkeys(found[0][1] for found in reports if _is_request(found))
         if not asked or _failure(reports):
@@ -160,7 +169,7 @@ def _is_request(claims: Sequence[Any]) -> bool:
 def progress(mesh: Mesh) -> Fingerprint:
     """Ranks that were interrupted at different points would pair off the wrong messages."""
     subject = "the count of collectives begun (if a step was interrupted, restart the job)"
-    return subject, str(connections(mesh).begun)
+    return subject, str(connections(mesh).collectives_started)
 
 
 def _failure(reports: list[Any]) -> str | None:

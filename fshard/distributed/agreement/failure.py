@@ -14,9 +14,13 @@ from fshard.utils.errors import PeerLostError
 
 def report_failure(mesh: Mesh, error: BaseException) -> None:
     """Takes the place of `agree` on a rank that has failed, so that the others raise its error."""
-    if _has_peers(mesh) and not isinstance(error, PeerLostError) and not rounds.is_told(error):
+    if (
+        _has_peers(mesh)
+        and not isinstance(error, PeerLostError)
+        and not rounds.already_broadcast(error)
+    ):
         rounds.report(connections(mesh), error)
-    rounds.mark_told(error)
+    rounds.mark_broadcast(error)
 
 
 @contextlib.contextmanager
@@ -41,8 +45,8 @@ def spread(mesh: Mesh, error: BaseException) -> None:
     if isinstance(error, PeerLostError) and (net.lost is not None or error.late):
         control_plane.give_up(net, error.peer, late=error.late)
         groups.hang_up(net)
-    elif rounds.is_told(error):
-        rounds.mark_told(error)
+    elif rounds.already_broadcast(error):
+        rounds.mark_broadcast(error)
     elif not isinstance(error, PeerLostError):
         with contextlib.suppress(PeerLostError):  # Our own error says more.
             rounds.report(net, error, hang_up=True)
@@ -76,7 +80,7 @@ def job_wide(meshes: Iterable[Mesh]) -> Iterator[None]:
             yield
         except BaseException as error:
             # Only the first mesh has a round in which to reconnect.
-            for mesh in () if rounds.is_told(error) else others:
+            for mesh in () if rounds.already_broadcast(error) else others:
                 groups.hang_up(connections(mesh))
             spread(first, error)
             raise

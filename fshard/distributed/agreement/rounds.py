@@ -36,11 +36,11 @@ def digest(fingerprints: Sequence[Fingerprint]) -> bytes:
     ).digest()
 
 
-def mark_told(error: BaseException) -> None:
+def mark_broadcast(error: BaseException) -> None:
     setattr(error, _TOLD, _last_round.get())
 
 
-def is_told(error: BaseException) -> bool:
+def already_broadcast(error: BaseException) -> bool:
     """Whether every rank has raised `error` or its cause, or has been told, since the last round.
 
     One that is raised again later is a new failure.
@@ -55,7 +55,7 @@ def exclusive(net: Connections) -> Iterator[None]:
             "Two threads are using one mesh at once, and ranks would order their calls "
             "differently. Use save(..., background=True), or make a mesh for each thread."
         )
-        mark_told(error)
+        mark_broadcast(error)
         raise error
     try:
         yield
@@ -63,7 +63,7 @@ def exclusive(net: Connections) -> Iterator[None]:
         net.in_use.release()
 
 
-class Round:
+class ConsistencyCheck:
     """If the vote passes, the worker calls `then`: so every rank does, even an interrupted one."""
 
     def __init__(
@@ -75,21 +75,21 @@ class Round:
     ) -> None:
         self._net, self._claims, self.vote, self._then = net, claims, vote, then
         self._passed = self._abandoned = False
-        self._next: Round | None = None
+        self._next: ConsistencyCheck | None = None
         self._followed: threading.Event | None = None
 
-    def play(self) -> Reports:
+    def run(self) -> Reports:
         """Runs on the worker."""
         net = self._net
-        if not net.owes_claims:
+        if not net.mismatch_details_pending:
             if self._passed or control_plane.unanimous(net, self.vote):
                 self._passed = True
                 self._then()
                 return None
-            net.owes_claims = True
+            net.mismatch_details_pending = True
         if self._abandoned:  # The next call may be what the others are waiting at, such as a save.
             return None
-        net.owes_claims = False
+        net.mismatch_details_pending = False
         reports = control_plane.all_gather_json(net, list(self._claims))
         if any(list(_HUNG_UP) in claims for claims in reports):
             groups.reconnect(net)
@@ -104,7 +104,7 @@ class Round:
                 earlier._next = self
                 earlier._followed.set()
             try:
-                return net.rounds.submit(self.play).result()
+                return net.rounds.submit(self.run).result()
             except Exception:
                 raise
             except BaseException as interrupt:
@@ -125,7 +125,7 @@ class Round:
         claim, followed = _claim(self._net, interrupt), threading.Event()
         self._abandoned, self._followed, self._net.abandoned = True, followed, self
         self._net.rounds.submit(follow_up)
-        mark_told(interrupt)
+        mark_broadcast(interrupt)
 
 
 def report(
@@ -136,7 +136,7 @@ def report(
     With `hang_up`, ranks that are waiting for data from this one fail at once, and so come to it.
     """
     claim = (CUT_OFF, str(error), 0) if cut_off else _claim(net, error)
-    mark_told(error)
+    mark_broadcast(error)
     job = net.rounds.submit(lambda: _tell(net, claim, hang_up=hang_up))
     if isinstance(error, Exception):
         return job.result()
@@ -146,13 +146,13 @@ def report(
 
 def _claim(net: Connections, error: BaseException) -> Fingerprint:
     kind = "" if isinstance(error, FshardError) else f"{type(error).__name__}: "
-    return FAILED, f"{kind}{error}".removesuffix(": "), net.begun
+    return FAILED, f"{kind}{error}".removesuffix(": "), net.collectives_started
 
 
 def _tell(net: Connections, claim: Fingerprint, *, hang_up: bool) -> Reports:
     hung_up = hang_up and groups.hang_up(net)
     claims = [claim, _HUNG_UP] if hung_up else [claim]
-    reports = Round(net, claims, digest(claims)).play()
+    reports = ConsistencyCheck(net, claims, digest(claims)).run()
     if hung_up and reports is None:
         groups.reconnect(net)
     return reports

@@ -25,7 +25,7 @@ def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     """Begins `comm`. The operands must not change until the result has been called."""
     if not torch_compat.profiler_enabled():
         return _start(comm, xs)
-    leaves = "" if comm.is_plain else listing((layout.path for layout in comm.layouts), 3)
+    leaves = "" if comm.is_explicit else listing((layout.path for layout in comm.layouts), 3)
     # In an exported trace, a quote breaks the JSON, and a name beyond ASCII becomes "unknown".
     leaves = re.sub(r"[^\w .,/-]", "_", leaves, flags=re.ASCII)
     with record_function(f"fshard::{comm.kind} start {leaves}".rstrip()):
@@ -42,9 +42,9 @@ def _start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     if comm.is_transfer:
         return transfers.start(comm, xs)
     net, transport = connections(comm.mesh), next(t for t in TRANSPORTS if t.carries(comm, xs))
-    begun = net.begun
+    begun = net.collectives_started
     work = transport.start(comm, xs)
-    net.begun, epoch = begun + (begun >= 0), net.epoch
+    net.collectives_started, epoch = begun + (begun >= 0), net.epoch
 
     def finish() -> list[Tensor]:
         if net.epoch != epoch:

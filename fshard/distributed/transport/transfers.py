@@ -1,8 +1,8 @@
 """Copies between a mesh's device and where shards are offloaded.
 
 On a GPU they run on side streams, and waiting for one only orders the streams. The host must call
-`settle` before it reads what was stored or overwrites what was fetched. That blocks it, so a step
-settles a few times in all, and not for each shard.
+`synchronize` before it reads what was stored or overwrites what was fetched. That blocks it, so a
+step settles a few times in all, and not for each shard.
 """
 
 import functools
@@ -33,7 +33,7 @@ class _Unsettled:
 _unsettled = _Unsettled()
 
 
-def settle() -> None:
+def synchronize() -> None:
     """Blocks until the host may touch the memory of every transfer that has been waited for."""
     if _unsettled.after is not None:
         _unsettled.after.synchronize()
@@ -101,7 +101,7 @@ def _cross(comm: CommOp, pairs: Sequence[tuple[Tensor, Tensor]]) -> Work:
         _unsettled.writes += writes
         _unsettled.staged_bytes += staged_bytes
         if _unsettled.staged_bytes > STAGED_BYTES:
-            settle()
+            synchronize()
         return []
 
     return Work(finish)

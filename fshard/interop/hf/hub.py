@@ -22,7 +22,7 @@ from fshard.distributed.agreement.failure import all_or_none
 from fshard.distributed.worker import Worker
 from fshard.interop.hf import compat
 from fshard.interop.hf.compat import library
-from fshard.interop.nn.meta_init import meta_module, seeded
+from fshard.interop.nn.meta_init import meta_module, seeded_by_path
 from fshard.utils.errors import FshardError
 from fshard.utils.paths import StrPath
 
@@ -191,7 +191,7 @@ def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
             f"model_class is {cls!r}. Pass a class such as transformers.AutoModelForCausalLM."
         )
     try:
-        with seeded(0):
+        with seeded_by_path(0):
             model = meta_module(lambda: make(config, dtype=dtype))
     except (ValueError, TypeError, AttributeError) as error:
         raise FshardError(

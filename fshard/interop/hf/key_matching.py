@@ -14,7 +14,7 @@ from fshard.checkpoint.materialize import Fill, copier
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf import compat, hub
 from fshard.interop.hf.conversion import Source, sources
-from fshard.interop.nn.meta_init import is_unset, seeded, unset
+from fshard.interop.nn.meta_init import is_unset, seeded_by_path, unset
 from fshard.utils.errors import FshardError, listing, warn
 
 _STALE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
@@ -117,7 +117,7 @@ def _initial(model: Any, name: str, seed: int) -> Tensor:
     setattr(owner, path[-1], value)
     try:
         # As in transformers, a module's scheme runs after its children's, and may override them.
-        with seeded(seed, name), torch.no_grad():
+        with seeded_by_path(seed, name), torch.no_grad():
             for depth in range(len(chain), 0, -1):
                 scheme = next(m for m in reversed(chain[:depth]) if isinstance(m, base))
                 compat.of(scheme, "init_weights")(chain[depth - 1])

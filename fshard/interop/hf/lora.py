@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fshard.checkpoint.materialize import Fill
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf.compat import library
-from fshard.interop.nn.meta_init import is_unset, seeded
+from fshard.interop.nn.meta_init import is_unset, seeded_by_path
 from fshard.utils.errors import FshardError, listing
 
 COPIED = ".modules_to_save."
@@ -34,7 +34,7 @@ def with_adapters(model: Any, lora: Any, seed: int) -> tuple[Any, dict[str, str]
     tensors = dict((*model.named_parameters(), *model.named_buffers()))
     before = {id(x): name for name, x in tensors.items()}
     try:
-        with seeded(seed), torch.inference_mode(False):
+        with seeded_by_path(seed), torch.inference_mode(False):
             adapted = peft.get_peft_model(model, copy.deepcopy(lora))
     except (ValueError, TypeError) as error:
         raise FshardError(f"peft cannot add these adapters: {error}") from error

@@ -98,7 +98,7 @@ def init(
     sums: list[Fingerprint] = []
 
     def full(path: str, like: Tensor) -> Tensor:
-        with seeded(seed, path), torch.no_grad():
+        with seeded_by_path(seed, path), torch.no_grad():
             x = _initial(fn, path, like)
         if mesh.world.size > 1:
             sums.append(contents(path, x))
@@ -114,7 +114,7 @@ def init(
 
 
 @contextlib.contextmanager
-def seeded(seed: int, path: str | None = None) -> Iterator[None]:
+def seeded_by_path(seed: int, path: str | None = None) -> Iterator[None]:
     """Seeds the CPU's generator, differently for each path, and restores it afterwards."""
     if type(seed) is not int:
         raise FshardError(f"The seed is {seed!r}. Pass an int.")

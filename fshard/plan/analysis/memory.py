@@ -82,7 +82,7 @@ def _classified(program: Program) -> tuple[dict[Value, Value], dict[Value, int]]
     for op in program.ops:
         for value in op.outs:
             roots[value] = value if op.base is None else roots[op.reads[op.base]]
-        if isinstance(op.target, Wait) and not op.comm.is_plain:
+        if isinstance(op.target, Wait) and not op.comm.is_explicit:
             inward = op.kind in ("all_gather", "fetch")
             for value in op.outs if inward else (*op.reads[1:], *op.outs):
                 kinds.setdefault(roots[value], _WEIGHTS if inward else _GRADIENTS)

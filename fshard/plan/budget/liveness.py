@@ -142,7 +142,7 @@ def _copies(ops: Sequence[Op], flow: Flow) -> dict[Value, list[Copy]]:
     for i, op in enumerate(ops):
         if (
             not isinstance(op.target, Wait)
-            or op.comm.is_plain
+            or op.comm.is_explicit
             or op.kind not in ("all_gather", "fetch")
         ):
             continue

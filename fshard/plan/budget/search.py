@@ -82,7 +82,8 @@ class Search:
             pipeline.PLACING, self._shared, *self._options._replace(schedule=schedule)
         )
         fitted = fit(
-            hold_back(placed) if schedule.prefetch > _FOR_OVERLAP else placed, self._budget
+            delay_prefetch_past_loss(placed) if schedule.prefetch > _FOR_OVERLAP else placed,
+            self._budget,
         )
         program = pipeline.finished(fitted.program)
         plan = summarize(program)
@@ -134,7 +135,9 @@ def best_rung(seconds: Sequence[Sequence[float]]) -> int:
 
 
 def _gathered_bytes(program: Program) -> int:
-    gathers = (op for op in program.unrolled() if op.kind == "all_gather" and not op.comm.is_plain)
+    gathers = (
+        op for op in program.unrolled() if op.kind == "all_gather" and not op.comm.is_explicit
+    )
     sizes = {(op.comm.layouts[0].path, op.comm.layouts[0].tree_id): op.comm_bytes for op in gathers}
     return sum(sizes.values())
 
@@ -201,13 +204,13 @@ def fit(program: Program, budget: float) -> Fitted:
 # Keeps deep prefetch out of the loss, which is where memory peaks.
 
 
-def hold_back(program: Program) -> Program:
+def delay_prefetch_past_loss(program: Program) -> Program:
     """Of the gathers that would be in flight during a loop, all but the first start after it.
 
     They are the last to have started, so the order of collectives stays as it is.
     """
     subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
-    done: dict[object, Program] = {one: hold_back(one) for one in subgraphs}
+    done: dict[object, Program] = {one: delay_prefetch_past_loss(one) for one in subgraphs}
     program = program.running(
         op._replace(target=done.get(op.target, op.target)) for op in program.ops
     )
@@ -218,7 +221,7 @@ def hold_back(program: Program) -> Program:
     for i in reversed(range(loops[-1])):
         op = program.ops[i]
         if isinstance(op.target, Start | Program):
-            of_weights = op.kind == "all_gather" and not op.comm.is_plain
+            of_weights = op.kind == "all_gather" and not op.comm.is_explicit
             if not of_weights or (flow.deadline(op, i) or 0) <= loops[-1]:
                 break
             idle.insert(0, i)

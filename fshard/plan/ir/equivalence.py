@@ -88,7 +88,9 @@ class _Numbering:
                 # Leaf by leaf, so that how they are bucketed makes no difference.
                 comm = op.comm
                 leaves = [
-                    self._do(step, op, (comm.bucket_key, layout), self._read(value), comm.is_plain)
+                    self._do(
+                        step, op, (comm.bucket_key, layout), self._read(value), comm.is_explicit
+                    )
                     for layout, value in zip(comm.layouts, op.reads, strict=True)
                 ]
                 flying[op.outs[0]] = [leaf.number for leaf in leaves]

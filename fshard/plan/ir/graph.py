@@ -208,7 +208,7 @@ Target = OpOverload | CommOp | Start | Wait | Program | Loop | Control | Callabl
 
 def is_comm(op: Op, *kinds: str) -> bool:
     """Whether `op` communicates sharded leaves, by one of `kinds`, and has not been split yet."""
-    return isinstance(op.target, CommOp) and op.target.kind in kinds and not op.target.is_plain
+    return isinstance(op.target, CommOp) and op.target.kind in kinds and not op.target.is_explicit
 
 
 def split(op: Op) -> tuple[Op, Op]:

@@ -91,7 +91,7 @@ def verify(program: Program, *, frees: bool = True) -> None:
 def name(op: Op) -> str:
     if op.kind:
         paths = listing(repr(x.path) for x in op.comm.layouts)
-        return f"the {op.kind} of {'a plain tensor' if op.comm.is_plain else paths}"
+        return f"the {op.kind} of {'a plain tensor' if op.comm.is_explicit else paths}"
     function = getattr(op.target, "func", op.target)  # Of a partial.
     title = str(getattr(function, "__name__", function))
     return "a microbatch" if isinstance(op.target, Program) else title
@@ -123,7 +123,7 @@ class Form(NamedTuple):
             if op.target is FREE and self is not FINAL:
                 return "it has frees"
             if isinstance(op.target, (CommOp, Start)):
-                kind, split = "plain" if op.comm.is_plain else op.kind, type(op.target) is Start
+                kind, split = "plain" if op.comm.is_explicit else op.kind, type(op.target) is Start
                 if split != (kind in self.started):
                     return f"{name(op)} is {'already' if split else 'not yet'} split"
                 if not split and len(op.reads) > 1 and kind not in (self.bucketed, "plain"):

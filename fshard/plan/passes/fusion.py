@@ -40,7 +40,7 @@ class _Group:
         return needs or any(self._flow.root(v) in self._read for v in op.written)
 
 
-def widen_regions(program: Program, compiled: bool) -> Program:
+def widen_fusion_regions(program: Program, compiled: bool) -> Program:
     """Moves collectives and updates out of runs of elementwise work.
 
     A norm's weight is awaited in the middle of the norm. Here that wait moves up to the last matrix

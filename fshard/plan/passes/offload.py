@@ -11,7 +11,7 @@ from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait
 # Puts a fetch before each gather whose shards are offloaded.
 
 
-def insert_h2d(program: Program) -> Program:
+def insert_fetches(program: Program) -> Program:
     ops: list[Op] = []
     started: dict[Value, Op] = {}
     for op in program.ops:
@@ -79,7 +79,7 @@ def defer_host_work(program: Program) -> Program:
             backlog.written |= written
             continue
         if too_early or follows or op.target is RETURN:
-            ops += [op.sibling(transfers.settle, ())._replace(impure=True), *backlog.ops]
+            ops += [op.sibling(transfers.synchronize, ())._replace(impure=True), *backlog.ops]
             backlog = _Backlog()
         ops.append(op)
         if _crosses(op) and op.kind == "store":

@@ -108,7 +108,7 @@ def overlap(program: Program, kind: str) -> Program:
     return program.running(rearranged(ops, before))
 
 
-def split_plain(program: Program) -> Program:
+def overlap_explicit(program: Program) -> Program:
     """Starts each collective on plain tensors when its operands exist, and waits at first use."""
     if not any(isinstance(op.target, CommOp) for op in program.ops):
         return program
@@ -165,7 +165,7 @@ def start_early(program: Program) -> Program:
     flow, ops, handles = Flow(program), list[Op](), list[Value]()
     for op in program.ops:
         behind: list[Op] = []
-        if isinstance(op.target, Start) and op.comm.is_plain:
+        if isinstance(op.target, Start) and op.comm.is_explicit:
             oldest = handles[-MOST_IN_FLIGHT] if len(handles) >= MOST_IN_FLIGHT else None
             while ops and _may_pass(op, ops[-1], flow) and oldest not in ops[-1].reads:
                 behind.append(ops.pop())
@@ -192,7 +192,7 @@ def _take_independent(ops: list[Op], start: Op) -> list[Op]:
     needed, free, products, count = set(start.reads), list[int](), 0, 0
     for i in reversed(range(len(ops))):
         op = ops[i]
-        moves_weights = op.kind is not None and not op.comm.is_plain
+        moves_weights = op.kind is not None and not op.comm.is_explicit
         in_reach = op.phase == start.phase and products < _MOST_PRODUCTS
         if not in_reach or not (moves_weights or _is_pure(op)):
             break

@@ -25,12 +25,12 @@ from fshard.plan.ir.verify import (
 )
 from fshard.plan.passes import fusion, overlap, reductions, simplify, unstack, updates
 from fshard.plan.passes.chunk_loss import chunk_loss
+from fshard.plan.passes.copies import eliminate_copies
 from fshard.plan.passes.gathers import fold_casts, fold_gradient_casts, place_gathers
 from fshard.plan.passes.insert_frees import insert_frees
-from fshard.plan.passes.offload import defer_host_work, insert_h2d
+from fshard.plan.passes.offload import defer_host_work, insert_fetches
 from fshard.plan.passes.reductions import place_reductions
 from fshard.plan.passes.remat import recompute
-from fshard.plan.passes.trim_waste import trim_waste
 from fshard.plan.passes.updates import batch_updates, optimizer_in_backward, rescale_on_use
 from fshard.plan.schedule import DefaultBytes, Schedule
 
@@ -104,12 +104,12 @@ PLACING = (
     Pass(
         overlap.prefetch, bucketed("all_gather"), started("all_gather"), ("schedule",), "all_gather"
     ),
-    Pass(insert_h2d, started("all_gather"), bucketed("fetch")),
+    Pass(insert_fetches, started("all_gather"), bucketed("fetch")),
     Pass(overlap.prefetch, bucketed("fetch"), started("fetch"), ("schedule",), "fetch"),
     *_for_gradients("reduce_scatter", before="fetch"),
     *_for_gradients("all_reduce", before="reduce_scatter"),
     *_for_gradients("store", before="all_reduce"),
-    Pass(overlap.split_plain, started("store"), ASYNC),
+    Pass(overlap.overlap_explicit, started("store"), ASYNC),
     Pass(user_passes, ASYNC, ASYNC, ("schedule",)),
     Pass(updates.reuse_donated, ASYNC, ASYNC, ("donated",)),
     Pass(rescale_on_use, ASYNC, ASYNC, ("donated",)),
@@ -119,11 +119,11 @@ PLACING = (
     Pass(defer_host_work, ASYNC, ASYNC),
     # These move no collective past another, so they may depend on the batch.
     Pass(unstack.stack_on_arrival, ASYNC, ASYNC),
-    Pass(trim_waste, ASYNC, ASYNC),
+    Pass(eliminate_copies, ASYNC, ASYNC),
     Pass(chunk_loss, ASYNC, ASYNC, ("schedule",)),
     Pass(fold_gradient_casts, ASYNC, ASYNC),
     Pass(batch_updates, ASYNC, ASYNC),
-    Pass(fusion.widen_regions, ASYNC, ASYNC, ("compiled",)),
+    Pass(fusion.widen_fusion_regions, ASYNC, ASYNC, ("compiled",)),
     Pass(fusion.recompute_cheap, ASYNC, ASYNC, ("compiled",)),
 )
 """A memory budget runs these for several schedules, and recomputes what each then needs to."""

@@ -72,7 +72,7 @@ def _indexed(stack: Value, ops: Sequence[Op], flow: Flow) -> set[int] | None:
 def _splits_layers(op: Op) -> bool:
     """Whether each rank has a shard of every layer."""
     layout = op.comm.layouts[0]
-    return len((layout.whole or layout).global_tail or ()) < len(op.reads[0].shape)
+    return len((layout.parent or layout).global_tail or ()) < len(op.reads[0].shape)
 
 
 def _warn_if_stacked(gather: Op, layers: int) -> None:

@@ -63,7 +63,7 @@ def summarize(program: Program) -> Plan:
     for step, op in enumerate(ops):
         if isinstance(op.target, Start):
             comm, flying[op.outs[0]] = op.comm, len(found)
-            paths = tuple(at.path for at in comm.layouts if not comm.is_plain)
+            paths = tuple(at.path for at in comm.layouts if not comm.is_explicit)
             axes = tuple(name for name, _ in comm.mesh.axes)
             what = comm.kind, paths, comm.dtype, sum(comm.sizes(op.reads)), axes, op.backward
             found.append(Collective(*what, cost_model.sent_bytes(comm, op.reads), step, 0, op.line))

@@ -15,7 +15,7 @@ from fshard.core.context import set_context_var
 from fshard.core.mesh import Mesh
 from fshard.distributed import transport
 from fshard.distributed.agreement.consistency import agree
-from fshard.distributed.agreement.rounds import digest, is_told
+from fshard.distributed.agreement.rounds import already_broadcast, digest
 from fshard.distributed.eager import REMEDY
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
@@ -231,7 +231,7 @@ def _kernels_only(plan: Executable) -> Iterator[None]:
 def _wind_up(plan: Executable, progress: Progress, works: list[Work], error: BaseException) -> None:
     """Ends what is in flight. On CPUs, a rank that has failed by itself hangs up instead."""
     on_gpus = any(mesh.device.type != "cpu" for mesh in plan.meshes)
-    by_itself = not is_told(error)
+    by_itself = not already_broadcast(error)
     if isinstance(error, PeerLostError) or (by_itself and plan.meshes and not on_gpus):
         return
     with contextlib.suppress(Exception):  # After a device-side assert, every call raises.
@@ -239,4 +239,4 @@ def _wind_up(plan: Executable, progress: Progress, works: list[Work], error: Bas
             works.pop().drain()
     if by_itself and plan.meshes:
         transport.catch_up(plan.meshes[0], error, progress.stand_in)
-    transfers.settle()
+    transfers.synchronize()

@@ -126,7 +126,7 @@ class Tracer:
         if isinstance(target, CommOp):
             self.worlds[target.mesh.world] = None
             offload = target.layouts[0].offload if target.kind == "store" else None
-            impure = target.is_plain  # Another rank may use its result.
+            impure = target.is_explicit  # Another rank may use its result.
         elif isinstance(target, Duplicate):
             offload = target.layout.offload
         reads = [self.graph.value(x) for x in tensors]
