@@ -41,7 +41,7 @@ LLAMAS = {
 CPU_WORKLOADS = ("small", "wide", "long")
 
 # torchtitan's Llama-3 8B at 8,192 tokens a sequence, on H100s: recomputation, compiled, ranks,
-# sequences per rank, tokens per second and rank, and reserved GiB. docs/plans.md has the sources.
+# sequences per rank, tokens per second and rank, and reserved GiB. Sources: docs/benchmarks.md.
 PUBLISHED = [
     ("full", True, 8, 1, 7006, 32.07),
     ("selective", True, 8, 1, 7890, 52.44),
