@@ -94,7 +94,7 @@ BROKEN = {
     "a second time": lambda ops: after_first_start(ops, lambda start: start),
     "never freed": lambda ops: dropped(ops, find(ops, FREE)),
     "never split": lambda ops: changed(
-        ops, find(ops, Start), target=ops[find(ops, Start)].target.move
+        ops, find(ops, Start), target=ops[find(ops, Start)].target.comm
     ),
     "does not end in a return": lambda ops: ops[:-1],
     "comes before the end": lambda ops: (*ops, ops[-1]),
@@ -143,7 +143,7 @@ def no_wait(ops):
 
 def no_mean_of_the_loss(ops):
     at = next(
-        i for i, op in enumerate(ops) if type(op.target) is Start and op.target.move.is_explicit
+        i for i, op in enumerate(ops) if type(op.target) is Start and op.target.comm.is_explicit
     )
     wait = next(op for op in ops if op.reads[:1] == ops[at].outs)
     swaps = {wait.outs[0]: ops[at].reads[0]}
@@ -209,11 +209,11 @@ def gather_once_and_together(program):
     gathers = [
         op
         for op in program.ops
-        if isinstance(op.target, Start | Wait) and op.target.move.kind == "all_gather"
+        if isinstance(op.target, Start | Wait) and op.target.comm.kind == "all_gather"
     ]
     waits = [op for op in gathers if isinstance(op.target, Wait)]
     each = {op.reads[1]: op for op in waits}
-    move = merged([op.target.move for op in each.values()])
+    move = merged([op.target.comm for op in each.values()])
     bucket = Op(move, tuple(each), tuple(op.outs[0] for op in each.values()))
     swaps = {op.outs[0]: each[op.reads[1]].outs[0] for op in waits}
     rest = (op.reading(swaps) for op in program.ops if op not in gathers)

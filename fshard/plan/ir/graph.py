@@ -149,11 +149,6 @@ class Op(NamedTuple):
 class _Half:
     comm: CommOp
 
-    @property
-    def move(self) -> CommOp:
-        """The name of `comm` in `fshard.plan.experimental`."""
-        return self.comm
-
 
 class Start(_Half):
     """Begins a collective on its reads, and gives a handle."""

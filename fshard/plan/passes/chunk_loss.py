@@ -30,6 +30,11 @@ _COPIES = 3
 
 
 def chunk_loss(program: Program, schedule: Schedule) -> Program:
+    """Turns a head and its cross-entropy into a loop over chunks of rows.
+
+    before: mm nll_loss_forward nll_loss_backward mm
+    after:  row_loop
+    """
     for op in [op for op in program.ops if op.target is _NLL or picks_one_class(op)]:
         if op.outs[0] in branches.cases(program.ops):
             continue  # A loop cannot be skipped with its branch.

@@ -44,6 +44,11 @@ _Rule = Callable[[Op, _Context], list[Op] | None]
 
 
 def eliminate_copies(program: Program) -> Program:
+    """Applies the rules below. Here the program is `sin(x ** 1 + zeros_like(x))`.
+
+    before: pow zeros_like add sin
+    after:  alias alias sin
+    """
     # The last writes in place, so it must see which values the others have made share memory.
     for rules in ((_filled, _by_one, _plus_zeros, _halves), (_tied_embedding,)):
         program = _applied(rules, program)

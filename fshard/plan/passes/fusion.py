@@ -41,10 +41,13 @@ class _Group:
 
 
 def widen_fusion_regions(program: Program, compiled: bool) -> Program:
-    """Moves collectives and updates out of runs of elementwise work.
+    """Moves collectives and updates out of runs of elementwise work, which Inductor then fuses.
 
     A norm's weight is awaited in the middle of the norm. Here that wait moves up to the last matrix
     product, and what cannot move up moves down to the next. They keep their order among themselves.
+
+        before: mm sin all_gather.wait(b) mul cos
+        after:  mm all_gather.wait(b) sin mul cos
     """
     program = _join_readers(_join_producers(program))
     flow, ops = Flow(program), list[Op]()
@@ -108,10 +111,12 @@ def _is_elementwise(op: Op) -> bool:
 def recompute_cheap(program: Program, compiled: bool) -> Program:
     """Has each region compute elementwise values again, where that moves fewer bytes.
 
-        g = x @ a; s = silu(g); u = x @ b; h = s * u        ...  du = dh * s
-        g = x @ a;              u = x @ b; h = silu(g) * u  ...  du = dh * silu(g)
+    Autograd saves `exp(sin(h))` in float32 for backward. Reading the bfloat16 `h` and computing it
+    again within the fused kernel is cheaper, and then it is never written. As in torch.compile, a
+    minimum cut chooses what a region reads.
 
-    `s` is then never written. As in torch.compile, a minimum cut chooses what a region reads.
+        before: mm sin exp mm mm mm cos mm
+        after:  mm sin exp mm mm mm sin exp cos mm
     """
     flow, ops, spans = Flow(program), list(program.ops), regions(program)
     fused = {i for span in spans for i in span}
@@ -155,10 +160,10 @@ def _cheapest(
     flow: Flow,
 ) -> set[Value]:
     """The roots to compute again so that `wanted` costs the fewest bytes. In a tie, the fewest."""
-    import networkx  # It is slow to import.
-
     if not any(map(recipe, wanted)):
         return set()
+    import networkx  # It is slow to import.
+
     graph, due = networkx.DiGraph(), list(wanted)
     graph.add_edges_from((("read", root), "region") for root in wanted)
     graph.add_node("memory")

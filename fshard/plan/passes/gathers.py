@@ -10,12 +10,8 @@ import numpy as np
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import is_cast, is_rearrangement
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait, is_comm
+from fshard.plan.passes.simplify import eliminate_dead_code
 from fshard.plan.schedule import Schedule
-
-# Finds where a program really uses its gathered weights.
-#
-# Backward reads views and casts of a weight, never the weight itself. Such values can be rebuilt
-# from another gather, so making one is no use of the weight: only computing with one is.
 
 
 class Use(NamedTuple):
@@ -32,6 +28,11 @@ class Weights(NamedTuple):
 
 
 def find_weights(program: Program, flow: Flow) -> Weights:
+    """Where a program really uses its gathered weights.
+
+    Backward reads views and casts of a weight, never the weight itself. Such values can be rebuilt
+    from another gather, so making one is no use of the weight: only computing with one is.
+    """
     found = Weights({}, {}, [])
     for i, op in enumerate(program.ops):
         if is_comm(op, "all_gather") and not flow.is_written(op.reads[0], i):
@@ -54,15 +55,15 @@ def is_vector(weight: Value) -> bool:
     return len(weight.shape) < 2
 
 
-# Folds into each collective the casts and the fetch around it.
-#
-# A weight that is only ever read in a narrower dtype is gathered in that dtype, which is exact. A
-# cast or fetch of its shard is left to the gather, so that it happens when the gather does.
-# Likewise
-# a gradient's cast is left to its reduction, which then casts and packs it in one pass.
-
-
 def fold_casts(program: Program) -> Program:
+    """Gathers a weight in the narrower dtype, if that is the only one in which it is read.
+
+    That is exact, and halves the traffic. A cast or fetch of the shard also becomes part of the
+    gather, so that it happens whenever the gather does.
+
+        before: all_gather(a) cast mm
+        after:  all_gather(a) mm
+    """
     ops, flow = list(program.ops), Flow(program)
     same: dict[Value, Value] = {}
     for i, op in enumerate(program.ops):
@@ -79,11 +80,17 @@ def fold_casts(program: Program) -> Program:
             layout = comm.layouts[0].offloaded_to(fetch.comm.layouts[0].offload)
             source, comm = fetch.reads[0], dataclasses.replace(comm, layouts=(layout,))
         ops[i] = op._replace(target=comm, reads=(source,), outs=(full,))
-    return program.running(op.reading(same) for op in ops)
+    return eliminate_dead_code(program.running(op.reading(same) for op in ops))
 
 
 def fold_gradient_casts(program: Program) -> Program:
-    """The collectives stay as they are, so ranks need not fold alike. CPU ranks pack nothing."""
+    """On GPUs, leaves a gradient's cast to its reduction, which casts and packs it in one kernel.
+
+    The collectives stay as they are, so ranks need not fold alike. CPU ranks pack nothing.
+
+        before: cast reduce_scatter.start(a)
+        after:  reduce_scatter.start(a)
+    """
     flow, sources = Flow(program), dict[Value, Value]()
     for op in program.ops:
         scatters = isinstance(op.target, Start) and op.kind == "reduce_scatter"
@@ -117,16 +124,25 @@ def _narrowing_readers(full: Value, program: Program, flow: Flow) -> list[Op]:
     return readers if alike and not shared and not any(map(flow.is_written, outs)) else []
 
 
-# Moves each gather to the weight's first use, and gathers again where it is not kept.
-
-
 def place_gathers(program: Program, schedule: Schedule) -> Program:
+    """Moves each gather to the weight's first use, and gathers again where it is not kept.
+
+    As recorded, `fsdp` gathers every weight at the start and autograd holds it until backward, so
+    the whole model would be in memory at once.
+
+        before: all_gather(a) all_gather(b) all_gather(c) sin sin sin cos cos cos
+        after:  all_gather(a) sin all_gather(b) sin all_gather(c) sin cos cos all_gather(b) cos
+
+    Here `c` was used last and so is kept, and backward never reads `a`.
+    """
     recipes, sources, uses = find_weights(program, Flow(program))
     sizes = {use.weight: recipes[use.weight].comm_bytes for use in uses}  # Equal on all ranks.
     kept = _kept(program.ops, uses, sizes, schedule)
     dropped: dict[int, list[Value]] = {}
     for number, use in enumerate(uses):
-        dropped.setdefault(use.at, []).extend([] if number in kept else [use.weight])
+        stale = dropped.setdefault(use.at, [])
+        if number not in kept:
+            stale.append(use.weight)
 
     ops: list[Op] = []
     built: dict[Value, dict[Value, Value]] = {}
@@ -171,7 +187,8 @@ def _kept(
         if last is None:
             continue
         same_pass = ops[uses[last].at].phase == ops[at].phase
-        after_bias = number == last + 2 and is_vector(uses[last + 1].weight) > is_vector(weight)
+        after_bias = number == last + 2 and is_vector(uses[last + 1].weight)
+        after_bias = after_bias and not is_vector(weight)
         if (same_pass and ops[at].backward) or number == last + 1 or after_bias:
             kept.add(number)
         else:
@@ -182,8 +199,10 @@ def _kept(
         held = np.zeros(len(uses))
         for _, _, last, number in sorted(wait for wait in waits if wait[0] == within):
             size = sizes[uses[number].weight]
-            fits = held[last:number].max() + size <= budget
-            if fits:
+            if held[last:number].max() + size <= budget:
                 kept.add(number)
-            held[last:number] += size if fits else 0 if within else math.inf
+                held[last:number] += size
+            elif not within:
+                # Block its interval, so that no longer-lived weight is kept in its place.
+                held[last:number] = math.inf
     return kept

@@ -8,6 +8,11 @@ from fshard.plan.ir.graph import FREE, Program, Start, Value, Wait
 
 
 def insert_frees(program: Program) -> Program:
+    """Frees each value as soon as its last reader has run.
+
+    before: sin cos tan
+    after:  sin cos free tan free
+    """
     flow, end = Flow(program), len(program.ops) - 1
     dying: dict[int, list[Value]] = defaultdict(list)
     for value, made in flow.made.items():

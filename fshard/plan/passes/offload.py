@@ -8,10 +8,13 @@ from fshard.distributed.transport import transfers
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait
 
-# Puts a fetch before each gather whose shards are offloaded.
-
 
 def insert_fetches(program: Program) -> Program:
+    """Puts a fetch before each gather whose shards are offloaded.
+
+    before: all_gather.start(a) all_gather.start(b)
+    after:  fetch(a) all_gather.start(a) fetch(b) all_gather.start(b)
+    """
     ops: list[Op] = []
     started: dict[Value, Op] = {}
     for op in program.ops:
@@ -43,17 +46,9 @@ def _fetching(start: Op) -> tuple[list[Op], Op]:
     return fetches, start._replace(target=Start(gather), reads=tuple(reads))
 
 
-# Puts off the host's work on offloaded shards, so that it waits for a GPU only a few times.
-#
-# The host may not read what has been stored, nor overwrite what has been fetched, until it has
-# settled with the device. Such work, and all the host's work that follows from it, is held back
-# until
-# the device needs a result or the program ends.
-
-
 @dataclass
 class _Backlog:
-    """What has happened since the host last settled. The sets but `made` hold roots."""
+    """What has happened since the host last synchronized. The sets but `made` hold roots."""
 
     stored: set[Value] = field(default_factory=set)
     fetched: set[Value] = field(default_factory=set)
@@ -64,6 +59,15 @@ class _Backlog:
 
 
 def defer_host_work(program: Program) -> Program:
+    """Puts off the host's work on offloaded shards, so that it waits for a GPU only a few times.
+
+    The host may not read what has been stored, nor overwrite what has been fetched, until it has
+    synchronized with the device. Such work, and all the host's work that follows from it, is held
+    back until the device needs a result or the program ends.
+
+        before: store.wait(a) adamw store.wait(b) adamw
+        after:  store.wait(a) store.wait(b) synchronize adamw adamw
+    """
     if not any(map(_crosses, program.ops)):
         return program
     flow, ops, backlog = Flow(program), list[Op](), _Backlog()

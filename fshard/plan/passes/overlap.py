@@ -10,11 +10,22 @@ from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import Op, Program, Start, Value, is_comm, rearranged, split
 from fshard.plan.schedule import Schedule
 
-# Merges neighbouring collectives of small tensors. Only the order and sizes of weights decide.
+MOST_IN_FLIGHT = 4
+"""Of explicit collectives. Each holds its operands, its results and the transport's buffers."""
+_MOST_PRODUCTS = 6
+"""How far back a start looks for work to hide behind: the gradients of three projections."""
+_NEVER_SMALL = 2**25
+"""However large buckets may be, an eighth of this counts as a step of prefetch."""
 
 
 def bucket_gathers(program: Program, schedule: Schedule) -> Program:
-    """A bucket of gathers stands where its first weight is needed, within one pass."""
+    """Merges neighbouring gathers of small weights, since each collective has a fixed latency.
+
+    A bucket stands where its first weight is needed, and never spans forward and backward.
+
+        before: all_gather(a) mm all_gather(b) mm all_gather(c) mm
+        after:  all_gather(a,b) mm mm all_gather(c) mm
+    """
     ops, flow = program.ops, Flow(program)
 
     def fits(bucket: Sequence[int], i: int) -> bool:
@@ -25,7 +36,11 @@ def bucket_gathers(program: Program, schedule: Schedule) -> Program:
 
 
 def bucket_reductions(program: Program, schedule: Schedule, kind: str) -> Program:
-    """A bucket of reductions or stores stands where its last gradient exists."""
+    """Merges small reductions or stores. A bucket stands where its last gradient exists.
+
+    before: reduce_scatter(d) reduce_scatter(c) reduce_scatter(b) reduce_scatter(a)
+    after:  reduce_scatter(d,c) reduce_scatter(b,a)
+    """
     ops, flow = program.ops, Flow(program)
     deadlines: dict[int, int] = {}
 
@@ -56,17 +71,15 @@ def _merge(program: Program, groups: list[list[int]], pick: Callable[[list[int]]
     return program.running(rearranged(program.ops, before, (i for b in groups for i in b)))
 
 
-# Splits each collective into a start and a wait, with computation in between.
-
-
-_NEVER_SMALL = 2**25
-
-
 def prefetch(program: Program, schedule: Schedule, kind: str) -> Program:
-    """Starts each collective of `kind` when the one `schedule.prefetch` before it has arrived.
+    """Starts each gather or fetch early, so that earlier layers compute while it travels.
 
-    A bucket under an eighth of the limit is not counted: a norm's weight between two large
-    matrices would otherwise be all that is fetched ahead.
+    It starts when the one `schedule.prefetch` places before it has arrived. A bucket under an
+    eighth of the limit is not counted: a norm's weight between two large matrices would otherwise
+    be all that is fetched ahead.
+
+        before: all_gather(a) mm all_gather(b) mm
+        after:  all_gather.start(a) all_gather.wait(a) all_gather.start(b) mm all_gather.wait(b) mm
     """
     ops, flow = list(program.ops), Flow(program)
     places = [i for i, op in enumerate(ops) if is_comm(op, kind)]
@@ -76,7 +89,12 @@ def prefetch(program: Program, schedule: Schedule, kind: str) -> Program:
     for number, i in enumerate(places):
         op = ops[i]
         behind = len(counted) - schedule.prefetch
-        after = number if not schedule.prefetch else counted[int(behind)] if behind >= 0 else 0
+        if not schedule.prefetch:
+            after = number
+        elif behind >= 0:
+            after = counted[int(behind)]
+        else:
+            after = 0
         # Only ever beside a wait: other positions differ between ranks.
         earliest = max(earliest, after, bisect.bisect_left(places, flow.ready(op, i)))
         start, ops[i] = split(op)
@@ -87,11 +105,18 @@ def prefetch(program: Program, schedule: Schedule, kind: str) -> Program:
 
 
 def overlap(program: Program, kind: str) -> Program:
-    """Lets each collective of `kind` run until the next one starts, or until its result is needed.
+    """Waits late for each reduction or store, so that backward goes on while it travels.
 
-    If nothing is computed before the next, it runs until the one after. So at most two are in
-    flight, which bounds the full gradients that are held. Where gradients go on to be stored,
-    none is left in flight past its pass: a full disk must show before any parameter is updated.
+    A reduction in flight holds its full gradient, so waiting for all at the end would hold the
+    whole model's. Each is therefore awaited when the next one starts, or when its result is needed.
+    If nothing is computed before the next one starts, it runs until the one after. So at most two
+    are in flight.
+
+        before: cos cos reduce_scatter(c) cos reduce_scatter(b)
+        after:  cos cos reduce_scatter.start(c) cos reduce_scatter.wait(c) reduce_scatter.start(b)
+
+    Where gradients go on to be stored, none is left in flight past the end of its backward: a full
+    disk must show before any parameter is updated.
     """
     ops, flow, end = list(program.ops), Flow(program), len(program.ops) - 1
     places = [i for i, op in enumerate(ops) if is_comm(op, kind)]
@@ -101,7 +126,7 @@ def overlap(program: Program, kind: str) -> Program:
     before: dict[int, list[Op]] = defaultdict(list)
     for number, i in enumerate(places):
         idle = not any(op.call is not None and op.base is None for op in ops[i : later[number + 1]])
-        limit = min(later[number + 1 + idle], turns[bisect.bisect_right(turns, i)])
+        limit = min(later[number + (2 if idle else 1)], turns[bisect.bisect_right(turns, i)])
         deadline = min(flow.deadline(ops[i], i) or limit, limit)
         ops[i], wait = split(ops[i])
         before[deadline].append(wait)
@@ -109,26 +134,22 @@ def overlap(program: Program, kind: str) -> Program:
 
 
 def overlap_explicit(program: Program) -> Program:
-    """Starts each collective on plain tensors when its operands exist, and waits at first use."""
+    """Starts each collective that the user called when its operands exist, and waits at first use.
+
+    Ranks record different computation, so each decides alone how far a start rises and a wait
+    sinks. No start passes another, and so all ranks keep the order in which the collectives were
+    written.
+
+        before: sin mm all_reduce() cos
+        after:  sin all_reduce.start() mm all_reduce.wait() cos
+    """
     if not any(isinstance(op.target, CommOp) for op in program.ops):
         return program
-    return start_early(wait_late(program))
+    return _start_early(_wait_late(program))
 
 
-# Overlaps collectives on plain tensors with the computation around them.
-#
-# Ranks record different computation, so each decides alone how far a start rises and a wait sinks.
-# No start passes another, and so all ranks keep the order in which the collectives were written.
-
-
-MOST_IN_FLIGHT = 4
-"""Each holds its operands, its results and the transport's buffers."""
-_MOST_PRODUCTS = 6
-"""How far back a start looks for work to hide behind: the gradients of three projections."""
-
-
-def wait_late(program: Program) -> Program:
-    """Splits each plain collective, and waits at its first use or at the end of its pass.
+def _wait_late(program: Program) -> Program:
+    """Splits each explicit collective, and waits at its first use or at the end of its pass.
 
     Taking a view of a result is no use of it.
     """
@@ -160,8 +181,8 @@ def _first_use(ops: Sequence[Op], at: int, limit: int) -> tuple[int, list[int]]:
     return limit, views
 
 
-def start_early(program: Program) -> Program:
-    """Starts each plain collective once its operands exist, ahead of work that they do not need."""
+def _start_early(program: Program) -> Program:
+    """Starts each explicit collective once its operands exist, ahead of unrelated work."""
     flow, ops, handles = Flow(program), list[Op](), list[Value]()
     for op in program.ops:
         behind: list[Op] = []
@@ -196,7 +217,8 @@ def _take_independent(ops: list[Op], start: Op) -> list[Op]:
         in_reach = op.phase == start.phase and products < _MOST_PRODUCTS
         if not in_reach or not (moves_weights or _is_pure(op)):
             break
-        products += (is_product := flops(op) > 0)
+        if is_product := flops(op) > 0:
+            products += 1
         if not moves_weights and needed.isdisjoint(op.outs):
             free.append(i)
             count = len(free) if is_product else count

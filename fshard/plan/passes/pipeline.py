@@ -62,6 +62,12 @@ class Options(NamedTuple):
 
 
 def schedule_subgraphs(program: Program, options: Options) -> Program:
+    """Plans the body that microbatches share once, as a program of its own.
+
+    before: subgraph[all_gather(a)] subgraph[all_gather(a)]
+    after:  subgraph[all_gather.start(a) all_gather.wait(a)] subgraph[all_gather.start(a)
+            all_gather.wait(a)]
+    """
     schedule, _, compiled = options
     subgraphs = dict.fromkeys(op.target for op in program.ops if isinstance(op.target, Program))
     done = {one: run((*SHARED, *PLACING), one, schedule, (), compiled) for one in subgraphs}
@@ -72,6 +78,11 @@ def schedule_subgraphs(program: Program, options: Options) -> Program:
 
 
 def user_passes(program: Program, schedule: Schedule) -> Program:
+    """Runs `Schedule.passes`, and checks that each keeps the results. This one swaps two lines.
+
+    before: sin cos
+    after:  cos sin
+    """
     for rewrite in schedule.passes:
         program = checked(rewrite, program)
     return program
@@ -88,7 +99,6 @@ SHARED = (
     Pass(simplify.eliminate_dead_code, RECORDED, RECORDED),
     Pass(recompute, RECORDED, RECORDED),
     Pass(fold_casts, RECORDED, RECORDED),
-    Pass(simplify.eliminate_dead_code, RECORDED, RECORDED),
     Pass(unstack.unstack_gathers, RECORDED, RECORDED),
     Pass(unstack.unstack_gradients, RECORDED, RECORDED),
     Pass(simplify.eliminate_dead_code, RECORDED, PER_LEAF),

@@ -11,14 +11,24 @@ from fshard.plan.ir.aten_ops import is_rearrangement
 from fshard.plan.ir.graph import Op, Program, Value, Wait, is_comm, rearranged
 from fshard.plan.passes.gathers import find_weights, is_vector
 
-# Starts each reduction as soon as its gradient exists, in an order that all ranks share.
-#
-# Ranks record batches of different sizes, and torch then picks different kernels, which finish a
-# layer's gradients in different orders. The order in which weights are used does not vary. So a
-# reduction is placed just before the next use of a weight, and never before its own layer is done.
+aten = torch.ops.aten
+
+GRAD_COMMS = ("reduce_scatter", "all_reduce", "store")
+"""The collectives that take a gradient to where it came from, in the order that it meets them."""
+
+_ELEMENTWISE = {aten.add.Tensor, aten.where.self, aten.nan_to_num.default, aten.div.Tensor}
 
 
 def place_reductions(program: Program) -> Program:
+    """Moves each reduction up to where its gradient exists, in an order that all ranks share.
+
+    Ranks record batches of different sizes, and torch then picks different kernels, which finish a
+    layer's gradients in different orders. The order in which weights are used does not vary. So a
+    reduction goes just before the next use of a weight, and never before its own layer is done.
+
+        before: cos cos cos reduce_scatter(c)
+        after:  cos cos reduce_scatter(c) cos
+    """
     ops, flow = program.ops, Flow(program)
     recipes, _, uses = find_weights(program, flow)
     last_use: dict[tuple[object, int], int] = {}
@@ -46,19 +56,6 @@ def _leaf(op: Op) -> object:
     return layout.path, layout.tree_id
 
 
-# Moves cheap work on gradients up to where its inputs exist, so that they can be let go.
-#
-# Autograd leaves the casts and reductions of all weights to the very end of backward.
-
-
-aten = torch.ops.aten
-
-GRAD_COMMS = ("reduce_scatter", "all_reduce", "store")
-"""The collectives that take a gradient to where it came from, in the order that it meets them."""
-
-_ELEMENTWISE = {aten.add.Tensor, aten.where.self, aten.nan_to_num.default, aten.div.Tensor}
-
-
 def _is_cheap(op: Op) -> bool:
     return op.call is not None and (is_rearrangement(op) or op.target in _ELEMENTWISE)
 
@@ -71,7 +68,14 @@ def _is_accumulation(op: Op, inputs: set[Value], flow: Flow, at: int) -> bool:
 
 
 def hoist_producers(program: Program) -> Program:
-    """Hoists the cheap operations whose results only go out, or into an accumulator."""
+    """Moves the cheap work that leads to a reduction or an accumulator up to its operands.
+
+    Autograd leaves the casts of all gradients to the very end of backward, so no reduction could
+    start before then.
+
+        before: cos cos cast cast
+        after:  cos cast cos cast
+    """
     flow, inputs = Flow(program), set(program.inputs)
     chosen, leaving = set[int](), set[int]()
     for i, op in reversed(list(enumerate(program.ops))):
@@ -86,7 +90,13 @@ def hoist_producers(program: Program) -> Program:
 
 
 def hoist_consumers(program: Program, kind: str) -> Program:
-    """Hoists the collectives after `kind`, and cheap operations, that follow a finished one."""
+    """Moves what follows a finished reduction up to its wait, so that its result can be freed.
+
+    That is cheap work such as a cast, and the collectives that come after `kind`.
+
+        before: reduce_scatter.wait(c) reduce_scatter.start(b) cast cast cast
+        after:  reduce_scatter.wait(c) cast reduce_scatter.start(b) cast cast
+    """
     kinds = GRAD_COMMS[GRAD_COMMS.index(kind) + 1 :]
     flow, inputs = Flow(program), set(program.inputs)
     chosen, reduced = set[int](), set[Value]()
@@ -102,9 +112,12 @@ def hoist_consumers(program: Program, kind: str) -> Program:
 
 
 def hoist_selections(program: Program, donated: Collection[Value]) -> Program:
-    """Hoists each choice between a new value and a donated one, as in a step that may be skipped.
+    """Moves up each `where(keep, new, old)` on a donated leaf, as in a step that may be skipped.
 
     Otherwise all new values would be made before the first old one could be overwritten.
+
+        before: sin cos where where
+        after:  sin where cos where
     """
     selections = (i for i, op in enumerate(program.ops) if op.target is aten.where.self)
     chosen = {

@@ -18,6 +18,11 @@ _CPU_STATE = Value.dense(torch.Generator().get_state().shape, torch.uint8, torch
 
 
 def recompute(program: Program) -> Program:
+    """Has backward read recomputed copies of the values made inside each `remat`.
+
+    before: exp sin cos
+    after:  exp sin exp cos
+    """
     ops, flow = list(program.ops), Flow(program)
     members: dict[int, list[int]] = defaultdict(list)
     for i, op in enumerate(ops):

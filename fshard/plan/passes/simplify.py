@@ -14,6 +14,11 @@ _IDLE_IF_SAME = {*_RESHAPES, aten.expand.default, aten.slice.Tensor}
 
 
 def simplify(program: Program) -> Program:
+    """Drops aliases, transposes that cancel, idle reshapes, and clones that nothing could notice.
+
+    before: t t detach sin
+    after:  t sin
+    """
     flow, returned = Flow(program), len(program.ops) - 1
     same: dict[Value, Value] = {}
     makers: dict[Value, Op] = {}
@@ -68,6 +73,11 @@ def _is_dense(value: Value) -> bool:
 
 
 def eliminate_dead_code(program: Program) -> Program:
+    """Drops operations whose results nothing needs. A draw stays, since it moves the generator.
+
+    before: cos rand sin
+    after:  rand sin
+    """
     flow = Flow(program)
     needed: set[Value] = set()
     storages = set(program.inputs)

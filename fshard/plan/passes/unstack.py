@@ -24,6 +24,11 @@ _KEEP_ZEROS = (aten.nan_to_num.default, aten.where.self, aten.div.Tensor, aten.a
 
 
 def unstack_gathers(program: Program) -> Program:
+    """Gathers each layer of a stack on its own, if the step only ever indexes the stack.
+
+    before: all_gather() mm mm mm mm mm
+    after:  all_gather([0]) all_gather([1]) mm mm mm mm mm
+    """
     flow, ops = Flow(program), list[Op]()
     stacks: dict[Value, Layers] = {}
     same: dict[Value, Value] = {}
@@ -52,7 +57,8 @@ def _picked(op: Op) -> Layers | None:
     """The layers that `op` takes from its operand, if that is all that it does."""
     if op.target not in (aten.select.int, aten.unbind.int) or len(op.reads) > 1:
         return None
-    stack, dim, *index = arguments(op) + [0] * (len(arguments(op)) == 1)
+    stack, *rest = arguments(op)
+    dim, *index = rest or [0]
     if dim % len(stack.shape):
         return None
     return {index[0] % stack.shape[0]: op.outs[0]} if index else dict(enumerate(op.outs))
@@ -87,6 +93,11 @@ def _warn_if_stacked(gather: Op, layers: int) -> None:
 
 
 def unstack_gradients(program: Program) -> Program:
+    """Reduces each layer's gradient on its own, and stacks the shards.
+
+    before: add reduce_scatter()
+    after:  reduce_scatter([1]) reduce_scatter([0])
+    """
     flow, ops = Flow(program), list[Op]()
     stacks: dict[Value, Layers] = {}
     for op in program.ops:
@@ -118,7 +129,7 @@ def _layers_of(op: Op, stacks: dict[Value, Layers], ops: list[Op]) -> Layers:
     if not (op.target in _KEEP_ZEROS or is_cast(op)):
         return {}
     # The condition of `where` is the one operand that may be no stack.
-    terms = args[1:] if op.target is aten.where.self else args[: 1 + (op.target is aten.add.Tensor)]
+    terms = {aten.where.self: args[1:], aten.add.Tensor: args[:2]}.get(op.target, args[:1])
     if not all(v in stacks and v.shape == out.shape for v in terms) or any(
         v.shape for v in op.reads if v not in terms
     ):
@@ -182,7 +193,11 @@ def _dense(like: Value, shape: Sequence[int]) -> Value:
 
 
 def stack_on_arrival(program: Program) -> Program:
-    """Copies each reduced layer into its stack at once, so that the gradient is not held twice."""
+    """Copies each reduced layer into its stack at once, so that the gradient is not held twice.
+
+    before: reduce_scatter.wait([1]) reduce_scatter.wait([0]) stack
+    after:  reduce_scatter.wait([1]) empty put reduce_scatter.wait([0]) put
+    """
     flow, ops = Flow(program), program.ops
     before: dict[int, list[Op]] = defaultdict(list)
     replaced = []

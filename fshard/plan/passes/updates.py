@@ -12,11 +12,19 @@ from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import is_cast
 from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait, rearranged
 
-# Puts results in the memory of donated inputs.
+_SCALINGS = (torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor)
+_MOST_READS = 3
+"""A norm reads a gradient twice, and the update once. Each reader scales it afresh."""
 
 
 def reuse_donated(program: Program, donated: Collection[Value]) -> Program:
-    """Where an input's last use is to be copied, the input serves as the copy."""
+    """Where a donated input's last use is to be copied, lets the input serve as the copy.
+
+    An optimizer is pure because it copies a leaf and updates the copy. This makes it work in place.
+
+        before: clone sin_
+        after:  sin_
+    """
     flow, same, ops = Flow(program), dict[Value, Value](), []
     for i, op in enumerate(program.ops):
         copies = op.target is torch.ops.aten.clone.default or isinstance(op.target, Duplicate)
@@ -29,7 +37,11 @@ def reuse_donated(program: Program, donated: Collection[Value]) -> Program:
 
 
 def copy_into_donated(program: Program, donated: Collection[Value]) -> Program:
-    """Copies each other result into a dead input of its metadata, once both are done with."""
+    """Copies each other result into a dead donated input of its shape, once both are done with.
+
+    before: sin
+    after:  sin overwrite
+    """
     flow, ops, end = Flow(program), program.ops, len(program.ops) - 1
     spent: dict[object, deque[Value]] = defaultdict(deque)
     for value in program.inputs:
@@ -57,18 +69,15 @@ def _overwrite(home: Tensor, value: Tensor) -> None:
     home.copy_(value)
 
 
-# Scales each argument of an update where it is used, so that no scaled copy of all is held.
-#
-# Unscaling and clipping copy every gradient before the first is needed, and the caller keeps the
-# originals. A step with its own backward frees those as it goes, and is left alone.
-
-
-_SCALINGS = (torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor)
-_MOST_READS = 3
-"""A norm reads a gradient twice, and the update once. Each reader scales it afresh."""
-
-
 def rescale_on_use(program: Program, donated: Collection[Value]) -> Program:
+    """Scales each argument of an update where it is used, so that no scaled copy of all is held.
+
+    Unscaling and clipping copy every gradient before the first is needed, and the caller keeps the
+    originals. A step with its own backward frees those as it goes, and is left alone.
+
+        before: mul div sin cos
+        after:  mul sin div cos
+    """
     if any(op.backward or op.bodies for op in program.ops):
         return program
     flow, inputs = Flow(program), set(program.inputs)
@@ -99,13 +108,13 @@ def rescale_on_use(program: Program, donated: Collection[Value]) -> Program:
     return program.running(ops)
 
 
-# When an optimizer's updates in place run, and how many leaves each takes.
-
-
 def optimizer_in_backward(program: Program, donated: Collection[Value]) -> Program:
     """Runs each update as soon as its gradient has been reduced, which then need not be held.
 
     With clipping, updates depend on the norm of all gradients and stay where they are.
+
+        before: reduce_scatter.wait(c) reduce_scatter.start(b) adamw adamw adamw
+        after:  reduce_scatter.wait(c) adamw reduce_scatter.start(b) adamw adamw
     """
     # A store can find the disk full, and that must leave the parameters intact.
     if any(isinstance(op.target, Start) and op.kind == "store" for op in program.ops):
@@ -141,16 +150,20 @@ def _scalars_first(program: Program) -> Program:
 
 
 def batch_updates(program: Program) -> Program:
-    """Joins neighbouring updates, such as a bucket's, into one call.
+    """Joins neighbouring updates, such as a bucket's, into one call of the optimizer's kernel.
 
     An operand of the next may be made between two, as a clipped gradient is. A call holds no more
     bytes of those than the largest single update does.
+
+        before: reduce_scatter.wait(d,c) adamw adamw reduce_scatter.wait(b,a) adamw adamw
+        after:  reduce_scatter.wait(d,c) adamw reduce_scatter.wait(b,a) adamw
     """
     if not any(isinstance(op.target, Foreach) for op in program.ops):
         return program
     program = _scalars_cast_once(program)
     flow, ops = Flow(program), program.ops
-    updates = {i: op for i, op in enumerate(ops) if _batch_key(op)}
+    keys = {i: key for i, op in enumerate(ops) if (key := _batch_key(op))}
+    updates = {i: ops[i] for i in keys}
     feeding = {i for i, op in enumerate(ops) if _only_feeds(op, updates, flow)}
     made = {
         i: sum(v.nbytes for v in _leaf(op) if flow.made.get(v) in feeding)
@@ -160,7 +173,7 @@ def batch_updates(program: Program) -> Program:
     most, held, touched, last = max(made.values(), default=0), 0, set[Value](), -1
     for i, op in updates.items():
         between, leaf = range(last + 1, i), set(map(flow.root, _leaf(op)))
-        joins = last >= 0 and _batch_key(op) == _batch_key(ops[last]) and held + made[i] <= most
+        joins = last >= 0 and keys[i] == keys[last] and held + made[i] <= most
         joins = joins and feeding.issuperset(between) and touched.isdisjoint(leaf)
         if not joins or any(flow.root(v) in touched for j in between for v in ops[j].reads):
             batches.append([])
