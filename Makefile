@@ -1,23 +1,31 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= .venv-cuda
 ON_NULL_DEVICE := PYTHONPATH=tests $(CUDA_VENV)/bin/python -m support.null_device $(CUDA_VENV)/bin/python
 # The venv if there is one, and otherwise the packages of PYTHON.
 AS_INSTALLED = $$(command -v $(BIN)/python || echo $(PYTHON))
 
-.PHONY: train test test-long test-gpu test-cuda test-finetune test-hosts lint bench bench-cuda
+# Tests start hundreds of processes, and each would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: train test test-slow test-long test-gpu test-cuda test-finetune test-hosts lint bench bench-cuda
 
 train: $(VENV)/.runtime
 	$(BIN)/fshard train $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m 'slow and not long' $(ARGS)
 
 test-long: $(VENV)/.dev
-	$(BIN)/pytest -m long $(ARGS)
+	$(PYTEST) -m long $(ARGS)
 
 # Installs nothing.
 test-gpu:
@@ -59,5 +67,5 @@ $(VENV)/.dev: $(VENV)/.runtime
 
 $(CUDA_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/pip install --quiet torch==$(CUDA_TORCH) --editable '.[hf]' psutil pytest
+	$(CUDA_VENV)/bin/pip install --quiet torch==$(CUDA_TORCH) --editable '.[hf]' psutil pytest pytest-timeout
 	touch $@

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -6,13 +8,24 @@ from support import null_device, pool, real_gpus
 collect_ignore = [] if null_device.is_active() else ["cuda"]
 
 
+def pytest_configure():
+    torch.set_num_threads(1)  # The other cores have tests of their own.
+
+
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("long"):
+            item.add_marker(pytest.mark.timeout(3600))
     if not torch.cuda.is_available():
         if config.option.markexpr == "gpu":
             pytest.exit(f"torch {torch.__version__} sees no GPU, so nothing was tested.", 1)
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Collections then skip the million objects that the imports made.
 
 
 def pytest_terminal_summary(terminalreporter):

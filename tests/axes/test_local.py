@@ -7,7 +7,7 @@ import fshard
 
 from support import pool
 from support.oracle import MODES, autograd, close, dot, paths, randn, refused
-from support.pool import long, on, on_both
+from support.pool import on, on_both, slow
 
 TP, DP = "replicate", "shard"
 RULES = {"up": {TP: 0, DP: 0}, "bias": {TP: 0}, "down": {TP: 1, DP: 0}, "gain": {DP: 0}}
@@ -62,7 +62,7 @@ def steps(f):
     }
 
 
-@pytest.mark.parametrize("hidden", [5, long(1)])
+@pytest.mark.parametrize("hidden", [5, slow(1)])
 @on_both("2x2", "2x1")
 def test_uneven_blocks_get_one_processs_gradients_under_every_transform(mesh, hidden):
     whole, f, x, objective = problem(mesh, hidden)

@@ -80,13 +80,13 @@ def test_an_example_has_one_processs_loss_and_gradients(mesh, name):
     check_gradients(name, mesh)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @on("2x2")
 def test_a_rank_may_be_sent_no_tokens(mesh):
     check_gradients("expert_parallel", mesh, edit=lambda weights: weights["router"].zero_())
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORACLES)
 @on_both("2x2")
 def test_second_derivatives_through_an_example(mesh, name):
@@ -153,7 +153,7 @@ def test_diloco_equals_two_models_trained_in_turn(mesh):
         close(module.train(mesh, mode)[0], weights, 1e-8)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ORACLES, "diloco"])
 @on("2x2")
 def test_an_example_learns(mesh, name):
@@ -162,7 +162,7 @@ def test_an_example_learns(mesh, name):
     assert losses[-1] < 0.7 * losses[0]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORACLES)
 @on_both("2x2")
 def test_an_example_is_right_under_other_schedules(mesh, name):

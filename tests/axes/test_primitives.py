@@ -13,7 +13,7 @@ from support.pool import on, on_both
 from support.samples import COLLECTIVES
 
 
-@on_both(3)
+@on_both("sockets 3")
 def test_pmax_is_exact_in_every_dtype_and_keeps_nan(mesh):
     special = [[-0.5, math.nan, -math.inf, -3], [-2, 1, -math.inf, math.inf], [-1, 2, -math.nan, 0]]
     rows = torch.tensor(special, device=mesh.device)
@@ -29,7 +29,7 @@ def test_pmax_is_exact_in_every_dtype_and_keeps_nan(mesh):
         fshard.pmax(torch.ones(2, dtype=torch.complex64), mesh)
 
 
-@on_both(3)
+@on_both("sockets 3")
 def test_ranks_that_tie_share_the_gradient_of_pmax(mesh):
     w, scales = randn(4, seed=0).abs(), [1.0, 2.0, 2.0]
     gradient = fshard.grad(fshard.fsdp(lambda w: fshard.pmax(w * scales[mesh.rank], mesh).sum()))
@@ -80,7 +80,7 @@ def arrivals(xs, rank):
     return torch.cat([x.split(sizes)[rank] for x, sizes in zip(xs, SIZES, strict=True)])
 
 
-@on_both(3, quick=3)
+@on_both("sockets 3", quick=3)
 def test_ragged_rows_arrive_in_rank_order_and_can_be_sent_back(mesh):
     xs = [randn(2, sum(sizes), seed=r).T for r, sizes in enumerate(SIZES)]
     x, sizes = xs[mesh.rank], SIZES[mesh.rank]
@@ -92,7 +92,7 @@ def test_ragged_rows_arrive_in_rank_order_and_can_be_sent_back(mesh):
         close(mode(fshard.ragged_all_to_all)(rows, received, mesh)[0], x)
 
 
-@on_both(3)
+@on_both("sockets 3")
 def test_ragged_rows_are_differentiated_and_batched(mesh):
     xs, w = [randn(sum(sizes), 2, seed=r) for r, sizes in enumerate(SIZES)], randn(2, 2, seed=9)
     sizes = torch.tensor(SIZES[mesh.rank], device=mesh.device)

@@ -7,7 +7,7 @@ from torch import func
 import fshard
 
 from support.oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, randn, refused
-from support.pool import long, on, on_both
+from support.pool import on, on_both, slow
 from support.samples import random_rule, random_tree
 
 
@@ -18,8 +18,8 @@ def assert_same_shards(ours, expected):
         assert torch.equal(*pair), name
 
 
-@pytest.mark.parametrize("seeds", [range(2), long(range(2, 30))])
-@on_both(3, "2x2")
+@pytest.mark.parametrize("seeds", [range(2), slow(range(2, 30))])
+@on_both("sockets 3", "2x2")
 def test_resharding_gives_what_shard_would(mesh, seeds):
     for seed in seeds:
         tree, rule = random_tree(seed), random_rule(seed + 100, mesh)
@@ -51,7 +51,7 @@ def test_resharding_is_differentiated_and_batched(mesh):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-@on_both(3)
+@on_both("sockets 3")
 def test_zero_keeps_whole_parameters_and_sharded_moments(mesh, stage):
     def replicated(path, x):
         return {}

@@ -135,7 +135,7 @@ def test_leaves_come_back_to_where_like_rests(mesh, tmp_path):
     )
 
 
-@on_both(1, 3)
+@on_both(1, "sockets 3")
 def test_a_tree_with_no_sharded_leaf_is_written_once(mesh, tmp_path):
     fshard.save(tmp_path, {"step": 3, "x": torch.arange(4)})
     assert sum("x" in load_file(path) for path in tmp_path.glob("*.safetensors")) == 1
@@ -250,7 +250,7 @@ def test_any_box_of_a_stored_tensor_is_read_exactly(tmp_path, monkeypatch):
         assert torch.equal(out, expected)
 
 
-@on_both(1, 3, "2x2")
+@on_both(1, "sockets 3", "2x2")
 def test_export_writes_whole_tensors_that_safetensors_reads(mesh, tmp_path):
     tensors = {name: x for name, x in wholes().items() if x.dtype != torch.complex128}
     shards = fshard.to_host(fshard.shard(tensors, mesh, rule=random_rule(mesh, 0)))
@@ -266,7 +266,7 @@ def test_export_writes_whole_tensors_that_safetensors_reads(mesh, tmp_path):
     assert (os.listdir(tmp_path), os.listdir(path.parent)) == (["new"], [path.name])
 
 
-@on_both(1, 3, quick=3)
+@on_both(1, "sockets 3", quick=3)
 def test_the_first_format_loads_for_ever(mesh):
     """The fixture was written on a 2x2 mesh by the first release. It must never be rewritten."""
     expected = {

@@ -17,10 +17,10 @@ from fshard.checkpoint import atomic_io, load, manifest
 from fshard.distributed import host_memory
 
 from support.oracle import close, mlp, refused
-from support.pool import on, on_both
+from support.pool import on, on_both, slow
 
 
-@on_both(2, "2x2", quick=2)
+@on_both(slow(2), "2x2", quick=2)
 def test_a_background_save_holds_its_own_step_while_training_donates(mesh, tmp_path):
     def held_back(file, data, write=atomic_io.AtomicFile.write):
         assert go.wait(60)
@@ -66,7 +66,7 @@ def test_a_background_failure_is_raised_on_every_rank_waited_for_or_not(mesh, tm
     close(fshard.load(tmp_path, p), mlp(seed=1), 0)
 
 
-@on_both(3)
+@on_both("sockets 3")
 def test_a_part_a_growing_list_and_each_ranks_own_state(mesh, tmp_path):
     def own(position):
         generator = torch.Generator().manual_seed(position).get_state()

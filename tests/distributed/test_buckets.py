@@ -10,7 +10,7 @@ from fshard.core.layout import make_layout
 from fshard.distributed import transport
 from fshard.distributed.transport import c10d
 
-from support.pool import long, on
+from support.pool import on, slow
 
 SHAPES = [(48, 4), (50, 4), (24, 16), (7,), (5, 3), (1, 9), (12,), (3, 40), (0, 2)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -20,7 +20,7 @@ def chunk(x, mesh, dim):
     return [*x.chunk(mesh.size, dim), *[x.narrow(dim, 0, 0)] * mesh.size][mesh.rank]
 
 
-@on("sim 2", "sim 3", long("sim 1"), long("sim 4"))
+@on("sim 2", "sim 3", slow("sim 1"), slow("sim 4"))
 def test_any_bucket_gives_the_values_of_one_process(mesh):
     transport.connect([mesh])
     pick, own = random.Random(0), random.Random(mesh.rank)

@@ -17,7 +17,7 @@ from fshard.distributed.job import environment
 
 from support import pool, simulator
 from support.oracle import refused
-from support.pool import long, on
+from support.pool import on, slow
 from support.training import FSHARD, ROOT, TINY, finish, on_pool, parse, rows_of, started
 
 BRIEF = [*TINY, "--steps", 3]
@@ -65,7 +65,7 @@ def test_fshard_train_takes_one_rank_for_each_gpu(count, flags, ranks):
         assert parse(*flags, "--ranks=3").ranks == 3
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_readmes_example_has_the_cpus_losses_on_two_gpus(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     # Each type of device draws its own numbers.
@@ -82,7 +82,7 @@ def test_the_readmes_example_has_the_cpus_losses_on_two_gpus(tmp_path):
     assert results[1] == (pytest.approx(results[0][0], rel=1e-3), True) and not results[0][1]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "flags", "status", "words"),
     [
@@ -100,7 +100,7 @@ def test_the_command_on_a_host_with_gpus(count, flags, status, words):
     assert ("using the CPU" in output) == (len(words) == 2 and not status)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_tasks_of_srun_that_each_see_one_gpu_train_together(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
@@ -185,8 +185,8 @@ print("found", fshard.psum(1, mesh).item(), *listeners)
     "variables",
     [
         "SLURM_PROCID={0} SLURM_STEP_NUM_TASKS=2 SLURM_PTY_PORT=1 SLURM_STEP_NODELIST=localhost",
-        long("SLURM_PROCID={0} SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=127.0.0.[1-2]"),
-        long("RANK={0} WORLD_SIZE=2 MASTER_ADDR=localhost"),
+        slow("SLURM_PROCID={0} SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=127.0.0.[1-2]"),
+        slow("RANK={0} WORLD_SIZE=2 MASTER_ADDR=localhost"),
     ],
 )
 def test_a_job_listens_only_where_its_ranks_meet(variables):

@@ -25,7 +25,7 @@ from fshard.sharding import adjoints
 
 from support import pool
 from support.oracle import autograd, close, eager, lazy, randn, refused
-from support.pool import long, on, on_both
+from support.pool import on, on_both, slow
 
 UNBUCKETED = fshard.Schedule(bucket_bytes=0)
 WAYS = {
@@ -48,7 +48,7 @@ def model():
 
 
 @pytest.mark.parametrize("way", WAYS)
-@on_both(2, 3, "2x2", quick=2)
+@on_both(slow(2), "sockets 3", "2x2", quick=2)
 def test_a_loop_can_skip_a_batch_that_is_bad_on_one_rank(mesh, way, tmp_path):
     (mode, fsdp), sgd = WAYS[way], fshard.optim.sgd(0.1)
     step = mode(lambda p, m, *batch: sgd.step(p, fshard.grad(fsdp(loss))(p, *batch), m))
@@ -81,7 +81,7 @@ def out_of_memory(mesh, victim, at):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@on("sim 2", long("sim 2x2"))
+@on("sim 2", slow("sim 2x2"))
 def test_running_out_of_memory_in_any_collective_leaves_the_gpus_in_step(mesh, way):
     mode, fsdp = WAYS[way]
     if way == "lazy":
@@ -167,7 +167,7 @@ def test_state_that_a_failure_has_left_uneven_is_never_saved(mesh, tmp_path):
     fshard.save(tmp_path, fshard.from_local(p.local * 2, p) if mesh.rank else p)
 
 
-@on(2, 3)
+@on(2, "sockets 3")
 def test_a_wait_for_a_busy_rank_can_be_interrupted(mesh, tmp_path):
     def busy(_):
         deadline = time.monotonic() + 30
@@ -266,7 +266,7 @@ def start_method(mesh):
     return multiprocessing.get_start_method()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_launch_leaves_the_start_method_of_data_loaders_alone():
     assert fshard.launch(start_method) == [multiprocessing.get_start_method()]
 

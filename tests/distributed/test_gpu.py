@@ -14,7 +14,7 @@ from fshard.distributed import groups
 
 from support.attention_calls import AttentionCalls
 from support.oracle import MODES, autograd, batches, close, layer, mlp, mlp_loss, over, randn
-from support.pool import long, on
+from support.pool import on, slow
 from support.samples import COLLECTIVES, noisy_block, stacked
 from support.training import SHORT, TINY, on_pool, save_tiny_llama
 
@@ -173,7 +173,7 @@ def test_a_hugging_face_model_gets_the_attention_kernel_that_it_gets_in_plain_py
             assert (grad - true).norm() < 0.03 * true.norm(), name
 
 
-@on(WORLDS[0], long("sim 2"))
+@on(WORLDS[0], slow("sim 2"))
 def test_compiling_changes_no_gradient(mesh):
     def loss(params, x, wrap=fshard.remat):
         for p in params["layers"]:

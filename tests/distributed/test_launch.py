@@ -17,7 +17,7 @@ import torch
 import fshard
 
 from support.oracle import refused
-from support.pool import long
+from support.pool import slow
 from support.training import TORCHRUN, command
 
 
@@ -72,7 +72,7 @@ def is_zombie(pid):
     [
         ("raise", ["Rank 1 raised", "Traceback", "in misbehave", "own words"]),
         ("kill", ["Rank 1 was killed by SIGKILL"]),
-        long("return", ["Rank 1 has returned"]),
+        slow("return", ["Rank 1 has returned"]),
     ],
 )
 def test_a_rank_that_fails_is_named_and_the_others_are_ended(how, words, tmp_path):
@@ -121,7 +121,7 @@ def saving_at_last(mesh, ending, folder):
 
 @pytest.mark.parametrize(
     ("send", "ending"),
-    [(os.killpg, "save while busy"), long(os.kill, "save"), long(os.killpg, "save alone")],
+    [(os.killpg, "save while busy"), slow(os.kill, "save"), slow(os.killpg, "save alone")],
 )
 def test_ctrl_c_lets_every_rank_finish_its_finally(send, ending, tmp_path):
     with launching(saving_at_last, ending, tmp_path) as launcher:
@@ -133,7 +133,7 @@ def test_ctrl_c_lets_every_rank_finish_its_finally(send, ending, tmp_path):
         assert fshard.load(tmp_path / "checkpoint", torch.empty(4)).tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("blow", [signal.SIGINT, long(signal.SIGKILL)])
+@pytest.mark.parametrize("blow", [signal.SIGINT, slow(signal.SIGKILL)])
 def test_no_rank_or_shard_outlives_a_second_ctrl_c_or_the_launcher(blow, tmp_path):
     with launching(saving_at_last, "hang", tmp_path) as launcher:
         until(lambda: len(list(tmp_path.glob("pids/*"))) == 2)
@@ -145,7 +145,7 @@ def test_no_rank_or_shard_outlives_a_second_ctrl_c_or_the_launcher(blow, tmp_pat
     assert not os.listdir(tmp_path / "shards")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_an_error_on_one_rank_lets_the_others_unwind(tmp_path):
     with launching(saving_at_last, "raise", tmp_path) as launcher:
         assert launcher.wait(120) == 1
@@ -173,7 +173,7 @@ print(f"more {threads() > before}")
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_no_thread_of_a_mesh_is_left_to_abort_pythons_shutdown(tmp_path):
     (tmp_path / "job.py").write_text(ENDING)
     status, output = command(*TORCHRUN, "--standalone", "--nproc-per-node", 2, tmp_path / "job.py")

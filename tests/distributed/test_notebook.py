@@ -85,28 +85,28 @@ totals == [Total(11)] * 2, totals[0].scaled()
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_cells_classes_go_both_ways_and_its_ranks_print_there(cell):
     printed, shown = cell(CLASSES)
     assert shown == {"text/plain": "(True, 22)"}
     assert sorted(printed.splitlines()) == ["hello from 0", "hello from 1"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_ranks_traceback_quotes_the_cell(cell):
     cell("import fshard\ndef fail(mesh):\n    return 1 / mesh.rank")
     _, error = cell("fshard.launch(fail)")
     assert "return 1 / mesh.rank" in error["evalue"] and "ZeroDivisionError" in error["evalue"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_file_of_an_editors_interactive_window_is_not_run_again(cell):
     cell("import fshard\n__file__ = 'cells.py'\nopen(__file__, 'w').write('1 / 0')")
     _, shown = cell("fshard.launch(lambda mesh: mesh.size), globals().pop('__file__')")
     assert shown == {"text/plain": "([1], 'cells.py')"}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_closure_is_launched():
     offset = 5
     assert fshard.launch(lambda mesh: mesh.rank + offset, ranks=2) == [5, 6]

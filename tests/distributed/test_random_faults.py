@@ -139,11 +139,11 @@ def test_a_few_faults(tmp_path):
     survive(range(8), [2, 3], tmp_path)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_200_faults(tmp_path):
     survive(range(100, 300), [2, 3, "2x2"], tmp_path)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_errors_on_simulated_gpus(tmp_path):
     survive(range(400, 560, 4), ["sim 2", "sim 3"], tmp_path)

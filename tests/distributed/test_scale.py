@@ -22,7 +22,7 @@ from fshard.distributed.transport import c10d
 from fshard.distributed.transport.base import Work
 
 from support.oracle import planned, refused
-from support.pool import long, on, run
+from support.pool import on, run, slow
 
 MIB = 2**20
 
@@ -138,8 +138,8 @@ def test_a_rank_agrees_with_three_others_at_most(pipes):
     assert most == [(1, 1), (3, 6), (3, 6), (3, 6)]
 
 
-@pytest.mark.parametrize("late", [long(0), 2, long(7)])
-@pytest.mark.parametrize("pipes", [False, long(True)])
+@pytest.mark.parametrize("late", [slow(0), 2, slow(7)])
+@pytest.mark.parametrize("pipes", [False, slow(True)])
 @on(8)
 def test_a_late_rank_is_named_by_ranks_that_are_not_its_neighbours(mesh, late, pipes):
     os.environ["FSHARD_SHARED_MEMORY"] = str(int(pipes))
@@ -161,7 +161,7 @@ def surviving(mesh, folder):
     (folder / str(mesh.rank)).write_text(str(raised.value))
 
 
-@pytest.mark.parametrize("world", [8, long("sim 8")])
+@pytest.mark.parametrize("world", [8, slow("sim 8")])
 def test_a_dead_rank_is_named_by_all(world, tmp_path):
     with (
         mock.patch("support.pool.GRACE", 60),

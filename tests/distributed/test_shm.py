@@ -22,11 +22,11 @@ from fshard.distributed.transport import base, p2p, shared_memory
 from fshard.plan.runtime import executor
 
 from support.oracle import autograd, batches, close, layer, mlp, over, randn, refused
-from support.pool import on
+from support.pool import on, slow
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@on(2, 4, "2x2")
+@on(slow(2), slow(4), "2x2")
 def test_the_bits_are_those_of_sockets(mesh, dtype):
     def tree(seed):
         return [randn(*shape, seed=seed, dtype=dtype) for shape in [(300, 700), (7, 3), (1,)]]

@@ -24,7 +24,7 @@ def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@on(1, 3, "2x2")
+@on(1, "sockets 3", "2x2")
 def test_weights_and_gradients_pass_between_fsdp2_and_fshard(mesh):
     names, sizes = zip(*mesh.axes, strict=True)
     grid = init_device_mesh("cpu", sizes, mesh_dim_names=names if len(names) > 1 else None)
@@ -59,7 +59,7 @@ def wholes(mesh):
     return tree, fshard.shard(tree, mesh, rule=rule)
 
 
-@on(3, "2x2", "1x2", "2x1")
+@on("sockets 3", "2x2", "1x2", "2x1")
 def test_any_cut_is_the_dtensor_that_torch_would_make(mesh):
     tree, shards = wholes(mesh)
     converted = fshard.to_dtensor([fshard.to_host(shards), "kept"])

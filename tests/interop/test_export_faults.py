@@ -59,9 +59,9 @@ def found_in(folder):
     [
         (SEVERAL, SEVERAL, 2),
         (ONE_FILE, ONE_FILE, 1),
-        pytest.param(ONE_FILE, ONE_FILE, 2, marks=pytest.mark.long),
-        pytest.param(ONE_FILE, SEVERAL, 2, marks=pytest.mark.long),
-        pytest.param(SEVERAL, ONE_FILE, 2, marks=pytest.mark.long),
+        pytest.param(ONE_FILE, ONE_FILE, 2, marks=pytest.mark.slow),
+        pytest.param(ONE_FILE, SEVERAL, 2, marks=pytest.mark.slow),
+        pytest.param(SEVERAL, ONE_FILE, 2, marks=pytest.mark.slow),
     ],
 )
 def test_a_stopped_export_leaves_the_old_model_the_new_or_none(

@@ -110,7 +110,7 @@ def test_a_cache_without_the_tokenizer_exports_the_weights_offline_and_raises(
     assert "model.safetensors" in os.listdir(tmp_path / "out")
 
 
-@on(3)
+@on("sockets 3")
 def test_the_first_rank_of_each_host_downloads(mesh, endpoint, tmp_path):
     host = "ab"[mesh.rank > 0]
     with mock.patch("socket.gethostname", lambda: host), hub_at(endpoint, tmp_path) as spy:
@@ -124,7 +124,7 @@ def test_every_rank_hears_why_a_download_failed(mesh, endpoint, tmp_path):
         fshard.from_pretrained("someone/else", mesh)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @on(2)
 def test_a_download_may_outlast_the_timeout(mesh, endpoint, tmp_path):
     with hub_at(endpoint, tmp_path):

@@ -11,7 +11,7 @@ from torch import nn
 import fshard
 
 from support.oracle import close, counted, eager, randn
-from support.pool import long, on
+from support.pool import on, slow
 from support.versions import OLD_TRANSFORMERS, RECORDABLE_EXPERTS
 
 SIZE = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -118,7 +118,7 @@ MODELS = {
     "encoder": (functools.partial(Wrapped, "encoder"), text),
 }
 MARKS = {"whisper": pytest.mark.skipif(OLD_TRANSFORMERS, reason="it branches on a layerdrop of 0")}
-MARKS |= dict.fromkeys(["qwen3", "bert", "vit", "encoder"], pytest.mark.long)
+MARKS |= dict.fromkeys(["qwen3", "bert", "vit", "encoder"], pytest.mark.slow)
 OTHERS = [
     *("mistral", "gemma2", "gemma3_text", "phi", "phi3", "opt", "gpt_neox", "falcon", "bloom"),
     *("olmo2", "qwen2_moe", "qwen3_moe", "starcoder2", "gptj", "mamba", "cohere", "granite"),
@@ -174,7 +174,7 @@ def test_an_unmodified_model(mesh, name):
     assert check(mesh, make(), paddings(batch)) == 1
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OTHERS)
 @on(2)
 def test_other_architectures(mesh, kind):
@@ -188,7 +188,7 @@ def test_other_architectures(mesh, kind):
 
 
 @pytest.mark.parametrize(
-    ("name", "reentrant"), [("gpt2", False), long("lora", False), ("llama", True)]
+    ("name", "reentrant"), [("gpt2", False), slow("lora", False), ("llama", True)]
 )
 @on(2)
 def test_a_models_own_gradient_checkpointing_with_dropout(mesh, name, reentrant):
@@ -197,7 +197,7 @@ def test_a_models_own_gradient_checkpointing_with_dropout(mesh, name, reentrant)
     check(mesh, model, paddings(text)[:2])
 
 
-@pytest.mark.parametrize("name", ["llama", long("mixtral"), long("t5")])
+@pytest.mark.parametrize("name", ["llama", slow("mixtral"), slow("t5")])
 @on(2)
 def test_remat_of_a_models_blocks(mesh, name):
     model = MODELS[name][0]()
@@ -205,7 +205,7 @@ def test_remat_of_a_models_blocks(mesh, name):
     check(mesh, model, paddings(text)[:2], remat=blocks)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 @on(2)
 def test_dynamic_lengths_that_differ_between_ranks(mesh, kind):

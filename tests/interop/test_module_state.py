@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fshard
 
 from support.oracle import F64, close, eager, lazy, randn, refused
-from support.pool import long, on, on_both
+from support.pool import on, on_both, slow
 from support.versions import RECORDABLE_EXPERTS
 
 WAYS = [(eager, fshard.fsdp), (fshard.jit, fshard.fsdp), (eager, lazy)]
@@ -124,7 +124,7 @@ def follows(mesh, module, ways=WAYS, **options):
 
 
 @pytest.mark.parametrize("update", UPDATES)
-@on(2, long("sim 2"))
+@on(2, slow("sim 2"))
 def test_state_of_every_kind_is_carried(mesh, update):
     ways = WAYS[::2] if update is resized else WAYS
     for remat in ((), Stateful):

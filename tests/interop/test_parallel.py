@@ -15,7 +15,7 @@ from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf.parallel.module import from_model
 
 from support.oracle import refused
-from support.pool import long, on, on_both, run
+from support.pool import on, on_both, run, slow
 from support.training import ROOT
 from support.versions import OLD_TRANSFORMERS, RECORDABLE_EXPERTS
 
@@ -122,7 +122,7 @@ QUICK += [("qwen3_moe", "an axis each", "jit")]
 @pytest.mark.parametrize(
     "kind, setup, way",
     [
-        (kind, setup, way) if (kind, setup, way) in QUICK else long(kind, setup, way)
+        (kind, setup, way) if (kind, setup, way) in QUICK else slow(kind, setup, way)
         for kind, setups in CASES.items()
         for setup in setups
         for way in ("eager", "jit", "lazy")
@@ -136,15 +136,15 @@ def test_three_steps_match_one_process_and_export(mesh, models, tmp_path, kind, 
     assert_close(reference(tmp_path).state_dict(), model.state_dict(), **CLOSE)
 
 
-@pytest.mark.parametrize("way", ["eager", long("jit"), long("lazy")])
+@pytest.mark.parametrize("way", ["eager", slow("jit"), slow("lazy")])
 @pytest.mark.parametrize(
     "kind, setup, options",
     [
         ("llama", "tensor", {"target_modules": "all-linear", "lora_bias": True}),
-        long("llama", "tensor", {"target_modules": ["lm_head"], "modules_to_save": ["down_proj"]}),
-        long("qwen3", "tensor", {"modules_to_save": ["embed_tokens", "lm_head"]}),
-        long("mixtral", "an axis each", {"target_modules": "all-linear"}),
-        long("qwen3_moe", "one axis for both", {"target_modules": "all-linear"}),
+        slow("llama", "tensor", {"target_modules": ["lm_head"], "modules_to_save": ["down_proj"]}),
+        slow("qwen3", "tensor", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        slow("mixtral", "an axis each", {"target_modules": "all-linear"}),
+        slow("qwen3_moe", "one axis for both", {"target_modules": "all-linear"}),
     ],
 )
 @on(4)
@@ -156,8 +156,8 @@ def test_adapters_are_split_with_their_layers_under_remat(mesh, models, kind, se
     check_steps(model, load(mesh, models / kind, setup, lora=lora(), remat=True), way, steps=1)
 
 
-@pytest.mark.parametrize("setup", ["expert", long("one axis for both"), long("an axis each")])
-@pytest.mark.parametrize("experts", ["eager", long("grouped_mm"), long("batched_mm")])
+@pytest.mark.parametrize("setup", ["expert", slow("one axis for both"), slow("an axis each")])
+@pytest.mark.parametrize("experts", ["eager", slow("grouped_mm"), slow("batched_mm")])
 @on(4)
 def test_a_rank_whose_experts_nobody_chose_keeps_in_step(mesh, models, setup, experts):
     if OLD_TRANSFORMERS and (setup, experts) == ("one axis for both", "eager"):
@@ -302,8 +302,8 @@ def test_heads_are_counted_though_a_projection_has_no_one_width(kind):
         from_model(model, fshard.abstract_mesh({"tensor": 4}), tensor_axis="tensor")
 
 
-@pytest.mark.long
-@on(3)
+@pytest.mark.slow
+@on("sockets 3")
 def test_a_model_of_the_hub_has_its_gradients_on_a_tensor_axis(mesh):
     name, ids = "HuggingFaceTB/SmolLM2-135M", tokens(0, 0) * 97
     options = {"dtype": torch.float32, "tensor_axis": "shard"}
@@ -317,7 +317,7 @@ def test_a_model_of_the_hub_has_its_gradients_on_a_tensor_axis(mesh):
         assert (fshard.gather(grads[key]) - x.grad).norm() < 1e-3 * x.grad.norm(), key
 
 
-@on(3)
+@on("sockets 3")
 def test_what_cannot_be_split_is_refused_on_every_rank(mesh, models):
     tensor, expert = {"tensor_axis": "shard"}, {"expert_axis": "shard"}
     packed = hf.AutoConfig.from_pretrained(models / "llama")

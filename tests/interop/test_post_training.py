@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers as hf
 
-from support.pool import long, run
+from support.pool import run, slow
 from support.training import ROOT
 
 RANKS = 2
-WORLDS = [RANKS, long(f"sim {RANKS}")]
+WORLDS = [RANKS, slow(f"sim {RANKS}")]
 
 
 def example(name):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import fshard
 from fshard import FshardError
 
-from support.pool import long, on, run
+from support.pool import on, run, slow
 
 TEXT = {"vocab_size": 23, "hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
 DECODER = TEXT | {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 4}
@@ -125,7 +125,7 @@ QUICK = ("llama", "gpt2", "mixtral", "resnet")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in MODELS]
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
 )
 def test_a_model_loads_and_exports_as_in_transformers(saved, name, tmp_path):
     folder, inputs = saved(name), MODELS[name][2]
@@ -265,7 +265,7 @@ def test_adapters_that_do_not_fit_are_refused(saved, copied, tmp_path):
     [
         ("llama", 3, {}),
         ("tied", 2, {"rule": last_dim}),
-        *(long(name, 2, {}) for name in ("marian", "bert")),
+        *(slow(name, 2, {}) for name in ("marian", "bert")),
     ],
 )
 def test_a_larger_vocabulary_keeps_its_rows_and_adds_their_mean(
@@ -461,7 +461,7 @@ def test_export_copies_the_tokenizer_and_records_the_trees_dtype(copied, tmp_pat
     torch.testing.assert_close(model_class("tied").from_pretrained(out)(**IDS).logits, logits)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, cls, inputs",
     [

@@ -13,7 +13,7 @@ from fshard.distributed import transport
 from fshard.distributed.agreement import control_plane
 
 from support.oracle import MODES, batches, close, layer, mlp, mlp_loss, refused
-from support.pool import long, on_both
+from support.pool import on_both, slow
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def disagreeing(mesh, *words):
     assert fshard.psum(1, mesh) == mesh.size
 
 
-@on_both(2, 3, "2x2")
+@on_both(slow(2), "sockets 3", "2x2")
 def test_shard_names_the_leaf_that_differs(mesh):
     odd, last = mesh.rank == mesh.size - 1, f"rank {mesh.size - 1}"
     same = {"a": torch.zeros(3), "head": torch.ones(7, 4)}
@@ -78,7 +78,7 @@ def test_plain_collectives_compare_kind_group_dtype_and_shape(mesh):
                 mode(other if odd else lambda x, m: fshard.psum(x, m["shard"]))(x, mesh)
 
 
-@on_both(3, 4)
+@on_both("sockets 3", 4)
 def test_plans_are_compared_on_every_call(mesh):
     p, x, odd = fshard.shard(mlp(), mesh), batches(mesh)[mesh.rank], mesh.rank == 2
     gradient = fshard.grad(fshard.fsdp(mlp_loss))
@@ -92,7 +92,7 @@ def test_plans_are_compared_on_every_call(mesh):
     close(train(p, x), expected)
 
 
-@on_both(3, 4)
+@on_both("sockets 3", 4)
 def test_one_ranks_failure_to_record_reaches_all(mesh):
     def loss(p, x):
         if mesh.rank == 1 and x.sum() > 0:
@@ -114,7 +114,7 @@ def test_symbolic_sizes_of_a_collective_are_compared_as_it_runs(mesh):
         f(torch.ones(4 + mesh.rank))
 
 
-@on_both(3, 4)
+@on_both("sockets 3", 4)
 def test_a_rank_that_never_arrives_is_named(mesh):
     hasty = fshard.make_mesh(timeout=3)
     if mesh.rank != 1:
@@ -123,8 +123,8 @@ def test_a_rank_that_never_arrives_is_named(mesh):
     fshard.psum(1, mesh)
 
 
-@pytest.mark.parametrize("then", ["save", long("the same again")])
-@on_both(2, 3, 4)
+@pytest.mark.parametrize("then", ["save", slow("the same again")])
+@on_both(2, "sockets 3", 4)
 def test_ranks_that_were_interrupted_while_waiting_for_another_go_on(mesh, then, tmp_path):
     def alarmed(vote, finish=control_plane._Vote.finish):
         (tmp_path / f"voted {mesh.rank}").touch()

@@ -37,7 +37,7 @@ def test_hessian_vector_products_by_every_route(mesh):
         close(mode(routes)(p, v), [expected] * 9)
 
 
-@on_both(3, "2x2")
+@on_both("sockets 3", "2x2")
 def test_third_derivatives(mesh):
     params, direction, xs, p, v = setting(mesh)
 
@@ -113,7 +113,7 @@ def test_per_sample_gradients(mesh):
         close(mode(private)(p, xs[mesh.rank]), expected)
 
 
-@on_both(3, "2x2")
+@on_both("sockets 3", "2x2")
 def test_an_ensemble_of_sharded_models(mesh):
     members, xs = [mlp(seed=seed) for seed in range(3)], batches(mesh)
     stacked = optree.tree_map(lambda *ws: torch.stack(ws), *members)
@@ -143,7 +143,7 @@ def test_jacobians_work_over_plain_outputs_and_otherwise_raise(mesh):
         func.vmap(f, in_dims=(0, None))(p, x)
 
 
-@on_both(2, 3)
+@on_both(2, "sockets 3")
 def test_ranks_may_take_different_branches(mesh):
     experts = [randn(5, 5, seed=i) for i in range(4)]
     direction, xs = [randn(5, 5, seed=9 + i) for i in range(4)], batches(mesh)

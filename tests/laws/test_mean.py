@@ -9,7 +9,7 @@ from torch import func
 import fshard
 
 from support.oracle import MODES, autograd, batches, close, dot, mlp, mlp_loss, over, randn, refused
-from support.pool import WORLDS, on_both
+from support.pool import WORLDS, on_both, slow
 from support.samples import COLLECTIVES, random_rule
 
 
@@ -92,7 +92,7 @@ def check_collective(mesh, ours, reference):
         close(mode(everything)(x, t), (y, autograd(total, xs)[1][r], dy, both))
 
 
-@on_both(3)
+@on_both("sockets 3")
 def test_integers_and_booleans_are_summed_exactly(mesh):
     assert fshard.psum(torch.tensor([True, mesh.rank == 0]), mesh).tolist() == [3, 1]
     assert fshard.psum(torch.tensor(2**60 + 1), mesh).item() == 3 * (2**60 + 1)
@@ -104,7 +104,7 @@ def test_integers_and_booleans_are_summed_exactly(mesh):
         fshard.ppermute(torch.ones(4), mesh, [(0, 1), (2, 1)])
 
 
-@on_both(3, 4, quick=4)
+@on_both("sockets 3", 4, quick=4)
 def test_every_dtype_is_summed_by_one_rule_on_every_backend(mesh):
     """Adding 1 to 256 in bfloat16, or to 2048 in float16, would change nothing."""
     terms = {
@@ -127,13 +127,13 @@ def test_every_dtype_is_summed_by_one_rule_on_every_backend(mesh):
                 assert (found.dtype, found.tolist()) == (dtype, [total] * count)
 
 
-@on_both(3, quick=3)
+@on_both("sockets 3", quick=3)
 def test_a_partial_permutation_may_be_a_meshs_first_collective(mesh):
     received = fshard.ppermute(torch.full((2,), mesh.rank + 1.0), mesh, [(0, 1)])
     assert received.tolist() == [mesh.rank == 1] * 2
 
 
-@on_both(3, quick=3)
+@on_both("sockets 3", quick=3)
 def test_all_to_all_of_rows_and_of_columns(mesh):
     def on_rows(dim):
         return (
@@ -154,7 +154,7 @@ def test_shapes_may_differ_between_the_lines_of_a_submesh(mesh):
         close(mode(fshard.psum)(x, mesh["shard"]), 2 * x)
 
 
-@on_both(2, "2x2")
+@on_both(slow(2), "2x2")
 def test_replicas_share_the_draws_of_a_map(mesh):
     sharded = fshard.shard(mlp(), mesh)
     torch.manual_seed(mesh.rank)

@@ -24,7 +24,7 @@ from support.oracle import (
     planned,
     randn,
 )
-from support.pool import long, on_both, run
+from support.pool import on_both, run, slow
 
 
 def with_frozen_trunk(params, x):
@@ -93,7 +93,7 @@ def in_remat_blocks(params, x, wrap=fshard.remat):
     return (params["gain"] * x).square().mean()
 
 
-@pytest.mark.parametrize("compile", [False, long(True)])
+@pytest.mark.parametrize("compile", [False, slow(True)])
 @on_both(2)
 def test_recomputed_blocks_compile_and_share_one_gather_with_their_backward(mesh, compile):
     params, xs = mlp(6), batches(mesh)
@@ -161,7 +161,7 @@ def accumulating(cast, reduce):
     return fshard.accumulate(fshard.offload(CASTS[cast](mlp_loss)), 3, reduce=reduce)
 
 
-@pytest.mark.parametrize("cast", [long("none"), "inside", long("outside")])
+@pytest.mark.parametrize("cast", [slow("none"), "inside", slow("outside")])
 @pytest.mark.parametrize("reduce", ["each", "once"])
 @pytest.mark.parametrize("rest", ["none", "host", "disk"])
 @on_both(2)
@@ -196,7 +196,7 @@ def test_accumulation_is_right_under_every_offload_cast_and_schedule(
     assert (kept, freed) == ([], ["layers.1.w"] * 3)
 
 
-@pytest.mark.parametrize("cast", [long("none"), long("inside"), "outside"])
+@pytest.mark.parametrize("cast", [slow("none"), slow("inside"), "outside"])
 @pytest.mark.parametrize("reduce", ["each", "once"])
 @pytest.mark.parametrize("rest", ["host", "disk"])
 def test_offloaded_shards_cross_to_a_distinct_device_and_back(rest, reduce, cast, tmp_path):

@@ -158,9 +158,9 @@ def test_a_few_programs_are_right_or_refused(mesh):
     assert right_of(mesh, range(20)) >= 8
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(2))
-@on(2, 3)
+@on(2, "sockets 3")
 def test_2000_programs_are_right_or_refused(mesh, part):
     first = 1000 * mesh.size + 500 * part
     print(right := right_of(mesh, range(first, first + 500)), "of 500 are right")

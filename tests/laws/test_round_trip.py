@@ -13,7 +13,7 @@ import fshard
 from fshard.distributed.transport import p2p, shared_memory
 
 from support.oracle import MODES, autograd, close, randn, refused
-from support.pool import WORLDS, long, on_both, run
+from support.pool import WORLDS, on_both, run, slow
 from support.samples import random_rule, random_tree
 
 
@@ -27,9 +27,9 @@ def same_bits(ours, expected):
     ("world", "wire"),
     [
         *itertools.product([1, 2, 3, "2x2"], ["shared", "packed", "direct"]),
-        *(long(4, wire) for wire in ["shared", "packed", "direct"]),
+        *(slow(4, wire) for wire in ["shared", "packed", "direct"]),
         *((f"sim {world}", "native") for world in (1, 3, "2x2")),
-        *(long(f"sim {world}", "native") for world in (2, 4, "3x3")),
+        *(slow(f"sim {world}", "native") for world in (2, 4, "3x3")),
     ],
 )
 def test_gather_undoes_shard_and_scatter_is_the_mean(world, wire):
@@ -61,7 +61,7 @@ def round_trips(mesh, wire):
             assert [x._version for x in operands] == versions
 
 
-@on_both(2, 3, "2x2")
+@on_both(slow(2), "sockets 3", "2x2")
 def test_a_bucket_of_small_even_tensors_takes_the_same_values(mesh):
     def rule(path, x):
         return {axis: int(path) - 1 for axis, _ in mesh.axes}
@@ -87,7 +87,7 @@ def test_parts_are_torch_chunks_in_storage_of_their_own(mesh):
         assert not part.numel() or x.local.data_ptr() != part.data_ptr()
 
 
-@on_both(3)
+@on_both("sockets 3")
 def test_a_narrow_mean_does_not_overflow_on_the_way(mesh):
     big = {"cut": torch.full((5,), 6e4, dtype=torch.half), "scalar": torch.tensor(6e4).half()}
     close(fshard.scatter(big, fshard.shard(big, mesh)), big, 0)

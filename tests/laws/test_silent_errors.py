@@ -173,7 +173,7 @@ def test_check_finds_each_kind_of_state_in_a_file(mesh, tmp_path):
     close(step(p, x)[1], fshard.gather(plain(p, x)[1]))
 
 
-@on_both(2, 3, quick=2)
+@on_both(2, "sockets 3", quick=2)
 def test_ranks_whose_losses_use_different_collectives_get_the_reference(mesh):
     def f(w, x):
         a, b = fshard.psum(w * x, mesh), fshard.psum(10 * w * x, mesh)

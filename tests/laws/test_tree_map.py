@@ -11,7 +11,7 @@ from torch import nn
 import fshard
 
 from support.oracle import MODES, autograd, close, randn, refused
-from support.pool import long, on, on_both
+from support.pool import on, on_both, slow
 
 
 def written(change):
@@ -88,7 +88,7 @@ def layouts(mesh):
         yield (w := randn(*shape, seed=1)), fshard.shard(w, mesh, rule=lambda *_: rule)
 
 
-@on_both(2, long(3), long("2x2"))
+@on_both(2, slow("sockets 3"), slow("2x2"))
 def test_any_function_gives_the_full_tensors_result(mesh):
     for w, p in layouts(mesh):
         for f in ELEMENTWISE + OTHERS + READING:
@@ -101,7 +101,7 @@ def test_any_function_gives_the_full_tensors_result(mesh):
     close(planned(p), [f(w) for f in functions], 1e-6)
 
 
-@on(2, long("2x2"))
+@on(2, slow("2x2"))
 def test_gradients_are_those_of_the_full_tensors(mesh):
     def f(w):
         return sum(g(w) for g in ELEMENTWISE + OTHERS)
@@ -131,7 +131,7 @@ def test_elementwise_work_sends_nothing():
     assert [collective.kind for collective in plan.collectives] == ["all_gather"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_each_of_torchs_operators_gives_the_shard_of_its_result_or_gathers():
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -197,7 +197,7 @@ NOISE = [
 ]
 
 
-@pytest.mark.parametrize("seeds", ["one", "by rank", long("by shard")])
+@pytest.mark.parametrize("seeds", ["one", "by rank", slow("by shard")])
 @on_both("2x2")
 def test_draws_differ_between_shards_and_not_between_replicas(mesh, seeds):
     p = fshard.shard(torch.zeros(4, 64), mesh)

@@ -26,7 +26,7 @@ from support.oracle import (
     randn,
     refused,
 )
-from support.pool import on, on_both
+from support.pool import on, on_both, slow
 from support.samples import noisy_block, random_rule, random_tree, stacked
 
 
@@ -37,7 +37,7 @@ def by_backward(f, p, *args):
     return optree.tree_map(lambda x: torch.zeros_like(x) if x.grad is None else x.grad, leaves)
 
 
-@on_both(1, 2, 3, "2x2", quick="2x2")
+@on_both(1, slow(2), "sockets 3", "2x2", quick="2x2")
 def test_no_schedule_or_rule_changes_a_result(mesh):
     params, xs = mlp(4), batches(mesh)
     expected, x = autograd(over(mlp_loss, xs), params), xs[mesh.rank]
@@ -53,7 +53,7 @@ def test_no_schedule_or_rule_changes_a_result(mesh):
             close(fshard.fsdp(mlp_loss, lazy=True)(p, x), mlp_loss(params, x))
 
 
-@on_both(3)
+@on_both("sockets 3")
 def test_every_shape_and_dtype_can_be_used_and_returned(mesh):
     tree = random_tree(0)
     p = fshard.shard(tree, mesh, rule=random_rule(1, mesh))
@@ -100,7 +100,7 @@ def test_a_weight_can_be_used_as_any_tensor(mesh, use):
     close(found, optree.tree_map(torch.Tensor.to_dense, autograd(over(loss, xs), params)))
 
 
-@on_both(2, "2x2")
+@on_both(slow(2), "2x2")
 def test_frozen_and_tied_weights_and_the_gradients_of_inputs(mesh):
     def loss(params, x, frozen):
         x = layer(frozen["layers"][0], layer(params["layers"][0], x))
@@ -133,7 +133,7 @@ def test_a_narrower_cast_is_gathered_narrow(mesh):
     assert sent == {("all_gather", torch.bfloat16), ("reduce_scatter", torch.float32)}
 
 
-@on_both(2, 3)
+@on_both(2, "sockets 3")
 def test_remat_inside_and_outside_makes_the_same_draws(mesh):
     params, xs = mlp(), batches(mesh)
     p, x = fshard.shard(params, mesh), xs[mesh.rank]

@@ -16,7 +16,7 @@ from fshard.distributed.transport.base import Work
 
 from support.live import Meter, moves
 from support.oracle import autograd, batches, close, layer, lazy, mlp, mlp_loss, over, randn
-from support.pool import on, on_both
+from support.pool import on, on_both, slow
 
 
 def carried(seen, kind):
@@ -69,7 +69,7 @@ WRAPS = {
 
 
 @pytest.mark.parametrize("wrap", WRAPS)
-@on_both(2, "2x2")
+@on_both(slow(2), "2x2")
 def test_live_weights_and_gradients_do_not_grow_with_depth(mesh, wrap):
     def peak(depth, wrap, kinds=("all_gather",)):
         p = fshard.shard([randn(16, 16, seed=i) / 4 for i in range(depth)], mesh)
@@ -173,7 +173,7 @@ def test_evaluating_first_or_between_steps_leaves_the_recorded_order_alone(mesh)
         assert schedule_of(fshard.grad(lazy(either)), p, x, True) == expected
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @on_both(2)
 def test_recomputed_blocks_may_be_compiled_and_share_a_gather_with_their_backward(mesh):
     activation = torch.compile(lambda x: x.sin() + x, backend="aot_eager")
@@ -212,7 +212,7 @@ def test_casting_inputs_keeps_their_gradients(mesh):
         close(fshard.grad(f, argnums=(0, 1))(fshard.shard(params, mesh), x)[1], expected, 0)
 
 
-@on_both(2, "2x2", quick=2)
+@on_both(slow(2), "2x2", quick=2)
 def test_accumulation_is_right_under_every_offload_and_cast(mesh, tmp_path):
     params, xs = mlp(), batches(mesh, 6)
     narrow = fshard.cast(mlp_loss, torch.float32)

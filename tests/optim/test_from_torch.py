@@ -10,7 +10,7 @@ import fshard
 from fshard import optim
 
 from support.oracle import F64, close, counted, refused
-from support.pool import long, on, on_both
+from support.pool import on, on_both, slow
 from support.samples import random_rule, random_tree
 
 CLASSES = {
@@ -66,7 +66,7 @@ def follows(mesh, cls, steps=7, **options):
 
 
 @pytest.mark.parametrize("name", sorted(CLASSES.keys() - REFUSED.keys()))
-@on_both(3)
+@on_both("sockets 3")
 def test_every_class_of_torchs_follows_its_twin(mesh, name):
     follows(mesh, CLASSES[name], **OPTIONS.get(name, {}))
 
@@ -104,7 +104,7 @@ class Lion(torch.optim.Optimizer):
     [
         (Lion, {}),
         (torch.optim.SGD, {"foreach": True, "momentum": 0.9, "nesterov": True}),
-        long(torch.optim.AdamW, {"fused": True}),
+        slow(torch.optim.AdamW, {"fused": True}),
     ],
 )
 @on("2x2")

@@ -8,7 +8,7 @@ import fshard
 from fshard import optim
 
 from support.oracle import MODES, autograd, close, counted, randn, refused
-from support.pool import WORLDS, on_both
+from support.pool import WORLDS, on_both, slow
 from support.samples import random_tree
 
 TWINS = [
@@ -27,7 +27,7 @@ def tree_of(seed):
 
 
 @pytest.mark.parametrize(("make", "twin", "options"), TWINS)
-@on_both(1, 4, "2x2")
+@on_both(1, slow(4), "2x2")
 def test_optimizers_and_clipping_follow_torch_on_awkward_shapes(mesh, make, twin, options):
     leaves = optree.tree_map(lambda w: w.clone().requires_grad_(), tree_of(0))
     theirs, norms = twin(leaves.values(), lr=1, **options), []

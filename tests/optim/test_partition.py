@@ -28,7 +28,7 @@ def by_path():
 
 
 @pytest.mark.parametrize("jit", [False, True])
-@on_both(3, "2x2")
+@on_both("sockets 3", "2x2")
 def test_groups_follow_torchs_optimizers_and_parameter_groups(mesh, jit):
     start = draw()
     theirs = {name: x.clone().requires_grad_() for name, x in start["net"].items()}

@@ -34,7 +34,7 @@ def over_sockets():
     return mock.patch.object(shared_memory, "MOST_BYTES", -1)
 
 
-@on(3, "2x2")
+@on("sockets 3", "2x2")
 def test_planned_bytes_are_those_handed_to_the_wire(mesh):
     def work(params, tokens):
         mixed = fshard.fsdp(fshard.cast(loss, torch.bfloat16))
@@ -102,7 +102,7 @@ def test_full_sharding_sends_three_times_the_parameters_less_what_is_skipped(kee
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])
-@on(3)
+@on("sockets 3")
 def test_peak_bytes_is_the_most_that_the_allocator_holds(mesh, microbatches):
     def chain(weights, x):
         return functools.reduce(lambda x, weight: torch.tanh(x @ weight), weights, x).sum()

@@ -18,7 +18,7 @@ import fshard
 from fshard.utils.errors import CannotRecordError
 
 from support.oracle import close, randn
-from support.pool import long, on_both
+from support.pool import on_both, slow
 
 
 def in_memory_order(x):
@@ -94,7 +94,7 @@ def test_that_holds_for_large_and_for_dynamic_sizes():
             same_as_eager(f, step, randn(*shape, 24, seed=0))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_that_holds_in_a_compiled_region():
     def f(x):
         y = F.logsigmoid(x.mT.sin().cos()).exp()
@@ -212,7 +212,7 @@ def differences(share, count):
     }
 
 
-@pytest.mark.parametrize(("share", "count", "least"), [(0.08, 1, 60), long(1, 4, 3400)])
+@pytest.mark.parametrize(("share", "count", "least"), [(0.08, 1, 60), slow(1, 4, 3400)])
 def test_torchs_operators_on_permuted_inputs(share, count, least):
     # Importing the samples freezes the flags of torch's backends, for good.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:

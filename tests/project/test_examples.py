@@ -13,7 +13,7 @@ def test_training_examples_learn(mesh, name):
     assert sum(losses[-5:]) < 0.5 * sum(losses[:5])
 
 
-@on_both(3)
+@on_both("sockets 3")
 def test_per_sample_clipping_equals_a_loop_over_samples(mesh):
     module = example("per_sample_clipping")
     weights, xs, labels = module.problem()
@@ -29,7 +29,7 @@ def test_per_sample_clipping_equals_a_loop_over_samples(mesh):
     assert_close(module.main(mesh), expected, check_device=False)
 
 
-@on_both(3)
+@on_both("sockets 3")
 def test_power_iteration_finds_the_dense_hessians_eigenvalue(mesh):
     module = example("hessian_eigenvalue")
     weights, x, y = module.problem()

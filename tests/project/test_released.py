@@ -10,7 +10,7 @@ import torch
 import fshard
 
 from support.oracle import close
-from support.pool import long, on
+from support.pool import on, slow
 from support.training import ROOT, SHORT, on_pool, on_rank, python_blocks
 
 RELEASED = ROOT / "tests" / "fixtures" / "released"
@@ -52,7 +52,7 @@ def within(mesh, folder, *words):
         return on_rank(mesh, *words)
 
 
-@pytest.mark.parametrize("world", [2, long(3)])
+@pytest.mark.parametrize("world", [2, slow(3)])
 def test_a_run_of_version_2_resumes_at_the_length_that_was_then_the_default(world, tmp_path):
     folder = shutil.copytree(RELEASED / "run-2", tmp_path / "copy")
     words = "--model model --data chats.jsonl --batch 4 --lr 0.01 --warmup 0 --sample 0 --out run"

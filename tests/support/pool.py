@@ -1,14 +1,19 @@
 """Runs a test's body on real ranks, in processes that are started once for the whole suite.
 
-    @on(1, 3, "2x2")
+    @on(2, slow("sockets 3"), slow("2x2"))
     def test_something(mesh, tmp_path): ...
 
-Each world is a number of ranks or "RxS", a replicate-by-shard mesh. The other arguments are
-ordinary fixtures and parameters, and are pickled. Every run has a process group of its own.
-Three ranks talk over sockets, as on several hosts, and the other worlds through shared memory.
+The other arguments are ordinary fixtures and parameters, and are pickled. Every run has a process
+group of its own.
 
-A world such as "sim 2" is on simulated GPUs, and "gpu 2" on real ones. `on_both` runs a body on
-CPUs and, among the long tests, on simulated GPUs too.
+A world is a number of ranks or "RxS", a replicate-by-shard mesh. A word before it says what carries
+the data:
+
+    2            CPU ranks that share memory, as on one host
+    "sockets 2"  CPU ranks that send each other their shards, as on several hosts
+    "c10d 2"     CPU ranks that pack their buckets as GPUs do, for gloo's own collectives
+    "sim 2"      simulated GPUs
+    "gpu 2"      real GPUs
 """
 
 import faulthandler
@@ -25,6 +30,8 @@ import tempfile
 import time
 import traceback
 from multiprocessing.connection import wait
+from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -37,21 +44,61 @@ from fshard.distributed.transport import c10d
 
 from support import real_gpus, simulator
 
-WORLDS = (1, 2, 3, 4, "2x2")
 PATIENCE = 400
+"""How many seconds a test waits for what should not fail to come."""
 GRACE = 1
 """How many seconds the other ranks get after one has failed."""
 DEVICE = torch.device("cpu")
 """In a worker, the device of the mesh that the running body was given."""
-_workers = {"": [], "sim": [], "gpu": []}
+_HARDWARE = {"": "cpu", "sockets": "cpu", "c10d": "cpu", "sim": "sim", "gpu": "gpu"}
+_PRELOADED = [
+    *("fshard.cli.train.run", "fshard.testing", "torch._dynamo", "pytest", "peft"),
+    "transformers.models.llama.modeling_llama",
+]
+"""Workers are forked from a process that has imported these, so replacing one costs little."""
+_workers = {}
+"""Each worker's process and the pipe to it, by hardware and rank."""
+
+
+def slow(*values):
+    """A world, or a case of `parametrize`, that `make test` leaves to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def long(*values):
-    """A case of `parametrize` that is left to `make test-long`."""
+    """A world, or a case of `parametrize`, that only `make test-long` runs."""
     return pytest.param(*values, marks=pytest.mark.long)
 
 
+WORLDS = (1, slow(2), "sockets 3", slow("c10d 3"), slow(4), "2x2")
+
+
+class World(NamedTuple):
+    kind: str
+    grid: str
+
+    @staticmethod
+    def parse(world):
+        kind, _, grid = str(world).rpartition(" ")
+        return World(kind, grid)
+
+    @property
+    def hardware(self):
+        return _HARDWARE[self.kind]
+
+    @property
+    def axes(self):
+        sizes = [int(size) for size in self.grid.split("x")]
+        return dict(zip(("replicate", "shard")[-len(sizes) :], sizes, strict=True))
+
+    @property
+    def size(self):
+        return math.prod(self.axes.values())
+
+
 def on(*worlds):
+    """Makes a function of a mesh into a test with a case for each world."""
+
     def decorate(body):
         @functools.wraps(body)
         def test(world, **kwargs):
@@ -61,37 +108,46 @@ def on(*worlds):
         world = inspect.Parameter("world", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([world, *others])
         test.body = body
-        # Where a 2x2 mesh is tried, two or four ranks in a line are among the long tests.
-        marked = [long(x) if x in (2, 4) and "2x2" in worlds else x for x in worlds]
-        return pytest.mark.parametrize("world", marked)(test)
+        return pytest.mark.parametrize("world", worlds)(test)
 
     return decorate
 
 
 def on_both(*worlds, quick=None):
-    """`on`, and the same on simulated GPUs. Of those, only the world `quick` is in `make test`."""
-    twins = [
-        pytest.param(f"sim {world}", marks=[] if world == quick else pytest.mark.long)
-        for world in worlds
-    ]
-    return on(*worlds, *twins)
+    """`on`, and a case on simulated GPUs for each shape of mesh.
+
+    Such a case is slow, or long if its world is. The one of the shape `quick` is in `make test`.
+    """
+    twins = {}
+    for world in worlds:
+        case = world if hasattr(world, "marks") else pytest.param(world)
+        grid = World.parse(*case.values).grid
+        tier = long if any(mark.name == "long" for mark in case.marks) else slow
+        twins.setdefault(grid, tier(f"sim {grid}"))
+    if quick is not None:
+        twins[str(quick)] = f"sim {quick}"
+    return on(*worlds, *twins.values())
 
 
 def run(world, fn, *args, **kwargs):
     """`fn(mesh, *args, **kwargs)` on each rank of `world`; the results by rank."""
-    kind, _, grid = str(world).rpartition(" ")
-    if kind == "sim":
+    world = World.parse(world)
+    if world.hardware == "sim":
         need_simulator()
-    sizes, workers = [int(size) for size in grid.split("x")], _workers[kind]
-    axes = dict(zip(("replicate", "shard")[-len(sizes) :], sizes, strict=True))
-    count = sizes[0] * sizes[1] if len(sizes) == 2 else sizes[0]
-    while len(workers) < count:
-        workers.append(_start(kind, len(workers)))
+    places = [(world.hardware, rank) for rank in range(world.size)]
+    for place in places:
+        if place not in _workers:
+            _workers[place] = _start(*place)
+    processes, pipes = zip(*map(_workers.get, places), strict=True)
     with tempfile.TemporaryDirectory() as folder:
-        job = (fn.__module__, fn.__name__, args, kwargs, axes, kind, count, folder)
-        for rank, (_, pipe) in enumerate(workers[:count]):
-            pipe.send_bytes(pickle.dumps((rank, *job)))
-        return _collect(*zip(*workers[:count], strict=True))
+        job = (fn.__module__, fn.__name__, args, kwargs, world, folder)
+        try:
+            for rank, pipe in enumerate(pipes):
+                pipe.send_bytes(pickle.dumps((rank, *job)))
+            return _collect(processes, pipes)
+        except BaseException:  # Ranks that failed, or are still busy, must not meet the next test.
+            _stop(places)
+            raise
 
 
 def need_simulator():
@@ -119,41 +175,43 @@ def _collect(processes, pipes):
         for rank in [] if failures else hung:
             os.kill(processes[rank].pid, signal.SIGUSR1)  # It prints where its threads are.
             time.sleep(0.2)
-        stop()
         pytest.fail(failures[0] if failures else f"ranks {hung} did not finish", pytrace=False)
     return [results[rank] for rank in range(len(pipes))]
 
 
-def _start(kind, rank):
+def _start(hardware, rank):
     # Importing may start CUDA, which does not survive a fork.
-    context = multiprocessing.get_context("spawn" if kind == "gpu" else "forkserver")
-    backend = real_gpus.backend() if kind == "gpu" else "nccl"
-    context.set_forkserver_preload(["fshard", "torch._dynamo", "transformers.modeling_utils"])
+    context = multiprocessing.get_context("spawn" if hardware == "gpu" else "forkserver")
+    backend = real_gpus.backend() if hardware == "gpu" else "nccl"
+    context.set_forkserver_preload(_PRELOADED)
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, kind, rank, backend))
+    process = context.Process(target=_serve, args=(theirs, hardware, rank, backend))
     process.start()
     theirs.close()
     return process, ours
 
 
 def stop():
-    for workers in _workers.values():
-        while workers:
-            process, _ = workers.pop()
-            process.kill()
-            process.join()
+    _stop(list(_workers))
 
 
-def _serve(pipe, kind, rank, backend):
+def _stop(places):
+    for place in places:
+        process, _ = _workers.pop(place)
+        process.kill()
+        process.join()
+
+
+def _serve(pipe, hardware, rank, backend):
+    gc.freeze()  # Collections then skip the million objects that the imports made.
     faulthandler.register(signal.SIGUSR1)
     groups.BACKENDS["cuda"] = backend
     if backend == "gloo":  # On GPU tensors it takes one message at a time.
         c10d.LATENCY_BYTES, c10d._FEW_HOPS = math.inf, 0
-    if kind == "sim":
+    if hardware == "sim":
         simulator.install(9)
-    if kind == "gpu":
+    if hardware == "gpu":
         os.environ.update(real_gpus.environment(rank))
-    gc.freeze()  # Collections then skip the million objects that the imports made.
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     while True:
@@ -178,16 +236,23 @@ def _drop_last_run():
     gc.freeze()
 
 
-def _perform(rank, module, name, args, kwargs, axes, kind, count, folder):
+def _carries_as_on_gpus(comm, operands):
+    return comm.kind == "all_reduce" or (comm.mesh.size > 1 and comm.kind in c10d._KINDS)
+
+
+def _perform(rank, module, name, args, kwargs, world, folder):
     global DEVICE
     fn = getattr(importlib.import_module(module), name)
     _drop_last_run()
-    os.environ.update(LOCAL_RANK=str(rank), FSHARD_SHARED_MEMORY=str(int(count != 3)))
-    backend = f"cpu:gloo,cuda:{groups.BACKENDS['cuda']}" if kind else "gloo"
-    store = dist.FileStore(os.path.join(folder, "store"), count)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+    on_cpu, shares_memory = world.hardware == "cpu", world.kind not in ("sockets", "c10d")
+    os.environ.update(LOCAL_RANK=str(rank), FSHARD_SHARED_MEMORY=str(int(shares_memory)))
+    backend = "gloo" if on_cpu else f"cpu:gloo,cuda:{groups.BACKENDS['cuda']}"
+    store = dist.FileStore(os.path.join(folder, "store"), world.size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world.size)
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float32)
-    mesh = fshard.make_mesh(axes, device="cuda" if kind else "cpu", timeout=PATIENCE)
+    mesh = fshard.make_mesh(world.axes, device="cpu" if on_cpu else "cuda", timeout=PATIENCE)
     DEVICE = mesh.device
-    return getattr(fn, "body", fn)(mesh, *args, **kwargs)
+    carries = _carries_as_on_gpus if world.kind == "c10d" else c10d.carries
+    with mock.patch.object(c10d, "carries", carries):
+        return getattr(fn, "body", fn)(mesh, *args, **kwargs)

@@ -34,7 +34,7 @@ def nbytes(report, side, kind):
     ],
     ids=lambda x: x if isinstance(x, str) else label(x),
 )
-@on(3)
+@on("sockets 3")
 def test_each_peer_agrees_with_options_combined(mesh, peer, cell):
     assert assert_matches(*subject(mesh), mesh, peer=peer, jit=True, **cell).steps == 2
 
@@ -91,14 +91,14 @@ def cells(axes, fixed):
 OTHER_AXES = [axis for axis in AXES if axis not in USUAL_AXES]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(("peer", "cell"), cells(USUAL_AXES, {}))
 @on(2)
 def test_the_matrix_is_clean(mesh, peer, cell):
     check_cell(mesh, peer, cell)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(("peer", "cell"), cells(OTHER_AXES, {"reshard": False}))
 @on("2x2")
 def test_the_other_axes_are_clean_on_a_hybrid_mesh(mesh, peer, cell):

@@ -18,7 +18,7 @@ from fshard.testing import assert_matches, compare
 
 from support import pool
 from support.oracle import refused
-from support.pool import long, on, on_both
+from support.pool import on, on_both, slow
 
 
 class Block(nn.Module):
@@ -89,7 +89,7 @@ def grouped(model):
 
 @pytest.mark.parametrize(
     "wrap",
-    [fsdp2, flat, DistributedDataParallel] + [long(x) for x in (fsdp1, checkpointed, compiled)],
+    [fsdp2, flat, DistributedDataParallel] + [slow(x) for x in (fsdp1, checkpointed, compiled)],
 )
 @on(2)
 def test_right_set_ups_agree_with_their_own_optimizers(mesh, wrap):
@@ -193,7 +193,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize(
     "mistake",
-    [pytest.param(x, marks=[pytest.mark.long] if i > 4 else []) for i, x in enumerate(MISTAKES)],
+    [pytest.param(x, marks=[pytest.mark.slow] if i > 4 else []) for i, x in enumerate(MISTAKES)],
 )
 @on(2)
 def test_a_users_mistake_is_caught_and_the_peer_is_named(mesh, mistake):

@@ -22,7 +22,7 @@ from support.oracle import (
     randn,
     refused,
 )
-from support.pool import WORLDS, on_both
+from support.pool import WORLDS, on_both, slow
 
 REDUCE = ("each", "once")
 
@@ -94,7 +94,7 @@ def test_narrow_gradients_are_summed_in_the_stored_dtype(mesh):
             close(grads, torch.full((2,), 528 / 17), 1e-7)
 
 
-@on_both(2, "2x2")
+@on_both(slow(2), "2x2")
 def test_reducing_once_is_right_for_what_does_not_come_through_a_gather(mesh):
     params, xs = mlp(), batches(mesh)
 

@@ -19,7 +19,7 @@ from support.oracle import (
     randn,
     refused,
 )
-from support.pool import on_both
+from support.pool import on_both, slow
 
 F32, BF16 = torch.float32, torch.bfloat16
 
@@ -49,7 +49,7 @@ def test_the_order_of_cast_and_fsdp_decides_the_dtype_of_the_reduction():
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
-@on_both(1, 3, "2x2")
+@on_both(1, "sockets 3", "2x2")
 def test_narrow_gradients_are_those_of_one_process(mesh, dtype):
     params, xs = mlp(dtype=F32), batches(mesh, dtype=F32)
 
@@ -93,7 +93,7 @@ def test_a_dtype_that_is_not_floating_is_refused(dtype):
         fshard.cast(mlp_loss, dtype)
 
 
-@on_both(2, "2x2")
+@on_both(slow(2), "2x2")
 def test_loss_scaling_follows_grad_scaler_and_all_ranks_skip_alike(mesh):
     params, xs = mlp(dtype=F32), batches(mesh, dtype=F32)
     settings = {"init_scale": 2.0**8, "growth_interval": 2}

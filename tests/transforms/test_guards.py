@@ -26,7 +26,7 @@ from support import examples, training
 from support.examples import example
 from support.loops import LOOPS, Config, full, gradient, params
 from support.oracle import close, counted, eager, refused
-from support.pool import long, on, on_both, run
+from support.pool import on, on_both, run, slow
 
 
 def outcomes(loop, jit, mesh):
@@ -162,7 +162,7 @@ def random_run(seed, jit):
 
 
 @pytest.mark.filterwarnings("ignore:jit keeps recording")
-@pytest.mark.parametrize("seeds", [range(20), long(range(20, 600))])
+@pytest.mark.parametrize("seeds", [range(20), slow(range(20, 600))])
 def test_random_changes_of_random_state_give_eager_values(seeds):
     for seed in seeds:
         ours, expected = (list(random_run(seed, jit)) for jit in (fshard.jit, eager))
@@ -223,7 +223,7 @@ def most_recordings(mesh, name, folder):
 EXAMPLES = sorted({x.stem for x in Path(examples.FOLDER).glob("*.py")} - {"fit"})
 
 
-@pytest.mark.parametrize("name", ["train", *map(long, ["train hf", *EXAMPLES])])
+@pytest.mark.parametrize("name", ["train", *map(slow, ["train hf", *EXAMPLES])])
 def test_each_example_and_the_command_record_each_function_once(name, tmp_path):
     (tmp_path / "data.txt").write_text("Some words to train on.\n" * 200)
     if name in ("dpo", "grpo"):

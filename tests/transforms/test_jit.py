@@ -311,7 +311,7 @@ def lengths(path, x):
     return [0]
 
 
-@on_both(2, 3)
+@on_both(2, "sockets 3")
 def test_one_plan_serves_every_length_and_ranks_may_differ(mesh):
     params = mlp()
     p = fshard.shard(params, mesh)

@@ -29,7 +29,7 @@ from support.oracle import (
     randn,
     refused,
 )
-from support.pool import long, on, on_both
+from support.pool import on, on_both, slow
 
 
 @on_both(2)
@@ -61,7 +61,7 @@ def branching(p, x, cond=None):
     return (y * z + torch.rand_like(y)).square().mean() * p["gain"]
 
 
-@pytest.mark.parametrize("wrap", ["plain", long("remat"), "accumulate"])
+@pytest.mark.parametrize("wrap", ["plain", slow("remat"), "accumulate"])
 @on_both(2, quick=2)
 def test_cond_runs_one_branch_on_each_rank_and_call(mesh, wrap):
     def by_hand(pred, on_true, on_false, operands):

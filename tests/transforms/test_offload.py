@@ -14,7 +14,7 @@ from fshard.distributed import host_memory
 from fshard.distributed.transport import transfers
 
 from support.oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, refused
-from support.pool import long, on, on_both
+from support.pool import on, on_both, slow
 
 
 def train(mesh, mode, place_params, place_moments):
@@ -36,7 +36,7 @@ def places(tree):
     return [(w.layout.offload, w.local.untyped_storage().filename is not None) for w in leaves]
 
 
-@on_both(1, 2, "2x2")
+@on_both(1, slow(2), "2x2")
 def test_each_leaf_and_its_moments_rest_where_they_were_put(mesh, tmp_path):
     def nowhere(tree):
         return tree
@@ -168,7 +168,7 @@ def blocks_in_a_step(mesh, depth, mode, place, microbatches):
 
 
 @pytest.mark.parametrize(
-    "where", ["host host", long("disk disk"), long("device host"), long("host device")]
+    "where", ["host host", slow("disk disk"), slow("device host"), slow("host device")]
 )
 @on("sim 2")
 def test_the_host_waits_for_the_gpu_a_few_times_however_many_leaves_there_are(

@@ -19,7 +19,7 @@ GRADIENTS = (func.grad, fshard.grad)
 WAYS = list(itertools.product(MODES, GRADIENTS))
 
 
-@on_both(1, 3, "2x2")
+@on_both(1, "sockets 3", "2x2")
 def test_masks_gradients_and_later_draws_are_unchanged(mesh):
     params, xs = mlp(), batches(mesh)
 

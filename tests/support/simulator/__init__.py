@@ -8,6 +8,8 @@ modelled: this shows that code is right, and never that it has run on a GPU.
     PYTHONPATH=tests python -m support.simulator 2 python -m fshard train
 """
 
+import fcntl
+import functools
 import hashlib
 import os
 import subprocess
@@ -25,18 +27,21 @@ def obstacle():
     return None
 
 
+@functools.cache
 def library():
     """The path of `device.cpp` as a shared library, which is built once for each torch."""
     source, home = _HERE / "device.cpp", Path(torch.__file__).parent
     key = hashlib.sha256(f"{home} {torch.__version__} {source.read_text()}".encode()).hexdigest()
     built = _HERE.parents[2] / "build" / f"simulator-{key[:16]}.so"
-    if not built.exists():
-        built.parent.mkdir(exist_ok=True)
-        draft = built.with_suffix(f".{os.getpid()}")
-        flags = ["-std=c++20", "-O0", "-shared", "-fPIC", "-w", f"-I{home}/include"]
-        links = [f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-lc10", "-ltorch_cpu"]
-        subprocess.run(["g++", *flags, source, "-o", draft, *links], check=True)
-        draft.replace(built)
+    built.parent.mkdir(exist_ok=True)
+    with open(source) as lock:  # Several test processes may want it at once.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not built.exists():
+            draft = built.with_suffix(".draft")
+            flags = ["-std=c++20", "-O0", "-shared", "-fPIC", "-w", f"-I{home}/include"]
+            links = [f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-lc10", "-ltorch_cpu"]
+            subprocess.run(["g++", *flags, source, "-o", draft, *links], check=True)
+            draft.replace(built)
     return built
 
 
