@@ -59,6 +59,8 @@ NAMES = {
     "forward_grad_enabled": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
     "fused_adamw_": "torch:_fused_adamw_",
     "get_unwrapped": "torch._C._functorch:get_unwrapped",
+    "current_node": "torch._C:_current_autograd_node",
+    "next_node_number": "torch._C._autograd:_get_sequence_nr",
     "graph_task_id": "torch._C:_current_graph_task_id",
     "hybrid_without_reshard": "torch.distributed.fsdp:ShardingStrategy._HYBRID_SHARD_ZERO2",
     "interpreter_stack": "torch._C._functorch:get_interpreter_stack",
@@ -182,6 +184,12 @@ def has_grad_hooks(x: Tensor) -> bool:
 
 def in_backward() -> bool:
     return bool(_self.graph_task_id() != -1)
+
+
+def running_node_number() -> int | None:
+    """The sequence number of the autograd node whose backward is running, if one is."""
+    node = _self.current_node()
+    return None if node is None else node._sequence_nr()
 
 
 def building_jacobian_basis() -> bool:

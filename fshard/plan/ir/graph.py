@@ -82,10 +82,13 @@ class Op(NamedTuple):
     impure: bool = False
     """Whether it must run, in its turn, even if nothing reads its results."""
     phase: int = 0
-    """Which pass it belongs to: even numbers run forward, odd ones backward."""
+    """Counts the turns between forward and backward: even phases run forward."""
     remat_scope: int = 0
     """Which call of `remat` it belongs to, if any."""
     line: str = ""
+    """The user's line. In backward, that of the forward operation which it differentiates."""
+    modules: tuple[str, ...] = ()
+    """Likewise the names of the `nn.Module`s that it ran in, outermost first."""
     ranges: tuple[str, ...] = ()
     """The `record_function` ranges that it was recorded in, outermost first."""
     saved: bool = False
@@ -140,9 +143,10 @@ class Op(NamedTuple):
         return self if reads == self.reads else self._replace(reads=reads)
 
     def sibling(self, target: "Target", reads: Iterable[Value], outs: Iterable[Value] = ()) -> "Op":
-        """Another operation, attributed to the same pass and line."""
+        """Another operation, attributed to the same phase and origin."""
         reads, outs = tuple(reads), tuple(outs)
-        return Op(target, reads, outs, phase=self.phase, line=self.line, ranges=self.ranges)
+        origin: dict[str, Any] = {"line": self.line, "modules": self.modules, "ranges": self.ranges}
+        return Op(target, reads, outs, phase=self.phase, **origin)
 
 
 @dataclass(frozen=True, eq=False)

@@ -155,7 +155,8 @@ def place_gathers(program: Program, schedule: Schedule) -> Program:
             if value is not sources[value]:
                 reads = (rebuild(reads[0], user), *reads[1:])
             outs = tuple(out.twin() for out in recipe.outs)
-            ops.append(recipe._replace(reads=reads, outs=outs, phase=user.phase, line=user.line))
+            made = recipe._replace(reads=reads, outs=outs)
+            ops.append(made._replace(phase=user.phase, line=user.line, modules=user.modules))
             copies.update(zip(recipe.outs, outs, strict=True))
         return copies[value]
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from fshard.core.comm_op import CommOp, Fingerprint
 from fshard.core.context import set_context_var
@@ -26,6 +25,7 @@ from fshard.plan.ir.row_loop import RowLoop
 from fshard.plan.runtime import codegen, row_loop
 from fshard.plan.runtime.codegen import Source
 from fshard.plan.runtime.inductor import compile_regions
+from fshard.plan.runtime.profiling import Ranges, profiled
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, PeerLostError
 
@@ -127,12 +127,11 @@ class Executable:
         lines = list(map(source.line, ops, guards))
         for kind, i in firsts.items():
             lines[i] = f"{source.constant(_before_writing)}({kind!r}); {lines[i]}"
-        self._run = self._profiled = source.define(source.reporting(program.inputs, lines))
-        self._ranges = _Ranges()
-        if any(op.ranges for op in self._ops):
-            enter, pairs = source.constant(self._ranges.move_to), zip(self._ops, lines, strict=True)
-            lines = [f"{enter}({op.ranges!r}); {line}" for op, line in pairs]
-            self._profiled = source.define(source.reporting(program.inputs, lines))
+        self._run = source.define(source.reporting(program.inputs, lines))
+        self._ranges = Ranges()
+        self._profiled = functools.cache(
+            functools.partial(profiled, source, program.inputs, self._ops, lines, self._ranges)
+        )
 
     def __call__(self, *inputs: Any) -> list[Any]:
         def failed(error: BaseException, step: int, variables: dict[str, Any]) -> None:
@@ -141,7 +140,7 @@ class Executable:
             _running().in_flight.extend(x for x in variables.values() if isinstance(x, Work))
             variables.clear()
 
-        run = self._profiled if torch_compat.profiler_enabled() else self._run
+        run = self._profiled() if torch_compat.profiler_enabled() else self._run
         try:
             outputs: list[Any] = run(failed, *inputs)
         finally:
@@ -159,18 +158,6 @@ class Executable:
             body = Executable(op.bodies[0], {}, compiled=self.compiled)
             return op._replace(target=functools.partial(row_loop.run, op.target, body, op.outs))
         return op
-
-
-class _Ranges:
-    """The profiler's ranges that are open. One that the passes have split is entered again."""
-
-    def __init__(self) -> None:
-        self._open: list[record_function] = []
-
-    def move_to(self, names: tuple[str, ...]) -> None:
-        while tuple(x.name for x in self._open) != names[: len(self._open)]:
-            self._open.pop().__exit__(None, None, None)
-        self._open += [record_function(name).__enter__() for name in names[len(self._open) :]]
 
 
 def _is_unsure(op: Op) -> bool:

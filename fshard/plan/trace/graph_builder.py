@@ -12,6 +12,7 @@ from fshard.core.layout import OffloadTarget
 from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Op, Ref, Target, Value
 from fshard.plan.trace import symbolic_shapes
+from fshard.plan.trace.origins import Origins
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
 from fshard.utils import dispatch, torch_compat
 from fshard.utils.errors import CannotRecordError, FshardError, user_frame
@@ -38,6 +39,7 @@ class GraphBuilder:
         """Real tensors that the function closed over, or made from Python data."""
         self._values: dict[int, Value] = {}
         self._storages: dict[int, int] = {}
+        self._origins = Origins()
         self._lines: dict[Value, str] = {}
         self._fakes: dict[int, Tensor] = {}
         self._alive: list[object] = []  # Keeps the ids above from being reused.
@@ -128,8 +130,8 @@ class GraphBuilder:
 
     def emit(self, target: Target, reads: Any, outs: Any, call: Call | None, **traits: Any) -> None:
         self.phase += torch_compat.in_backward() != self.phase % 2
-        traits.update(phase=self.phase, remat_scope=self.remat_scope, line=user_frame())
-        traits["ranges"] = self.ranges
+        traits.update(phase=self.phase, remat_scope=self.remat_scope, ranges=self.ranges)
+        traits["line"], traits["modules"] = self._origins.current()
         if self.save is not None and isinstance(target, torch_compat.OpOverload):
             traits["saved"] = bool(self.save(target))
         self.ops.append(Op(target, tuple(reads), tuple(outs), call, **traits))
