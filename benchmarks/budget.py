@@ -6,7 +6,6 @@ python -m benchmarks.budget [--only sweep|remat|8b] [--workloads ...]
 import argparse
 import json
 import math
-import re
 import statistics
 import subprocess
 import sys
@@ -28,6 +27,7 @@ from benchmarks.planning import LLAMAS, llama_config
 from benchmarks.workloads import WORKLOADS, Decoder, Llama, Workload, batch
 from fshard.sharding import pytree
 from fshard.sharding.sharded import local_tensor
+from fshard.utils.errors import OverBudgetError
 
 MIB = 2**20
 SIZE = Workload(vocabulary=8192, width=192, layers=6, heads=3, rows=2, length=256)
@@ -68,8 +68,8 @@ def sweep(mesh: fshard.Mesh, model: Callable[[Workload], nn.Module]) -> list[str
 
     try:
         within(0).plan(*args)
-    except fshard.FshardError as error:
-        least = int(re.findall(r"memory=(\d+)", str(error))[1])
+    except OverBudgetError as error:
+        least = error.least
     least, most = fshard.pmax([least, chosen(within(math.inf).plan(*args))["needs"]], mesh)
     expected, shares, errors, seconds = seeded(gradient), [], [], []
     for budget in np.linspace(least.item(), most.item(), 10).tolist():

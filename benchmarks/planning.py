@@ -24,10 +24,10 @@ from benchmarks import gauges
 from benchmarks.workloads import WORKLOADS
 from fshard.cli import llama
 from fshard.cli.main import main
-from fshard.plan.report.text import size
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import local_tensor
+from fshard.utils.errors import size
 
 TOLERANCE = 0.1
 

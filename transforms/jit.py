@@ -12,10 +12,11 @@ import torch
 from fshard.core.context import is_differentiating, recorder
 from fshard.core.mesh import World
 from fshard.distributed.agreement.failure import job_wide, report_failure
+from fshard.plan.analysis.summary import summarize
 from fshard.plan.budget.search import Search
 from fshard.plan.call import Budgeted, Forced, Planned, agree_on, prepared, run
 from fshard.plan.passes.pipeline import run_passes
-from fshard.plan.report.plan import Plan, summarize
+from fshard.plan.report.plan import Plan
 from fshard.plan.schedule import Schedule
 from fshard.plan.trace.capture import (
     Recording,

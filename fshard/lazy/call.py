@@ -10,7 +10,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import CommOp, Fingerprint, default_bucket_bytes
+from fshard.core.comm_op import CommOp, Fingerprint
 from fshard.core.context import set_context_var
 from fshard.distributed import transport
 from fshard.distributed.agreement import consistency
@@ -19,7 +19,7 @@ from fshard.distributed.agreement.failure import spread, spreading
 from fshard.distributed.eager import REMEDY
 from fshard.lazy.exchange import Exchange
 from fshard.lazy.order import Bucket, Cursor, Key, Order, bucketed
-from fshard.plan.schedule import DefaultBytes, Schedule
+from fshard.plan.schedule import Schedule, with_defaults
 from fshard.sharding.sharded import Sharded
 from fshard.utils import deferred, torch_compat
 from fshard.utils.errors import FshardError, PeerLostError, dtype_name, leaf
@@ -42,7 +42,7 @@ class LazyCall:
     """Decides what this rank gathers, holds and reduces. `function` names its recorded order."""
 
     def __init__(self, leaves: Sequence[Sharded], schedule: Schedule, function: object) -> None:
-        self.leaves, self._schedule = leaves, schedule
+        self.leaves = leaves
         self.mesh = leaves[0].layout.mesh.world.full_mesh
         self.differentiable = torch.is_grad_enabled()
         self.tracked = [
@@ -59,7 +59,9 @@ class LazyCall:
             self.differentiable,
         )
         self._versions = list(map(_version, leaves))
-        self._bucket_bytes = self._chosen_bucket_bytes()
+        gathers = (CommOp("all_gather", x.layout.shards, (x.layout,), x.dtype) for x in leaves)
+        sized = zip(gathers, map(self._size, self._keys), strict=True)
+        self._prefetch, self._bucket_bytes, self._keep_bytes = with_defaults(schedule, sized)
         self._neighbours = functools.partial(_neighbours, self._order_of(self._keys))
 
         layouts = [x.layout for x in leaves]
@@ -180,9 +182,9 @@ class LazyCall:
             self._request(missing, list(self._exchange.unreduced) if is_due else [])
 
     def _keep(self, key: Key) -> None:
-        if self._schedule.keep_bytes:
+        if self._keep_bytes:
             self._kept[key] = self._kept.pop(key, 0) or self._size(key)
-            while sum(self._kept.values()) > self._schedule.keep_bytes:
+            while sum(self._kept.values()) > self._keep_bytes:
                 del self._kept[next(iter(self._kept))]
 
     def _request(self, buckets: Sequence[Sequence[Key]], reduced: Sequence[int]) -> None:
@@ -221,12 +223,6 @@ class LazyCall:
             form = f"{dtype} {at.parent_shape(shape)}, {where}, with {gradient} gradient"
             yield f"{leaf(at.path)} in a lazy call", form
 
-    def _chosen_bucket_bytes(self) -> float:
-        if not isinstance(self._schedule.bucket_bytes, DefaultBytes):
-            return self._schedule.bucket_bytes
-        gathers = (CommOp("all_gather", x.layout.shards, (x.layout,), x.dtype) for x in self.leaves)
-        return default_bucket_bytes(zip(gathers, map(self._size, self._keys), strict=True))
-
     def _size(self, key: Key) -> int:
         return int(self._counts[key[0]] * getattr(torch, key[1]).itemsize)
 
@@ -235,7 +231,7 @@ class LazyCall:
 
     def _cursor(self, direction: str, guess: Iterable[Key]) -> Cursor:
         order = _orders.get((self._signature, self._bucket_bytes, direction))
-        return Cursor(order or self._order_of(guess), self._schedule.prefetch, self._neighbours)
+        return Cursor(order or self._order_of(guess), self._prefetch, self._neighbours)
 
     def _record(self, direction: str, cursor: Cursor) -> None:
         name = self._signature, self._bucket_bytes, direction

@@ -15,9 +15,11 @@ from fshard.distributed.agreement.consistency import check_reports, compare, pro
 from fshard.distributed.agreement.rounds import digest
 from fshard.distributed.connections import connections
 from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.analysis.summary import Summary
 from fshard.plan.budget.search import Search, best_rung
 from fshard.plan.ir.graph import Program
-from fshard.plan.report.plan import Plan
+from fshard.plan.report import text
+from fshard.plan.report.plan import Plan, as_plan
 from fshard.plan.runtime import executor
 from fshard.plan.runtime.executor import Progress
 from fshard.plan.trace.capture import Recording
@@ -63,7 +65,7 @@ def prepared(
     donated: tuple[int, ...],
     compiled: bool,
     program: Program,
-    plan: Plan,
+    summary: Summary,
 ) -> Planned:
     """`program`, which the passes made of `recording`, ready to run."""
     inputs, flow = program.inputs, Flow(recording.program)
@@ -72,6 +74,7 @@ def prepared(
     kinds.update((inputs[i], DONATED) for i in donated)
     executable = executor.Executable(program, kinds, compiled=compiled)
     reused = tuple(i for i in donated if i not in written and inputs[i] in executable.written)
+    plan = as_plan(summary)
     return Planned(recording, plan, executable, worlds, donated, {*donated, *written}, reused)
 
 
@@ -196,9 +199,10 @@ class Budgeted:
     """The plans of one recording. They hold for dynamic sizes up to the recorded `sizes`."""
 
     def __init__(
-        self, search: Search, build: Callable[[Program, Plan], Planned], sizes: Sequence[int]
+        self, search: Search, build: Callable[[Program, Summary], Planned], sizes: Sequence[int]
     ) -> None:
-        search.check()
+        if not search.fits:
+            raise text.over_budget(search.smallest.summary)
         self._search, self._build, self.sizes = search, build, sizes
         self._rung, self._settled = best_rung([search.seconds]), False
         self._plans = {self._rung: build(*search.fastest[:2])}

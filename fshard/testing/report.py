@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fshard.plan.report.text import size
-from fshard.utils.errors import listing
+from fshard.utils.errors import listing, size
 
 
 @dataclass(frozen=True)

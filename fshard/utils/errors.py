@@ -29,6 +29,22 @@ class CannotRecordError(FshardError):
         return f"{self.cause} {USE_LAZY}"
 
 
+class OverBudgetError(FshardError):
+    """No plan fits in `budget` bytes. `least` is the smallest budget that one does fit in, and
+    `cause` says what takes that memory."""
+
+    def __init__(self, budget: float, least: int, cause: str) -> None:
+        super().__init__(budget, least, cause)
+        self.budget, self.least, self.cause = budget, least, cause
+
+    def __str__(self) -> str:
+        return (
+            f"No plan fits in memory={self.budget:.0f} ({size(self.budget)}). The least that fits "
+            f"is memory={self.least} ({size(self.least)}). {self.cause} Raise the budget, shorten "
+            "the batch, accumulate, donate or offload the arguments, or shard over more ranks."
+        )
+
+
 class FshardWarning(UserWarning):
     """A program runs, but perhaps not as it was meant to."""
 
@@ -64,6 +80,14 @@ def leaf(path: str) -> str:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

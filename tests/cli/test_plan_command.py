@@ -6,7 +6,7 @@ import pytest
 from fshard.cli import llama
 from fshard.cli.main import main
 from fshard.cli.plan import step as plan_models
-from fshard.plan.report.hardware import GPUS, Cluster
+from fshard.plan.analysis.hardware import GPUS, Cluster
 
 from support.versions import RECORDABLE_EXPERTS
 

@@ -219,20 +219,30 @@ def test_the_cheapest_goes_first_and_the_plan_says_what_was_chosen():
     assert "mm" not in json.loads(plan.to_json())["budget"]["recomputed"]
     assert re.search(r"prefetches \d, and keeps .*\n  recomputes \d+ ", str(plan))
     assert str(pickle.loads(pickle.dumps(plan))) == str(plan)
-    with refused(f"least that fits is memory={low} "):
+    with refused(f"least that fits is memory={low} ") as error:
         within(gradient, low - 1).plan(*args)
+    copy = pickle.loads(pickle.dumps(error.value))
+    assert (copy.budget, copy.least, str(copy)) == (low - 1, low, str(error.value))
+    assert "activations" in copy.cause and "Raise" not in copy.cause
 
 
-def test_what_the_user_sets_stays():
-    schedule = fshard.Schedule(memory=math.inf, prefetch=3, keep_bytes=100)
+@pytest.mark.parametrize(("prefetch", "keep_bytes"), [(3, 100), (1, 0), (0, 0)])
+def test_what_the_user_sets_stays(prefetch, keep_bytes):
+    schedule = fshard.Schedule(memory=math.inf, prefetch=prefetch, keep_bytes=keep_bytes)
     choice = chosen(fshard.jit(GRADIENT, schedule=schedule), planned(mlp()), torch.ones(2, 5))
-    assert (choice["prefetch"], choice["keep_bytes"]) == (3, 100)
+    assert (choice["prefetch"], choice["keep_bytes"]) == (prefetch, keep_bytes)
 
 
-@pytest.mark.parametrize("memory", [-1, "8GB", math.nan, True, [1]])
-def test_a_budget_must_be_a_number_of_bytes(memory):
-    with refused("memory", "number of bytes"):
-        fshard.Schedule(memory=memory)
+@pytest.mark.parametrize("value", [-1, "8GB", math.nan, True, [1]])
+@pytest.mark.parametrize("name", ["memory", "host_memory"])
+def test_a_budget_must_be_a_number_of_bytes(name, value):
+    with refused(f"'s {name} is", "number of bytes"):
+        fshard.Schedule(**{"memory": 1} | {name: value})
+
+
+def test_host_memory_needs_a_budget():
+    with refused("host_memory and no memory"):
+        fshard.Schedule(host_memory=2**30)
 
 
 @pytest.mark.long

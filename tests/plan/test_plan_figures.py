@@ -17,7 +17,7 @@ import fshard
 from fshard.cli import llama
 from fshard.distributed import transport
 from fshard.distributed.transport import base, c10d, p2p, shared_memory
-from fshard.plan.report import timeline
+from fshard.plan.analysis import timeline
 from fshard.sharding import pytree
 from fshard.sharding.sharded import local_tensor as stored
 

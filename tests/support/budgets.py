@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 
 import fshard
 
@@ -24,4 +23,4 @@ def least(f, *args, **options):
     """The least budget that fits, as the error for none at all names it."""
     with refused("least that fits", "activations|arguments") as error:
         within(f, 0, **options).plan(*args)
-    return int(re.search(r"fits is memory=(\d+)", str(error.value))[1])
+    return error.value.least

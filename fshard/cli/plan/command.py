@@ -1,7 +1,6 @@
 """`fshard plan`: a training step for any number of ranks, with no weights and no processes."""
 
 import argparse
-import dataclasses
 import json
 import math
 from pathlib import Path
@@ -11,13 +10,14 @@ from fshard.cli.arguments import nbytes, positive
 from fshard.cli.plan import step
 from fshard.cli.plan.step import PRECISIONS, Workload
 from fshard.core.mesh import Mesh, abstract_mesh
-from fshard.plan.report import svg, text, timeline
-from fshard.plan.report.hardware import GPUS, NCCL_SHARE, Cluster
+from fshard.plan.analysis import timeline
+from fshard.plan.analysis.hardware import GPUS, NCCL_SHARE, Cluster
+from fshard.plan.analysis.timeline import Machine, Rates, Timeline
+from fshard.plan.report import svg, text
 from fshard.plan.report.plan import Plan
-from fshard.plan.report.text import size
-from fshard.plan.report.timeline import Machine, Rates, Timeline, duration
-from fshard.plan.schedule import Schedule
-from fshard.utils.errors import FshardError
+from fshard.plan.report.text import duration
+from fshard.plan.schedule import Schedule, with_defaults
+from fshard.utils.errors import FshardError, size
 
 _RATES = Rates(flops=4e14, bandwidth=5e10, latency=3e-5)
 
@@ -42,9 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--length", positive, 2048, "tokens per sequence")
     add("--precision", str, "bf16", "of computation; shards are fp32", choices=PRECISIONS)
     parser.add_argument("--remat", action="store_true", help="recompute each block in backward")
-    add("--prefetch", nbytes, "1", "buckets gathered ahead", metavar="N")
+    add("--prefetch", nbytes, None, "buckets gathered ahead (default: 1)", metavar="N")
     add("--bucket-bytes", nbytes, None, "the most that small tensors are grouped into, say 4MiB")
-    add("--keep-bytes", nbytes, "0", "gathered weights kept for backward, or inf")
+    add("--keep-bytes", nbytes, None, "gathered weights kept for backward, or inf (default: 0)")
     add("--memory", nbytes, None, "plan the fastest step within this per rank, say 80GB")
     add("--flops", float, None, "for the estimate: FLOP per second of one rank")
     add("--bandwidth", nbytes, None, "for the estimate: bytes that one rank sends per second")
@@ -56,10 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     schedule = Schedule(
-        prefetch=options.prefetch, keep_bytes=options.keep_bytes, memory=options.memory
+        prefetch=options.prefetch,
+        bucket_bytes=options.bucket_bytes,
+        keep_bytes=options.keep_bytes,
+        memory=options.memory,
     )
-    if options.bucket_bytes is not None:
-        schedule = dataclasses.replace(schedule, bucket_bytes=options.bucket_bytes)
     mesh = abstract_mesh(_axes(options), device="meta" if options.hardware else "cpu")
     machine, rates = _machine(options, mesh)
     model = step.load(options.model, mesh, remat=options.remat)
@@ -123,7 +124,8 @@ def _report(
     resident = workload.resident_bytes()
     resident["inputs"] = kinds.pop("arguments") - sum(resident.values())
     choice = plan._choice
-    numbers = {name: getattr(choice or options, name) for name in ("prefetch", "keep_bytes")}
+    given = with_defaults(Schedule(prefetch=options.prefetch, keep_bytes=options.keep_bytes))
+    numbers = {name: getattr(choice or given, name) for name in ("prefetch", "keep_bytes")}
     return {
         "model": workload.model.name,
         "parameters": workload.parameters,

@@ -13,11 +13,12 @@ from fshard.core.mesh import Mesh
 from fshard.interop.hf import compat
 from fshard.interop.hf.compat import library
 from fshard.interop.hf.parallel.module import from_model
+from fshard.plan.analysis.summary import summarize
+from fshard.plan.analysis.timeline import Machine
 from fshard.plan.budget.search import Search
 from fshard.plan.ir.graph import Program, Value
 from fshard.plan.passes.pipeline import run_passes
-from fshard.plan.report.plan import Plan, summarize
-from fshard.plan.report.timeline import Machine
+from fshard.plan.report.plan import Plan, as_plan
 from fshard.plan.schedule import Schedule
 from fshard.plan.trace.capture import record
 from fshard.plan.trace.inputs import Arguments
@@ -122,9 +123,9 @@ class Workload:
     def plan(self, schedule: Schedule, machine: tuple[Machine, float] | None = None) -> Plan:
         program, donated = self._record()
         if schedule.memory is None:
-            return summarize(run_passes(program, schedule, donated))
+            return as_plan(summarize(run_passes(program, schedule, donated)))
         search = Search(program, schedule, donated, machine=machine)
-        return (search.fastest if search.fits else search.smallest).plan
+        return as_plan((search.fastest if search.fits else search.smallest).summary)
 
     def _record(self) -> tuple[Program, set[Value]]:
         loss = self.model.loss

@@ -38,10 +38,9 @@ from fshard.cli.train.tokenizing import Stopped
 from fshard.cli.train.trainer import Outcome, State, Trainer
 from fshard.distributed.agreement.consistency import agree, all_gather_json, on_any_rank
 from fshard.distributed.agreement.failure import all_or_none
-from fshard.plan.report.text import size
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
-from fshard.utils.errors import FshardError
+from fshard.utils.errors import FshardError, size
 
 # What each rank of `fshard train` does before the first step.
 

@@ -26,7 +26,7 @@ from fshard.plan.trace import masks
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import local_tensor
-from fshard.utils.errors import CannotRecordError, FshardError
+from fshard.utils.errors import CannotRecordError, FshardError, OverBudgetError, size
 
 _OVER_BUDGET = "Raise it, or use --microbatches, --offload or more --ranks."
 
@@ -64,11 +64,12 @@ class Caller:
                 cause = error.cause
             except RuntimeError as error:  # A fake kernel may refuse what the real one takes.
                 cause = repr(error)
-            except FshardError as error:
-                if str(error).startswith("No plan fits"):
-                    figures = str(error).replace("memory=", "--memory ").partition(" Raise ")[0]
-                    error.args = (f"{figures} {_OVER_BUDGET}",)
-                raise
+            except OverBudgetError as error:
+                raise FshardError(
+                    f"No plan fits in --memory {error.budget:.0f} ({size(error.budget)}). The "
+                    f"least that fits is --memory {error.least} ({size(error.least)}). "
+                    f"{error.cause} {_OVER_BUDGET}"
+                ) from None
         return next(filter(None, all_gather_json(self._mesh, cause)), "")
 
 

@@ -1,8 +1,8 @@
 """The arithmetic and memory traffic of an operation, and the bytes that a collective sends."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -14,6 +14,8 @@ from fshard.plan.ir.aten_ops import is_rearrangement
 from fshard.plan.ir.graph import Op, Start, Value, Wait
 from fshard.utils import torch_compat
 from fshard.utils.tensors import summable
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0}
 _PRODUCTS |= {"addmm": 1, "addmm_": 1, "baddbmm": 1, "addmv": 1}
@@ -36,6 +38,16 @@ class KernelCost(NamedTuple):
     attention: bool = False
     strided: bool = False
     """Whether it is elementwise on tensors that differ in layout, and so is not vectorized."""
+
+
+def with_workspace(nbytes: Callable[[Op], int]) -> Callable[[Kernel], Kernel]:
+    """Has a kernel of our own tell a memory budget what it allocates besides its results."""
+
+    def stating(kernel: Kernel) -> Kernel:
+        vars(kernel)["workspace"] = nbytes
+        return kernel
+
+    return stating
 
 
 def work(op: Op) -> KernelCost:

@@ -11,8 +11,9 @@ from fshard.plan.analysis import cost_model
 from fshard.plan.analysis.memory import usage
 from fshard.plan.ir.aten_ops import is_rearrangement
 from fshard.plan.ir.graph import FREE, Op, Program, Value
-from fshard.plan.passes import loss_kernels
 from fshard.plan.passes.insert_frees import insert_frees
+
+aten = torch.ops.aten
 
 _SCALARS = 1024
 """Python numbers that kernels wrap, and the like."""
@@ -37,44 +38,56 @@ def own_peak(body: Program) -> int:
     return max(sum(held) - held.arguments + workspace(op) for held, op in pairs)
 
 
-# A guess, on the high side, at what a kernel allocates besides its results.
-
-
 _TILE = 256 * 512
 """The most scores that a thread of the CPU's attention works on."""
-_PRODUCTS = ("mm.", "addmm.", "addmm_.", "bmm.")
-_FRUGAL = ("cat.", "stack.", "embedding.", "nll_loss", "new_", "empty_like.", "blank", "widened")
-_FRUGAL_IF_PLAIN = ("_log_softmax", "_softmax", "sum.", "mean.")
+_PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm}
+_FRUGAL = {aten.cat, aten.stack, aten.embedding, aten.empty_like}
+_FRUGAL |= {aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros}
+_FRUGAL |= {aten.nll_loss_forward, aten.nll_loss2d_forward}
+_FRUGAL |= {aten.nll_loss_backward, aten.nll_loss2d_backward}
+_FRUGAL_IF_PLAIN = {aten.sum, aten.mean, aten._softmax, aten._log_softmax}
+_FRUGAL_IF_PLAIN |= {aten._softmax_backward_data, aten._log_softmax_backward_data}
 """These copy only an operand that is strided, or that the CPU must widen."""
+_CPU_ATTENTION = {
+    aten._scaled_dot_product_flash_attention_for_cpu: 0,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: 1,
+}
+_CONVOLUTIONS = {aten.convolution: 0, aten.convolution_backward: 1}
+"""These two give the place of the query or the image among the operands."""
 
 
 def workspace(op: Op) -> int:
+    """A guess, on the high side, at what a kernel allocates besides its results.
+
+    A kernel of our own can say, with `cost_model.with_workspace`.
+    """
+    if stated := getattr(op.target, "workspace", None):
+        return int(stated(op))
     tensors = [v for v in op.reads if v.shape]
     if op.call is None or op.base is not None or not tensors or is_rearrangement(op):
         return 0
-    name, on_cpu = getattr(op.target, "__name__", ""), tensors[0].device == torch.device("cpu")
+    kernel, on_cpu = op.aten and op.aten.overloadpacket, tensors[0].device == torch.device("cpu")
     result = (*op.outs, *op.written, *tensors)[0]
-    if name.startswith(_FRUGAL):
+    if kernel in _FRUGAL:
         return 0
-    if op.target is loss_kernels.cross_entropy_:
-        return 64 * result.shape[0]  # A few numbers for each row.
     if op.aten and torch.Tag.pointwise in op.aten.tags:  # The CPU converts operands beforehand.
         dtype = max((v.dtype for v in (*tensors, result) if v.dtype), key=lambda x: x.itemsize)
         converted = (v for v in (*tensors, *op.written) if on_cpu and v.dtype != dtype)
         return sum(math.prod(v.shape) for v in converted) * dtype.itemsize
-    if name.startswith(_PRODUCTS):
+    if kernel in _PRODUCTS:
         strided = [v for v in tensors if 1 not in v.stride[-2:] or 0 in v.stride[-2:]]
-        return _copies(strided) + 2 * result.nbytes * (on_cpu and _is_narrow(result))
-    if name.startswith(_FRUGAL_IF_PLAIN):
+        wide_result = 2 * result.nbytes if on_cpu and _is_narrow(result) else 0
+        return _copies(strided) + wide_result
+    if kernel in _FRUGAL_IF_PLAIN:
         narrow = [v for v in tensors if on_cpu and _is_narrow(v)]
         return _copies([v for v in tensors if v.stride[-1] != 1]) + 2 * _copies(narrow)
     read = _copies([v for place, v in enumerate(op.reads) if place not in op.writes])
-    if name.startswith("_scaled_dot_product") and on_cpu:
-        query, key = tensors[name.count("backward") :][:2]
+    if kernel in _CPU_ATTENTION:
+        query, key = tensors[_CPU_ATTENTION[kernel] :][:2]
         return read + 16 * min(query.shape[-2] * key.shape[-2], _TILE) * torch.get_num_threads()
-    if name.startswith("convolution"):  # Copies in the library's layout, or unfolded patches.
-        image, weight = tensors[name.count("backward") :][:2]
-        patches = image.nbytes * math.prod(weight.shape[2:]) * on_cpu
+    if kernel in _CONVOLUTIONS:  # Copies in the library's layout, or unfolded patches.
+        image, weight = tensors[_CONVOLUTIONS[kernel] :][:2]
+        patches = image.nbytes * math.prod(weight.shape[2:]) if on_cpu else 0
         return read + sum(v.nbytes for v in op.outs) + patches
     return min(read, cost_model.work(op).nbytes)
 

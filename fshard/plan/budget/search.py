@@ -13,7 +13,10 @@ from typing import NamedTuple
 
 from fshard.core.comm_op import CommOp
 from fshard.core.mesh import Mesh
+from fshard.plan.analysis import timeline
 from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.analysis.hardware import GPUS, NCCL_SHARE, Cluster, Cores
+from fshard.plan.analysis.summary import Choice, Summary, summarize
 from fshard.plan.budget.footprint import footprint
 from fshard.plan.budget.greedy import Greedy
 from fshard.plan.budget.liveness import Graph
@@ -22,11 +25,7 @@ from fshard.plan.ir.graph import Program, Start, Value, rearranged
 from fshard.plan.ir.row_loop import RowLoop
 from fshard.plan.ir.verify import name
 from fshard.plan.passes import pipeline
-from fshard.plan.report import text, timeline
-from fshard.plan.report.hardware import GPUS, NCCL_SHARE, Cluster, Cores
-from fshard.plan.report.plan import Plan, summarize
-from fshard.plan.report.summary import Choice
-from fshard.plan.schedule import Schedule
+from fshard.plan.schedule import Schedule, with_defaults
 from fshard.utils.errors import FshardError
 
 LADDER: Sequence[tuple[float, float]] = (
@@ -41,7 +40,7 @@ _FOR_OVERLAP = 2
 
 class Candidate(NamedTuple):
     program: Program
-    plan: Plan
+    summary: Summary
     needs: int
     seconds: float
     """Infinite if it does not fit."""
@@ -78,23 +77,22 @@ class Search:
 
     def at(self, rung: int) -> Candidate:
         schedule = self._schedule_at(rung)
+        prefetch, _, keep_bytes = with_defaults(schedule)
         placed = pipeline.run(
             pipeline.PLACING, self._shared, *self._options._replace(schedule=schedule)
         )
         fitted = fit(
-            delay_prefetch_past_loss(placed) if schedule.prefetch > _FOR_OVERLAP else placed,
+            delay_prefetch_past_loss(placed) if prefetch > _FOR_OVERLAP else placed,
             self._budget,
         )
         program = pipeline.finished(fitted.program)
-        plan = summarize(program)
-        seconds = timeline.simulate(plan, *self._machine).times[-1]
+        summary = summarize(program)
+        seconds = timeline.simulate(summary, *self._machine).times[-1]
         recomputed = tuple(fitted.recomputed.most_common())
-        choice = Choice(
-            self._budget, fitted.needs, schedule.prefetch, schedule.keep_bytes, recomputed, seconds
-        )
-        plan = dataclasses.replace(plan, _choice=choice)
+        choice = Choice(self._budget, fitted.needs, prefetch, keep_bytes, recomputed, seconds)
+        summary = dataclasses.replace(summary, _choice=choice)
         return Candidate(
-            program, plan, fitted.needs, seconds if fitted.needs <= self._budget else math.inf
+            program, summary, fitted.needs, seconds if fitted.needs <= self._budget else math.inf
         )
 
     def _schedule_at(self, rung: int) -> Schedule:
@@ -103,24 +101,15 @@ class Search:
         keep = math.inf if share == 1 else int(share * self._weights)
         if not self._weights:
             prefetch, keep = 1, 0
-        prefetch = prefetch if given.prefetch == Schedule.prefetch else given.prefetch
-        return dataclasses.replace(given, prefetch=prefetch, keep_bytes=given.keep_bytes or keep)
+        return dataclasses.replace(
+            given,
+            prefetch=prefetch if given.prefetch is None else given.prefetch,
+            keep_bytes=keep if given.keep_bytes is None else given.keep_bytes,
+        )
 
     @property
     def fits(self) -> bool:
         return self.smallest.needs <= self._budget
-
-    def check(self) -> None:
-        """Raises unless some plan fits."""
-        least = self.smallest
-        if not self.fits:
-            raise FshardError(
-                f"No plan fits in memory={self._budget:.0f} ({text.size(self._budget)}). The "
-                f"least that fits is memory={least.needs} ({text.size(least.needs)}). That plan "
-                f"has its {text.peak(least.plan)}. Room for kernels' own workspace adds "
-                f"{text.size(least.needs - least.plan.peak_bytes)}. Raise the budget, shorten "
-                "the batch, accumulate, donate or offload the arguments, or shard over more ranks."
-            )
 
 
 def best_rung(seconds: Sequence[Sequence[float]]) -> int:

@@ -11,7 +11,7 @@ from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import is_cast, is_rearrangement
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait, is_comm
 from fshard.plan.passes.simplify import eliminate_dead_code
-from fshard.plan.schedule import Schedule
+from fshard.plan.schedule import Limits
 
 
 class Use(NamedTuple):
@@ -124,7 +124,7 @@ def _narrowing_readers(full: Value, program: Program, flow: Flow) -> list[Op]:
     return readers if alike and not shared and not any(map(flow.is_written, outs)) else []
 
 
-def place_gathers(program: Program, schedule: Schedule) -> Program:
+def place_gathers(program: Program, limits: Limits) -> Program:
     """Moves each gather to the weight's first use, and gathers again where it is not kept.
 
     As recorded, `fsdp` gathers every weight at the start and autograd holds it until backward, so
@@ -137,7 +137,7 @@ def place_gathers(program: Program, schedule: Schedule) -> Program:
     """
     recipes, sources, uses = find_weights(program, Flow(program))
     sizes = {use.weight: recipes[use.weight].comm_bytes for use in uses}  # Equal on all ranks.
-    kept = _kept(program.ops, uses, sizes, schedule)
+    kept = _kept(program.ops, uses, sizes, limits)
     dropped: dict[int, list[Value]] = {}
     for number, use in enumerate(uses):
         stale = dropped.setdefault(use.at, [])
@@ -173,7 +173,7 @@ def place_gathers(program: Program, schedule: Schedule) -> Program:
 
 
 def _kept(
-    ops: Sequence[Op], uses: Sequence[Use], sizes: Mapping[Value, int], schedule: Schedule
+    ops: Sequence[Op], uses: Sequence[Use], sizes: Mapping[Value, int], limits: Limits
 ) -> set[int]:
     """The uses that find their weight still there from its previous use.
 
@@ -195,8 +195,8 @@ def _kept(
         else:
             waits.append((same_pass, number - last, last, number))
 
-    slack = max([schedule.bucket_bytes, *sizes.values()])
-    for within, budget in ((False, schedule.keep_bytes), (True, schedule.keep_bytes + slack)):
+    slack = max([limits.bucket_bytes, *sizes.values()])
+    for within, budget in ((False, limits.keep_bytes), (True, limits.keep_bytes + slack)):
         held = np.zeros(len(uses))
         for _, _, last, number in sorted(wait for wait in waits if wait[0] == within):
             size = sizes[uses[number].weight]

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from fshard.distributed.cpu_tuning import with_huge_pages
+from fshard.plan.analysis.cost_model import with_workspace
 from fshard.utils.tensors import summable
 
 
+@with_workspace(lambda op: 64 * op.outs[0].shape[0])  # A few numbers for each row.
 def cross_entropy_(
     logits: Tensor, labels: Tensor, ignored: int, weights: Tensor, scale: Tensor | None
 ) -> Tensor:
@@ -46,9 +48,11 @@ def row_numbers(x: Tensor) -> Tensor:
     return torch.arange(len(x), device=x.device)[:, None]
 
 
+@with_workspace(lambda op: 0)
 def widened(x: Tensor) -> Tensor:
     return blank(x, x.shape[1], summable(x.dtype)).copy_(x)
 
 
+@with_workspace(lambda op: 0)
 def blank(rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return with_huge_pages(rows.new_empty((len(rows), width), dtype=dtype))

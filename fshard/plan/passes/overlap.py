@@ -8,7 +8,7 @@ from fshard.core.comm_op import CommOp, buckets, merged
 from fshard.plan.analysis.cost_model import flops
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.graph import Op, Program, Start, Value, is_comm, rearranged, split
-from fshard.plan.schedule import Schedule
+from fshard.plan.schedule import Limits
 
 MOST_IN_FLIGHT = 4
 """Of explicit collectives. Each holds its operands, its results and the transport's buffers."""
@@ -18,7 +18,7 @@ _NEVER_SMALL = 2**25
 """However large buckets may be, an eighth of this counts as a step of prefetch."""
 
 
-def bucket_gathers(program: Program, schedule: Schedule) -> Program:
+def bucket_gathers(program: Program, limits: Limits) -> Program:
     """Merges neighbouring gathers of small weights, since each collective has a fixed latency.
 
     A bucket stands where its first weight is needed, and never spans forward and backward.
@@ -32,10 +32,10 @@ def bucket_gathers(program: Program, schedule: Schedule) -> Program:
         in_time = ops[i].phase == ops[bucket[0]].phase and flow.ready(ops[i], i) <= bucket[0]
         return in_time and not flow.is_written(ops[i].outs[0])
 
-    return _merge(program, _buckets(ops, "all_gather", schedule.bucket_bytes, fits), min)
+    return _merge(program, _buckets(ops, "all_gather", limits.bucket_bytes, fits), min)
 
 
-def bucket_reductions(program: Program, schedule: Schedule, kind: str) -> Program:
+def bucket_reductions(program: Program, limits: Limits, kind: str) -> Program:
     """Merges small reductions or stores. A bucket stands where its last gradient exists.
 
     before: reduce_scatter(d) reduce_scatter(c) reduce_scatter(b) reduce_scatter(a)
@@ -49,7 +49,7 @@ def bucket_reductions(program: Program, schedule: Schedule, kind: str) -> Progra
         deadlines[bucket[0]] = min(own, deadlines.get(bucket[0], own))
         return i < deadlines[bucket[0]]
 
-    return _merge(program, _buckets(ops, kind, schedule.bucket_bytes, fits), max)
+    return _merge(program, _buckets(ops, kind, limits.bucket_bytes, fits), max)
 
 
 def _buckets(
@@ -71,10 +71,10 @@ def _merge(program: Program, groups: list[list[int]], pick: Callable[[list[int]]
     return program.running(rearranged(program.ops, before, (i for b in groups for i in b)))
 
 
-def prefetch(program: Program, schedule: Schedule, kind: str) -> Program:
+def prefetch(program: Program, limits: Limits, kind: str) -> Program:
     """Starts each gather or fetch early, so that earlier layers compute while it travels.
 
-    It starts when the one `schedule.prefetch` places before it has arrived. A bucket under an
+    It starts when the one `limits.prefetch` places before it has arrived. A bucket under an
     eighth of the limit is not counted: a norm's weight between two large matrices would otherwise
     be all that is fetched ahead.
 
@@ -88,8 +88,8 @@ def prefetch(program: Program, schedule: Schedule, kind: str) -> Program:
     earliest = 0
     for number, i in enumerate(places):
         op = ops[i]
-        behind = len(counted) - schedule.prefetch
-        if not schedule.prefetch:
+        behind = len(counted) - limits.prefetch
+        if not limits.prefetch:
             after = number
         elif behind >= 0:
             after = counted[int(behind)]
@@ -99,7 +99,7 @@ def prefetch(program: Program, schedule: Schedule, kind: str) -> Program:
         earliest = max(earliest, after, bisect.bisect_left(places, flow.ready(op, i)))
         start, ops[i] = split(op)
         before[min(places[earliest] + 1, i)].append(start)
-        if 8 * op.comm_bytes >= min(schedule.bucket_bytes, _NEVER_SMALL):
+        if 8 * op.comm_bytes >= min(limits.bucket_bytes, _NEVER_SMALL):
             counted.append(number)
     return program.running(rearranged(ops, before))
 

@@ -3,12 +3,11 @@
 To see what each changes, set the logger `fshard.passes` to `DEBUG`.
 """
 
-import dataclasses
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from fshard.core.comm_op import CommOp, default_bucket_bytes
+from fshard.core.comm_op import CommOp
 from fshard.plan.ir import compare
 from fshard.plan.ir.equivalence import checked
 from fshard.plan.ir.graph import Program, Value
@@ -32,7 +31,7 @@ from fshard.plan.passes.offload import defer_host_work, insert_fetches
 from fshard.plan.passes.reductions import place_reductions
 from fshard.plan.passes.remat import recompute
 from fshard.plan.passes.updates import batch_updates, optimizer_in_backward, rescale_on_use
-from fshard.plan.schedule import DefaultBytes, Schedule
+from fshard.plan.schedule import Schedule, with_defaults
 
 _log = logging.getLogger("fshard.passes")
 
@@ -89,7 +88,7 @@ def user_passes(program: Program, schedule: Schedule) -> Program:
 
 
 def _for_gradients(kind: str, before: str) -> Iterable[Pass]:
-    yield Pass(overlap.bucket_reductions, started(before), bucketed(kind), ("schedule",), kind)
+    yield Pass(overlap.bucket_reductions, started(before), bucketed(kind), ("limits",), kind)
     yield Pass(overlap.overlap, bucketed(kind), started(kind), (), kind)
     yield Pass(reductions.hoist_consumers, started(kind), started(kind), (), kind)
 
@@ -109,13 +108,13 @@ SHARED = (
 
 PLACING = (
     Pass(schedule_subgraphs, PER_LEAF, PER_LEAF, ("options",)),
-    Pass(place_gathers, PER_LEAF, PER_LEAF, ("schedule",)),
-    Pass(overlap.bucket_gathers, PER_LEAF, bucketed("all_gather"), ("schedule",)),
+    Pass(place_gathers, PER_LEAF, PER_LEAF, ("limits",)),
+    Pass(overlap.bucket_gathers, PER_LEAF, bucketed("all_gather"), ("limits",)),
     Pass(
-        overlap.prefetch, bucketed("all_gather"), started("all_gather"), ("schedule",), "all_gather"
+        overlap.prefetch, bucketed("all_gather"), started("all_gather"), ("limits",), "all_gather"
     ),
     Pass(insert_fetches, started("all_gather"), bucketed("fetch")),
-    Pass(overlap.prefetch, bucketed("fetch"), started("fetch"), ("schedule",), "fetch"),
+    Pass(overlap.prefetch, bucketed("fetch"), started("fetch"), ("limits",), "fetch"),
     *_for_gradients("reduce_scatter", before="fetch"),
     *_for_gradients("all_reduce", before="reduce_scatter"),
     *_for_gradients("store", before="all_reduce"),
@@ -156,16 +155,15 @@ def finished(program: Program) -> Program:
 def run(passes: Sequence[Pass], program: Program, *given: Any) -> Program:
     """Applies `passes` with the fields of `Options`. Each must get the form that it needs."""
     options, names = Options(*given), dict[Value, str]()
-    form, schedule = passes[0].needs, options.schedule
+    form, limits = passes[0].needs, None
     for step in passes:
         if fault := step.needs.fault(program) or (form != step.needs and f"it is {form.name}"):
             raise Invalid(f"the pass {step.name} needs a {step.needs.name} program, but {fault}")
-        if form is PER_LEAF and isinstance(schedule.bucket_bytes, DefaultBytes):
+        if limits is None and form is not RECORDED:
             comms = (op for op in program.ops if isinstance(op.target, CommOp))
-            most = default_bucket_bytes((op.comm, op.comm_bytes) for op in comms)
-            schedule = dataclasses.replace(schedule, bucket_bytes=most)
+            limits = with_defaults(options.schedule, ((op.comm, op.comm_bytes) for op in comms))
         form, before = step.gives, program
-        known = options._asdict() | {"schedule": schedule, "options": options}
+        known = options._asdict() | {"limits": limits, "options": options}
         read = [known[name] for name in step.reads]
         if all(read) and (not step.kind or any(op.kind == step.kind for op in program.ops)):
             program = step.run(program, *read, *filter(None, [step.kind]))

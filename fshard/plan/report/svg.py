@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from fshard.plan.analysis.memory import Usage
-from fshard.plan.report.summary import Collective, Summary
-from fshard.plan.report.text import comms, size, totals
-from fshard.plan.report.timeline import Timeline, duration
-from fshard.utils.errors import dtype_name
+from fshard.plan.analysis.summary import Collective, Summary, comms
+from fshard.plan.analysis.timeline import Timeline
+from fshard.plan.report.text import duration, totals
+from fshard.utils.errors import dtype_name, size
 
 _WIDTH, _LEFT, _RIGHT = 1100, 110, 1080
 _ROW, _CHART, _LETTER = 22, 170, 6.1

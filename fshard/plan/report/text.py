@@ -9,21 +9,15 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fshard.plan.report.summary import Collective, Summary
-from fshard.utils.errors import FshardError, dtype_name, listing
+from fshard.plan.analysis.summary import Collective, Summary, comms
+from fshard.utils.errors import FshardError, OverBudgetError, dtype_name, listing, size
 
 
-def size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024:
-            return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.1f} TiB"
-
-
-def comms(plan: Summary) -> list[Collective]:
-    """Collectives and transfers, in the order that they start."""
-    return sorted(plan.collectives + plan.transfers, key=lambda comm: comm.start)
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e-3)):
+        if seconds >= 0.9995 * scale:
+            return f"{seconds / scale:.{3 if seconds < 999 else 6}g} {unit}"
+    return f"{seconds / 1e-6:.3g} us" if seconds else "0 s"
 
 
 def leaves(comm: Collective) -> str:
@@ -47,6 +41,15 @@ def peak(plan: Summary) -> str:
     total = totals(plan)
     held = ", ".join(f"{kind} {size(n)}" for kind, n in total["peak_by_kind"].items() if n)
     return f"peak {size(plan.peak_bytes)}, in {total['peak_phase']}: {held or 'no tensors'}"
+
+
+def over_budget(smallest: Summary) -> OverBudgetError:
+    """The error for a budget that even the `smallest` plan exceeds."""
+    choice = smallest._choice
+    assert choice is not None
+    workspace = size(choice.needs - smallest.peak_bytes)
+    cause = f"That plan has its {peak(smallest)}. Room for kernels' own workspace adds {workspace}."
+    return OverBudgetError(choice.memory, choice.needs, cause)
 
 
 def choices(plan: Summary) -> list[str]:

@@ -3,8 +3,7 @@
 import math
 from typing import Any, NamedTuple, Protocol
 
-from fshard.plan.report.summary import Collective, Step, Summary
-from fshard.plan.report.text import comms
+from fshard.plan.analysis.summary import Collective, Step, Summary, comms
 from fshard.utils.errors import FshardError
 
 
@@ -84,10 +83,3 @@ def check_rates(flops: Any, bandwidth: Any, latency: Any) -> None:
             f"latency={latency!r}. Give both FLOP per second and bytes per second, above 0, and "
             "a latency in seconds, 0 or more."
         )
-
-
-def duration(seconds: float) -> str:
-    for unit, scale in (("s", 1), ("ms", 1e-3)):
-        if seconds >= 0.9995 * scale:
-            return f"{seconds / scale:.{3 if seconds < 999 else 6}g} {unit}"
-    return f"{seconds / 1e-6:.3g} us" if seconds else "0 s"

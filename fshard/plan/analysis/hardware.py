@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fshard.core.mesh import Axes, members
-from fshard.plan.report.summary import Collective, Step
+from fshard.plan.analysis.summary import Collective, Step
 
 
 class Gpu(NamedTuple):

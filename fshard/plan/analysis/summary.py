@@ -1,0 +1,112 @@
+"""The figures of a plan, from which its text, picture and estimate are made."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+
+from fshard.plan.analysis import cost_model
+from fshard.plan.analysis.memory import Usage, usage
+from fshard.plan.ir import branches
+from fshard.plan.ir.graph import FREE, Program, Start, Value, Wait
+from fshard.plan.ir.row_loop import RowLoop
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One collective or transfer. `nbytes` counts the full tensors, in `dtype`.
+
+    `sent_bytes` is what this rank sends, `start` and `wait` are step numbers, and `line` is the
+    user's line that it serves. They may differ between ranks, and take no part in comparisons.
+    """
+
+    kind: str
+    paths: tuple[str, ...]
+    dtype: torch.dtype
+    nbytes: int
+    axes: tuple[str, ...]
+    backward: bool
+    sent_bytes: int = field(compare=False)
+    start: int = field(compare=False)
+    wait: int = field(compare=False)
+    line: str = field(compare=False)
+
+
+class Step(NamedTuple):
+    """One operation of a plan: a computation, a start or a wait."""
+
+    phase: str
+    flops: int
+    memory: Usage
+    work: cost_model.KernelCost = cost_model.KernelCost()
+
+
+class Choice(NamedTuple):
+    """What the planner chose for a budget of `memory` bytes."""
+
+    memory: float
+    needs: int
+    """The plan's peak, with room for what its kernels allocate."""
+    prefetch: float
+    keep_bytes: float
+    recomputed: tuple[tuple[str, int], ...]
+    """How many operations of each name run again in backward."""
+    seconds: float
+    """The estimate by which it was chosen."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    collectives: tuple[Collective, ...]
+    transfers: tuple[Collective, ...]
+    peak_bytes: int
+    _steps: tuple[Step, ...] = field(compare=False, repr=False)
+    _program: Program | None = field(compare=False, repr=False)
+    _chunks: tuple[tuple[int, int], ...] = field(default=(), compare=False, repr=False)
+    """The number and the rows of the chunks of each loss that has some."""
+    _choice: Choice | None = field(default=None, compare=False, repr=False)
+
+
+def comms(plan: Summary) -> list[Collective]:
+    """Collectives and transfers, in the order that they start."""
+    return sorted(plan.collectives + plan.transfers, key=lambda comm: comm.start)
+
+
+def summarize(program: Program) -> Summary:
+    ops = [op for op in program.unrolled() if op.target is not FREE]
+    found: list[Collective] = []
+    flying: dict[Value, int] = {}
+    for step, op in enumerate(ops):
+        if isinstance(op.target, Start):
+            comm, flying[op.outs[0]] = op.comm, len(found)
+            paths = tuple(at.path for at in comm.layouts if not comm.is_explicit)
+            axes = tuple(name for name, _ in comm.mesh.axes)
+            what = comm.kind, paths, comm.dtype, sum(comm.sizes(op.reads)), axes, op.backward
+            found.append(Collective(*what, cost_model.sent_bytes(comm, op.reads), step, 0, op.line))
+        elif isinstance(op.target, Wait):
+            place = flying.pop(op.reads[0])
+            found[place] = replace(found[place], wait=step)
+    transfers = tuple(c for c in found if c.kind in ("fetch", "store"))
+    collectives = tuple(c for c in found if c.kind not in ("fetch", "store"))
+    last = max((op.phase for op in ops if op.backward), default=ops[-1].phase)
+    phases = ("backward" if x.backward else "update" if x.phase > last else "forward" for x in ops)
+    cases = branches.cases(ops)
+    steps = tuple(
+        Step(phase, 0, held)
+        if any(map(cases.get, op.outs))
+        else Step(phase, cost_model.flops(op), held, cost_model.work(op))
+        for op, phase, held in zip(ops, phases, usage(program), strict=True)
+    )
+    peak = max(sum(step.memory) for step in steps)
+    return Summary(
+        collectives, transfers, peak, steps, program, tuple(dict.fromkeys(_chunks(program)))
+    )
+
+
+def _chunks(program: Program) -> Iterator[tuple[int, int]]:
+    for op in program.ops:
+        if isinstance(op.target, Program):
+            yield from _chunks(op.target)
+        elif isinstance(op.target, RowLoop):
+            yield len(op.bodies), min(op.target.rows, op.target.count)
