@@ -23,11 +23,12 @@ from fshard.sharding.gather import (
     gather_at_once,
     gather_mode,
     offload_shards,
+    zeros_like,
 )
 from fshard.sharding.primitives import Scatter
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, local_tensor, with_local
-from fshard.transforms.grad import Constants, differentiable_leaves, gradients, mesh_of, zeros_like
+from fshard.transforms.grad import Constants, differentiable_leaves, gradients, mesh_of
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, leaf
 from fshard.utils.object_graph import named_after

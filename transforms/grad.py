@@ -16,7 +16,7 @@ from fshard.lazy.call import differentiating
 from fshard.sharding import adjoints, pytree
 from fshard.sharding.autograd import is_transformed
 from fshard.sharding.collectives import pmean
-from fshard.sharding.gather import offload_shards
+from fshard.sharding.gather import zeros_like
 from fshard.sharding.pytree import Tree, positions
 from fshard.sharding.severed import graph_nodes, leaves_among, severed
 from fshard.sharding.sharded import Sharded, is_array, is_differentiable, local_tensor, with_local
@@ -276,12 +276,6 @@ def differentiable_leaves(tree: Tree) -> tuple[list[Any], pytree.Structure]:
                 f"is {found}. Pass it in another argument, as with frozen parameters."
             )
     return leaves, structure
-
-
-def zeros_like(x: Tensor | Sharded) -> Tensor | Sharded:
-    """Zeros with the layout of `x`, offloaded as it is."""
-    zeros = torch.zeros_like(local_tensor(x))
-    return offload_shards([x.layout], [zeros])[0] if isinstance(x, Sharded) else zeros
 
 
 def mesh_of(leaves: Sequence[Any]) -> Mesh | None:

@@ -31,6 +31,7 @@ from fshard.utils import deferred, dispatch, torch_compat
 from fshard.utils.errors import FshardError
 from fshard.utils.object_graph import named_after, reachable
 from fshard.utils.rng_state import generator_states, set_generators
+from fshard.utils.tensors import differs
 
 # What one run of a recomputed function did to the tensors that are being differentiated.
 #
@@ -85,11 +86,6 @@ class Steps:
                 if (a := old()) is not None and (b := new()) is not None and a is not b:
                     flag = a.shape != b.shape or differs(a, b).any()
                     yield f"{op.__name__} on another closed-over tensor", flag
-
-
-def differs(a: Tensor, b: Tensor) -> Tensor:
-    """For each element. A NaN equals a NaN."""
-    return (a != b) & ((a == a) | (b == b))
 
 
 # The results that `remat(f, save=...)` keeps from its first run for later ones, without `jit`.

@@ -197,16 +197,21 @@ class Layout:
 def _shard_bounds(
     axes: Axes, placements: Placements, lengths: tuple[int, ...], rank: int
 ) -> Bounds:
-    # torch.chunk's sizes. A second axis on the same dim splits the first's chunk, as in DTensor.
+    # A second axis on the same dim splits the first's chunk, as in DTensor.
     here, sizes = coordinates(axes, rank), dict(axes)
     spans: dict[int, tuple[int, int]] = {}
     for (axis, dim), full in zip(placements, lengths, strict=True):
-        spans.setdefault(dim, (0, full))
-        start, length = spans[dim]
-        step = -(-length // sizes[axis])
-        skipped = min(step * here[axis], length)
-        spans[dim] = start + skipped, min(step, length - skipped)
+        start, length = spans.get(dim, (0, full))
+        skipped, length = chunk_span(length, sizes[axis], here[axis])
+        spans[dim] = start + skipped, length
     return tuple((dim, *span) for dim, span in spans.items())
+
+
+def chunk_span(length: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and length of one of `torch.chunk`'s parts. The last may be short, or empty."""
+    step = -(-length // parts)
+    start = min(step * index, length)
+    return start, min(step, length - start)
 
 
 def make_layout(

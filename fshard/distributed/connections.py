@@ -4,13 +4,27 @@ import itertools
 import os
 import threading
 import weakref
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from fshard.core.mesh import Mesh, World
 from fshard.distributed.agreement.links import SocketLink
 from fshard.distributed.shm import Arena, PipeChannel
 from fshard.distributed.worker import Worker
+
+
+@dataclass
+class PendingTransfers:
+    """The copies to and from a GPU that its stream has waited for, and the host has not."""
+
+    done: torch.cuda.Event | None = None
+    staged_bytes: int = 0
+    writes: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Shards on disk, each with the pinned memory in which its values arrive."""
 
 
 class Connections:
@@ -39,6 +53,7 @@ class Connections:
         """The rank that this one has missed, and whether it was only late."""
         self.store: Any = None
         """The job's store, under a prefix of this world's own."""
+        self.transfers = PendingTransfers()
         self.side: Mesh | None = None
         """The mesh of background saves."""
         self.tree_ids, self.server_ids = itertools.count(1), itertools.count(1)

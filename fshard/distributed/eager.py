@@ -13,7 +13,6 @@ from fshard.distributed import transport
 from fshard.distributed.agreement.consistency import agree, on_any_rank, progress, tick
 from fshard.distributed.agreement.failure import job_wide
 from fshard.distributed.transport import transfers
-from fshard.distributed.transport.base import Work
 from fshard.utils import deferred, torch_compat
 
 REMEDY = "Every rank must run the same collectives, on the same leaves, in the same order."
@@ -96,32 +95,23 @@ def _agree_and_run(calls: Mapping[int, CommCall]) -> dict[int, list[Tensor]]:
 def _run(calls: Mapping[int, CommCall]) -> dict[int, list[Tensor]]:
     # Results made in inference mode could never be trained on, nor checked for writes.
     with torch.inference_mode(False), torch.no_grad(), torch_compat.no_autocast():
-        owed = deque(_buckets(calls))
-
-        def start(bucket: Sequence[int]) -> Work:
-            return transport.start(*_merged(calls, bucket))
-
-        def make_good() -> None:
-            for bucket in owed:
-                if not calls[bucket[0]][0].is_transfer:
-                    start(bucket).wait()
-
+        remaining = deque(_buckets(calls))
         results: dict[int, list[Tensor]] = {}
         try:
-            while owed:
-                work = start(owed[0])
-                results.update(_dealt(calls, owed.popleft(), work.wait()))
+            while remaining:
+                work = transport.start(*_merged(calls, remaining[0]))
+                results.update(_by_call(calls, remaining.popleft(), work.wait()))
         except BaseException as error:
             results.clear()
-            if owed:
-                transport.catch_up(calls[owed[0][0]][0].mesh, error, make_good)
+            rest = [_merged(calls, bucket) for bucket in remaining]
+            if rest := [(comm, xs) for comm, xs in rest if not comm.is_transfer]:
+                transport.drain_with_zeros(rest[0][0].mesh, error, rest)
             raise
-        if any(comm.is_transfer for comm, _ in calls.values()):
-            transfers.synchronize()
+        transfers.synchronize({comm.mesh for comm, _ in calls.values() if comm.is_transfer})
     return results
 
 
-def _dealt(
+def _by_call(
     calls: Mapping[int, CommCall], bucket: Sequence[int], results: Sequence[Tensor]
 ) -> dict[int, list[Tensor]]:
     rest = iter(results)

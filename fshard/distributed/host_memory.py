@@ -18,13 +18,14 @@ from torch import Tensor
 from fshard.core.context import TensorMeta, recorder
 from fshard.core.layout import Layout
 from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError, leaf
+from fshard.utils.errors import leaf
+from fshard.utils.paths import explaining_os_errors
 
 
 def allocate(like: Tensor, layout: Layout, *, for_download: bool = False) -> Tensor:
     """An empty contiguous tensor of the size and dtype of `like`, where `layout` places it.
 
-    `for_download` is as for `pinned.empty`.
+    `for_download` is as for `empty`.
     """
     if layout.offload is not None and layout.offload.directory is not None and like.numel():
         return _mapped(like, layout.offload.directory, layout.path)
@@ -35,7 +36,10 @@ def allocate(like: Tensor, layout: Layout, *, for_download: bool = False) -> Ten
 
 def _mapped(like: Tensor, directory: str, path: str) -> Tensor:
     """The file loses its name at once, so it goes with the tensor, or with a killed process."""
-    try:
+    remedy = "Offload to a writable directory with enough free space."
+    with explaining_os_errors(
+        f"Cannot put {like.nbytes} bytes of {leaf(path)} in {directory}", remedy
+    ):
         os.makedirs(directory, exist_ok=True)
         _sweep(directory)
         descriptor, name = tempfile.mkstemp(".shard", "fshard-", directory)
@@ -50,11 +54,6 @@ def _mapped(like: Tensor, directory: str, path: str) -> Tensor:
                 os.posix_fallocate(descriptor, 0, like.nbytes)
             else:
                 file.write(bytes(like.nbytes))
-    except OSError as error:
-        raise FshardError(
-            f"Cannot put {like.nbytes} bytes of {leaf(path)} in {directory}: {error.strerror}. "
-            "Offload to a writable directory with enough free space."
-        ) from error
     return flat.view(like.shape).detach()
 
 
@@ -124,13 +123,6 @@ def duplicate(x: Tensor, layout: Layout | None) -> Tensor:
     return active.call(Duplicate(layout), [x], [TensorMeta(x.shape, x.dtype, layout.device)])[0]
 
 
-# Pinned memory for shards, in blocks that fit them.
-#
-# torch rounds each pinned block up to a power of two, which for some models nearly doubles the host
-# memory that a run takes. So large blocks come from the CUDA runtime itself. Pinning is slow and
-# unpinning waits for the device, so, as in torch, a block that is freed is kept for the next use.
-
-
 SMALL = 2**16
 """Smaller blocks are left to torch."""
 _PRECISION = 6
@@ -140,10 +132,15 @@ _Free = collections.deque[tuple[int, torch.cuda.Event]]
 _free: dict[tuple[torch.device, int], _Free] = collections.defaultdict(collections.deque)
 """By GPU and size, oldest first: each block's address, and the point after its last use."""
 _from_torch: list[Tensor] = []
+"""Keeps alive the blocks that torch made in place of the CUDA runtime."""
 
 
 def empty(like: Tensor, gpu: torch.device, *, for_download: bool) -> Tensor:
-    """A contiguous tensor of the size and dtype of `like`, with a storage of its own.
+    """A contiguous tensor in pinned memory, of the size and dtype of `like`.
+
+    torch rounds each pinned block up to a power of two, which for some models nearly doubles the
+    host memory of a run. So large blocks come from the CUDA runtime itself. Pinning is slow and
+    unpinning waits for the device, so, as in torch, a block that is freed is kept for the next use.
 
     With `for_download`, the first to write it must be a copy that follows the current stream's
     work. It can then take a block that this work is still reading, which the host could not.

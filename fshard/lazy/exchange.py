@@ -5,7 +5,6 @@ needs no other rank to do more, and so each rank waits when it likes.
 """
 
 import contextlib
-import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -15,13 +14,14 @@ import torch
 from torch import Tensor
 
 from fshard.core.comm_op import CommOp, Kind
+from fshard.core.context import TensorMeta
 from fshard.core.layout import Layout
 from fshard.distributed import host_memory, transport
 from fshard.distributed.connections import connections
 from fshard.distributed.transport import transfers
 from fshard.distributed.transport.base import Work
 from fshard.lazy.order import Key
-from fshard.sharding.primitives import unshared_mean
+from fshard.sharding.primitives import REDUCTION_STAGES, all_gather_stage, unshared_mean
 from fshard.utils import torch_compat
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Exchange:
         """Takes the reduced gradients of `leaves`. All ranks call it, just after they agree."""
         self._carry_out(self._last_moves())
         with _unobserved():
-            transfers.synchronize()
+            transfers.synchronize([self._mesh])
             return [self._totals.pop(i) if i in self._totals else self._zeros(i) for i in leaves]
 
     def drain(self) -> None:
@@ -88,7 +88,7 @@ class Exchange:
         with _unobserved():
             while self._reducing:
                 self._reducing.pop().work.drain()
-            transfers.synchronize()
+            transfers.synchronize([self._mesh])
         self.unreduced, self._totals = {}, {}
 
     def abandon(self) -> None:
@@ -114,36 +114,44 @@ class Exchange:
     def _carry_out(self, moves: Iterator[Move]) -> None:
         with _unobserved():
             for move in moves:
-                begun = self._net.collectives_started
+                started = self._net.collectives_started
                 try:
                     self._advance(move) if isinstance(move, _Reduction) else self._gather(move)
                 except BaseException as error:
                     self.failure = f"{type(error).__name__}: {error}"
-                    rest = itertools.chain([move] * (self._net.collectives_started == begun), moves)
-                    transport.catch_up(self._mesh, error, functools.partial(self._stand_in, rest))
+                    if self._net.collectives_started == started:
+                        moves = itertools.chain([move], moves)
+                    transport.drain_with_zeros(self._mesh, error, self._remaining(moves))
                     raise
 
-    def _stand_in(self, moves: Iterable[Move]) -> None:
-        """Makes `moves` in little memory, for a call that will raise on every rank."""
+    def _remaining(self, moves: Iterable[Move]) -> Iterator[tuple[CommOp, Sequence[Any]]]:
+        """The collectives of `moves`, after a failure. It first frees what memory it can."""
         self._wanted, self._fulls, self.unreduced, self._totals = (), {}, {}, {}
         for move in moves:
             if not isinstance(move, _Reduction):
-                self._gather(move)
+                if (comm := self._all_gather(move)) is not None:
+                    yield comm, self._fetched(move)
                 continue
             move.work.drain()
             if move.stages:
-                whole = move.stages[0].kind == "reduce_scatter"
-                zeros = [self._zero(i, whole=whole) for i in move.places]
-                self._advance(move._replace(work=Work.ready(zeros)))
+                comm, *later = move.stages
+                self._reducing.append(_Reduction(move.places, later, Work.ready([])))
+                full = comm.kind == "reduce_scatter"
+                yield comm, [self._gradient_meta(i, full=full) for i in move.places]
+
+    def _all_gather(self, keys: Sequence[Key]) -> CommOp | None:
+        layouts = tuple(self._on_device[i] for i, _ in keys)
+        return all_gather_stage(layouts, getattr(torch, keys[0][1]))
+
+    def _fetched(self, keys: Sequence[Key]) -> list[Tensor]:
+        return self._transferred("fetch", [i for i, _ in keys], [self._shards[i] for i, _ in keys])
 
     def _gather(self, keys: list[Key]) -> None:
-        places, dtype = [i for i, _ in keys], getattr(torch, keys[0][1])
-        layouts = tuple(self._on_device[i] for i in places)
-        shards = self._transferred("fetch", places, [self._shards[i] for i in places])
-        if layouts[0].placements:
-            work = transport.start(CommOp("all_gather", layouts[0].shards, layouts, dtype), shards)
+        shards = self._fetched(keys)
+        if (comm := self._all_gather(keys)) is not None:
+            work = transport.start(comm, shards)
         else:
-            work = Work.ready([x.to(dtype).contiguous() for x in shards])
+            work = Work.ready([x.to(getattr(torch, keys[0][1])).contiguous() for x in shards])
         if ours := [key for key in keys if key in self._wanted and not self.has(key)]:
             self._arriving.update(dict.fromkeys(ours, (keys, work)))
         else:
@@ -161,17 +169,15 @@ class Exchange:
     def _reduction(self, places: Sequence[int]) -> _Reduction:
         """One that has not begun. A rank that has no gradient adds zeros."""
         layouts, dtype = tuple(self._on_device[i] for i in places), self._shards[places[0]].dtype
-        stages = []
-        if layouts[0].placements:
-            stages.append(CommOp("reduce_scatter", layouts[0].shards, layouts, dtype, True))
-        if layouts[0].replicas.size > 1:
-            stages.append(CommOp("all_reduce", layouts[0].replicas, layouts, dtype, True))
+        stages = [comm for stage in REDUCTION_STAGES if (comm := stage(layouts, dtype))]
 
-        def gradients() -> list[Tensor]:
-            own = self.unreduced
-            return [own.pop(i) if i in own else self._zero(i, whole=True) for i in places]
+        def gradient(i: int) -> Tensor:
+            if i in self.unreduced:
+                return self.unreduced.pop(i)
+            shape, dtype, device = self._gradient_meta(i, full=True)
+            return torch.zeros(shape, dtype=dtype, device=device)
 
-        return _Reduction(places, stages, Work(gradients))
+        return _Reduction(places, stages, Work(lambda: list(map(gradient, places))))
 
     def _advance(self, reduction: _Reduction) -> None:
         """Starts its next collective. If it has none, it is added to the totals."""
@@ -186,14 +192,13 @@ class Exchange:
     def _sum(self, i: int, x: Tensor) -> Tensor:
         if self._layouts[i].offload is None:
             return self._totals[i] + x
-        transfers.synchronize()
+        transfers.synchronize([self._mesh])
         host_memory.release(self._totals[i].add_(x), x)
         return self._totals[i]
 
-    def _zero(self, i: int, *, whole: bool) -> Tensor:
+    def _gradient_meta(self, i: int, *, full: bool) -> TensorMeta:
         x, layout = self._shards[i], self._on_device[i]
-        shape = layout.global_shape(x.shape) if whole else x.shape
-        return torch.zeros(shape, dtype=x.dtype, device=layout.device)
+        return TensorMeta(layout.global_shape(x.shape) if full else x.shape, x.dtype, layout.device)
 
     def _zeros(self, i: int) -> Tensor:
         return host_memory.allocate(self._shards[i], self._layouts[i]).zero_()

@@ -141,9 +141,9 @@ def run(planned: Planned, arguments: Arguments, binding: Binding, stops: set[int
         if len(overwritten) < len(planned.donated):
             donation.mark_donated(given[i] for i in planned.donated if i not in overwritten)
 
-    state = Progress(mesh, executable.starts, stops)
+    state = Progress(executable, mesh, stops)
     try:
-        with executor.running(executable, state):
+        with executor.running(state):
             for at in donation.aliased([given[i] for i in planned.reused]):
                 i = planned.reused[at]
                 inputs[i] = _copy(given[i], arguments.leaves[arguments.places[i]])
@@ -153,7 +153,7 @@ def run(planned: Planned, arguments: Arguments, binding: Binding, stops: set[int
                     inputs[i] = _writable(inputs[i])
             owners = closure.owners(binding, arguments)
             closure.early.make(owners)
-            outputs = executor.run(executable, inputs)
+            outputs = executor.run(state, inputs)
     except BaseException:
         if DONATED in state.written:
             mark_donated()

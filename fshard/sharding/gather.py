@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fshard.core.layout import Layout, OffloadTarget
@@ -168,6 +169,12 @@ def fetch(leaves: Sequence[Sharded]) -> list[Sharded]:
 def offload_shards(layouts: Sequence[Layout], parts: Sequence[Tensor]) -> list[Sharded]:
     """The values with these local shards, each offloaded if its layout says so."""
     return list(map(Sharded, _transfer("store", layouts, parts), layouts))
+
+
+def zeros_like(x: Tensor | Sharded, dtype: torch.dtype | None = None) -> Tensor | Sharded:
+    """Zeros with the layout of `x`, offloaded as it is."""
+    zeros = torch.zeros_like(local_tensor(x), dtype=dtype)
+    return offload_shards([x.layout], [zeros])[0] if isinstance(x, Sharded) else zeros
 
 
 def relocated(leaves: Sequence[Sharded], targets: Sequence[OffloadTarget | None]) -> list[Sharded]:

@@ -19,32 +19,51 @@ from fshard.sharding.autograd import LinearOp
 
 Layouts = Sequence[Layout]
 Tensors = Sequence[Tensor]
+Stage = Callable[[tuple[Layout, ...], torch.dtype], CommOp | None]
+"""Gives one collective for leaves that are sharded alike, or `None` if they need none."""
 
 
-def _over_shards(kind: Kind, layouts: Layouts, xs: Tensors) -> list[Tensor]:
-    pairs, mean = zip(layouts, xs, strict=True), kind == "reduce_scatter"
-    ops = [
-        CommOp(kind, at.shards, (at,), x.dtype, mean) if at.placements else None for at, x in pairs
-    ]
-    return run_or_trace(ops, xs)
+def all_gather_stage(layouts: tuple[Layout, ...], dtype: torch.dtype) -> CommOp | None:
+    at = layouts[0]
+    return CommOp("all_gather", at.shards, layouts, dtype) if at.placements else None
 
 
-def _mean_over_replicas(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-    comms = [
-        CommOp("all_reduce", at.replicas, (at,), x.dtype, True) if at.replicas.size > 1 else None
-        for at, x in zip(layouts, xs, strict=True)
-    ]
-    there = [x.to(comm.mesh.device) if comm else x for comm, x in zip(comms, xs, strict=True)]
-    return [y.to(x.device) for x, y in zip(xs, run_or_trace(comms, there), strict=True)]
+def _reduce_scatter_stage(layouts: tuple[Layout, ...], dtype: torch.dtype) -> CommOp | None:
+    at = layouts[0]
+    return CommOp("reduce_scatter", at.shards, layouts, dtype, mean=True) if at.placements else None
+
+
+def _all_reduce_stage(layouts: tuple[Layout, ...], dtype: torch.dtype) -> CommOp | None:
+    replicas = layouts[0].replicas
+    return CommOp("all_reduce", replicas, layouts, dtype, mean=True) if replicas.size > 1 else None
+
+
+REDUCTION_STAGES: tuple[Stage, ...] = (_reduce_scatter_stage, _all_reduce_stage)
+"""How a full gradient becomes a shard's, in every mode: a mean over the ranks that hold the other
+shards, and then one over the replicas. `unshared_mean` follows."""
+
+
+def _run_stage(stage: Stage, layouts: Layouts, xs: Tensors) -> list[Tensor]:
+    return run_or_trace([stage((at,), x.dtype) for at, x in zip(layouts, xs, strict=True)], xs)
 
 
 def _gather(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-    return _fresh(xs, _over_shards("all_gather", layouts, xs))
+    return _fresh(xs, _run_stage(all_gather_stage, layouts, xs))
 
 
 def _scatter(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-    ys = _mean_over_replicas(layouts, _over_shards("reduce_scatter", layouts, xs))
+    ys = xs
+    for stage in REDUCTION_STAGES:
+        ys = _run_stage(stage, layouts, ys)
     return _fresh(xs, list(map(unshared_mean, layouts, ys)))
+
+
+def _mean_over_replicas(layouts: Layouts, xs: Tensors) -> list[Tensor]:
+    """For local shards, which may be offloaded."""
+    pairs = zip(layouts, xs, strict=True)
+    on_device = [x.to(at.mesh.device) if at.replicas.size > 1 else x for at, x in pairs]
+    means = _run_stage(_all_reduce_stage, layouts, on_device)
+    return [mean.to(x.device) for x, mean in zip(xs, means, strict=True)]
 
 
 def unshared_mean(layout: Layout, x: Tensor) -> Tensor:

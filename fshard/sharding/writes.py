@@ -18,6 +18,7 @@ from torch import Tensor
 from fshard.core.context import recorder
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
+from fshard.utils.tensors import differs
 
 _GROWING = ("resize_", "resize_as_")
 
@@ -139,7 +140,7 @@ def _differ(pairs: Sequence[tuple[Tensor | None, Tensor]]) -> list[bool]:
             return torch.ones((), dtype=torch.bool, device=new.device)
         if new.is_cpu and torch.equal(old, new):
             return torch.zeros((), dtype=torch.bool, device=new.device)
-        return ((old != new) & ((old == old) | (new == new))).any()
+        return differs(old, new).any()
 
     if not pairs or recorder.get() is not None:
         return [True] * len(pairs)

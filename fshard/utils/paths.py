@@ -1,7 +1,9 @@
-"""Paths as users write them."""
+"""Paths as users write them, and the errors that the file system gives for them."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from fshard.utils.errors import FshardError
@@ -21,3 +23,14 @@ def local_path(path: StrPath, *, reading: bool = False) -> Path:
             "system that all ranks share, and copy it from there."
         )
     return expanded
+
+
+@contextlib.contextmanager
+def explaining_os_errors(
+    failure: str, remedy: str = "Use a writable directory with enough free space."
+) -> Iterator[None]:
+    """Turns an `OSError` within into an error of ours, with the system's reason in the middle."""
+    try:
+        yield
+    except OSError as error:
+        raise FshardError(f"{failure}: {error.strerror}. {remedy}") from error

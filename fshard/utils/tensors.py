@@ -1,9 +1,7 @@
-"""A tensor's bytes, and the dtype in which it is summed."""
+"""A tensor's bytes, its comparison with another, and the dtype in which ranks sum it."""
 
 import torch
 from torch import Tensor
-
-# A tensor's bytes.
 
 
 def as_bytes(x: Tensor) -> Tensor:
@@ -16,7 +14,9 @@ def raw(x: Tensor) -> memoryview:
     return as_bytes(x.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy().data
 
 
-# The dtype in which ranks' values are summed, which is the same on every backend.
+def differs(a: Tensor, b: Tensor) -> Tensor:
+    """`a != b`, except that a NaN equals a NaN."""
+    return (a != b) & ((a == a) | (b == b))
 
 
 _WIDER = {

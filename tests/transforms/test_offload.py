@@ -11,6 +11,7 @@ import torch
 import fshard
 from fshard import optim
 from fshard.distributed import host_memory
+from fshard.distributed.connections import connections
 from fshard.distributed.transport import transfers
 
 from support.oracle import MODES, autograd, batches, close, mlp, mlp_loss, over, refused
@@ -184,9 +185,9 @@ def test_the_host_waits_for_the_gpu_a_few_times_however_many_leaves_there_are(
 
 @on("sim 2")
 def test_shards_on_disk_pass_through_a_bounded_amount_of_pinned_memory(mesh, tmp_path):
-    def synchronize(real=transfers.synchronize):
-        staged.append(transfers._unsettled.staged_bytes)
-        real()
+    def synchronize(meshes, real=transfers.synchronize):
+        staged.append(connections(mesh).transfers.staged_bytes)
+        real(meshes)
 
     params, xs, staged = mlp(12), batches(mesh), []
     p, loss = fshard.to_disk(fshard.shard(params, mesh), tmp_path), fshard.fsdp(mlp_loss)

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ TRANSPORTS: tuple[Transport, ...] = (all_to_all, c10d, shared_memory, p2p)
 
 
 def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
-    """Begins `comm`. The operands must not change until the result has been called."""
+    """Starts `comm`. The operands must not change until the result has been waited for."""
     if not torch_compat.profiler_enabled():
         return _start(comm, xs)
     leaves = "" if comm.is_explicit else listing((layout.path for layout in comm.layouts), 3)
@@ -42,9 +42,11 @@ def _start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     if comm.is_transfer:
         return transfers.start(comm, xs)
     net, transport = connections(comm.mesh), next(t for t in TRANSPORTS if t.carries(comm, xs))
-    begun = net.collectives_started
+    started = net.collectives_started
     work = transport.start(comm, xs)
-    net.collectives_started, epoch = begun + (begun >= 0), net.epoch
+    # The launch is complete, so this undoes its `lose_step`. A rank that was out of step stays so.
+    net.collectives_started = started + 1 if started >= 0 else started
+    epoch = net.epoch
 
     def finish() -> list[Tensor]:
         if net.epoch != epoch:
@@ -54,24 +56,36 @@ def _start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     return Work(finish)
 
 
-def catch_up(mesh: Mesh, error: BaseException, owed: Callable[[], object]) -> None:
-    """On GPUs, has a rank that failed with `error` start the collectives that the others have.
+def drain_with_zeros(
+    mesh: Mesh, error: BaseException, remaining: Iterable[tuple[CommOp, Sequence[Any]]]
+) -> None:
+    """On GPUs, runs the collectives that the other ranks expect from one that `error` has stopped.
 
-    A CPU rank hangs up instead. NCCL cannot be told, so the others' streams would wait for ever.
+    NCCL's peers block until every rank joins, and cannot be told to give up. An operand that this
+    rank no longer has is given as anything with a shape, a dtype and a device, and sent as zeros.
+    On CPUs this does nothing, since a failed rank hangs up instead.
     """
+
+    def tensor(x: Any) -> Tensor:
+        return x if isinstance(x, Tensor) else torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+
     net = connections(mesh)
     if net.device == "cpu" or net.size == 1 or not net.in_step:
         return
     if isinstance(error, torch.OutOfMemoryError):
         traceback.clear_frames(error.__traceback__)
     try:
-        owed()
+        for comm, operands in remaining:
+            start(comm, list(map(tensor, operands))).wait()
     except Exception:  # After a device-side assert, every call raises.
         net.lose_step()
 
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
-    """Shared memory is left out, so that a plan is the same wherever its CPU ranks run."""
+    """The memory that `comm` holds in flight, beyond its operands and results.
+
+    Shared memory is left out, so that a plan is the same wherever its CPU ranks run.
+    """
     transport = next(t for t in TRANSPORTS if t is not shared_memory and t.carries(comm, operands))
     return 0 if comm.is_transfer else transport.scratch_bytes(comm, operands)
 

@@ -2,44 +2,33 @@
 
 On a GPU they run on side streams, and waiting for one only orders the streams. The host must call
 `synchronize` before it reads what was stored or overwrites what was fetched. That blocks it, so a
-step settles a few times in all, and not for each shard.
+step does so a few times in all, and not for each shard.
 """
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from fshard.core.comm_op import CommOp
+from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
+from fshard.distributed.connections import PendingTransfers, connections
 from fshard.distributed.transport.base import Work
 
 STAGED_BYTES = 256 * 2**20
-"""How much may pass through pinned memory, on its way to or from disk, before the host settles."""
+"""How much may pass through pinned memory, on its way to or from disk, before the host waits."""
 
 
-@dataclass
-class _Unsettled:
-    """The transfers that a stream has waited for, and the host has not."""
-
-    after: torch.cuda.Event | None = None
-    staged_bytes: int = 0
-    writes: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """Shards on disk, each with the pinned memory in which its values arrive."""
-
-
-_unsettled = _Unsettled()
-
-
-def synchronize() -> None:
+def synchronize(meshes: Iterable[Mesh]) -> None:
     """Blocks until the host may touch the memory of every transfer that has been waited for."""
-    if _unsettled.after is not None:
-        _unsettled.after.synchronize()
-    for result, staged in _unsettled.writes:
-        host_memory.release(result.copy_(staged))
-    _unsettled.after, _unsettled.staged_bytes, _unsettled.writes = None, 0, []
+    for net in map(connections, meshes):
+        if net.transfers.done is not None:
+            net.transfers.done.synchronize()
+            for result, staged in net.transfers.writes:
+                host_memory.release(result.copy_(staged))
+            net.transfers = PendingTransfers()
 
 
 def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
@@ -61,7 +50,7 @@ def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
                 host_memory.release(result.copy_(x), x)
         return results
 
-    return _cross(comm, crossing).then(finish) if crossing else Work(finish)
+    return _copy_async(comm, crossing).then(finish) if crossing else Work(finish)
 
 
 @functools.cache
@@ -69,16 +58,17 @@ def _side_stream(device: torch.device, kind: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _cross(comm: CommOp, pairs: Sequence[tuple[Tensor, Tensor]]) -> Work:
+def _copy_async(comm: CommOp, pairs: Sequence[tuple[Tensor, Tensor]]) -> Work:
+    """Copies between the host and a GPU. Each pair is a destination and its source."""
     device, copies, writes, staged_bytes = comm.mesh.device, [], [], 0
     for result, x in pairs:
-        outside = x if x.is_cpu else result
-        if outside.numel() and not outside.is_pinned():  # Else the copy itself would block.
+        on_host = x if x.is_cpu else result
+        if on_host.numel() and not on_host.is_pinned():  # Else the copy itself would block.
             staged = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
             staged_bytes += staged.nbytes
             if x.is_cpu:
                 x = staged.copy_(x)
-                host_memory.release(outside)
+                host_memory.release(on_host)
             else:
                 writes.append((result, staged))
                 result = staged
@@ -97,11 +87,12 @@ def _cross(comm: CommOp, pairs: Sequence[tuple[Tensor, Tensor]]) -> Work:
         current = torch.cuda.current_stream(device)
         current.wait_event(done)
         copies.clear()
-        _unsettled.after = current.record_event()
-        _unsettled.writes += writes
-        _unsettled.staged_bytes += staged_bytes
-        if _unsettled.staged_bytes > STAGED_BYTES:
-            synchronize()
+        pending = connections(comm.mesh).transfers
+        pending.done = current.record_event()
+        pending.writes += writes
+        pending.staged_bytes += staged_bytes
+        if pending.staged_bytes > STAGED_BYTES:
+            synchronize([comm.mesh])
         return []
 
     return Work(finish)

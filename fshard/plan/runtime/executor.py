@@ -1,16 +1,18 @@
-"""Runs a verified program on real tensors."""
+"""Runs a verified program on real tensors.
+
+An `Executable` is the program as one generated Python function, made once. A `Progress` belongs to
+one run of it, and knows what the other ranks still expect from this one, should it fail.
+"""
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fshard.core.comm_op import CommOp, Fingerprint
-from fshard.core.context import set_context_var
 from fshard.core.mesh import Mesh
 from fshard.distributed import transport
 from fshard.distributed.agreement.consistency import agree
@@ -29,77 +31,15 @@ from fshard.plan.runtime.profiling import Ranges, profiled
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, PeerLostError
 
-# How far one run of a plan has come, and what a GPU rank owes the others if it fails.
-#
-# On CPUs a failed rank hangs up, and the others stop at their next wait. With NCCL they would not:
-# their hosts run ahead, and their streams wait for ever. So there a failed rank goes on with the
-# collectives, on zeros, as far as the next agreement. One comes before the first write to an
-# argument, so that nothing computed from those zeros is kept.
-
-
-class Progress:
-    """`stops` are the counts of `starts` at which the ranks of `mesh` agree to go on."""
-
-    def __init__(self, mesh: Mesh | None, starts: Sequence[Op], stops: Collection[int]) -> None:
-        self._mesh, self._starts, self._stops = mesh, starts, set(stops)
-        self._started = 0
-        self.written: set[str] = set()
-        """The kinds of input that may have been written."""
-
-    def start(self, comm: CommOp, xs: Sequence[Tensor], *, unsure: bool) -> Work:
-        self._stop()
-        if unsure:
-            agree(comm.mesh, list(comm.fingerprints(xs)), REMEDY)
-        work = transport.start(comm, xs)
-        self._started += 1
-        return work
-
-    def before_writing(self, kind: str) -> None:
-        self._stop()
-        self.written.add(kind)
-
-    def finish(self) -> None:
-        self._stop()
-        if self._mesh is not None:
-            agree(self._mesh, [("the end of a plan", "")], REMEDY)
-
-    def stand_in(self) -> None:
-        for op in self._starts[self._started :]:
-            unsure = op.comm.is_ragged or any(v.symbolic for v in op.reads)
-            if self._started in self._stops or unsure:
-                return
-            zeros = [torch.zeros(v.shape, dtype=v.dtype, device=v.device) for v in op.reads]
-            transport.start(op.comm, zeros).wait()
-            self._started += 1
-
-    def _stop(self) -> None:
-        if self._started in self._stops and self._mesh is not None:
-            agree(self._mesh, [("the first write of a plan", "")], REMEDY)
-            self._stops.remove(self._started)
-
-
-# Runs a verified program on real tensors.
-
-
-class _Run(NamedTuple):
-    progress: Progress
-    in_flight: list[Work]
-    """Where a plan that fails leaves the collectives that it had begun."""
-
-
-_run: ContextVar[_Run | None] = ContextVar("fshard.run", default=None)
-
-
-def _running() -> _Run:
-    found = _run.get()
-    assert found is not None
-    return found
+_PROGRESS = Value()
+"""Stands for the `Progress` of the run, which the generated function takes before its inputs."""
 
 
 class Executable:
     """A program as a Python function. With `compiled`, Inductor does the computation.
 
-    `kinds` has some of the inputs. Its `Progress` is told before the first write to each kind.
+    `kinds` labels the inputs whose loss a caller must know of, such as donated ones. The run's
+    `Progress` is told before the first write to each kind.
     """
 
     def __init__(self, program: Program, kinds: Mapping[Value, str], *, compiled: bool) -> None:
@@ -115,58 +55,150 @@ class Executable:
                 self.written.add(root)
         earlier = (_starts(Program((), tuple(self._ops[:i]))) for i in firsts.values())
         self.stops = {len(ops) for ops in earlier if ops and ops[0].comm.mesh.device.type != "cpu"}
-        """On GPUs, how many collectives have begun at each of those writes."""
+        """On GPUs, how many collectives have started at each of those writes."""
         self.starts = starts = _starts(program)
         self.meshes = tuple(dict.fromkeys(op.comm.mesh for op in starts))
-        self.fingerprints = [claim for op in starts for claim in _fingerprints(op)]
+        moves = (op.comm for op in program.unrolled() if isinstance(op.target, Start))
+        self.transfer_meshes = {comm.mesh for comm in moves if comm.is_transfer}
+        self.fingerprints = [fingerprint for op in starts for fingerprint in _fingerprints(op)]
         """What ranks must agree on before they run it. Symbolic sizes are compared later."""
         self.digest = digest(self.fingerprints).hex()
         gated = branches.cases(program.ops).__contains__
         ops = map(codegen.tolerant(flow), map(self._lowered, self._ops))
         guards = (branches.condition(op, gated) for op in self._ops)
         lines = list(map(source.line, ops, guards))
+        inputs, (progress,) = (_PROGRESS, *program.inputs), source.names([_PROGRESS])
         for kind, i in firsts.items():
-            lines[i] = f"{source.constant(_before_writing)}({kind!r}); {lines[i]}"
-        self._run = source.define(source.reporting(program.inputs, lines))
+            lines[i] = f"{progress}.before_writing({kind!r}); {lines[i]}"
+        self._run = source.define(source.reporting(inputs, lines))
         self._ranges = Ranges()
         self._profiled = functools.cache(
-            functools.partial(profiled, source, program.inputs, self._ops, lines, self._ranges)
+            functools.partial(profiled, source, inputs, self._ops, lines, self._ranges)
         )
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, progress: "Progress", *inputs: Any) -> list[Any]:
         def failed(error: BaseException, step: int, variables: dict[str, Any]) -> None:
             if isinstance(error, Exception) and not isinstance(error, FshardError):
                 error.add_note(f"jit recorded this operation at {self._ops[step].line}")
-            _running().in_flight.extend(x for x in variables.values() if isinstance(x, Work))
+            progress.in_flight.extend(x for x in variables.values() if isinstance(x, Work))
             variables.clear()
 
         run = self._profiled() if torch_compat.profiler_enabled() else self._run
         try:
-            outputs: list[Any] = run(failed, *inputs)
+            outputs: list[Any] = run(failed, progress, *inputs)
         finally:
             self._ranges.move_to(())
         return outputs
 
     def _lowered(self, op: Op) -> Op:
+        """`op`, with a target that the generated code can call."""
+
+        def with_progress(target: Callable[..., object]) -> Op:
+            return op._replace(target=target, reads=(_PROGRESS, *op.reads))
+
         if isinstance(op.target, Start):
-            return op._replace(target=functools.partial(_start, op.comm, _is_unsure(op)))
+            return with_progress(functools.partial(_start, op.comm, _has_runtime_sizes(op)))
         if isinstance(op.target, Wait):
             return op._replace(target=Work.wait, reads=op.reads[:1])
+        if op.target is transfers.synchronize:
+            return with_progress(Progress.synchronize)
         if isinstance(op.target, Program):
-            return op._replace(target=self._subgraphs[op.target])
+            return with_progress(self._subgraphs[op.target])
         if isinstance(op.target, RowLoop):
             body = Executable(op.bodies[0], {}, compiled=self.compiled)
-            return op._replace(target=functools.partial(row_loop.run, op.target, body, op.outs))
+            return with_progress(functools.partial(_loop, op, body))
         return op
 
 
-def _is_unsure(op: Op) -> bool:
+class Progress:
+    """How far one run of `plan` has come. `agreement/failure.py` says why that matters.
+
+    The ranks of `mesh` agree to go on when the count of started collectives reaches each of
+    `stops`, and at the end. So nothing is kept that was computed from a failed rank's zeros.
+    """
+
+    def __init__(self, plan: Executable, mesh: Mesh | None, stops: Collection[int]) -> None:
+        self.plan, self._mesh, self._stops = plan, mesh, set(stops)
+        self._started = 0
+        self.written: set[str] = set()
+        """The kinds of input that may have been written."""
+        self.in_flight: list[Work] = []
+        """Where a run that fails leaves the collectives that it had started."""
+
+    def start(self, comm: CommOp, xs: Sequence[Tensor], *, compare_sizes: bool) -> Work:
+        self._stop()
+        if compare_sizes:
+            agree(comm.mesh, list(comm.fingerprints(xs)), REMEDY)
+        work = transport.start(comm, xs)
+        self._started += 1
+        return work
+
+    def before_writing(self, kind: str) -> None:
+        self._stop()
+        self.written.add(kind)
+
+    def synchronize(self) -> None:
+        transfers.synchronize(self.plan.transfer_meshes)
+
+    def finish(self) -> None:
+        self._stop()
+        if self._mesh is not None:
+            agree(self._mesh, [("the end of a plan", "")], REMEDY)
+
+    def abort(self, error: BaseException) -> None:
+        """Ends what is in flight. On CPUs, the rank that failed hangs up instead."""
+        meshes = self.plan.meshes
+        failed_here = bool(meshes) and not already_broadcast(error)
+        on_cpus = all(mesh.device.type == "cpu" for mesh in meshes)
+        if isinstance(error, PeerLostError) or (failed_here and on_cpus):
+            return
+        with contextlib.suppress(Exception):  # After a device-side assert, every call raises.
+            while self.in_flight:
+                self.in_flight.pop().drain()
+        if failed_here:
+            transport.drain_with_zeros(meshes[0], error, self._remaining())
+        self.synchronize()
+
+    def _remaining(self) -> Iterator[tuple[CommOp, Sequence[Value]]]:
+        """The collectives that the other ranks will start before they next agree."""
+        for count, op in enumerate(self.plan.starts[self._started :], self._started):
+            if count in self._stops or _has_runtime_sizes(op):
+                return
+            yield op.comm, op.reads
+
+    def _stop(self) -> None:
+        if self._started in self._stops and self._mesh is not None:
+            agree(self._mesh, [("the first write of a plan", "")], REMEDY)
+            self._stops.remove(self._started)
+
+
+@contextlib.contextmanager
+def running(progress: Progress) -> Iterator[None]:
+    """From when the ranks have agreed on a plan, the others count on this one's collectives."""
+    try:
+        yield
+    except BaseException as error:
+        with _kernels_only(progress.plan):
+            progress.abort(error)
+        raise
+
+
+def run(progress: Progress, inputs: Sequence[Tensor]) -> list[Any]:
+    """The plan's outputs, once every rank has its own. Call it within `running`."""
+    plain = [x.detach() if x.requires_grad else x for x in inputs]
+    with _kernels_only(progress.plan):
+        outputs = progress.plan(progress, *plain)
+        progress.finish()
+    return outputs
+
+
+def _has_runtime_sizes(op: Op) -> bool:
     """Whether ranks can compare the sizes of a collective only when it starts."""
     return op.comm.is_ragged or any(value.symbolic for value in op.reads)
 
 
 def _fingerprints(op: Op) -> Iterator[Fingerprint]:
-    yield from op.comm.fingerprints(None if _is_unsure(op) else op.reads)
+    yield from op.comm.fingerprints(None if _has_runtime_sizes(op) else op.reads)
     yield "the end of a bucket", f"{len(op.reads)} leaves"
 
 
@@ -175,35 +207,14 @@ def _starts(program: Program) -> list[Op]:
     return [op for op in found if not op.comm.is_transfer]
 
 
-def _start(comm: CommOp, unsure: bool, *xs: Tensor) -> list[Work]:
+def _start(comm: CommOp, compare_sizes: bool, progress: Progress, *xs: Tensor) -> list[Work]:
     if comm.is_transfer:
         return [transport.start(comm, xs)]
-    return [_running().progress.start(comm, xs, unsure=unsure)]
+    return [progress.start(comm, xs, compare_sizes=compare_sizes)]
 
 
-def _before_writing(kind: str) -> None:
-    _running().progress.before_writing(kind)
-
-
-@contextlib.contextmanager
-def running(plan: Executable, progress: Progress) -> Iterator[None]:
-    """From when the ranks have agreed on `plan`, the others count on this one's collectives."""
-    with set_context_var(_run, _Run(progress, works := list[Work]())):
-        try:
-            yield
-        except BaseException as error:
-            with _kernels_only(plan):
-                _wind_up(plan, progress, works, error)
-            raise
-
-
-def run(plan: Executable, inputs: Sequence[Tensor]) -> list[Any]:
-    """The outputs, once every rank has its own. Call it within `running`."""
-    plain = [x.detach() if x.requires_grad else x for x in inputs]
-    with _kernels_only(plan):
-        outputs = plan(*plain)
-        _running().progress.finish()
-    return outputs
+def _loop(op: Op, body: Executable, progress: Progress, *operands: Any) -> list[Tensor]:
+    return row_loop.run(op.target, functools.partial(body, progress), op.outs, *operands)
 
 
 @contextlib.contextmanager
@@ -213,17 +224,3 @@ def _kernels_only(plan: Executable) -> Iterator[None]:
     skip = contextlib.nullcontext if plan.compiled else torch_compat.below_autograd
     with torch.inference_mode(False), torch.enable_grad(), torch_compat.no_autocast(), skip():
         yield
-
-
-def _wind_up(plan: Executable, progress: Progress, works: list[Work], error: BaseException) -> None:
-    """Ends what is in flight. On CPUs, a rank that has failed by itself hangs up instead."""
-    on_gpus = any(mesh.device.type != "cpu" for mesh in plan.meshes)
-    by_itself = not already_broadcast(error)
-    if isinstance(error, PeerLostError) or (by_itself and plan.meshes and not on_gpus):
-        return
-    with contextlib.suppress(Exception):  # After a device-side assert, every call raises.
-        while works:
-            works.pop().drain()
-    if by_itself and plan.meshes:
-        transport.catch_up(plan.meshes[0], error, progress.stand_in)
-    transfers.synchronize()

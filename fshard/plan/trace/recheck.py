@@ -8,6 +8,7 @@ from fshard.plan.ir.compare import first_difference, form
 from fshard.plan.ir.graph import Op, Value
 from fshard.plan.trace.capture import Recording
 from fshard.utils.errors import FshardError
+from fshard.utils.tensors import differs
 
 _REMEDY = (
     "The function reads state that jit cannot see, such as a clock or a file, and the plan has the "
@@ -28,7 +29,8 @@ def check_same(cached: Recording, captured: Sequence[Tensor], fresh: Recording) 
     for value, old_tensor, new_tensor in zip(
         inputs, captured, fresh.binding.captured, strict=False
     ):
-        if not _same_values(old_tensor, new_tensor):
+        comparable = old_tensor is not new_tensor and not old_tensor.is_meta
+        if comparable and differs(old_tensor, new_tensor).any():
             raise FshardError(
                 f"{_first_use(cached, value)}: this reads a tensor that is closed over, or made "
                 f"from Python data, and it is now another. {_REMEDY}"
@@ -38,10 +40,6 @@ def check_same(cached: Recording, captured: Sequence[Tensor], fresh: Recording) 
     )
     if old_results != new_results:
         raise FshardError(f"The function now returns other Python values than its plan. {_REMEDY}")
-
-
-def _same_values(a: Tensor, b: Tensor) -> bool:
-    return a is b or a.is_meta or bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def _first_use(recording: Recording, value: Value) -> str:
