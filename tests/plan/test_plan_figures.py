@@ -4,8 +4,10 @@ import functools
 import itertools
 import json
 import math
+import os
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -81,6 +83,21 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
         assert (planned.kind, planned.sent_bytes) == (real["kind"], real["sent"])
         if not (planned.kind == "all_reduce" and planned.paths):  # Replicas reduce only a part.
             assert planned.nbytes == real["whole"]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="counts writes through /proc")
+@on("sockets 2", "sockets 3")
+def test_an_all_reduce_writes_its_planned_bytes_to_the_sockets(mesh):
+    """The test above sees what the backend is handed. This one has Linux count what it sends."""
+    step, x = fshard.jit(lambda x: fshard.psum(x, mesh)), torch.ones(3 * 2**18)
+    step(x)
+    fshard.psum(1, mesh)
+    before = psutil.Process().io_counters().write_chars
+    step(x)
+    fshard.psum(1, mesh)  # All have received, so this rank has sent.
+    written = psutil.Process().io_counters().write_chars - before
+    (planned,) = step.plan(x).collectives
+    assert planned.sent_bytes <= written < 1.01 * planned.sent_bytes
 
 
 @pytest.mark.parametrize("keep_bytes", [0, math.inf])

@@ -6,7 +6,6 @@ import re
 import tomllib
 from pathlib import Path
 
-import pytest
 import torch
 import transformers
 
@@ -119,11 +118,12 @@ def test_the_guard_on_jacobians_fails_loudly_if_torch_renames_what_it_looks_for(
         torch.utils._pytree.tree_map(torch.neg, w)
 
 
-@pytest.mark.parametrize("name", torch_compat.NAMES)
-def test_a_private_name_exists_and_is_used(name):
-    torch_compat.lookup(name)
-    use = re.compile(rf'(torch_compat|_self)\.{name}\b|lookup\("{name}"\)')
-    assert any(use.search(file.read_text()) for file in FILES)
+def test_every_private_torch_name_exists_and_is_used():
+    source = "\n".join(file.read_text() for file in FILES)
+    used = re.findall(r'(?:torch_compat\.|_self\.|lookup\(")(\w+)', source)
+    assert set(torch_compat.NAMES) - set(used) == set()
+    for name in torch_compat.NAMES:
+        torch_compat.lookup(name)
 
 
 def test_a_private_name_that_has_gone_gives_a_clear_error(monkeypatch):

@@ -1,12 +1,14 @@
-"""The public names and signatures. A line of fixtures/public.txt may gain options, and no more."""
+"""The public names: calls written for the release still bind, and each is documented."""
 
 import contextlib
 import doctest
 import importlib.metadata
 import inspect
+import operator
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 import fshard
@@ -15,6 +17,8 @@ from support.pool import on
 from support.training import python_blocks, save_tiny_llama
 
 HERE = Path(__file__).parents[1]
+RELEASED = (HERE / "fixtures" / "released" / "signatures.txt").read_text().splitlines()
+"""Written from commit c746205. Like everything in that folder, it is never edited."""
 MEMBERS = {
     "Mesh": ["rank", "size", "device"],
     "Sharded": ["shape", "ndim", "dtype", "local", "numel", "offsets"],
@@ -39,9 +43,72 @@ def line(name, value):
     return f"{name}{inspect.Signature(bare)}"
 
 
-def test_names_and_signatures_are_those_that_were_released():
-    released = (HERE / "fixtures" / "public.txt").read_text().splitlines()
-    assert [line(*entry) for entry in public()] == released
+LEFT_TO_THE_PLANNER = {"prefetch", "bucket_bytes", "keep_bytes"}
+"""Fields of `Schedule` whose default may be `None`, which stands for the released value."""
+
+
+def signature_of(text):
+    scope = {"Schedule": fshard.Schedule}
+    exec(f"def f{text}: pass", scope)
+    return inspect.signature(scope["f"])
+
+
+def calls_of(signature):
+    """The shortest call, and the fullest by position and by keyword. Each value is its own name."""
+
+    def names(*kinds):
+        return [name for name, p in signature.parameters.items() if p.kind.name in kinds]
+
+    def keywords(*kinds):
+        return {name: name for name in names(*kinds, "VAR_KEYWORD")}
+
+    required = {name for name, p in signature.parameters.items() if p.default is p.empty}
+    positions = names("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+    yield (
+        [name for name in positions if name in required],
+        {name: name for name in names("KEYWORD_ONLY") if name in required},
+    )
+    yield positions + names("VAR_POSITIONAL"), keywords("KEYWORD_ONLY")
+    yield names("POSITIONAL_ONLY"), keywords("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
+
+
+def assert_calls_bind_alike(old, new):
+    for args, kwargs in calls_of(old):
+        then, now = old.bind(*args, **kwargs), new.bind(*args, **kwargs)
+        then.apply_defaults()
+        now.apply_defaults()
+        for name, value in then.arguments.items():
+            left_out = name not in kwargs and name in LEFT_TO_THE_PLANNER
+            assert now.arguments.get(name, "gone") in (value, *([None] if left_out else [])), name
+
+
+@pytest.mark.parametrize("entry", RELEASED, ids=lambda entry: entry.partition("(")[0])
+def test_calls_of_a_released_name_still_bind(entry):
+    name = entry.partition("(")[0]
+    value = operator.attrgetter(name)(fshard)
+    if name == entry:
+        assert inspect.isclass(value)
+    else:
+        assert_calls_bind_alike(signature_of(entry.removeprefix(name)), inspect.signature(value))
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "(b, a=1, *, c=2)",
+        "(a, /, b=1, *, c=2)",
+        "(a, *, b=1, c=2)",
+        "(a, b, *, c=2)",
+        "(a, b=1)",
+        "(a, b=1, *, c=3)",
+        "(a, b=1, *, c=2, d)",
+    ],
+)
+def test_the_check_of_calls_allows_new_options_and_no_other_change(broken):
+    old = signature_of("(a, b=1, *, c=2)")
+    assert_calls_bind_alike(old, signature_of("(a, b=1, c=2, *, d=3)"))
+    with pytest.raises((AssertionError, TypeError)):
+        assert_calls_bind_alike(old, signature_of(broken))
 
 
 def test_public_classes_keep_their_members():

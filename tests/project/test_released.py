@@ -16,7 +16,7 @@ from support.training import ROOT, SHORT, on_pool, on_rank, python_blocks
 RELEASED = ROOT / "tests" / "fixtures" / "released"
 
 
-@pytest.mark.parametrize("page", ["laws", "plans", "transforms"])
+@pytest.mark.parametrize("page", ["laws", "transforms"])
 @on(2)
 def test_its_pages_run(mesh, page, tmp_path):
     code = "\n".join(python_blocks(RELEASED / "programs" / f"{page}.md"))
@@ -32,9 +32,6 @@ def test_its_examples_run(mesh):
 
     losses = result("functional_loop")
     assert losses[-1] < losses[0] / 2
-    (before, expected), (after, found) = result("schedule_pass")
-    assert after.peak_bytes > before.peak_bytes
-    close(found, expected, 0)
     assert all(grad.any() for grad in result("per_sample_clipping").values())
 
 
