@@ -40,7 +40,7 @@ class OverBudgetError(FshardError):
     def __str__(self) -> str:
         return (
             f"No plan fits in memory={self.budget:.0f} ({size(self.budget)}). The least that fits "
-            f"is memory={self.least} ({size(self.least)}). {self.cause} Raise the budget, shorten "
+            f"is memory={self.least} ({size(self.least)}). {self.cause}\nRaise the budget, shorten "
             "the batch, accumulate, donate or offload the arguments, or shard over more ranks."
         )
 

@@ -1,5 +1,10 @@
 """Profiles and plans name the module and the line that an operation came from."""
 
+import json
+import os
+import pickle
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fshard
 
+from support.oracle import refused
 from support.pool import on_both
 
 
@@ -74,3 +80,44 @@ def test_a_gather_in_backward_has_the_line_of_its_layer():
     plan = fshard.jit(loss, schedule=fshard.Schedule(bucket_bytes=0)).plan(params, torch.ones(2, 4))
     lines = {c.line for c in plan.collectives if c.kind == "all_gather" and c.backward}
     assert lines == {f"{__file__}:{Sine.forward.__code__.co_firstlineno + 1}"}
+
+
+def sorted_products(w, x):
+    wide = x @ w
+    order = wide.sort(dim=0).values
+    return (order * order).sum()
+
+
+def line(f, number):
+    return f"{__file__}:{f.__code__.co_firstlineno + number}"
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_plan_lists_what_it_holds_at_its_peak(microbatches, device):
+    w = fshard.shard(torch.ones(2, 1000), fshard.abstract_mesh({"shard": 2}, device=device))
+    loss = fshard.fsdp(sorted_products)
+    f = fshard.accumulate(loss, 2) if microbatches == 2 else fshard.grad(loss)
+    plan = fshard.jit(f).plan(w, torch.ones(300 * microbatches, 2))
+    figures = json.loads(plan.to_json())
+    entries = figures["largest"]
+    assert {key: entries[0][key] for key in ("dtype", "shape", "operation", "line", "nbytes")} == {
+        "dtype": "int64",
+        "shape": [300, 1000],
+        "operation": "sort",
+        "line": line(sorted_products, 2),
+        "nbytes": 300 * 1000 * 8,
+    }
+    # The few large ones are nearly all that the plan's own count of memory has.
+    held = figures["peak_bytes"] - figures["peak_by_kind"]["arguments"]
+    assert 0.99 * held < sum(entry["nbytes"] for entry in entries) <= held
+    assert f"int64 (300, 1000)  sort at {os.path.basename(line(sorted_products, 2))}" in re.sub(
+        " {2,}", "  ", str(plan)
+    )
+    assert str(pickle.loads(pickle.dumps(plan))) == str(plan)
+
+
+def test_a_budget_that_nothing_fits_lists_the_largest_tensors():
+    step = fshard.jit(fshard.grad(sorted_products), schedule=fshard.Schedule(memory=2**20))
+    with refused("largest at the peak", "int64 \\(300, 1000\\)", "sort at test_origins.py"):
+        step.plan(torch.ones(2, 1000), torch.ones(300, 2))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -66,6 +66,8 @@ class Summary:
     _chunks: tuple[tuple[int, int], ...] = field(default=(), compare=False, repr=False)
     """The number and the rows of the chunks of each loss that has some."""
     _choice: Choice | None = field(default=None, compare=False, repr=False)
+    _largest: tuple[dict[str, Any], ...] = field(default=(), compare=False, repr=False)
+    """The largest tensors at the peak, if the program that they are found in was not pickled."""
 
 
 def comms(plan: Summary) -> list[Collective]:

@@ -5,6 +5,7 @@ from typing import Any
 from fshard.plan.analysis import timeline
 from fshard.plan.analysis.summary import Summary
 from fshard.plan.report import svg, text
+from fshard.plan.report.largest import largest
 
 
 class Plan(Summary):
@@ -47,7 +48,7 @@ class Plan(Summary):
 
     def __reduce__(self) -> tuple[Any, ...]:
         figures = self.collectives, self.transfers, self.peak_bytes, self._steps
-        return Plan, (*figures, None, self._chunks, self._choice)
+        return Plan, (*figures, None, self._chunks, self._choice, tuple(largest(self)))
 
 
 def as_plan(summary: Summary) -> Plan:

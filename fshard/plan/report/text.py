@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fshard.plan.analysis.summary import Collective, Summary, comms
+from fshard.plan.report.largest import largest
 from fshard.utils.errors import FshardError, OverBudgetError, dtype_name, listing, size
 
 
@@ -49,7 +50,20 @@ def over_budget(smallest: Summary) -> OverBudgetError:
     assert choice is not None
     workspace = size(choice.needs - smallest.peak_bytes)
     cause = f"That plan has its {peak(smallest)}. Room for kernels' own workspace adds {workspace}."
-    return OverBudgetError(choice.memory, choice.needs, cause)
+    return OverBudgetError(choice.memory, choice.needs, "\n".join([cause, *tensors(smallest)]))
+
+
+def tensors(plan: Summary) -> list[str]:
+    """The largest tensors at the peak, with where each was made."""
+    rows = []
+    for entry in largest(plan):
+        count = f"{entry['count']} x " if entry["count"] > 1 else ""
+        place = f" at {os.path.basename(entry['line'])}" if entry["line"] else ""
+        module = f", in {entry['module']}" if entry["module"] else ""
+        what = f"{count}{entry['dtype']} {tuple(entry['shape'])}"
+        rows.append([size(entry["nbytes"]), what, f"{entry['operation']}{place}{module}"])
+    lines = [f"    {line}" for line in _table(rows, right=(0,))]
+    return ["  largest at the peak, besides the arguments:", *lines] if rows else []
 
 
 def choices(plan: Summary) -> list[str]:
@@ -104,7 +118,7 @@ def text(plan: Summary) -> str:
         for c in comms(plan)
     ]
     schedule = ["", *_table([header, *rows], right=(0, 1, 5))] if rows else ["  no collectives"]
-    return "\n".join(summary(plan) + schedule)
+    return "\n".join(summary(plan) + tensors(plan) + schedule)
 
 
 def _cells(plan: Summary, comm: Collective) -> list[str]:
@@ -132,7 +146,7 @@ def as_json(plan: Summary) -> str:
     if plan._choice is not None:
         numbers = plan._choice._asdict()
         chosen["budget"] = {"recomputed": dict(numbers.pop("recomputed"))} | finite(numbers)
-    return json.dumps(totals(plan) | chosen | listed)
+    return json.dumps(totals(plan) | {"largest": largest(plan)} | chosen | listed)
 
 
 def diff(old: Summary, new: Summary) -> str:
