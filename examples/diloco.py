@@ -1,4 +1,4 @@
-"""DiLoCo: islands of ranks train alone for a few steps, and then average how far they have moved.
+"""DiLoCo: islands of ranks train alone for a few steps, then average their weight updates.
 
 The weights are sharded over the submesh "shard", so an island's gradients stay within it. Only the
 outer step sends tensors between islands.

@@ -30,7 +30,7 @@ def save_tiny_model(folder: str) -> None:
 
 
 def pairs(step: int, rank: int) -> Tensor:
-    """Chosen sequences, then as many rejected ones. Both of a pair begin with the same prompt."""
+    """Eight chosen sequences, then eight rejected ones. Each pair shares a prompt."""
     generator = torch.Generator().manual_seed(1000 * step + rank)
     first = torch.randint(VOCABULARY, (8, 1), generator=generator)
     offsets = torch.tensor([[0, 1, 2, 3, 4], [0, 1, 0, -1, -2]])
@@ -38,7 +38,7 @@ def pairs(step: int, rank: int) -> Tensor:
 
 
 def log_probability(model: nn.Module, tokens: Tensor) -> Tensor:
-    """That of each sequence's answer, given its prompt."""
+    """The log-probability of each sequence's answer, given its prompt."""
     logits = model(input_ids=tokens, use_cache=False).logits[:, PROMPT - 1 : -1]
     return logits.log_softmax(-1).gather(-1, tokens[:, PROMPT:, None]).sum((1, 2))
 

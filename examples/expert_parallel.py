@@ -1,7 +1,7 @@
 """A mixture of experts, in which tokens travel to the rank that holds their expert.
 
-Experts are split over "ep", and their weights are sharded over "shard". Every rank has tokens of
-its own, and a different number of them. None is dropped and none is padded.
+Experts are split over "ep", and their weights are sharded over "shard". Each rank has a different
+number of tokens. No token is dropped, and nothing is padded.
 """
 
 import torch
@@ -38,7 +38,7 @@ def mixture(w: dict[str, Tensor], x: Tensor, ep: fshard.Mesh) -> Tensor:
 
 
 def loss(params: Tree, x: Tensor, mesh: fshard.Mesh) -> Tensor:
-    """The mean over all ranks' tokens, so that each counts the same."""
+    """The mean over all ranks' tokens, so that every token counts equally."""
     errors = fshard.fsdp(mixture, local="ep")(params, x, mesh["ep"]) - x.sin()
     return fshard.psum(errors.square().sum(), mesh) / fshard.psum(len(x), mesh)
 

@@ -1,4 +1,4 @@
-"""The training loop that the examples with a second mesh axis share. It knows of no axis."""
+"""The training loop of the parallelism examples. It is the same whatever axes the mesh has."""
 
 from collections.abc import Callable
 from typing import Any

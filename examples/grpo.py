@@ -1,8 +1,9 @@
 """Reinforcement learning in the style of GRPO. Needs `pip install 'fshard[hf]'`.
 
 Each rank samples a group of answers to its own prompt, from the weights that are being trained.
-Generation is lazy, so no rank holds the whole model, and each stops when its own answers end. The
-model is tiny and random, so that nothing is downloaded. It learns to say one token.
+Generation uses lazy gathering, so no rank holds the whole model, and each rank stops when its own
+answers end. The model is tiny and random, so that nothing is downloaded. It learns to repeat the
+token WANTED.
 """
 
 import tempfile
@@ -36,7 +37,7 @@ def grpo_loss(logits: Tensor, answers: Tensor, rewards: Tensor) -> Tensor:
     """Each group is used for one step, so the probability ratio is 1 and needs no clipping."""
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
     ends = answers == END
-    spoken = ends.cumsum(1) <= ends.long()  # Up to the first end, which counts.
+    spoken = ends.cumsum(1) <= ends.long()  # Up to and including the first END.
     log_probabilities = logits.log_softmax(-1).gather(-1, answers[..., None])[..., 0]
     return -(advantages * (log_probabilities * spoken).sum(1) / spoken.sum(1)).mean()
 

@@ -18,7 +18,7 @@ def loss(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
 
 @fshard.jit
 def iterate(params: Tree, vector: Tree, x: Tensor, y: Tensor) -> tuple[Tree, Tensor]:
-    """The Hessian times `vector` normalised, and the Rayleigh quotient."""
+    """Normalises `vector`, and returns its product with the Hessian and its Rayleigh quotient."""
     norm = tree.norm(vector)
     vector = tree.map(lambda v: v / norm, vector)
     _, product = torch.func.jvp(

@@ -1,7 +1,8 @@
 """A two-stage pipeline in the order of GPipe, with each stage sharded over two ranks.
 
-The stages' weights are stacked and split over "pp". Under `jit` all ranks must use their weights in
-one order, so every stage runs every tick, and `torch.where` picks what counts. Backward is derived.
+The stages' weights are stacked and split over "pp". Under `jit`, all ranks must use their weights
+in the same order. So every stage computes at every tick, and `torch.where` discards the results
+of the pipeline's bubbles. Autograd derives the backward pass.
 """
 
 import torch
@@ -31,7 +32,7 @@ def pipeline(w: dict[str, Tensor], x: Tensor, pp: fshard.Mesh) -> Tensor:
         arrived = fshard.ppermute(outputs[-1], pp, onward) if tick else fresh
         outputs.append(stage(w, torch.where(first, fresh, arrived)))
     error = (torch.cat(outputs[pp.size - 1 :]) - x.sin()).square().mean()
-    # A rank's loss stands for its mean over ranks, so every stage must return the last one's.
+    # fshard averages the loss over all ranks, so every stage must return the last stage's loss.
     return fshard.psum(torch.where(last, error, 0), pp)
 
 

@@ -1,7 +1,8 @@
 """Causal attention over a sequence that is split across ranks.
 
-Keys and values go round the ring "cp". A rank skips each block that lies wholly in its future, and
-only passes it on. Under `jit`, a block travels while it is being attended to, in backward too.
+Blocks of keys and values pass around the ring "cp". If a block comes from later in the sequence,
+the causal mask hides it, so the rank only passes it on. Under `jit`, sending a block overlaps with
+attending to it, in both forward and backward.
 """
 
 import torch
@@ -44,7 +45,7 @@ def problem() -> tuple[dict[str, Tensor], Tensor]:
 
 
 def own_batch(x: Tensor, mesh: fshard.Mesh) -> Tensor:
-    """Some of the sequences, and one stretch of each."""
+    """Splits the batch over "shard", and each sequence over "cp"."""
     sequences = x.chunk(mesh["shard"].size)[mesh["shard"].rank]
     return sequences.chunk(mesh["cp"].size, 1)[mesh["cp"].rank].to(mesh.device)
 

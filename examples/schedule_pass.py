@@ -1,4 +1,4 @@
-"""A schedule pass of one's own: prefetch by a budget of bytes, not by a count of buckets.
+"""A custom schedule pass, which limits prefetching by bytes instead of by a number of buckets.
 
 The interface is experimental. fshard checks that the result computes what was recorded.
 """
@@ -14,14 +14,14 @@ from fshard.plan.experimental import Op, Program, Start, Wait
 
 
 def prefetch_bytes(budget: int, program: Program) -> Program:
-    """Starts gathers, in order, for as long as those in flight fit in `budget` bytes."""
+    """Starts each all-gather as early as it can, in order, with up to `budget` bytes in flight."""
     inputs = set(program.inputs)
 
     def size(start: Op) -> int:
-        return sum(start.target.move.sizes(start.reads))
+        return sum(start.comm.sizes(start.reads))
 
     def is_movable(op: Op) -> bool:
-        gathers = isinstance(op.target, Start) and op.target.move.kind == "all_gather"
+        gathers = isinstance(op.target, Start) and op.comm.kind == "all_gather"
         return gathers and inputs.issuperset(op.reads)
 
     waiting, flying, ops = deque(filter(is_movable, program.ops)), {}, []
@@ -33,7 +33,7 @@ def prefetch_bytes(budget: int, program: Program) -> Program:
     for op in program.ops:
         while waiting and sum(flying.values()) + size(waiting[0]) <= budget:
             begin()
-        if waiting and op is waiting[0]:  # It is needed now, whatever the budget.
+        if waiting and op is waiting[0]:  # This weight is needed now, whatever the budget.
             begin()
         elif not is_movable(op):
             ops.append(op)

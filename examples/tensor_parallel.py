@@ -1,7 +1,7 @@
 """A Megatron block with a vocabulary-parallel loss, on top of FSDP.
 
 Heads, hidden units and the vocabulary are split over "tp", and need not divide evenly. The ranks of
-one "tp" line take the same batch. Each partial result is completed by a plain `psum`.
+a "tp" group take the same batch, and add up their partial results with `psum`.
 """
 
 import torch
@@ -20,7 +20,7 @@ def rule(path: str, x: Tensor) -> dict[str, int]:
 
 
 def embed(table: Tensor, ids: Tensor, tp: fshard.Mesh) -> Tensor:
-    """`ids` count from this rank's first word. The rank that has a word supplies its row."""
+    """`ids` are relative to this rank's first word. Each row comes from the rank that holds it."""
     ours = (ids >= 0) & (ids < len(table))
     return fshard.psum(F.embedding(ids * ours, table) * ours[..., None], tp)
 
@@ -36,7 +36,7 @@ def block(w: dict[str, Tensor], x: Tensor, tp: fshard.Mesh) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, ids: Tensor, tp: fshard.Mesh) -> Tensor:
-    """The loss from each rank's own logits. Only three numbers for each token travel."""
+    """Computes the loss without gathering the logits. Only three numbers per token are sent."""
     logits = logits - fshard.pmax(logits.detach().amax(-1, keepdim=True), tp)
     ours = (ids >= 0) & (ids < logits.shape[-1])
     chosen = logits.gather(-1, (ids * ours)[..., None])[..., 0] * ours
