@@ -55,7 +55,7 @@ def planned_and_measured(mesh: fshard.Mesh, name: str) -> tuple[int, int]:
     """`peak_bytes`, and the arguments plus the most that torch's allocator held during a step."""
     *sizes, rows, length = WORKLOADS[name]
     config, batch = llama.Config(*sizes), (rows, length)
-    params, adamw = fshard.shard(llama.init(config, 0), mesh), fshard.optim.adamw()
+    params, adamw = llama.init(config, mesh), fshard.optim.adamw()
     gradient = fshard.value_and_grad(fshard.fsdp(functools.partial(llama.loss, config)))
 
     def train(

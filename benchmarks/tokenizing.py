@@ -27,7 +27,7 @@ from benchmarks import gauges
 from benchmarks.report import MIB, markdown
 from fshard.cli.train.data import batches
 from fshard.cli.train.data.batches import arrange
-from fshard.cli.train.data.dataset import Source
+from fshard.cli.train.data.dataset import DataFiles
 from fshard.cli.train.data.tokenizer import from_transformers
 from fshard.cli.train.logs import Display
 from fshard.cli.train.tokenizing import tokenized
@@ -55,9 +55,9 @@ def documents(nbytes: float) -> Iterator[str]:
 
 def write(path: Path, kind: str, texts: Iterator[str]) -> None:
     if kind == "parquet":
-        import datasets
+        import pyarrow.parquet
 
-        datasets.Dataset.from_dict({"text": list(texts)}).to_parquet(path, batch_size=1000)
+        pyarrow.parquet.write_table(pyarrow.table({"text": list(texts)}), path, row_group_size=1000)
         return
     with path.open("w", encoding="utf-8", newline="") as file:
         if kind == "txt":
@@ -77,7 +77,7 @@ def on_rank(mesh: fshard.Mesh, model: str, path: Path) -> Cost:
     fshard.psum(0, mesh)  # All start together.
     gauges.forget_peak()
     began, display = time.perf_counter(), Display(speaks=False)
-    data = tokenized(Source((path,)), tokenizer, mesh, display, lambda: False)
+    data = tokenized(DataFiles((path,)), tokenizer, mesh, display, lambda: False)
     rows = arrange(data, None, LENGTH, display.warn, packed=True).training
     rows.take(batches.numbers_at(len(rows), BATCH, 0, 1))
     return Cost(time.perf_counter() - began, gauges.resident(), data.reused)

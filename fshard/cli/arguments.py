@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import math
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
@@ -30,3 +32,17 @@ def nbytes(word: str) -> float:
     number, prefix, binary = found.groups()
     amount = float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
     return int(amount) if prefix and math.isfinite(amount) else float(amount)
+
+
+def path(word: str) -> Path:
+    if "://" in word:
+        raise argparse.ArgumentTypeError(f"{word!r} is a URL. Pass a file or folder.")
+    return Path(os.path.expanduser(word))
+
+
+def encoding(name: str) -> str:
+    try:
+        "text".encode(name)
+    except (LookupError, UnicodeError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not an encoding, such as cp1252") from None
+    return name

@@ -2,16 +2,16 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import fshard
-from fshard.interop.nn.meta_init import seeded_by_path
-from fshard.sharding import pytree
-from fshard.sharding.pytree import Tree
-from fshard.utils.errors import FshardError
+from fshard import FshardError, Mesh
+
+Tree = Any
 
 
 @dataclass(frozen=True)
@@ -58,20 +58,13 @@ def shapes(config: Config) -> Tree:
     }
 
 
-def fill(path: str, x: Tensor) -> Tensor:
-    """Gives one parameter its first values, for `fshard.init`."""
-    return x.fill_(1) if x.ndim == 1 else x.normal_(std=0.02)
+def init(config: Config, mesh: Mesh, seed: int = 0) -> Tree:
+    """The sharded parameters, with their first values."""
 
+    def fill(path: str, x: Tensor) -> Tensor:
+        return x.fill_(1) if x.ndim == 1 else x.normal_(std=0.02)
 
-def init(config: Config, seed: int) -> Tree:
-    """The full parameters, on the CPU, of which `fshard.init` with `fill` makes the shards."""
-
-    def full(path: str, like: Tensor) -> Tensor:
-        with seeded_by_path(seed, path):
-            return fill(path, torch.empty_like(like, device="cpu"))
-
-    leaves, structure = pytree.flatten(shapes(config))
-    return structure.unflatten(map(full, pytree.paths(structure), leaves))
+    return fshard.init(shapes(config), mesh, fill, seed=seed)
 
 
 def forward(config: Config, params: Tree, tokens: Tensor, *, remat: bool = False) -> Tensor:

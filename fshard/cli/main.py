@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -33,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except FshardError as error:
+        if isinstance(error, RankError) and error.terminated:
+            return 128 + signal.SIGTERM
         # Under a launcher each rank gets here with the same error, unless one has gone.
         if not local_rank() or isinstance(error, PeerLostError):
             brief = error.brief if isinstance(error, RankError) else None

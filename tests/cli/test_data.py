@@ -8,8 +8,8 @@ import json
 import os
 from dataclasses import replace
 
-import datasets
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 from fshard import FshardError
@@ -93,10 +93,10 @@ def test_another_encoding_is_read_by_its_name(tmp_path):
 
 
 def test_where_a_text_is_split_while_reading_changes_nothing(tmp_path, monkeypatch):
-    text = "\n" * 40 + "  a\ufeff" * 9 + " \n" * 40 + "\ufeffb" + " \n" * 40
+    text = "\n" * 40 + "  ab" * 9 + " \n" * 40 + "\ufeffb" + " \n" * 40
     whole = read(tmp_path / "a.txt", text.encode())
     monkeypatch.setattr(formats, "_BLOCK", 3)
-    assert read_documents(tmp_path / "a.txt") == whole == ["  a\ufeff" * 9 + " \n" * 40 + "b\n"]
+    assert read_documents(tmp_path / "a.txt") == whole == ["  ab" * 9 + " \n" * 40 + "b\n"]
 
 
 def test_parquet_gives_text_and_conversations(tmp_path):
@@ -105,12 +105,21 @@ def test_parquet_gives_text_and_conversations(tmp_path):
         {"role": "assistant", "content": "b", "name": "c"},
     ]
     columns = {"id": range(3), "body": DOCUMENTS, "messages": [messages] * 3}
-    datasets.Dataset.from_dict(columns).to_parquet(tmp_path / "a.parquet")
-    path = (tmp_path / "a.parquet").rename(tmp_path / "a[1].parquet")
+    pyarrow.parquet.write_table(pyarrow.table(columns), path := tmp_path / "a[1].parquet", 2)
     assert read_documents(path, field="body") == DOCUMENTS
     assert [chat.messages for chat, _ in examples(source(path))] == [messages] * 3
     with pytest.raises(FshardError, match=r'Row 1 of .* no "other"; it has "id", "body", "mess'):
         read_documents(path, field="other")
+
+
+def test_a_cell_that_lists_messages_is_never_taken_for_plain_text(tmp_path):
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    cell = json.dumps(messages, indent=2)
+    (path := tmp_path / "a.csv").write_text(table([["id", "messages"], [1, cell]]))
+    assert [chat.messages for chat, _ in examples(source(path, field="messages"))] == [messages]
+    with pytest.raises(FshardError, match="Make it a list of messages"):
+        read(path, table([["id", "messages"], [1, repr(messages)]]).encode(), "messages")
+    assert read(path, b"messages\n[INFO] plain\n", "messages") == ["[INFO] plain"]
 
 
 def test_a_folder_gives_its_data_files_in_order(tmp_path):
@@ -149,9 +158,8 @@ def test_joined_files_and_another_field_are_read(tmp_path):
         ("a.txt", b"", "is empty"),
         ("a.txt", b"\xef\xbb\xbf \r\n\r\n", "is empty"),
         ("a.jsonl", b'{"text": ""}\n', "is empty"),
-        ("a.txt", "one\r\ncafé\r\n".encode("cp1252"), r"Line 2 of .* byte 0xe9.*UTF-8"),
-        pytest.param("a.txt", b"line\n" * 9999 + b"\xe9", "Line 10000 .* --encoding", id="late"),
-        ("a.xlsx", b"PK\x03\x04\x14\0\0\0\xe9a", "format is unknown. Save it as text, JSON Lines"),
+        ("a.txt", "one\r\ncafé\r\n".encode("cp1252"), r"Cannot decode .* byte 0xe9.*--encoding"),
+        ("a.xlsx", b"PK\x03\x04\x14\0\0\0\xe9a", "Cannot decode .* as text, JSON Lines"),
         pytest.param("a.gz", gzip.compress(b"text")[:-9], "Cannot read .* ended before", id="torn"),
         ("a.parquet", b"PAR1", r"Cannot read \S+a.parquet: "),
         ("a.json", b'[\n{"text": "a"},\n{"body": "a"}]', 'Record 2 of .* no "text"'),

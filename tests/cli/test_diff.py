@@ -48,7 +48,7 @@ def factory(tmp_path):
     return tmp_path / "factory.py"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_users_factory_that_diverges_exits_nonzero_with_only_json_on_stdout(factory):
     words = ["diff", "--model", "factory:uneven", "--json", "--no-jit", "--peer", "single"]
     done = subprocess.run(
@@ -97,7 +97,7 @@ def search_with_a_fault(mesh):
         return status, text
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_search_shrinks_a_fault_to_its_cause_and_prints_a_command_for_it():
     status, text = run(2, search_with_a_fault)[0]
     found = json.loads(text)
@@ -111,13 +111,13 @@ def test_the_search_shrinks_a_fault_to_its_cause_and_prints_a_command_for_it():
     assert again["ok"] and again["reports"][0]["options"] == found["reports"][-1]["options"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_random_search_finds_nothing_against_either_fsdp():
     status, text = run(3, command, "--search 15 --peer fsdp2 fsdp1")[0]
     assert status == 0, text
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_hugging_face_model_is_loaded_from_its_directory(tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
 

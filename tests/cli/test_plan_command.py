@@ -55,7 +55,7 @@ WIDE = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
 WIDE |= {"model_type": "llama", "num_hidden_layers": 8, "num_attention_heads": 32}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "batch", "length"), [(WIDE, 2, 4096), ({"model_type": "gpt2"}, 16, 1024)]
 )
@@ -72,7 +72,7 @@ def test_what_remat_needs_is_enough_in_bfloat16(config, batch, length, tmp_path,
     assert ours["fits"] and ours["plan"]["flops"] < by_hand["plan"]["flops"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_less_memory_takes_more_time_and_then_fails(report):
     roomy, nothing = report("--memory=1GB"), report("--memory=1KiB", status=1)
     assert not roomy["settings"]["remat"] and roomy["settings"]["keep_bytes"] == "inf"
@@ -126,7 +126,7 @@ def test_a_malformed_number_is_a_usage_error(capsys, word):
     assert "is not a" in capsys.readouterr().err
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_hardware_brings_a_gpus_kernels_buckets_and_links(capsys, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
     (config := tmp_path / "config.json").write_text(json.dumps(LLAMA | sizes))

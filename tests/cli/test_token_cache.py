@@ -154,17 +154,16 @@ def test_entries_are_private_and_go_with_their_data_unless_a_run_has_them(cache,
     deleted, changed, unused, kept = (entry(name).cache for name in "abcd")
     in_use = entry("e")
     assert not any(x.stat().st_mode & 0o077 for x in (cache, kept, *kept.iterdir()))
-    (older := cache / ("0" * 32)).mkdir(0o755)
     (others := cache / "notes").mkdir()
     for name in "ae":
         (tmp_path / name).unlink()
     (tmp_path / "b").write_text("new")
     for path in (unused, others):
         os.utime(path, (0, 0))
-    assert left() == {kept, in_use.cache, older, others} and older.stat().st_mode & 0o777 == 0o700
+    assert left() == {kept, in_use.cache, others}
     assert not deleted.exists() and not changed.exists()
     del in_use
-    assert left() == {kept, older, others}
+    assert left() == {kept, others}
 
 
 def caching(mesh, folder, stop, *words):
@@ -182,7 +181,7 @@ def caching(mesh, folder, stop, *words):
         mock.patch.object(tokenizing, "_TURN", 0 if stop else 0.25),
         pytest.MonkeyPatch.context() as patch,
     ):
-        for name in ("transformers", "datasets", "pyarrow", "pandas", "tensorboard"):
+        for name in ("transformers", "pyarrow", "pandas", "tensorboard"):
             patch.setitem(sys.modules, name, None)
         return on_rank(mesh, *words)
 
@@ -202,12 +201,16 @@ def test_one_rank_tokenizes_and_a_second_run_does_not(tmp_path):
     assert losses[0] == losses[1]
 
 
-def test_a_released_run_on_a_csv_file_goes_on_reading_it_as_text(tmp_path):
+def test_a_run_that_read_a_csv_file_as_text_resumes_once_the_file_is_renamed(tmp_path):
     released = ROOT / "tests" / "fixtures" / "released"
     out = shutil.copytree(released / "run", tmp_path / "run")
     assert "version" not in json.loads((out / "run.json").read_text())
     data = shutil.copy(released / "data.txt", tmp_path / "data.csv")
-    words = [*SHORT, "--width", 4, "--layers", 1, "--heads", 2, "--data", data, "--steps", 4]
-    result = on_pool(2, tmp_path / "metrics", *words, "--out", out, "--resume")
+    (table := tmp_path / "table.csv").write_text("text\n" + data.read_text())
+    words = [*SHORT, "--width", 4, "--layers", 1, "--heads", 2, "--steps", 4]
+    words += ["--out", out, "--resume", "--data"]
+    for path, cause in ((data, "The header of"), (table, "the data's checksum was")):
+        refusal = on_pool(2, tmp_path / "metrics", *words, path).status
+        assert cause in refusal and "rename it to .txt" in refusal
+    result = on_pool(2, tmp_path / "metrics", *words, data.rename(tmp_path / "data.txt"))
     assert result.losses == pytest.approx([5.516180992126465, 5.488059043884277], rel=1e-6)
-    assert "The header of" in on_pool(2, tmp_path / "other", *words).status

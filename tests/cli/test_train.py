@@ -1,5 +1,6 @@
 """`fshard train` against plain PyTorch, under each of its flags, and given bad input."""
 
+import ast
 import functools
 import re
 from pydoc_data.topics import topics
@@ -23,9 +24,20 @@ from fshard.core.context import effect
 from fshard.sharding import pytree
 
 from support import pool
-from support.pool import long
+from support.pool import slow
 from support.train_data import in_order, windows
-from support.training import FSHARD, TINY, command, on_pool, on_rank, parse, plain_losses, rows_of
+from support.training import (
+    FSHARD,
+    ROOT,
+    TINY,
+    command,
+    first_weights,
+    on_pool,
+    on_rank,
+    parse,
+    plain_losses,
+    rows_of,
+)
 
 STEPS = 5
 BRIEF = [*TINY, "--steps", STEPS, "--decay-steps", 4]
@@ -34,7 +46,7 @@ BRIEF = [*TINY, "--steps", STEPS, "--decay-steps", 4]
 def plain(skipped=()):
     """The losses and the held-out loss of `BRIEF`, from `torch.optim` in one process."""
     config = llama.Config(256, 16, 1, 2)
-    params = llama.init(config, 0)
+    params = first_weights(config)
     leaves = [x.requires_grad_() for x in pytree.leaves(params)]
     training, held_out = windows("\n".join(topics.values()).encode(), 16)
     steps, factors = range(1, STEPS + 1), iter([0.5, 1, 1, 0.55, 0.1])
@@ -48,9 +60,33 @@ def plain(skipped=()):
     return losses, llama.loss(config, params, rows[:, :-1], rows[:, 1:]).item()
 
 
+PRIVATE = {"fshard.utils.errors.CannotRecordError", "fshard.utils.errors.OverBudgetError"}
+"""The command tells these from other errors, and words them in its own flags."""
+
+
+def test_the_command_uses_only_the_public_names_of_fshard():
+    modules = fshard.optim, fshard.tree
+    public = {f"{x.__name__}.{name}" for x in (fshard, *modules) for name in x.__all__}
+    cli, used = ROOT / "fshard" / "cli", set()
+    files = [cli / "llama.py", cli / "arguments.py", *(cli / "train").rglob("*.py")]
+    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level
+            used |= {f"{node.module}.{x.name}" for x in node.names}
+        elif isinstance(node, ast.Import):
+            used |= {x.name for x in node.names}
+        elif isinstance(node, ast.Attribute):
+            is_private = re.fullmatch(r"_(?!_|replace)\w+|world|layout|local_tensor", node.attr)
+            assert not is_private or ast.unparse(node.value) == "self"
+            used.add(re.sub(r"^optim\.", "fshard.optim.", ast.unparse(node)))
+    ours = {name for name in used if re.fullmatch(r"fshard\.[\w.]+", name)}
+    beyond = {name for name in ours if not re.match(r"fshard\.cli\.(train|llama|arguments)", name)}
+    assert beyond - public == PRIVATE and len(beyond) > 30
+
+
 def test_the_decoder_is_llama():
     config = llama.Config(11, 16, 2, 2)
-    params = pytree.map_leaves(lambda x: x * 5 + torch.rand_like(x) / 9, llama.init(config, 0))
+    params = pytree.map_leaves(lambda x: x * 5 + torch.rand_like(x) / 9, first_weights(config))
     sizes = {"hidden_size": 16, "intermediate_size": config.hidden, "num_hidden_layers": 2}
     theirs = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=11, num_attention_heads=2, rms_norm_eps=1e-5, **sizes)
@@ -78,12 +114,12 @@ def overflowing_at_first(mesh, *words):
         (2, "--precision bf16 --offload disk", 1e-3),
         (2, "--precision fp16 --microbatches 3", 1e-4),
         ("sim 2", "--remat --microbatches 2 --offload host", 1e-6),
-        long("sim 2", "--precision bf16 --offload disk", 1e-3),
-        long("sim 1", "", 1e-6),
-        long("sim 4", "", 1e-6),
-        long("sim 2", "--precision fp16 --microbatches 3", 1e-4),
-        long("sim 3", "--precision fp16 --offload host", 1e-4),
-        long(2, "--compile --remat --microbatches 3", 1e-5),
+        slow("sim 2", "--precision bf16 --offload disk", 1e-3),
+        slow("sim 1", "", 1e-6),
+        slow("sim 4", "", 1e-6),
+        slow("sim 2", "--precision fp16 --microbatches 3", 1e-4),
+        slow("sim 3", "--precision fp16 --offload host", 1e-4),
+        slow(2, "--compile --remat --microbatches 3", 1e-5),
     ],
 )
 def test_losses_follow_plain_pytorch(world, flags, tolerance, tmp_path):
@@ -100,7 +136,7 @@ def test_losses_follow_plain_pytorch(world, flags, tolerance, tmp_path):
     assert shown == pytest.approx(held_out, rel=max(tolerance, 2e-5))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_compiling_changes_no_value_on_two_simulated_gpus(tmp_path):
     def trained(name, *flags):
         words = [*BRIEF, "--precision", "bf16", "--out", tmp_path / name, *flags]
@@ -115,7 +151,7 @@ def test_compiling_changes_no_value_on_two_simulated_gpus(tmp_path):
     assert compiled[0] == pytest.approx(plain()[0], rel=1e-3)
 
 
-@pytest.mark.parametrize("flags", ["--microbatches 2", long(""), long("--precision fp16")])
+@pytest.mark.parametrize("flags", ["--microbatches 2", slow(""), slow("--precision fp16")])
 @pool.on("sim 2")
 def test_a_step_waits_for_the_gpu_once(mesh, flags):
     from support.simulator import streams
@@ -130,7 +166,7 @@ def test_a_step_waits_for_the_gpu_once(mesh, flags):
 
 
 def test_only_a_refusal_of_jit_leads_to_lazy_gathering():
-    caller = trainer_module.Caller(
+    caller = trainer_module.JitOrLazy(
         fshard.make_mesh(device="cpu"), (said := []).append, budget=False
     )
     assert caller(fshard.jit(lambda x: 1 if x.sum() else 2), torch.ones(2)) == 1 and len(said) == 1
@@ -149,7 +185,7 @@ def plan_of(mesh, *words):
     return trainer.gradient.plan(state.params, batch, {}, torch.ones(()), torch.ones(()), None)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pool.on(2)
 def test_the_flags_that_leave_losses_alone_do_change_the_plan(mesh, tmp_path):
     usual = plan_of(mesh)
@@ -163,13 +199,16 @@ def test_the_flags_that_leave_losses_alone_do_change_the_plan(mesh, tmp_path):
 
 @pytest.mark.parametrize(
     ("world", "flags"),
-    [(2, ""), long("sim 2", "--microbatches 3 --offload host")],
+    [(2, ""), slow("sim 2", "--microbatches 3 --offload host")],
 )
 def test_the_least_memory_that_a_refusal_names_is_enough(world, flags, tmp_path):
     words = [*BRIEF, *flags.split(), "--memory"]
     refusal = on_pool(world, tmp_path / "metrics", *words, "1KiB").status
     least = int(re.match(r"No plan fits in --memory 1024 .* fits is --memory (\d+)", refusal)[1])
-    assert refusal.count("Raise") == 1
+    assert refusal.count("Raise") == 1 and "memory=" not in refusal
+    assert refusal.endswith(
+        "Raise it, or use --microbatches, --offload, --host-memory or more --ranks."
+    )
     result = on_pool(world, tmp_path / "metrics", *words, least)
     assert result.status == 0 and "no plan" not in result.output
     assert result.losses == pytest.approx(plain()[0], rel=1e-6)
@@ -228,7 +267,7 @@ def test_the_default_command_learns_and_prints_plainly_when_piped(tmp_path):
         assert output.count(f"\n{start}") == 1
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_missing_file_is_reported_once_with_no_traceback(tmp_path):
     status, output = command(*FSHARD, "train", "--data", tmp_path / "gone.txt")
     assert status == 1
@@ -245,6 +284,7 @@ def test_a_missing_file_is_reported_once_with_no_traceback(tmp_path):
         ("--lora", "Name one with --model"),
         ("--tensor-parallel 2", "Name one with --model"),
         ("--model any", "Leave out --width and --layers and --heads"),
+        ("--host-memory 1GB", "only used to fit in --memory"),
         ("--resume", "Name it with --out"),
         ("--offload-dir any", "only used with --offload disk"),
         ("--decay-steps 2", "more than --warmup"),
@@ -276,6 +316,30 @@ def test_a_number_out_of_range_is_a_usage_error(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["train", *flags.split()])
     assert f"argument {flags.split()[0]}: '{flags.split()[1]}' is not" in capsys.readouterr().err
+
+
+def with_own_seed(mesh, *words):
+    return on_rank(mesh, *words, "--seed", mesh.rank)
+
+
+def test_hosts_with_different_flags_are_refused(tmp_path):
+    result = on_pool(2, tmp_path / "metrics", *TINY, body=with_own_seed)
+    assert result.status.startswith("--seed is 0 on rank 0 but 1 on rank 1")
+
+
+@pool.on(2)
+def test_clipping_holds_no_copy_of_the_gradients(mesh):
+    def peak(*words):
+        settings = parse(*TINY, "--layers", 8, *words)
+        model, params, _ = built_in(settings, mesh)
+        trainer = Trainer(model, settings, mesh)
+        params, moments, _ = trainer.start(params, {})
+        grads = fshard.tree.map(torch.zeros_like, params)
+        plan = trainer.update.plan(params, grads, moments, torch.ones(()), None)
+        return plan.peak_bytes, sum(x.local.nbytes for x in pytree.leaves(grads))
+
+    (clipped, grads), (unclipped, _) = peak(), peak("--clip", 0)
+    assert clipped < unclipped + grads / 4
 
 
 def with_own_data(mesh, folder, *words):

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fshard.cli.train import trainer
 
-from support.pool import long
+from support.pool import slow
 from support.train_data import (
     answer_losses,
     chat_tokenizer,
@@ -113,13 +113,13 @@ def test_losses_resuming_and_the_export_are_those_of_each_conversation_alone(bas
         (2, "--microbatches 2", 1e-5),
         (2, "--tensor-parallel 2", 1e-5),
         pytest.param(
-            4, "--tensor-parallel 2 --microbatches 2 --remat", 1e-5, marks=pytest.mark.long
+            4, "--tensor-parallel 2 --microbatches 2 --remat", 1e-5, marks=pytest.mark.slow
         ),
-        long("sim 2", "--tensor-parallel 2 --sample 2", 1e-5),
-        long("sim 2", "--microbatches 2", 1e-5),
-        long(3, "--remat --offload host", 1e-5),
-        long(1, "--microbatches 3 --precision bf16", 2e-3),
-        long("sim 2", "--offload host --precision bf16", 2e-3),
+        slow("sim 2", "--tensor-parallel 2 --sample 2", 1e-5),
+        slow("sim 2", "--microbatches 2", 1e-5),
+        slow(3, "--remat --offload host", 1e-5),
+        slow(1, "--microbatches 3 --precision bf16", 2e-3),
+        slow("sim 2", "--offload host --precision bf16", 2e-3),
     ],
 )
 def test_every_token_counts_alike_however_the_batch_is_split(
@@ -132,7 +132,7 @@ def test_every_token_counts_alike_however_the_batch_is_split(
     assert held_out_loss(result) == pytest.approx(held_out, rel=max(tolerance, 1e-4))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_tensor_parallel_run_with_dropout_exports_and_resumes_without_the_axis(base, tmp_path):
     flags = ["--out", tmp_path / "out", "--resume", "--dropout", 0.1]
     split = tune(base, tmp_path / "metrics", *flags, "--tensor-parallel", 2)
@@ -149,7 +149,7 @@ def test_a_tensor_parallel_run_with_dropout_exports_and_resumes_without_the_axis
     [
         ("--tensor-parallel 3", "--tensor-parallel 3 needs a multiple of 3 ranks, and there are 2"),
         ("--expert-parallel 2", "equal shares of --batch 5. Pass a multiple of 2"),
-        ("--expert-parallel 2 --batch 4", "Leave out --expert-parallel"),
+        ("--expert-parallel 2 --batch 4", "Do without expert parallelism"),
     ],
 )
 def test_axes_that_do_not_fit_are_refused(flags, message, base, tmp_path):
@@ -164,12 +164,12 @@ def chunked_on_rank(mesh, *words):
             print(f"chunked {jitted.__name__}")
         return real(self, jitted, *args)
 
-    real = trainer.Caller.__call__
-    with mock.patch.object(trainer.Caller, "__call__", call):
+    real = trainer.JitOrLazy.__call__
+    with mock.patch.object(trainer.JitOrLazy, "__call__", call):
         return on_rank(mesh, *words)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--microbatches 2 --memory 1GB"])
 def test_the_loss_over_a_large_vocabulary_runs_in_chunks(flags, tmp_path):
     save(tmp_path, transformers.LlamaConfig(**SIZES | {"vocab_size": 8192}))
@@ -181,7 +181,7 @@ def test_the_loss_over_a_large_vocabulary_runs_in_chunks(flags, tmp_path):
     assert result.losses == pytest.approx([expected], rel=1e-5)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_adapters_go_on_training_from_their_folder(base, tmp_path):
     first = tune(base, tmp_path / "metrics", "--lora", 2, "--out", tmp_path / "a")
     again = ["--model", tmp_path / "a", "--out", tmp_path / "b"]
@@ -202,7 +202,7 @@ def test_adapters_go_on_training_from_their_folder(base, tmp_path):
         transformers.Lfm2Config(layer_types=["conv", "full_attention"], **SIZES),
         pytest.param(
             transformers.BloomConfig(vocab_size=len(TOKENIZER), hidden_size=16, n_head=2),
-            marks=pytest.mark.long,
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["a convolution", "no positions"],
@@ -221,7 +221,7 @@ def experts(folder):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--expert-parallel 2", *(long(x) for x in ("", "--remat"))],
+    ["--expert-parallel 2", *(slow(x) for x in ("", "--remat"))],
 )
 def test_a_mixture_of_experts_has_the_loss_that_transformers_gives_it(flags, tmp_path):
     text = "the rank saves the shard, and gathers a step\n" * 40
@@ -240,7 +240,18 @@ def test_a_mixture_of_experts_has_the_loss_that_transformers_gives_it(flags, tmp
     assert result.losses == pytest.approx(plain_steps(model, steps, RATES), rel=1e-5)
 
 
-@pytest.mark.long
+@pytest.mark.slow
+def test_a_run_that_began_without_its_router_loss_resumes_with_it_and_says_so(tmp_path):
+    flags = ["--out", tmp_path / "out", "--resume", "--steps"]
+    assert "began without" not in tune(experts(tmp_path), tmp_path / "metrics", *flags, 1).output
+    record = json.loads((path := tmp_path / "out" / "run.json").read_text())
+    del record["version"], record["logs"]
+    path.write_text(json.dumps(record))
+    result = tune(tmp_path, tmp_path / "metrics", *flags, 2)
+    assert result.output.count("began without its router loss") == 1 and len(result.rows) == 2
+
+
+@pytest.mark.slow
 def test_a_dense_model_of_a_family_of_mixtures_has_no_router_loss(tmp_path):
     config = transformers.Qwen3MoeConfig(mlp_only_layers=[0, 1], router_aux_loss_coef=0.5, **SIZES)
     result = tune(save(tmp_path, config), tmp_path / "metrics")
@@ -248,7 +259,7 @@ def test_a_dense_model_of_a_family_of_mixtures_has_no_router_loss(tmp_path):
     assert result.losses == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_router_sees_no_padding(tmp_path):
     tokens, _ = chat = CHATS[0]
     write_records(experts(tmp_path) / "chats.jsonl", [{"messages": MESSAGES[0]}] * 2)

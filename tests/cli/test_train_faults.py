@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -10,9 +11,11 @@ import safetensors.torch
 import torch
 
 import fshard
+from fshard.checkpoint import save as save_module
 from fshard.cli import llama
 from fshard.cli.train import run as run_module
 from fshard.cli.train import trainer as step
+from fshard.cli.train.run_dir import Saver
 from fshard.sharding import pytree
 
 from support.training import (
@@ -21,6 +24,7 @@ from support.training import (
     TORCHRUN,
     command,
     finish,
+    first_weights,
     on_pool,
     on_rank,
     rows_of,
@@ -42,10 +46,10 @@ def files_in(folder):
 
 
 def signalling_the_last_rank(mesh, number, at, *words):
-    def take_step(run, state, step):
+    def take_step(run, state, step, heard):
         if step == at and mesh.rank == mesh.size - 1:
             signal.raise_signal(number)
-        return real(run, state, step)
+        return real(run, state, step, heard)
 
     real = run_module._take_step
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
@@ -78,7 +82,7 @@ def test_a_finished_run_goes_on_at_another_world_size_and_from_disk(tmp_path):
 
 def test_the_export_has_the_decoders_whole_weights(unbroken):
     exported = safetensors.torch.load_file(unbroken[1] / "model.safetensors")
-    first = dict(pytree.items(llama.init(llama.Config(256, 16, 1, 2), 0)))
+    first = dict(pytree.items(first_weights(llama.Config(256, 16, 1, 2))))
     assert exported.keys() == first.keys()
     for name, x in exported.items():
         assert 0 < (x - first[name]).abs().max() < 8 * 2 * 5e-3
@@ -108,9 +112,9 @@ def poisoning_the_last_rank(mesh, steps, *words):
     def cross_entropy(logits, targets):
         return real_loss(logits, targets) + (logits - logits.detach() + poison).sqrt().mean() * 0
 
-    def take_step(run, state, step):
+    def take_step(run, state, step, heard):
         poison.fill_(step not in steps or mesh.rank < mesh.size - 1)
-        result = real_step(run, state, step)
+        result = real_step(run, state, step, heard)
         poison.fill_(1)
         return result
 
@@ -133,6 +137,28 @@ def test_all_ranks_skip_a_bad_gradient_and_stop_after_five_in_a_row(unbroken, tm
     assert result.rows[2]["grad_norm"] is None
 
 
+def failing_to_save_on_the_last_rank(mesh, *words):
+    def write(*args, real=save_module._write):
+        if mesh.rank == mesh.size - 1:
+            raise fshard.FshardError("The disk is full.")
+        return real(*args)
+
+    def start(saver, *args, real=Saver.start):
+        real(saver, *args)
+        while saver.is_writing:
+            time.sleep(0.01)
+
+    with mock.patch.object(save_module, "_write", write), mock.patch.object(Saver, "start", start):
+        status, output = on_rank(mesh, *words)
+    return status.removeprefix("Rank 1 failed: "), output
+
+
+def test_a_save_that_fails_on_one_rank_stops_all_before_the_next_save(tmp_path):
+    flags = [*TINY, "--steps", 9, "--save-every", 3, "--out", tmp_path / "run"]
+    result = on_pool(2, tmp_path / "metrics", *flags, body=failing_to_save_on_the_last_rank)
+    assert result.status == "The disk is full." and len(result.rows) == 3
+
+
 def test_weights_that_have_blown_up_are_not_saved_over_good_ones(tmp_path):
     # Each step multiplies the weights by about -1e6.
     flags = [*TINY, "--lr", 1, "--weight-decay", 1e6, "--warmup", 0, "--out", tmp_path / "run"]
@@ -152,7 +178,7 @@ def assert_unbroken(metrics):
     assert [row["loss"] for row in rows] == on_pool(2, metrics.with_name("whole"), *LONGER).losses
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [FSHARD, [*TORCHRUN, "--standalone", "--nproc-per-node", 2]])
 def test_sigterm_to_the_launcher_saves(launcher, tmp_path):
     metrics, module = tmp_path / "metrics", [] if launcher == FSHARD else ["-m", "fshard"]
@@ -168,7 +194,7 @@ def test_sigterm_to_the_launcher_saves(launcher, tmp_path):
     assert_unbroken(metrics)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_ctrl_c_in_a_terminal_saves_in_the_default_folder(tmp_path):
     metrics, text = tmp_path / "metrics", tmp_path / "a.txt"
     text.write_text("the rank saves the shard\n" * 99)
@@ -184,7 +210,7 @@ def test_ctrl_c_in_a_terminal_saves_in_the_default_folder(tmp_path):
     assert saved == {"step": reached}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_torchrun_restarts_after_a_kill_and_ends_as_an_unbroken_run(victim, tmp_path):
     metrics = tmp_path / "metrics"

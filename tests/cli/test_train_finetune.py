@@ -11,7 +11,7 @@ import tokenizers
 import torch
 import transformers
 
-from support.pool import long
+from support.pool import slow
 from support.train_data import in_order, windows
 from support.training import SHORT, on_pool, on_rank, plain_losses
 
@@ -66,7 +66,7 @@ def test_losses_and_the_exported_model_are_those_of_plain_training(lora, base, t
     assert transformers.AutoTokenizer.from_pretrained(out)("a rank")["input_ids"] == [2, 3]
 
 
-@pytest.mark.parametrize("flags", ["", long("--remat --microbatches 3 --offload host")])
+@pytest.mark.parametrize("flags", ["", slow("--remat --microbatches 3 --offload host")])
 def test_a_model_that_jit_refuses_trains_lazily_and_says_so_once(flags, base, tmp_path):
     shutil.copytree(base, folder := tmp_path / "dynamic")
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
@@ -82,7 +82,7 @@ def test_a_model_that_jit_refuses_trains_lazily_and_says_so_once(flags, base, tm
     assert "Leave out --memory" in tune(folder, tmp_path / "other", "--memory", "1GB").status
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--lora --precision bf16"])
 def test_a_fine_tuning_with_dropout_resumes_bit_identically(flags, base, tmp_path):
     dropping = [*flags.split(), "--dropout", 0.3]
@@ -94,7 +94,7 @@ def test_a_fine_tuning_with_dropout_resumes_bit_identically(flags, base, tmp_pat
     assert "after step 2" in resumed.output and resumed.losses == whole.losses
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_adapters_resume_at_any_world_size_but_not_on_other_weights(base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "base")
     flags = ["--model", folder, "--data", base / "data.jsonl", *FLAGS, "--lora", 2]

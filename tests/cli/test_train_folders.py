@@ -1,5 +1,6 @@
 """What `fshard train` keeps, what it refuses to overwrite, and how it ends."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -7,14 +8,15 @@ import subprocess
 from unittest import mock
 
 import pytest
+import torch
 
 import fshard
-from fshard.checkpoint import atomic_io
 from fshard.cli.main import main
 from fshard.cli.train import command as train
 from fshard.cli.train import run, run_dir
 from fshard.utils.errors import RankError
 
+from support.pool import on
 from support.training import FSHARD, TINY, TORCHRUN, command, on_pool, on_rank, rows_of
 
 
@@ -44,7 +46,8 @@ def test_keep_leaves_the_newest_checkpoints(tmp_path):
 def test_other_work_is_not_overwritten(name, message, tmp_path):
     (tmp_path / name).write_text('{"step": 1, "text": "mine"}\n')
     before, words = files_in(tmp_path), [*TINY, "--out", tmp_path, "--metrics", tmp_path / "notes"]
-    with atomic_io.locked(tmp_path / name, os.O_RDWR):
+    with (tmp_path / name).open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         assert message in on_rank(fshard.make_mesh(device="cpu"), *words)[0]
     assert files_in(tmp_path) == before
 
@@ -97,6 +100,15 @@ def test_a_checkpoint_that_is_kept_stays_private(tmp_path):
     assert alone(*flags, 2)[0] == 0 and (tmp_path / "checkpoint-1").stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.parametrize("axes", [{"shard": 2}, {"replicate": 2, "shard": 1}])
+@on(2)
+def test_the_checksum_of_frozen_weights_is_that_of_their_full_values(mesh, axes):
+    full = [torch.arange(5.0), torch.full((1, 3), 1.5, dtype=torch.bfloat16)]
+    mesh = fshard.make_mesh(axes, device="cpu")
+    found = run_dir._sums_of_bytes(fshard.shard(full, mesh), mesh)
+    assert found == [int(x.view(torch.uint8).sum()) for x in full]
+
+
 def test_a_model_folder_is_the_same_by_any_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run.json").write_text('{"--model": "x"}')
@@ -119,7 +131,7 @@ def test_sigterm_at_the_start_gives_143(tmp_path):
         assert main(["train"]) == 143
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_restart_does_not_turn_a_refusal_into_a_resume(tmp_path):
     assert on_pool(2, tmp_path / "metrics", *TINY, "--steps", 2, "--out", tmp_path).status == 0
     before = files_in(tmp_path)
@@ -129,7 +141,7 @@ def test_a_restart_does_not_turn_a_refusal_into_a_resume(tmp_path):
     assert files_in(tmp_path) == before
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["plan"], ["train", *TINY, "--steps", "3", "--out", "run"]])
 def test_a_closed_stdout_is_no_error(words, tmp_path):
     reading, writing = os.pipe()

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import nn
 
 import fshard
-from fshard.cli.train.trainer import Caller
+from fshard.cli.train.trainer import JitOrLazy
 
 from support.null_device.log import logged
 from support.oracle import planned, refused
@@ -71,7 +71,7 @@ def test_a_raw_launch_is_refused_before_it_reaches_the_device(mesh, launch):
 @pytest.mark.parametrize("launch", [raw, caught])
 def test_fshard_train_then_launches_it_with_lazy_weights(mesh, launch):
     said, step = [], gradient(launch, launch)
-    call, w = Caller(mesh, said.append, budget=False), torch.ones(1024, device="cuda")
+    call, w = JitOrLazy(mesh, said.append, budget=False), torch.ones(1024, device="cuda")
     for _ in range(2):
         with logged() as log:
             call(step, fshard.shard(w, mesh))

@@ -9,7 +9,7 @@ import transformers as hf
 
 import fshard
 from fshard.checkpoint.save import snapshot
-from fshard.cli.train import models
+from fshard.cli.train import models, ranks
 from fshard.cli.train.data.batches import Batch
 from fshard.cli.train.models import LanguageModel
 from fshard.cli.train.trainer import Trainer
@@ -24,6 +24,18 @@ SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2,
 # Its layers have the shapes of Qwen2.5-7B's, which are just above powers of two.
 WIDE = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
 WIDE |= {"num_key_value_heads": 4, "vocab_size": 1024}
+
+
+@pytest.fixture(autouse=True)
+def ranks_that_agree():
+    """This is the only process, and the device computes no maximum."""
+    with mock.patch.multiple(
+        ranks,
+        maximum=lambda mesh, *numbers: list(numbers),
+        gather=lambda mesh, value: [value] * mesh.size,
+        broadcast=lambda mesh, value: value,
+    ):
+        yield
 
 
 def stepping(mesh, config, *flags, packed=False):

@@ -199,7 +199,7 @@ def test_peak_bytes_is_what_the_allocator_holds(mesh):
         return adamw.step(params, fshard.grad(loss)(params, tokens, tokens), moments)
 
     step, tokens = fshard.jit(train, donate=(0, 1)), torch.randint(2048, (2, 128)).to(mesh.device)
-    params = fshard.shard(llama.init(config, 0), mesh)
+    params = llama.init(config, mesh)
     state = step(params, adamw.init(params), tokens)  # cuBLAS makes its workspace.
     arguments = sum(x.nbytes for x in optree.tree_leaves((state, tokens)))
     planned, others = (

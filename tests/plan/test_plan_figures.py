@@ -45,7 +45,7 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
         return grads, fshard.ppermute(rows, mesh, [(0, 1), (2, 2)])
 
     step = fshard.jit(work, schedule=fshard.Schedule(bucket_bytes=1024))
-    arguments = fshard.shard(llama.init(CONFIG, 0), mesh), torch.randint(37, (2, 5))
+    arguments = llama.init(CONFIG, mesh), torch.randint(37, (2, 5))
     plan, seen = step.plan(*arguments), []
     start, post, all_reduce = transport.start, p2p._post, dist.all_reduce
 

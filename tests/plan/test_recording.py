@@ -17,7 +17,7 @@ from torch import get_rng_state, manual_seed, set_rng_state, tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import fshard
-from fshard.cli.train.trainer import Caller
+from fshard.cli.train.trainer import JitOrLazy
 from fshard.utils.errors import CannotRecordError
 
 from support.attention_calls import AttentionCalls
@@ -91,7 +91,7 @@ def test_such_a_kernel_runs_with_lazy_weights_or_as_an_operator(mesh):
 @on(2)
 def test_fshard_train_falls_back_even_if_a_library_hides_the_refusal(mesh):
     w, said = randn(4, seed=0), []
-    call = Caller(mesh, said.append, budget=False)
+    call = JitOrLazy(mesh, said.append, budget=False)
     step = fshard.jit(fshard.grad(lazy(lambda w: InBackward.apply(w * w).sum())))
     for _ in range(2):
         close(call(step, fshard.shard(w, mesh)), 2 * w)

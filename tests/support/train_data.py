@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fshard.cli.train.data import batches, cache
-from fshard.cli.train.data.dataset import Source, find_files
+from fshard.cli.train.data.dataset import DataFiles, find_files
 
 
 def windows(tokens, length):
@@ -27,7 +27,7 @@ def write_records(path, records):
 
 
 def source(*paths, **options):
-    return Source(tuple(find_files(paths)[0]), **options)
+    return DataFiles(tuple(find_files(paths)[0]), **options)
 
 
 def tokenized(source, tokenizer):

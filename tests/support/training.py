@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 
 import fshard
+from fshard.cli import llama
 from fshard.cli.train import command as train
 from fshard.cli.train import run, run_dir
 from fshard.distributed.agreement.consistency import all_gather_json
@@ -131,6 +132,11 @@ def save_tiny_llama(folder):
     config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return folder
+
+
+def first_weights(config):
+    """The built-in decoder's, in full."""
+    return fshard.gather(llama.init(config, fshard.make_mesh(device="cpu")))
 
 
 def plain_losses(logits, parameters, batches, rates):

@@ -16,11 +16,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 from rich.text import Text
 
-from fshard.cli.train.extras import extra
-from fshard.utils.errors import FshardError
+from fshard import FshardError
+from fshard.cli.train.messages import require, writing
 
-# What `fshard train` shows: a live bar on a terminal, and plain lines anywhere else.
-
+# The terminal: a live bar, or plain lines if the output is piped.
 
 _MARGIN = 10
 """The width of the column of labels."""
@@ -119,6 +118,7 @@ class Display:
 _BEGINNING = b'{"step": '
 _ROW = re.compile(_BEGINNING + rb'[0-9]+(, "loss": .*"tokens_per_second"|[^\n]*\Z)')
 """A row of ours, perhaps cut short."""
+_OTHER_FILE = "Pass --metrics a writable file."
 
 
 def check_ours(path: Path, kept: int | None) -> None:
@@ -138,26 +138,22 @@ def check_ours(path: Path, kept: int | None) -> None:
 
 def rewind(path: Path, step: int) -> None:
     """Drops the rows after `step`, which a resumed run is about to write again."""
-    try:
+    with writing(path, _OTHER_FILE):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
         if path.is_file():
             os.truncate(path, _end_of(path, step))
-    except OSError as error:
-        raise _unwritable(path, error) from error
 
 
 def append(path: Path, row: Mapping[str, float]) -> None:
     # JSON has no NaN.
     line = json.dumps({name: x if math.isfinite(x) else None for name, x in row.items()})
-    try:
-        with path.open("a") as file:
-            file.write(line + "\n")
-    except OSError as error:
-        raise _unwritable(path, error) from error
+    with writing(path, _OTHER_FILE), path.open("a") as file:
+        file.write(line + "\n")
 
 
 def _end_of(path: Path, step: int) -> int:
+    """The offset just after the row of `step`."""
     end = 0
     with path.open("rb") as file:
         for line in file:
@@ -170,11 +166,7 @@ def _end_of(path: Path, step: int) -> int:
     return end
 
 
-def _unwritable(path: Path, error: OSError) -> FshardError:
-    return FshardError(f"Cannot write {path}: {error.strerror}. Pass --metrics a writable file.")
-
-
-# A run's figures, for TensorBoard.
+# TensorBoard.
 
 
 Log = Callable[[int, Mapping[str, float]], None]
@@ -194,12 +186,13 @@ def logging_to(folder: Path | None, done: int) -> Iterator[Log]:
     if folder is None:
         yield lambda step, figures: None
         return
-    library = extra("torch.utils.tensorboard", "--tensorboard")
-    with _writing(folder):
+    library = require("torch.utils.tensorboard", "--tensorboard")
+    remedy = "Pass --tensorboard a writable folder."
+    with writing(folder, remedy):
         writer = library.SummaryWriter(folder, purge_step=done + 1, flush_secs=10)
 
     def log(step: int, figures: Mapping[str, float]) -> None:
-        with _writing(folder):
+        with writing(folder, remedy):
             for name, x in figures.items():
                 writer.add_scalar("eval/loss" if name == "eval_loss" else f"train/{name}", x, step)
 
@@ -208,13 +201,3 @@ def logging_to(folder: Path | None, done: int) -> Iterator[Log]:
     finally:
         with contextlib.suppress(OSError):  # The run's own result matters more.
             writer.close()
-
-
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FshardError(
-            f"Cannot write to {folder}: {error.strerror}. Pass --tensorboard a writable folder."
-        ) from error

@@ -2,8 +2,11 @@
 
 import dataclasses
 import inspect
+import json
 import math
+import os
 import re
+import textwrap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,18 +16,13 @@ import torch
 from torch import Tensor
 
 import fshard
-from fshard import Mesh
+from fshard import FshardError, Mesh
 from fshard.cli import llama
+from fshard.cli.llama import Tree
+from fshard.cli.train import ranks
 from fshard.cli.train.config import Settings, flag
 from fshard.cli.train.data.tokenizer import Tokenizer, from_transformers
-from fshard.distributed.agreement.failure import all_or_none
-from fshard.interop.hf import compat, hub
-from fshard.interop.hf.origin import locate
-from fshard.sharding.pytree import Tree
-from fshard.utils.errors import FshardError
-
-# What `fshard train` needs of a model, and its own decoder in that form.
-
+from fshard.cli.train.messages import require
 
 Forward = Callable[[Tree, Tree, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 """From full parameters, full frozen weights, tokens and their positions in packed rows.
@@ -43,6 +41,7 @@ class LanguageModel:
     evaluating: Forward
     export: Callable[[Path, Tree, Tree], None]
     takes_positions: bool = False
+    has_router_loss: bool = False
     local: Any = ()
     """The axes that `fsdp` is to leave ungathered."""
 
@@ -62,7 +61,7 @@ def built_in(settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tree]
         evaluating=forward(config, False),
         export=lambda folder, params, _: fshard.export(folder / "model.safetensors", params),
     )
-    return model, fshard.init(llama.shapes(config), mesh, llama.fill, seed=settings.seed), {}
+    return model, llama.init(config, mesh, settings.seed), {}
 
 
 # The mesh that --tensor-parallel and --expert-parallel ask for.
@@ -74,7 +73,7 @@ def axes(settings: Settings) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if size > 1}
 
 
-def arranged(mesh: Mesh, settings: Settings) -> Mesh:
+def with_axes(mesh: Mesh, settings: Settings) -> Mesh:
     """The ranks of `mesh` on those axes. Every rank calls this."""
     if not (inner := axes(settings)):
         return mesh
@@ -88,13 +87,15 @@ def arranged(mesh: Mesh, settings: Settings) -> Mesh:
     return fshard.make_mesh(everything, device=mesh.device, timeout=settings.timeout)
 
 
-def data_mesh(mesh: Mesh) -> Mesh:
+def data_mesh(mesh: Mesh, settings: Settings) -> Mesh:
     """The ranks that have rows of their own. Those along the tensor axis share theirs."""
-    return mesh[tuple(name for name, _ in mesh.axes if name != "tensor")]
+    if settings.tensor_parallel == 1:
+        return mesh
+    return mesh["shard", "expert"] if settings.expert_parallel > 1 else mesh["shard"]
 
 
 def check_batch(settings: Settings, mesh: Mesh) -> None:
-    count = data_mesh(mesh).size
+    count = data_mesh(mesh, settings).size
     takers = f"{count} ranks" if count == mesh.size else f"{count} tensor-parallel groups"
     if settings.batch < (least := count * settings.microbatches):
         raise FshardError(
@@ -109,11 +110,11 @@ def check_batch(settings: Settings, mesh: Mesh) -> None:
         )
 
 
-# A Hugging Face causal model, in the form that `fshard train` needs.
+# Hugging Face causal models.
 
 
-class Base(NamedTuple):
-    """All of --model but its weights. It is `adapted` if only adapters are trained."""
+class ModelFiles(NamedTuple):
+    """All of --model but its weights. With `adapted`, only LoRA adapters are trained."""
 
     config: Any
     tokenizer: Tokenizer
@@ -126,46 +127,68 @@ class Base(NamedTuple):
         return most if most and most > 0 else None
 
 
-def read_base(settings: Settings, mesh: Mesh) -> Base:
+def read_model_files(settings: Settings, mesh: Mesh) -> ModelFiles:
+    """Rank 0 reads them for all, so that a large job does not flood the hub with requests."""
     name = str(settings.model)
-    origin = locate(name, mesh, weights=False)
-    with all_or_none(mesh, "reading the model's config"):
-        if origin.lora and (settings.lora or settings.dropout):
-            raise FshardError(
-                f"{name} holds adapters, which go on training at their own rank and with no "
-                "dropout. Leave out --lora and --dropout, or pass --model their base."
-            )
-        config = hub.read_config(origin.name, origin.folder, None)
-        _check_causal_lm(name, config)
-        _set_dropout(name, config, settings)
-        own = origin.adapter_folder and (origin.adapter_folder / "tokenizer_config.json").exists()
-        tokenizer = _tokenizer(name, origin.adapter_folder if own else origin.folder)
-    base = Base(config, from_transformers(name, tokenizer), bool(settings.lora or origin.lora))
-    if settings.cuts and (most := base.longest) and most < settings.length:
+    with ranks.all_or_none(mesh):
+        _transformers()
+        parts = _read_parts(name, settings) if mesh.rank == 0 else None
+    config, tokenizer, adapted = ranks.broadcast(mesh, parts)
+    files = ModelFiles(config, from_transformers(name, tokenizer), adapted)
+    if settings.length_is_fixed and (most := files.longest) and most < settings.length:
         raise FshardError(f"{name} reads at most {most} tokens. Pass --length {most} or less.")
-    return base
+    return files
 
 
-def pretrained(base: Base, settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tree]:
+def _read_parts(name: str, settings: Settings) -> tuple[Any, Any, bool]:
+    """A folder of adapters has the config of its base model, and perhaps a tokenizer of its own."""
+    transformers, path = _transformers(), os.path.expanduser(name)
+    own = base = {"pretrained_model_name_or_path": path, "trust_remote_code": False}
+    try:
+        adapters = transformers.utils.find_adapter_config_file(path)
+        if adapters and not transformers.utils.has_file(path, "config.json"):
+            lora = json.loads(Path(adapters).read_bytes())
+            base = own | {"pretrained_model_name_or_path": lora["base_model_name_or_path"]}
+            base["revision"] = lora.get("revision")
+        config = transformers.AutoConfig.from_pretrained(**base)
+        has_tokenizer = adapters and transformers.utils.has_file(path, "tokenizer_config.json")
+    except Exception as error:  # transformers has no one class for a bad name or config.
+        raise FshardError(
+            f'"{name}" is not a folder, nor a model of the hub, whose config can be read '
+            f"({_brief(error)}). Check the name and the connection, and log in if it is private."
+        ) from error
+    if adapters and (settings.lora or settings.dropout):
+        raise FshardError(
+            f"{name} holds adapters, which go on training at their own rank and with no "
+            "dropout. Leave out --lora and --dropout, or pass --model their base."
+        )
+    _check_causal_lm(name, config)
+    _set_dropout(name, config, settings)
+    return config, _tokenizer(name, own if has_tokenizer else base), bool(adapters or settings.lora)
+
+
+def pretrained(
+    files: ModelFiles, settings: Settings, mesh: Mesh
+) -> tuple[LanguageModel, Tree, Tree]:
     """The model that `settings` name, with its sharded params and frozen weights."""
-    name, config = str(settings.model), base.config
-    with all_or_none(mesh, "importing the model's libraries"):
-        causal = compat.library("transformers").AutoModelForCausalLM
-        shared = {"lora": _lora(settings), "model_class": causal}
+    name, config = str(settings.model), files.config
+    with ranks.all_or_none(mesh):
+        lora = lora_config(settings.lora, settings.dropout) if settings.lora else None
+        shared = {"lora": lora, "model_class": _transformers().AutoModelForCausalLM}
     # What is trained is stored in float32. What is frozen need be no wider than it is used.
-    dtype = torch.bfloat16 if base.adapted and settings.precision == "bf16" else torch.float32
+    dtype = torch.bfloat16 if files.adapted and settings.precision == "bf16" else torch.float32
     options: dict[str, Any] = {f"{axis}_axis": axis for axis in axes(settings)}
     options |= {"config": config, "dtype": dtype, "seed": settings.seed}
     options |= {"train": settings.dropout > 0, "remat": settings.remat}
-    apply, params, frozen, buffers = _load(name, mesh, **shared, **options)
+    apply, params, frozen, buffers = fshard.from_pretrained(name, mesh, **shared, **options)
 
     def export(folder: Path, params: Tree, frozen: Tree) -> None:
         tree = params if settings.lora else params | frozen | buffers
         fshard.export_pretrained(folder, tree, like=name, **shared)
 
-    router = _router_weight(config, params | frozen) if settings.version > 1 else 0.0
+    router = _router_weight(config, params | frozen)
     adapters = f" with adapters of rank {settings.lora}" if settings.lora else ""
-    forward = compat.library("transformers").MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].forward
+    forward = _transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].forward
     model = LanguageModel(
         title=name + adapters,
         vocabulary=config.get_text_config().vocab_size,
@@ -173,18 +196,10 @@ def pretrained(base: Base, settings: Settings, mesh: Mesh) -> tuple[LanguageMode
         evaluating=_forward(apply.eval(), buffers, 0.0),
         export=export,
         takes_positions="position_ids" in inspect.signature(forward).parameters,
+        has_router_loss=bool(router),
         local=apply.local,
     )
     return model, params, frozen
-
-
-def _load(name: str, mesh: Mesh, **options: Any) -> Any:
-    """`from_pretrained`, whose errors name flags where they would name its arguments."""
-    try:
-        return fshard.from_pretrained(name, mesh, **options)
-    except FshardError as error:
-        error.args = (re.sub(r"\b(tensor|expert)_axis\b", r"--\1-parallel", str(error)),)
-        raise
 
 
 def _forward(apply: Any, buffers: Tree, router: float) -> Forward:
@@ -212,7 +227,7 @@ def _router_weight(config: Any, paths: Iterable[str]) -> float:
 
 
 def _check_causal_lm(name: str, config: Any) -> None:
-    transformers = compat.library("transformers")
+    transformers = _transformers()
     # An encoder has a causal class too, but would see the tokens that it is asked to predict.
     encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     encoder = encoder and not getattr(config, "is_decoder", False)
@@ -234,27 +249,33 @@ def _set_dropout(name: str, config: Any, settings: Settings) -> None:
         setattr(text, key, 0.0 if settings.lora else settings.dropout)
 
 
-def _lora(settings: Settings) -> Any:
-    if not settings.lora:
-        return None
-    return compat.library("peft").LoraConfig(
-        r=settings.lora,
-        lora_alpha=2 * settings.lora,
-        lora_dropout=settings.dropout,
+def lora_config(rank: int, dropout: float = 0.0) -> Any:
+    return require("peft", "--lora").LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        lora_dropout=dropout,
         target_modules="all-linear",
         task_type="CAUSAL_LM",
     )
 
 
-def _tokenizer(name: str, folder: Path | None) -> Any:
-    automatic = compat.library("transformers").AutoTokenizer
+def _tokenizer(name: str, where: dict[str, Any]) -> Any:
+    automatic = _transformers().AutoTokenizer
     remedy = "Save the model's tokenizer in its folder, with save_pretrained."
     try:
-        tokenizer = automatic.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = automatic.from_pretrained(**where)
     except Exception as error:  # Each kind of tokenizer has its own.
-        cause = " ".join(str(error).split())[:200]
+        cause = _brief(error)
         raise FshardError(f"Cannot load the tokenizer of {name} ({cause}). {remedy}") from error
     # Given no files, transformers may make a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise FshardError(f"{name} has no tokenizer. {remedy}")
     return tokenizer
+
+
+def _brief(error: Exception) -> str:
+    return textwrap.shorten(str(error), 300, placeholder=" ...")
+
+
+def _transformers() -> Any:
+    return require("transformers", "--model")

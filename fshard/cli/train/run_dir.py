@@ -1,4 +1,7 @@
-"""The folder of a run: `run.json` has the settings that it keeps, and `checkpoint` its state."""
+"""The folder of a run: `run.json` has the settings that it keeps, and `checkpoint` its state.
+
+Rank 0 alone changes the folder, apart from the shards that `fshard.save` writes.
+"""
 
 import contextlib
 import itertools
@@ -7,58 +10,52 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 import fshard
-from fshard import Mesh
-from fshard.checkpoint import atomic_io, manifest
-from fshard.checkpoint.atomic_io import access_to, write_atomically, writing
-from fshard.checkpoint.metadata import first_holder
+from fshard import FshardError, Mesh, Sharded
+from fshard.cli.train import ranks
 from fshard.cli.train.config import Settings
+from fshard.cli.train.locks import try_lock
 from fshard.cli.train.logs import Display
-from fshard.cli.train.trainer import State
-from fshard.distributed.agreement.consistency import agree, all_gather_json, on_any_rank
-from fshard.distributed.agreement.failure import all_or_none
-from fshard.distributed.background import Pending, is_done
-from fshard.sharding import pytree
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import local_tensor
-from fshard.utils.errors import FshardError
+from fshard.cli.train.messages import writing
+from fshard.cli.train.trainer import TrainState
 
 RUNS = Path("fshard-runs")
 """Where a run with no --out gets a folder."""
+VERSION = 2
+"""That of a new run. One of version 1 began with no router loss, and read CSV as plain text."""
+DATA_CHECKSUM = "the data's checksum"
+_LOGS, _FROZEN_CHECKSUM = "logs", "the frozen weights' checksum"
 _RECORD, _CHECKPOINT, _LOCK = "run.json", "checkpoint", "run.lock"
-_LOGS, _FROZEN = "logs", "the frozen weights' checksum"
+_MANIFEST = "fshard-manifest.json"
+"""The JSON file that says what a checkpoint holds. docs/checkpoints.md gives its format."""
 _MODELS = (
     *("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
+_OTHER_FOLDER = "Use a writable directory with enough free space."
 
 
 def new_folder(mesh: Mesh) -> Path:
     """The first in `RUNS` that no other run has taken. Every rank calls this."""
-    taken = None
-    with all_or_none(mesh, "making a folder"):
-        if mesh.rank == 0:
-            taken = _take_a_number()
-    return RUNS / str(all_gather_json(mesh, taken)[0])
+    with ranks.all_or_none(mesh):
+        taken = _take_a_number() if mesh.rank == 0 else None
+    return RUNS / str(ranks.broadcast(mesh, taken))
 
 
 def _take_a_number() -> str:
-    try:
+    with writing(RUNS.absolute(), "Name a folder with --out."):
         RUNS.mkdir(exist_ok=True)
         for name in map(str, itertools.count(1)):
             with contextlib.suppress(FileExistsError):
                 (RUNS / name).mkdir()
                 break
-    except OSError as error:
-        raise FshardError(
-            f"Cannot keep a run in {RUNS.absolute()}: {error.strerror}. Name a folder with --out."
-        ) from error
     return name
 
 
@@ -66,12 +63,11 @@ def claim(
     folder: Path, record: dict[str, Any], mesh: Mesh, held: contextlib.ExitStack, *, resume: bool
 ) -> bool:
     """Makes `folder` the home of the run that `record` describes. True if it has a checkpoint."""
-    with all_or_none(mesh, "locking the folder"):
+    with ranks.all_or_none(mesh):
         if mesh.rank == 0:
-            refusal = f"Another run is using {folder}. Wait for it to end, or name another --out."
-            held.enter_context(atomic_io.sole_writer(folder / _LOCK, refusal))
-    with all_or_none(mesh, "looking for a checkpoint"):
-        found = os.path.lexists(folder / _CHECKPOINT / manifest.NAME)
+            held.enter_context(_locked(folder))
+    with ranks.all_or_none(mesh):
+        found = os.path.lexists(folder / _CHECKPOINT / _MANIFEST)
         if found and not resume:
             raise FshardError(
                 f"{folder} already holds a checkpoint. Add --resume to continue that run, or name "
@@ -84,77 +80,120 @@ def claim(
                 f"{folder} holds a model ({models[0]}) and no checkpoint, so this run would "
                 "overwrite it. Name another --out."
             )
-    remedy = "Put --out where every host can see it."
-    agree(mesh, [(f"the checkpoint in {folder}", "there" if found else "missing")], remedy)
-    with all_or_none(mesh, "recording the settings"):
+    seen = {f"The checkpoint in {folder}": "there" if found else "missing"}
+    ranks.check_same(mesh, seen, "Put --out where every host can see it.")
+    with ranks.all_or_none(mesh):
         if mesh.rank == 0 and not found:
-            _write_record(folder, record | {_LOGS: []})
+            _write_record(folder, record | {"version": VERSION, _LOGS: []})
     return found
 
 
-class Past(NamedTuple):
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with writing(folder, _OTHER_FOLDER):
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / _LOCK).open("a")
+    with file:
+        # A file with no links has just been removed by the run that held it.
+        if not try_lock(file) or not os.fstat(file.fileno()).st_nlink:
+            raise FshardError(
+                f"Another run is using {folder}. Wait for it to end, or name another --out."
+            )
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                (folder / _LOCK).unlink()
+
+
+class EarlierStart(NamedTuple):
     """What an earlier start has left in a folder. `step` is that of its checkpoint, or 0."""
 
     record: dict[str, Any]
     step: int
 
+    def logged_to(self, folder: Path, path: Path) -> bool:
+        """A record that lists no logs at all may have used any."""
+        ours = _relative(path, folder)
+        return bool(self.record) and ours in self.record.get(_LOGS, [ours])
 
-def past_of(folder: Path | None) -> Past:
+
+def earlier_start(folder: Path | None) -> EarlierStart:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # `claim` reports these.
-        if folder and (record := _saved_record(folder)):
-            if not (folder / _CHECKPOINT / manifest.NAME).exists():
-                return Past(record, 0)
-            step = manifest.read(folder / _CHECKPOINT).leaves.get("step")
-            numbers = {name: int(record[name]) for name in ("version", "--length")}
-            return Past(record | numbers, step if isinstance(step, int) else 0)
-    return Past({}, 0)
+        if folder:
+            record = _saved_record(folder)
+            record["--length"] = int(record["--length"])
+            saved = (folder / _CHECKPOINT / _MANIFEST).exists()
+            return EarlierStart(record, _read_manifest(folder)[0] if saved else 0)
+    return EarlierStart({}, 0)
 
 
-def logs_in(folder: Path, past: Past, path: Path) -> bool:
-    """Whether the earlier start wrote to `path`. Older releases did not note where they wrote."""
-    ours = _from(folder, path)
-    return bool(past.record) and ours in past.record.get(_LOGS, [ours])
+def _read_manifest(folder: Path) -> tuple[int, list[str]]:
+    """The step of the run's newest checkpoint, and the names of its data files."""
+    manifest = json.loads((folder / _CHECKPOINT / _MANIFEST).read_bytes())
+    return int(manifest["leaves"]["step"]["value"]), [x["name"] for x in manifest["files"]]
 
 
 def note_logs(folder: Path, paths: Iterable[Path]) -> None:
     record = _saved_record(folder)
-    logs = sorted({*record.get(_LOGS, ()), *(_from(folder, path) for path in paths)})
+    logs = sorted({*record.get(_LOGS, ()), *(_relative(path, folder) for path in paths)})
     if logs != record.get(_LOGS):
         _write_record(folder, record | {_LOGS: logs})
 
 
-def check_frozen(folder: Path, frozen: Tree, mesh: Mesh) -> None:
+def check_frozen(folder: Path, frozen: dict[str, Sharded], mesh: Mesh) -> None:
     """A checkpoint has no frozen weights, and the model that gives them may have been replaced."""
-    if not (leaves := pytree.leaves(frozen)):
+    if not frozen:
         return
-    # Sums of integers are exact, and so the same however the weights are sharded.
-    sums = [_sum_of_bytes(x) if first_holder(x, mesh) == mesh.rank else 0 for x in leaves]
-    totals = list(map(sum, zip(*all_gather_json(mesh, sums), strict=True)))
+    totals = _sums_of_bytes([frozen[name] for name in sorted(frozen)], mesh)
     checksum = f"{zlib.crc32(repr(totals).encode()):08x}"
-    with all_or_none(mesh, "comparing the frozen weights"):
+    with ranks.all_or_none(mesh):
         if mesh.rank == 0:
             record = _saved_record(folder)
-            if _FROZEN not in record:
-                _write_record(folder, record | {_FROZEN: checksum})
-            elif record[_FROZEN] != checksum:
+            if _FROZEN_CHECKSUM not in record:
+                _write_record(folder, record | {_FROZEN_CHECKSUM: checksum})
+            elif record[_FROZEN_CHECKSUM] != checksum:
                 raise FshardError(
                     f"The weights of {record['--model']} have changed since the run in {folder} "
                     "began. Restore that model, or name another --out."
                 )
 
 
-def _sum_of_bytes(x: Any) -> int:
-    pieces = local_tensor(x).reshape(-1).view(torch.uint8).split(2**24)
-    return int(sum(piece.sum() for piece in pieces))
+def _sums_of_bytes(weights: list[Sharded], mesh: Mesh) -> list[int]:
+    """Sums of integers are exact, and so the same however the weights are sharded."""
+    own = []
+    for x in weights:
+        pieces = x.local.reshape(-1).view(torch.uint8).split(2**24)
+        own.append([int(sum(piece.sum() for piece in pieces)), x.local.numel()])
+    sums = fshard.psum(torch.tensor(own), mesh).tolist()
+    # A shard that several ranks hold has been counted by each.
+    return [
+        total * x.numel() // max(count, 1) for x, (total, count) in zip(weights, sums, strict=True)
+    ]
 
 
-def _from(folder: Path, path: Path) -> str:
-    """Relative, so that they can move together."""
+def _relative(path: Path, folder: Path) -> str:
+    """A run's folder and its logs can then be moved together."""
     return os.path.relpath(path.resolve(), folder.resolve())
 
 
 def _write_record(folder: Path, record: dict[str, Any]) -> None:
-    write_atomically(folder / _RECORD, json.dumps(record, indent=2).encode())
+    path, draft = folder / _RECORD, folder / f"{_RECORD}.partial"
+    with writing(path, _OTHER_FOLDER), draft.open("w") as file:
+        if path.exists():
+            _copy_access(path, draft)
+        json.dump(record, file, indent=2)
+        file.flush()
+        os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def _copy_access(source: Path, target: Path) -> None:
+    """The user may have made `source` private, or given it to a group."""
+    with contextlib.suppress(OSError):  # Some file systems have no modes or groups.
+        target.chmod(source.stat().st_mode & 0o700)
+        os.chown(target, -1, source.stat().st_gid)
+        shutil.copymode(source, target)
 
 
 def _saved_record(folder: Path) -> dict[str, Any]:
@@ -182,46 +221,36 @@ def _launch_note() -> Path | None:
     return error_file.parents[2] / "fshard-trains" if len(error_file.parents) > 2 else None
 
 
-def save(folder: Path, state: State, step: int) -> Pending:
-    pending: Pending = fshard.save(folder / _CHECKPOINT, _contents(state, step), background=True)
-    return pending
-
-
-def set_aside(folder: Path) -> None:
+def _set_aside(folder: Path) -> None:
     """Links the present checkpoint, if there is one, into a folder named after its step."""
     newest = folder / _CHECKPOINT
-    if not (newest / manifest.NAME).exists():
+    if not (newest / _MANIFEST).exists():
         return
-    saved = manifest.read(newest)
-    older = folder / f"{_CHECKPOINT}-{saved.leaves['step']}"
-    try:
+    step, names = _read_manifest(folder)
+    older = folder / f"{_CHECKPOINT}-{step}"
+    with writing(older, "--keep needs a file system with hard links."):
         older.mkdir(0o700, exist_ok=True)
-        for name in (*(file.name for file in saved.files), manifest.NAME):
+        for name in (*names, _MANIFEST):
             (older / name).unlink(missing_ok=True)
             os.link(newest / name, older / name)
-        if access := access_to([newest]):
-            access.grant(older)
-    except OSError as error:
-        raise FshardError(
-            f"Cannot keep {older}: {error.strerror}. --keep needs a file system with hard links."
-        ) from error
+        _copy_access(newest, older)
 
 
-def prune(folder: Path, keep: int) -> None:
+def _prune(folder: Path, keep: int) -> None:
     """Leaves `keep` checkpoints, counting the newest."""
     names = (re.fullmatch(f"{_CHECKPOINT}-([0-9]+)", name) for name in os.listdir(folder))
     older = [folder / name[0] for name in sorted(filter(None, names), key=lambda x: -int(x[1]))]
-    for stale in [path for path in older if (path / manifest.NAME).exists()][keep - 1 :]:
-        with writing(stale):
+    for stale in [path for path in older if (path / _MANIFEST).exists()][keep - 1 :]:
+        with writing(stale, _OTHER_FOLDER):
             shutil.rmtree(stale)
 
 
-def load(folder: Path, like: State) -> tuple[State, int]:
+def load(folder: Path, like: TrainState) -> tuple[TrainState, int]:
     found = fshard.load(folder / _CHECKPOINT, _contents(like, 0))
-    return State(found["params"], found["moments"], like.frozen), found["step"]
+    return TrainState(found["params"], found["moments"], like.frozen), found["step"]
 
 
-def _contents(state: State, step: int) -> dict[str, Any]:
+def _contents(state: TrainState, step: int) -> dict[str, Any]:
     """The step is all that data order and dropout need. Frozen weights come from the model."""
     return {"params": state.params, "moments": state.moments, "step": step}
 
@@ -247,52 +276,50 @@ def _check_same_run(folder: Path, record: dict[str, Any]) -> None:
         for name, value in record.items()
         if not is_same(name, saved.get(name), value)
     ]
-    if differences:
-        raise FshardError(
-            f"The checkpoint in {folder} is of another run: {'; '.join(differences)}. Pass what "
-            "it was started with, or name another --out."
-        )
-
-
-# The checkpoints of `fshard train`, which are written while it trains.
+    if not differences:
+        return
+    remedy = "Pass what it was started with, or name another --out."
+    if saved["version"] == 1 and saved.get(DATA_CHECKSUM) != record.get(DATA_CHECKSUM):
+        remedy += " If its data is a .csv or .tsv file, it read that as text: rename it to .txt."
+    raise FshardError(
+        f"The checkpoint in {folder} is of another run: {'; '.join(differences)}. {remedy}"
+    )
 
 
 class Saver:
-    """Has one save under way at most. Every rank calls each method."""
+    """Writes checkpoints while the run trains, one at a time. Every rank calls each method."""
 
     def __init__(self, mesh: Mesh, settings: Settings, display: Display) -> None:
         self._mesh, self._display = mesh, display
         self._out, self._keep = settings.out, settings.keep
-        self._pending: tuple[Pending, int] | None = None
+        # A save can only be waited for. A thread does that, so that the run can ask if it is done.
+        self._waiter = ThreadPoolExecutor(1)
+        self._pending: tuple[Future[None], int] | None = None
 
-    def start(self, state: State, step: int) -> None:
+    def start(self, state: TrainState, step: int) -> None:
         assert self._out is not None
         self.finish()
-        with all_or_none(self._mesh, "keeping a checkpoint"):
+        with ranks.all_or_none(self._mesh):
             if self._mesh.rank == 0 and (self._keep or 1) > 1:
-                set_aside(self._out)
-        self._pending = save(self._out, state, step), step
+                _set_aside(self._out)
+        save = fshard.save(self._out / _CHECKPOINT, _contents(state, step), background=True)
+        self._pending = self._waiter.submit(save.wait), step
 
-    def poll(self) -> None:
-        """Reports a save that has ended, so that a full disk stops the run at once."""
-        if self._pending and not on_any_rank(self._mesh, "a save", not is_done(self._pending[0])):
-            self.finish()
+    @property
+    def is_writing(self) -> bool:
+        return self._pending is not None and not self._pending[0].done()
 
     def finish(self) -> None:
+        """Waits for the last save, if there is one, and raises if it has failed."""
         if self._pending is None or self._out is None:
             return
-        (pending, step), self._pending = self._pending, None
-        pending.wait()
-        with all_or_none(self._mesh, "removing old checkpoints"):
+        (saved, step), self._pending = self._pending, None
+        saved.result()
+        with ranks.all_or_none(self._mesh):
             if self._mesh.rank == 0 and self._keep:
-                prune(self._out, self._keep)
+                _prune(self._out, self._keep)
         self._display.say("saved", f"step {step} in {self._out}", style="green")
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        """A run that fails keeps its folder locked until its last save has ended."""
-        with contextlib.suppress(Exception):
-            if self._pending is not None:
-                self._pending[0].wait()
+    def close(self) -> None:
+        """Waits without raising, so that a failed run holds its lock until it has saved."""
+        self._waiter.shutdown()

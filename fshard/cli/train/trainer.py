@@ -1,4 +1,4 @@
-"""Calling a jitted function by its plan, or with lazy gathering if it has none."""
+"""The jitted functions of `fshard train`: the model under the transforms that the flags ask for."""
 
 import functools
 import math
@@ -10,29 +10,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fshard
-from fshard import Mesh, optim
-from fshard.cli.llama import cross_entropy
-from fshard.cli.train import models
+from fshard import FshardError, Mesh, optim
+from fshard.cli.llama import Tree, cross_entropy
+from fshard.cli.train import models, ranks
 from fshard.cli.train.config import Settings
 from fshard.cli.train.data import batches
-from fshard.cli.train.data.batches import IGNORED, Batch, Rows
+from fshard.cli.train.data.batches import IGNORED, Batch, TokenRows
+from fshard.cli.train.messages import in_units
 from fshard.cli.train.models import Forward, LanguageModel
-from fshard.core.context import set_context_var
-from fshard.distributed import host_memory
-from fshard.distributed.agreement.consistency import all_gather_json, on_any_rank
-from fshard.distributed.agreement.failure import all_or_none
-from fshard.optim.kernels import on_each_device
-from fshard.plan.trace import masks
-from fshard.sharding import pytree
-from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import local_tensor
-from fshard.utils.errors import CannotRecordError, FshardError, OverBudgetError, size
+from fshard.utils.errors import CannotRecordError, OverBudgetError
 
-_OVER_BUDGET = "Raise it, or use --microbatches, --offload or more --ranks."
+_OVER_BUDGET = "Raise it, or use --microbatches, --offload, --host-memory or more --ranks."
+_NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Caller:
-    """Goes without `jit` if any rank cannot record the model, unless it has a `budget` to keep."""
+class JitOrLazy:
+    """Calls jitted functions. One that some rank cannot record runs without `jit`, on all ranks.
+
+    It then gathers its weights lazily, which no plan bounds. So with a `budget` that is an error.
+    """
 
     def __init__(self, mesh: Mesh, say: Callable[[str], None], *, budget: bool) -> None:
         self._mesh, self._say, self._budget = mesh, say, budget
@@ -57,7 +53,7 @@ class Caller:
     def _refusal(self, jitted: Any, args: tuple[Any, ...]) -> str:
         """Why the first rank that has no plan has none."""
         cause = ""
-        with all_or_none(self._mesh, "planning"):
+        with ranks.all_or_none(self._mesh):
             try:
                 jitted.plan(*args)
             except CannotRecordError as error:
@@ -66,27 +62,23 @@ class Caller:
                 cause = repr(error)
             except OverBudgetError as error:
                 raise FshardError(
-                    f"No plan fits in --memory {error.budget:.0f} ({size(error.budget)}). The "
-                    f"least that fits is --memory {error.least} ({size(error.least)}). "
+                    f"No plan fits in --memory {error.budget:.0f} ({in_units(error.budget)}). The "
+                    f"least that fits is --memory {error.least} ({in_units(error.least)}). "
                     f"{error.cause} {_OVER_BUDGET}"
                 ) from None
-        return next(filter(None, all_gather_json(self._mesh, cause)), "")
+        return next(filter(None, ranks.gather(self._mesh, cause)), "")
 
 
-# The jitted functions of `fshard train`: the model under the transforms that the flags ask for.
+class TrainState(NamedTuple):
+    """`moments` is the optimizer's state. `frozen` has the weights that --lora does not train."""
 
-
-_NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-class State(NamedTuple):
     params: Tree
     moments: Tree
     frozen: Tree
 
 
-class Outcome(NamedTuple):
-    """What a step found, which is the same on every rank."""
+class StepResult(NamedTuple):
+    """A step's loss, gradient norm and fp16 loss scale, which are the same on every rank."""
 
     loss: float
     norm: float
@@ -108,7 +100,7 @@ class Trainer:
     A step is two plans, the gradient and the update, so that leaving out a bad update needs no
     second copy of the state. Each takes the part of the state that it does not use as `idle`, since
     a memory budget counts only a plan's own arguments. The host waits for a GPU only between the
-    two, to read the `Outcome`.
+    two, to read the `StepResult`.
     """
 
     def __init__(
@@ -119,8 +111,8 @@ class Trainer:
         say: Callable[[str], None] = print,
     ) -> None:
         self._settings, self._mesh = settings, mesh
-        self._data = models.data_mesh(mesh)
-        self._call = Caller(mesh, say, budget=settings.memory is not None)
+        self._data = models.data_mesh(mesh, settings)
+        self._call = JitOrLazy(mesh, say, budget=settings.memory is not None)
         self._scaled = settings.precision == "fp16"
         self._max_norm = settings.clip or math.inf
         self._optimizer = _adamw(settings)
@@ -129,35 +121,46 @@ class Trainer:
         self._model, narrow = model, _NARROW.get(settings.precision)
         self._training = self._transformed(model.training, narrow)
         self._evaluating = self._transformed(model.evaluating, narrow)
-        jit = functools.partial(fshard.jit, schedule=fshard.Schedule(memory=settings.memory))
+        schedule = fshard.Schedule(memory=settings.memory, host_memory=settings.host_memory)
+        jit = functools.partial(fshard.jit, schedule=schedule)
         self.gradient = jit(self._gradient, compile=settings.compile)
         self.update = jit(self._update, donate=(0, 2))
         self._summed, self._next = jit(self._summed_loss), fshard.jit(self._next_logits)
 
-    def start(self, params: Tree, frozen: Tree) -> State:
+    def start(self, params: Tree, frozen: Tree) -> TrainState:
         if self._settings.offload == "host":
             params, frozen = fshard.to_host((params, frozen))
         elif self._settings.offload == "disk":
             assert self._settings.offload_dir is not None
             params, frozen = fshard.to_disk((params, frozen), self._settings.offload_dir)
-        return State(params, self._optimizer.init(params), frozen)
+        return TrainState(params, self._optimizer.init(params), frozen)
 
-    def step(self, state: State, batch: Batch) -> tuple[State, Outcome]:
-        """Spends `state`. Its parameters stay as they were unless the outcome is finite."""
+    def step(
+        self, state: TrainState, batch: Batch, meanwhile: Callable[[], None] = lambda: None
+    ) -> tuple[TrainState, StepResult]:
+        """Donates `state`. Its parameters stay as they were unless the result is finite.
+
+        `meanwhile` is called between gradient and update, when to wait for the GPU costs nothing.
+        """
         params, moments, frozen = state
         scale = moments["scale"] if self._scaled else torch.ones(())
         own = self._own(batch)
-        # Ranks count equally in a gradient, and microbatches by their rows. This undoes both.
-        worth = len(own.tokens) * self._data.size / batch.target_count().double()
-        arguments = params, _each(self._upload, own), frozen, *map(self._upload, (scale, worth))
-        figures, grads = self._call(self.gradient, *arguments, self._idle(moments))
-        outcome = Outcome(*figures.tolist())
-        if outcome.finite or outcome.overflowed:  # Then loss_scaled only lowers its scale.
-            params, moments = self._call(self.update, params, grads, moments, self._idle(frozen))
-        return State(params, moments, frozen), outcome
+        # A gradient is a mean over ranks, and over microbatches by their rows. It should be a mean
+        # over targets, so each microbatch's loss is weighted by its targets a row, times this.
+        rows_per_target = len(own.tokens) * self._data.size / batch.target_count().double()
+        scalars = map(self._upload, (scale, rows_per_target))
+        arguments = params, _each(self._upload, own), frozen, *scalars, self._idle(moments)
+        figures, grads = self._call(self.gradient, *arguments)
+        figures = figures.cpu()
+        result = StepResult(*figures.tolist())
+        meanwhile()
+        if result.finite or result.overflowed:  # After an overflow, only the loss scale changes.
+            arguments = params, grads, moments, figures[1].clone(), self._idle(frozen)
+            params, moments = self._call(self.update, *arguments)
+        return TrainState(params, moments, frozen), result
 
     @torch.no_grad()
-    def evaluate(self, state: State, rows: Rows, numbers: Sequence[int]) -> float:
+    def evaluate(self, state: TrainState, rows: TokenRows, numbers: Sequence[int]) -> float:
         """The mean loss of the targets in those rows, a microbatch at a time."""
         size = self._data.size
         piece = math.ceil(self._settings.batch / size / self._settings.microbatches) * size
@@ -175,7 +178,7 @@ class Trainer:
         return total / count
 
     @torch.no_grad()
-    def keeps_apart(self, state: State) -> bool:
+    def keeps_apart(self, state: TrainState) -> bool:
         """Whether the model can take packed rows. It is tried in float32, whatever --precision."""
         forward = self._transformed(self._model.evaluating, torch.float32)
         leaks = not self._model.takes_positions or batches.leaks(
@@ -184,10 +187,10 @@ class Trainer:
             self._settings.length,
             self._mesh.device,
         )
-        return not on_any_rank(self._mesh, "whether packed rows leak", leaks)
+        return not any(ranks.maximum(self._mesh, leaks))
 
     @torch.no_grad()
-    def sample(self, state: State, prompt: list[int], count: int, seed: int) -> list[int]:
+    def sample(self, state: TrainState, prompt: list[int], count: int, seed: int) -> list[int]:
         """`count` tokens to follow `prompt`, each drawn from the 40 likeliest."""
         tokens, length = list(prompt), self._settings.length
         generator = torch.Generator().manual_seed(seed)
@@ -223,29 +226,34 @@ class Trainer:
         return torch.empty(x.shape, dtype=x.dtype, device=device).copy_(x, non_blocking=True)
 
     def _gradient(
-        self, params: Tree, batch: Batch, frozen: Tree, scale: Tensor, worth: Tensor, idle: Tree
+        self,
+        params: Tree,
+        batch: Batch,
+        frozen: Tree,
+        scale: Tensor,
+        rows_per_target: Tensor,
+        idle: Tree,
     ) -> tuple[Tensor, Tree]:
-        """The fields of an `Outcome`, and the gradients. Each target counts alike."""
+        """The fields of a `StepResult`, and the gradients. Each target counts alike."""
 
         def loss(params: Tree, batch: Batch) -> Tensor:
-            with set_context_var(masks.examining, batch.positions is None):
-                logits, added = self._training(params, frozen, batch.tokens, batch.positions)
+            logits, added = self._training(params, frozen, batch.tokens, batch.positions)
             mean = cross_entropy(logits, batch.targets)
-            share = (batch.target_count() * worth / len(batch.tokens)).float()
+            share = (batch.target_count() * rows_per_target / len(batch.tokens)).float()
             return (mean if added is None else mean + added) * (share * scale)
 
         count = self._settings.microbatches
         gradient = fshard.accumulate(loss, count) if count > 1 else fshard.value_and_grad(loss)
         value, grads = gradient(params, batch)
-        if self._scaled or not self._settings.clip:
-            norm = fshard.tree.norm(grads)
-        elif self._settings.offload != "none":
-            norm = _clip_in_place(grads, self._max_norm)
-        else:
-            grads, norm = optim.clip_by_global_norm(grads, self._max_norm)
-        return torch.stack([value / scale, norm / scale, scale]), grads
+        return torch.stack([value / scale, fshard.tree.norm(grads) / scale, scale]), grads
 
-    def _update(self, params: Tree, grads: Tree, moments: Tree, idle: Tree) -> tuple[Tree, Tree]:
+    def _update(
+        self, params: Tree, grads: Tree, moments: Tree, norm: Tensor, idle: Tree
+    ) -> tuple[Tree, Tree]:
+        """The plan scales each gradient as it is used, so that no clipped copy of all is held."""
+        if self._settings.clip and not self._scaled:  # `loss_scaled` clips for itself.
+            factor = (self._max_norm / (norm + 1e-6)).clamp(max=1)
+            grads = fshard.tree.map(lambda g: g * factor, grads)
         return self._optimizer.step(params, grads, moments)
 
     def _summed_loss(self, params: Tree, frozen: Tree, batch: Batch, idle: Tree) -> Any:
@@ -256,15 +264,6 @@ class Trainer:
     def _next_logits(self, params: Tree, frozen: Tree, window: Tensor, last: Tensor) -> Tensor:
         logits, _ = self._evaluating(params, frozen, window, None)
         return logits[0].index_select(0, last)[0].float()
-
-
-def _clip_in_place(grads: Tree, max_norm: float) -> Tensor:
-    """Returns their norm. Clipped copies of offloaded gradients would all be held beside them."""
-    norm = fshard.tree.norm(grads)
-    factor = on_each_device((max_norm / (norm + 1e-6)).clamp(max=1))
-    for x in map(local_tensor, pytree.leaves(grads)):
-        host_memory.release(x.mul_(factor(x.device)))
-    return norm
 
 
 def _each(fn: Callable[[Tensor], Tensor], batch: Batch) -> Batch:

@@ -13,11 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fshard import FshardError
 from fshard.cli.train.data.cache import Tokens
-from fshard.utils.errors import FshardError
-
-# Rows of tokens, in an order that depends on the seed alone.
-
 
 IGNORED = -100
 """The target of a position that has no loss, as `F.cross_entropy` takes it."""
@@ -34,8 +31,8 @@ class Batch(NamedTuple):
         return (self.targets != IGNORED).sum()
 
 
-class Rows(Protocol):
-    """Every row has a target."""
+class TokenRows(Protocol):
+    """A data set of rows of equal length, each of which has a target."""
 
     def __len__(self) -> int: ...
 
@@ -181,12 +178,12 @@ Say = Callable[[str, str], None]
 
 @dataclass(frozen=True)
 class Corpus:
-    training: Rows
-    held_out: Rows
+    training: TokenRows
+    held_out: TokenRows
     description: str
 
 
-def holding_all(sets: Sequence[Tokens], usual: int, most: int | None) -> int:
+def length_for_all(sets: Sequence[Tokens], usual: int, most: int | None) -> int:
     """The `usual` length, or more if a conversation needs it, within the model's `most`."""
     sizes = np.concatenate([x.spans[x.spans[:, 1] > 0, 0] for x in sets])
     if most and (over := (sizes > most).sum()):
@@ -203,7 +200,7 @@ def arrange(
 ) -> Corpus:
     """`say` hears of every conversation that is cut or left out."""
     if held_out and held_out.is_chat != data.is_chat:
-        chat, text = ("--data", "--eval-data")[:: 1 if data.is_chat else -1]
+        chat, text = ("--data", "--eval-data") if data.is_chat else ("--eval-data", "--data")
         raise FshardError(f"{chat} has conversations, and {text} plain text. Pass one kind only.")
     if not data.is_chat:
         return _text(data, held_out, length)

@@ -27,11 +27,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fshard.checkpoint import atomic_io
+from fshard import FshardError
 from fshard.cli.train.data.conversation import Conversation
-from fshard.cli.train.data.dataset import Source, examples, fingerprint
+from fshard.cli.train.data.dataset import DataFiles, examples, fingerprint
 from fshard.cli.train.data.tokenizer import Tokenizer
-from fshard.utils.errors import FshardError
+from fshard.cli.train.locks import try_lock
 
 _VERSION = 2
 """Raise this when the same files would give other tokens, or an entry's layout changes."""
@@ -65,7 +65,7 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fshard")
 
 
-def tokenize(source: Source, tokenizer: Tokenizer) -> Generator[float | None, None, Tokens]:
+def tokenize(source: DataFiles, tokenizer: Tokenizer) -> Generator[float | None, None, Tokens]:
     """Often yields the share that is done, or `None` while another process does the work."""
     root = cache_root()
     try:
@@ -92,9 +92,9 @@ def _stamps(files: Iterable[Path]) -> list[list[Any]]:
     return [[str(at), x.st_size, x.st_mtime_ns, x.st_ctime_ns] for at, x in found]
 
 
-def _name(source: Source, tokenizer: Tokenizer) -> str:
+def _name(source: DataFiles, tokenizer: Tokenizer) -> str:
     files = [path.name for path in source.files], _stamps(source.files)
-    parts = _VERSION, files, source.field, source.encoding, source.tables, tokenizer.identity()
+    parts = _VERSION, files, source.field, source.encoding, tokenizer.identity()
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
@@ -106,16 +106,14 @@ def _is_writable(root: Path) -> bool:
 
 def _evict(root: Path) -> None:
     """Removes each entry that no run has mapped, if its data has changed or it is long unused."""
-    for name in os.listdir(root) if os.access(root, os.R_OK | os.W_OK) and root.is_dir() else ():
-        path = root / name
-        with contextlib.suppress(OSError, atomic_io.Busy), contextlib.ExitStack() as held:
-            if not _OURS.fullmatch(name):
-                continue
-            if path.is_dir():
-                path.chmod(0o700)  # Older releases let everyone in.
+    if not (root.is_dir() and os.access(root, os.R_OK | os.W_OK)):
+        return
+    for path in [path for path in root.iterdir() if _OURS.fullmatch(path.name)]:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
             if time.time() - path.stat().st_mtime > UNUSED_DAYS * 86400 or _is_stale(path):
-                if (path / "tokens").exists():
-                    held.enter_context(atomic_io.locked(path / "tokens", os.O_RDWR))
+                tokens = path / "tokens"
+                if tokens.exists() and not try_lock(held.enter_context(tokens.open("r+b"))):
+                    continue
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
@@ -129,25 +127,24 @@ def _is_stale(entry: Path) -> bool:
 
 
 def _fill(
-    entry: Path, source: Source, tokenizer: Tokenizer
+    entry: Path, source: DataFiles, tokenizer: Tokenizer
 ) -> Generator[float | None, None, Tokens]:
     """The entry, which is made first if it is missing or damaged."""
     while not (found := (yield from _read(entry, tokenizer.dtype))):
-        try:
-            with atomic_io.locked(entry.with_suffix(".lock"), os.O_RDWR | os.O_CREAT):
-                if not (yield from _read(entry, tokenizer.dtype)):
-                    shutil.rmtree(entry, ignore_errors=True)
-                    yield from _publish(entry, source, tokenizer)
-                    return (yield from _read_back(entry, tokenizer.dtype))
-        except atomic_io.Busy:
-            time.sleep(0.05)
-            yield None
+        with entry.with_suffix(".lock").open("a") as lock:
+            if not try_lock(lock):
+                time.sleep(0.05)
+                yield None
+            elif not (yield from _read(entry, tokenizer.dtype)):
+                shutil.rmtree(entry, ignore_errors=True)
+                yield from _publish(entry, source, tokenizer)
+                return (yield from _read_back(entry, tokenizer.dtype))
     with contextlib.suppress(OSError):
         os.utime(entry)
     return found
 
 
-def _publish(entry: Path, source: Source, tokenizer: Tokenizer) -> Iterator[float]:
+def _publish(entry: Path, source: DataFiles, tokenizer: Tokenizer) -> Iterator[float]:
     # Hosts may share the cache without sharing locks, so each writer has a folder of its own.
     prefix = f"{entry.name}.{os.uname().nodename}."
     for abandoned in entry.parent.glob(f"{prefix}*"):
@@ -163,7 +160,7 @@ def _publish(entry: Path, source: Source, tokenizer: Tokenizer) -> Iterator[floa
 
 
 def _write(
-    folder: Path, source: Source, tokenizer: Tokenizer, *, durable: bool = False
+    folder: Path, source: DataFiles, tokenizer: Tokenizer, *, durable: bool = False
 ) -> Iterator[float]:
     checksum, done, largest = hashlib.blake2b(digest_size=8), 0.0, 0
     stamps = _stamps(source.files)
@@ -220,15 +217,17 @@ def _read(folder: Path, dtype: str) -> Generator[None, None, Tokens | None]:
         summary = dict(json.loads((folder / _SUMMARY).read_bytes()))
         for name, kind in zip(_ARRAYS, (dtype, "bool", "int64"), strict=True):
             # A map holds the lock for as long as it lasts, which keeps `_evict` away.
-            with atomic_io.locked(folder / name, os.O_RDONLY, shared=True) as file:
-                while data := os.read(file, 2**22):
+            with (folder / name).open("rb") as file:
+                if not try_lock(file, shared=True):
+                    return None
+                while data := file.read(2**22):
                     sums[name] = zlib.crc32(data, sums[name])
                     yield None
-                mapped = mmap.mmap(file, 0, prot=mmap.PROT_READ) if os.fstat(file).st_size else b""
+                mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if file.tell() else b""
             arrays.append(np.frombuffer(mapped, kind))
         if summary.pop("seal") != _seal(summary, sums):
             return None
-    except (OSError, ValueError, KeyError, TypeError, atomic_io.Busy):
+    except (OSError, ValueError, KeyError, TypeError):
         return None
     tokens, trained, spans = arrays
     figures = summary["checksum"], summary["largest"]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fshard import FshardError
 from fshard.cli.train.data.conversation import Conversation, Message
-from fshard.utils.errors import FshardError
 
 _MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _STAND_IN = "fshard0stand0in"

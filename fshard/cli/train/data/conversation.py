@@ -4,8 +4,8 @@ import contextlib
 import json
 from typing import Any, NamedTuple
 
+from fshard import FshardError
 from fshard.cli.train.data.formats import Record, quoted
-from fshard.utils.errors import FshardError
 
 KEYS = ("messages", "prompt", "completion", "tools")
 _ROLES = ("system", "developer", "user", "assistant", "tool")

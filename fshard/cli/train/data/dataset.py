@@ -2,15 +2,17 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from fshard import FshardError
 from fshard.cli.train.data import conversation, formats
 from fshard.cli.train.data.conversation import Conversation
 from fshard.cli.train.data.formats import FORMATS, Record, unreadable
-from fshard.utils.errors import FshardError, listing
+from fshard.cli.train.messages import first_few
 
 _DATA_SUFFIXES = (".txt", ".md", *formats.JSON, *formats.TABLES, *formats.PARQUET)
 _UNREAD_TABLES = (".arrow", ".feather", ".avro", ".orc", ".xlsx", ".xls", ".ods")
@@ -28,16 +30,15 @@ Example = Text | Conversation
 
 
 @dataclass(frozen=True)
-class Source:
+class DataFiles:
     """Files and how to read them. With no files, the documents are Python's own help."""
 
     files: tuple[Path, ...]
     field: str = "text"
     encoding: str | None = None
-    tables: bool = True
 
     def __str__(self) -> str:
-        return listing(self.files, 3) or "Python's help"
+        return first_few(self.files, 3) or "Python's help"
 
     @property
     def nbytes(self) -> int:
@@ -63,20 +64,20 @@ def find_files(
             raise unreadable(Path(error.filename or path), error) from error
         if not data:
             raise FshardError(
-                f"{path} has no file that ends in {listing(_DATA_SUFFIXES)}. Name the files "
+                f"{path} has no file that ends in {first_few(_DATA_SUFFIXES)}. Name the files "
                 f"themselves, or save them as {FORMATS}."
             )
         if unread := [x for x in found if _is_unread_data(x)]:
             raise FshardError(
-                f"{path} has data in a form that cannot be read: {listing(unread, 3)}. Save it as "
-                f"{FORMATS}, or name the files to train on."
+                f"{path} has data in a form that cannot be read: {first_few(unread, 3)}. Save it "
+                f"as {FORMATS}, or name the files to train on."
             )
         files += data
         left_out += [x for x in found if not _is_data(x)]
     return files, left_out
 
 
-def examples(source: Source) -> Iterator[tuple[Example, float]]:
+def examples(source: DataFiles) -> Iterator[tuple[Example, float]]:
     """Each example in order, with the share of the data that has been read."""
     if not source.files:
         from pydoc_data.topics import topics
@@ -84,23 +85,24 @@ def examples(source: Source) -> Iterator[tuple[Example, float]]:
         yield from ((Text(text), n / len(topics)) for n, text in enumerate(topics.values(), 1))
         return
     keys = (source.field, *(conversation.KEYS if source.field == "text" else ("tools",)))
-    first, before, total, within = None, 0, source.nbytes, False
+    first_of_kind: dict[type, str] = {}
+    before, total, within = 0, source.nbytes, False
     for path in source.files:
         size = path.stat().st_size
-        for record in formats.records(path, source.encoding, keys, tables=source.tables):
+        for record in formats.records(path, source.encoding, keys):
             example = _example(record, source.field)
             if isinstance(example, Text) and not within and not example.text.strip():
                 continue
-            first = first or (record.where, type(example))
-            if type(example) is not first[1]:
-                chat, text = (first[0], record.where)[:: 1 if first[1] is Conversation else -1]
+            first_of_kind.setdefault(type(example), record.where)
+            if len(first_of_kind) > 1:
+                chat, text = first_of_kind[Conversation], first_of_kind[Text]
                 raise FshardError(
                     f"{chat} is a conversation, and {text} is plain text. Pass one kind only."
                 )
             within = record.continued
             yield example, (before + size * record.done) / total
         before += size
-    if first is None:
+    if not first_of_kind:
         raise FshardError(f"{source} is empty: it has no text to train on. Pass a file with some.")
 
 
@@ -162,7 +164,8 @@ def _example(record: Record, field: str) -> Example:
 
 
 def _holds_list(fields: dict[str, object]) -> bool:
-    return str(fields.get("messages")).startswith('[{"')
+    """Whether a table's cell is meant as a list of messages, even if it is no valid JSON."""
+    return bool(re.match(r"\s*\[\s*\{", str(fields.get("messages"))))
 
 
 def fingerprint(example: Example) -> bytes:

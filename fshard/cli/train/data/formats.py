@@ -1,8 +1,6 @@
-"""The lines of a file, which may be gzipped, in any encoding and with any line endings."""
+"""The records of a data file in each format, one at a time, each with its place for messages."""
 
-import contextlib
 import csv
-import glob
 import gzip
 import io
 import itertools
@@ -15,11 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fshard.cli.train.extras import extra
-from fshard.utils.errors import FshardError, listing
+from fshard import FshardError
+from fshard.cli.train.messages import first_few, require
 
 FORMATS = "text, JSON Lines, a JSON array, CSV or Parquet"
+JSON, TABLES, PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet",)
 _GZIP = b"\x1f\x8b"
+_BLOCK = 2**14
+"""A text file is read about this many characters at a time."""
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 20
 
 
 @dataclass
@@ -32,59 +35,27 @@ class TextFile:
 
     def lines(self, limit: int = -1) -> Iterator[str]:
         """Each line with its newline. One of more than `limit` characters comes in pieces."""
-        number, at_start = 1, True
         try:
-            with self._opened() as (raw, text):
+            with self.path.open("rb") as raw:
+                data = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP) else raw
                 size = self.path.stat().st_size
-                while line := text.readline(limit):
-                    if "\0" in line:
-                        raise self._unknown_format(number)
-                    if at_start:  # Files that were joined with `cat` have a mark on each.
-                        line = line.lstrip("\ufeff") if number == 1 else line.removeprefix("\ufeff")
-                    self.done = raw.tell() / size
-                    yield line
-                    at_start = line.endswith("\n")
-                    number += at_start
-        except UnicodeDecodeError as error:
-            if error.encoding == "utf-8" and (nul := error.object.find(b"\0")) >= 0:
-                raise self._unknown_format(number + error.object[:nul].count(b"\n")) from error
-            number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+                encoding = self.encoding or json.detect_encoding(data.peek(4))
+                with io.TextIOWrapper(data, encoding) as text:
+                    while line := text.readline(limit):
+                        self.done = raw.tell() / size
+                        yield line.removeprefix("\ufeff")  # Joined files have a BOM each.
+        except UnicodeError as error:
             raise FshardError(
-                f"Line {number} of {self.path} is not {(self.encoding or error.encoding).upper()} "
-                f"text: it has the byte {error.object[error.start]:#04x}. Save the file as UTF-8, "
-                "or name its encoding, as in --encoding cp1252."
+                f"Cannot decode {self.path}: {error}. Save it in UTF-8, as {FORMATS}, or name its "
+                "encoding, as in --encoding cp1252."
             ) from error
-        except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        except (OSError, EOFError, zlib.error) as error:
             raise unreadable(self.path, error) from error
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[tuple[io.BufferedReader, io.TextIOWrapper]]:
-        with self.path.open("rb") as raw:
-            data = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP) else raw
-            encoding = self.encoding or json.detect_encoding(data.peek(4)[:4])
-            with io.TextIOWrapper(data, encoding) as text:
-                yield raw, text
-
-    def _unknown_format(self, line: int) -> FshardError:
-        return FshardError(
-            f"Line {line} of {self.path} has a NUL byte. If the file is text, remove that. "
-            f"Otherwise its format is unknown. Save it as {FORMATS}."
-        )
 
 
 def unreadable(path: Path, error: Exception) -> FshardError:
     cause = getattr(error, "strerror", None) or str(error).rstrip(".")
     return FshardError(f"Cannot read {path}: {cause}. Pass a whole, readable file of {FORMATS}.")
-
-
-# The records of a file in each format, one at a time, each with its place for error messages.
-
-
-JSON, TABLES, PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet",)
-_BLOCK = 2**14
-"""A text file is read about this many characters at a time."""
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 20
 
 
 class Record(NamedTuple):
@@ -100,10 +71,8 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def records(
-    path: Path, encoding: str | None, keys: Sequence[str], *, tables: bool = True
-) -> Iterator[Record]:
-    """`keys` are the fields that matter, the text's first. Without `tables`, a CSV file is text."""
+def records(path: Path, encoding: str | None, keys: Sequence[str]) -> Iterator[Record]:
+    """`keys` are the fields that matter, the text's first."""
     if suffix(path) in PARQUET:
         return _parquet(path, keys)
     file = TextFile(path, encoding)
@@ -112,7 +81,7 @@ def records(
         return (_json_array if start.startswith("[") else _json_lines)(file, keys[0])
     if start.startswith("{") and _is_json(_first_line(file).lstrip()):
         return _json_lines(file, keys[0])
-    return _table(file, keys) if tables and suffix(path) in TABLES else _prose(file, keys[0])
+    return _table(file, keys) if suffix(path) in TABLES else _prose(file, keys[0])
 
 
 def _first_line(file: TextFile, limit: int = -1) -> str:
@@ -231,7 +200,8 @@ def _find_header(
                 break
     raise FshardError(
         f'The header of {file.path} has no "{keys[0]}"; it has {quoted(seen) or "no names"}. Name '
-        "the column that holds the text with --field, and put the header in the first row."
+        "the column that holds the text with --field, and put the header in the first row. To "
+        "read the file as plain text, rename it to .txt."
     )
 
 
@@ -242,20 +212,20 @@ def _namer(keys: Sequence[str]) -> Callable[[str], str]:
 
 
 def _parquet(path: Path, keys: Sequence[str]) -> Iterator[Record]:
-    datasets, parquet = (extra(x, f"Reading {path}") for x in ("datasets", "pyarrow.parquet"))
+    parquet = require("pyarrow.parquet", f"Reading {path}")
     try:
-        total, columns = parquet.read_metadata(path).num_rows, parquet.read_schema(path).names
-        wanted = [column for column in columns if column in keys]
-        # The other columns are not read, but their names help in an error.
-        names = dict.fromkeys(columns)
-        rows = datasets.IterableDataset.from_parquet(
-            glob.escape(str(path.absolute())), columns=wanted or columns[:1], batch_size=256
-        )
-        for number, row in enumerate(rows, 1):
-            yield Record(f"Row {number} of {path}", names | row, number / total)
+        with path.open("rb") as raw, parquet.ParquetFile(raw) as file:
+            # The other columns are not read, but their names help in an error.
+            names = dict.fromkeys(file.schema_arrow.names)
+            wanted = [name for name in names if name in keys] or list(names)[:1]
+            batches = file.iter_batches(256, columns=wanted)
+            for number, row in enumerate((row for x in batches for row in x.to_pylist()), 1):
+                yield Record(
+                    f"Row {number} of {path}", names | row, number / file.metadata.num_rows
+                )
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from error
 
 
 def quoted(names: Sequence[str] | dict[str, Any]) -> str:
-    return listing(json.dumps(name[:40], ensure_ascii=False) for name in names)
+    return first_few(json.dumps(name[:40], ensure_ascii=False) for name in names)

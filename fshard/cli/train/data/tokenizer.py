@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fshard import FshardError
 from fshard.cli.train.data import chat_template
 from fshard.cli.train.data.conversation import Conversation
 from fshard.cli.train.data.dataset import Text
-from fshard.utils.errors import FshardError
 
 _BATCH = 2**17
 """Characters tokenized at once. Each takes over a hundred bytes meanwhile."""

@@ -98,7 +98,7 @@ def _by_name(module: nn.Module, splits: Iterable[tuple[Split, str]]) -> dict[str
         if len(set(names.values())) > 1:
             raise FshardError(
                 f"{type(module).__name__} ties {listing(names)}, which its plan does not split "
-                "alike. Leave out tensor_axis."
+                "alike. Do without tensor parallelism."
             )
         first, split = next(iter(names.items()))
         found |= {first: split} if split else {}

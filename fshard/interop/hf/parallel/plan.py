@@ -227,8 +227,8 @@ def _indivisible(model: Any, what: str, kind: str, mesh: Mesh) -> FshardError:
 
 
 def _refusal(model: Any, kind: str, why: str, remedy: str | None = None) -> FshardError:
-    remedy = f"{remedy}, or leave" if remedy else "Leave"
+    remedy = f"{remedy}, or do" if remedy else "Do"
     return FshardError(
         f"{type(model).__name__} cannot be split over the {kind} axis: {why}. "
-        f"{remedy} out {kind}_axis."
+        f"{remedy} without {kind} parallelism."
     )
