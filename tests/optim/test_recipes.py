@@ -37,7 +37,7 @@ def tree_of(seed):
 def test_the_pages_lamb_follows_the_formula_on_full_tensors(mesh):
     scope = {"mesh": mesh}
     blocks = python_blocks(ROOT / "docs" / "optimizers.md")
-    exec("\n".join(blocks[: 1 + [("def lamb" in x) for x in blocks].index(True)]), scope)
+    exec(blocks[0] + next(block for block in blocks if "def lamb" in block), scope)
     lamb, expected = scope["lamb"](0.1), tree_of(0)
     for name, w in expected.items():
         m = v = 0
