@@ -7,24 +7,16 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fshard.core.context import effect, is_differentiating, recorder, set_context_var
+from fshard.core.context import changed_grad_context, effect, is_differentiating, recorder
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
 from fshard.distributed.agreement.failure import spreading
 from fshard.sharding import pytree
-from fshard.sharding.autograd import apply, cotangent_filter, dense, is_traced, is_transformed
+from fshard.sharding.autograd import apply, dense, is_traced, is_transformed
 from fshard.sharding.blocks import shared_blocks
 from fshard.sharding.collectives import pmean
-from fshard.sharding.gather import (
-    Gathered,
-    Gathering,
-    GatherMode,
-    gather_at_once,
-    gather_mode,
-    offload_shards,
-    zeros_like,
-)
+from fshard.sharding.gather import Gathered, Gathering, offload_shards, zeros_like
 from fshard.sharding.primitives import Scatter
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, local_tensor, with_local
@@ -103,7 +95,7 @@ def _check_weights(invalid: Tensor) -> None:
 # How `accumulate` gets at a gathered weight's gradient before it is reduced.
 
 
-class MicrobatchMode(GatherMode):
+class MicrobatchMode:
     """The gathers of one microbatch.
 
     Unless it is `alive`, their gradients are masked before a reduction can spread a NaN to other
@@ -120,7 +112,7 @@ class MicrobatchMode(GatherMode):
         for number, (shard, mesh, sink) in enumerate(sinks):
             self._sinks.setdefault(shard, {})[mesh] = number, sink
 
-    def gather(self, leaves: Sequence[Sharded], how: Gathering = gather_at_once) -> Gathered:
+    def gather(self, leaves: Sequence[Sharded], how: Gathering) -> Gathered:
         sinks = list(map(self._sink, leaves))
         pairs = zip(leaves, sinks, strict=True)
         fulls, tokens = how(
@@ -128,9 +120,8 @@ class MicrobatchMode(GatherMode):
         )
         return list(map(self._intercepted, fulls, sinks)), tokens
 
-    def converted(self, x: Sharded, local: Tensor, layout: Layout) -> Sharded:
-        self._sinks[local] = self._sinks.get(x.local_tensor, {})
-        return Sharded(local, layout)
+    def note_derived(self, shard: Tensor, source: Tensor) -> None:
+        self._sinks[shard] = self._sinks.get(source, {})
 
     def _sink(self, x: Sharded) -> Any:
         found = None if is_transformed() else self._sinks.get(x.local_tensor, {}).get(x.layout.mesh)
@@ -246,7 +237,7 @@ def accumulate(
                 return f(structure.unflatten(map(with_local, leaves, xs)), piece, *args, **kwargs)
 
             mode = MicrobatchMode(alive)
-            with set_context_var(gather_mode, mode), set_context_var(cotangent_filter, mode.masked):
+            with changed_grad_context(microbatch=mode):
                 value, aux, grads = gradients(loss, sums.inputs(), has_aux, constants, factor)
             sums.add(grads, alive, mode.diverted)
             value = value.to(torch.promote_types(value.dtype, torch.float32))

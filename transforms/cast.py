@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.sharding import pytree
-from fshard.sharding.gather import gather_mode
+from fshard.sharding.gather import derived
 from fshard.sharding.pytree import Tree, positions
 from fshard.sharding.sharded import is_array
 from fshard.utils.errors import FshardError
@@ -51,7 +51,7 @@ def cast(
             return x
         if isinstance(x, Tensor):
             return x.to(dtype)
-        return gather_mode.get().converted(x, x.local_tensor.to(dtype), x.layout)
+        return derived(x, x.local_tensor.to(dtype))
 
     def convert_all(tree: Tree) -> Tree:
         leaves, structure = pytree.flatten(tree)

@@ -5,11 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fshard.core.context import effect
+from fshard.core.context import effect, grad_context
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
 from fshard.sharding import pytree
 from fshard.sharding.sharded import Sharded, is_array, local_tensor
-from fshard.transforms.remat import is_replaying
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
 
@@ -32,7 +31,7 @@ def debug(fn: Callable[..., object], *values: Any) -> None:
     """
     if not callable(fn):
         raise FshardError(f"debug takes a function first, not a {type(fn).__name__}. Try print.")
-    if is_replaying():
+    if grad_context.get().recomputing:
         return
     leaves, structure = pytree.flatten(values)
     places = [i for i, x in enumerate(leaves) if is_array(x) or isinstance(x, SYMBOLIC)]

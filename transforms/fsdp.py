@@ -11,7 +11,7 @@ from fshard.plan.schedule import Schedule
 from fshard.sharding import pytree
 from fshard.sharding.autograd import link
 from fshard.sharding.blocks import LocalAxes, argument_blocks, checked_local
-from fshard.sharding.gather import gather_mode, is_sharded
+from fshard.sharding.gather import gather_leaves, is_sharded
 from fshard.sharding.pytree import map_arguments
 from fshard.sharding.sharded import Sharded, is_differentiable, local_tensor, with_local
 from fshard.sharding.writes import refusing_writes
@@ -65,7 +65,7 @@ def fsdp(
 
         def gather(leaves: Sequence[Sharded]) -> list[Tensor]:
             _check_on_device(leaves)
-            fulls, links = gather_mode.get().gather(leaves)
+            fulls, links = gather_leaves(leaves)
             tokens.extend(links)
             gathered.extend(zip(leaves, fulls, strict=True))
             return fulls

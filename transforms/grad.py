@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.context import _differentiating, _nested, is_differentiating, set_context_var
+from fshard.core.context import (
+    RanCollective,
+    changed_grad_context,
+    grad_context,
+    is_differentiating,
+)
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.failure import spreading
-from fshard.lazy.call import differentiating
+from fshard.lazy.call import LazyCall, ending_together
 from fshard.sharding import adjoints, pytree
 from fshard.sharding.autograd import is_transformed
 from fshard.sharding.collectives import pmean
@@ -64,18 +69,23 @@ def pull_back(
         cotangent = torch.ones_like(loss) if seed is None else seed.to(loss.dtype)
         return loss, aux, list(pull(cotangent, create_graph=tracking))
 
-    with torch.inference_mode(False), torch.enable_grad(), set_context_var(_differentiating, True):
+    with torch.inference_mode(False), torch.enable_grad():
         inputs = [x.view_as(x) if nested and x.requires_grad else _fresh_leaf(x) for x in xs]
-        # What backward runs again, such as `remat`, must see our context variables.
-        one_thread = torch.autograd.set_multithreading_enabled(False)
-        guarded = _refusing_backward_through([x for x in inputs if not x.is_leaf])
-        anchored = set_context_var(adjoints.differentiated, inputs[0] if inputs else None)
-        with one_thread, set_context_var(_nested, nested), differentiating(), guarded, anchored:
-            with adjoints.watching() as collectives:
+        lazy_calls: list[LazyCall] = []
+        anchor = inputs[0] if inputs else None
+        with (
+            changed_grad_context(active=True, nested=nested, anchor=anchor, lazy_calls=lazy_calls),
+            # What backward runs again, such as `remat`, must see that context.
+            torch.autograd.set_multithreading_enabled(False),
+            ending_together(lazy_calls),
+            _refusing_backward_through([x for x in inputs if not x.is_leaf]),
+        ):
+            log: list[RanCollective] = []
+            with changed_grad_context(collective_logs=(*grad_context.get().collective_logs, log)):
                 loss, aux = fn(*inputs)
             in_forward = list(map(_take_grad, inputs))
-            tokens = adjoints.extra_roots(
-                collectives, lambda more: graph_nodes(x.grad_fn for x in (loss, *more))
+            tokens = adjoints.forced_roots(
+                log, lambda more: graph_nodes(x.grad_fn for x in (loss, *more))
             )
             nodes = [] if nested else list(graph_nodes([loss.grad_fn]))
             if tracking:

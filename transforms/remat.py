@@ -11,7 +11,6 @@ import types
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,11 +18,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from fshard.core.context import recorder, set_context_var
+from fshard.core.context import changed_grad_context, grad_context, recorder
 from fshard.core.mesh import Mesh
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_inexact, is_tracked, is_transformed
-from fshard.sharding.gather import gather_mode
+from fshard.sharding.gather import derived
 from fshard.sharding.pytree import map_arguments
 from fshard.sharding.severed import graph_nodes
 from fshard.sharding.sharded import Sharded, is_array, is_differentiable, local_tensor, with_local
@@ -164,11 +163,6 @@ def _detached(result: Any) -> Any:
 
 _DEVICES = ("cpu", "cuda")
 _SUMS = 61
-_replaying = ContextVar("fshard.replaying", default=False)
-
-
-def is_replaying() -> bool:
-    return _replaying.get()
 
 
 class Replay:
@@ -183,7 +177,7 @@ class Replay:
             for kind in _DEVICES
             if kind == "cpu" or torch.cuda.is_initialized()
         ]
-        self._gather_mode = gather_mode.get()
+        self._microbatch = grad_context.get().microbatch
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._steps = Steps()
         self._traces: list[Tensor] | None = None
@@ -228,8 +222,7 @@ class Replay:
             _restore(self._overwritten)
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            stack.enter_context(set_context_var(gather_mode, self._gather_mode))
-            stack.enter_context(set_context_var(_replaying, True))
+            stack.enter_context(changed_grad_context(microbatch=self._microbatch, recomputing=True))
             stack.enter_context(_logging_writes(undo, observe, self._saved.replaying()))
             yield
 
@@ -377,7 +370,7 @@ def _copy_around_tensors(value: Any) -> Any:
 
 
 def _replaced(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
-    return gather_mode.get().converted(like, x, like.layout) if isinstance(like, Sharded) else x
+    return derived(like, x) if isinstance(like, Sharded) else x
 
 
 def _rerun_in_backward(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:

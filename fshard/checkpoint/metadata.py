@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint.manifest import Array, Placement, Value
-from fshard.core.comm_op import Fingerprint
+from fshard.core.comm_op import FingerprintLike
 from fshard.core.context import recorder
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh, members
@@ -97,7 +97,7 @@ def _placements(layout: Layout, ndim: int) -> tuple[Placement, ...]:
     return tuple(cuts)
 
 
-def outline(entries: dict[str, Array | Value]) -> list[Fingerprint]:
+def outline(entries: dict[str, Array | Value]) -> list[FingerprintLike]:
     """What must be alike on all ranks for them to work on one tree."""
     return [
         (leaf(path), f"{x.shape} {x.dtype} {x.cuts or 'full'}")
@@ -136,7 +136,7 @@ def agreed_contents(named: Named, mesh: Mesh) -> dict[str, Array | Value]:
     return entries
 
 
-def contents(path: str, x: Any) -> Fingerprint:
+def contents(path: str, x: Any) -> FingerprintLike:
     """What must be alike on all ranks for a plain leaf to have one value."""
     if isinstance(x, Tensor):
         return f"the checksum of the values of {leaf(path)}", f"{zlib.crc32(raw(x)):08x}"

@@ -22,7 +22,7 @@ from fshard.checkpoint.safetensors_io import make_header, storable
 from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
 from fshard.distributed.agreement.consistency import all_gather_json
-from fshard.distributed.agreement.failure import all_or_none, job_wide
+from fshard.distributed.agreement.failure import all_or_none, job_wide, reporting_failure
 from fshard.distributed.background import start
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, is_array, local_tensor
@@ -60,7 +60,7 @@ def save(
     with job_wide([mesh]):
         named = per_rank.pooled([*named, *lists.forms(tree)], mesh)
         entries = metadata.agreed_contents(named, mesh)
-        with all_or_none(mesh, "collecting the shards"):
+        with reporting_failure(mesh):  # The next round is that of `_publish`, or of `start`.
             folder = local_path(directory).absolute() if background else local_path(directory)
             held = {
                 name: x

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -24,9 +24,20 @@ Kind = Literal[
     "store",
 ]
 
-Fingerprint = tuple[str, str] | tuple[str, str, int]
-"""A subject, and what this rank holds true of it. With a third member, which tells the lines of a
-submesh apart, only ranks on one line need hold the same."""
+
+class Fingerprint(NamedTuple):
+    """One item that ranks compare before a collective, such as a leaf's dtype and shape.
+
+    All ranks must state the same keys, in order. Values must match within a `group`, since the
+    process groups of a submesh may pass tensors of different sizes. Errors quote both.
+    """
+
+    key: str
+    value: str
+    group: int = 0
+
+
+FingerprintLike = Fingerprint | tuple[str, str]
 
 _MIB = 2**20
 CPU_BUCKET_BYTES = 4 * _MIB
@@ -72,7 +83,8 @@ class CommOp:
 
     @property
     def has_plain_operands(self) -> bool:
-        """Their sizes may depend on the batch, and so differ between the lines of a mesh."""
+        """Whether it carries plain tensors, and not shards. Their sizes may depend on the batch,
+        and so differ between the process groups of a submesh."""
         return self.layouts[0].global_tail is None
 
     @property
@@ -119,8 +131,8 @@ class CommOp:
 
     def fingerprints(self, operands: Sequence[Any] | None) -> Iterator[Fingerprint]:
         """What ranks must agree on. Without `operands`, all but the shapes."""
-        how = " (mean)" * self.mean + " (max)" * self.maximum + f" {self.pairs}" * bool(self.pairs)
-        act = f"{self.kind}{how} over {' and '.join(a for a, _ in self.mesh.axes)}"
+        act = self._title()
+        group = self.mesh.members[0] if self.has_plain_operands else 0
         shapes: Iterable[object] = ["any size"] * len(self.layouts)
         if operands and self.is_ragged:
             dims: list[object] = list(operands[0].shape)
@@ -135,11 +147,12 @@ class CommOp:
             source = "shard call" if layout.tree_id > 0 else "argument leaf"
             tree = f", from {source} {abs(layout.tree_id)}" if layout.tree_id else ""
             form = f"{dtype_name(self.dtype)} {shape}{split}{tree}"
-            yield (
-                f"{leaf(layout.path)} in {act}",
-                form,
-                self.mesh.members[0] * self.has_plain_operands,
-            )
+            yield Fingerprint(f"{leaf(layout.path)} in {act}", form, group)
+
+    def _title(self) -> str:
+        how = " (mean)" if self.mean else " (max)" if self.maximum else ""
+        pairs = f" {self.pairs}" if self.pairs else ""
+        return f"{self.kind}{how}{pairs} over {' and '.join(axis for axis, _ in self.mesh.axes)}"
 
 
 def default_bucket_bytes(sized: Iterable[tuple[CommOp, int]]) -> int:

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-# What the rest of fshard needs to know about a `jit` recording in progress.
+from fshard.core.mesh import Mesh
 
 
 class TensorMeta(NamedTuple):
@@ -20,6 +21,8 @@ class TensorMeta(NamedTuple):
 
 
 class Recorder(Protocol):
+    """What the rest of fshard needs of a `jit` recording in progress."""
+
     adjoints: list[str]
     """The plain collectives whose operands autograd tracks, and those that backward has undone."""
     forced_adjoints: frozenset[str]
@@ -67,31 +70,69 @@ def effect(fn: Callable[..., None], *tensors: Tensor, writes: Sequence[int] = ()
         active.call(fn, tensors, writes=writes)
 
 
-# Setting a context variable for the length of a block.
+class Microbatch(Protocol):
+    """How `accumulate` gets at a microbatch's gradients before they are reduced."""
+
+    def gather(self, leaves: Sequence[Any], how: Callable[..., Any]) -> Any:
+        """Takes the place of `how(leaves)`, which gathers `Sharded` leaves."""
+
+    def note_derived(self, shard: Tensor, source: Tensor) -> None:
+        """Is told that `shard` is `source`, cast or fetched."""
+
+    def masked(self, x: Tensor) -> Tensor:
+        """`x`, with a backward that sees its cotangent before that passes to other ranks."""
+
+
+class RanCollective(NamedTuple):
+    """A plain collective of a forward pass. It has a token if backward can reach it."""
+
+    mesh: Mesh
+    name: str
+    token: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class GradContext:
+    """The gradient that fshard is taking, as the code within its function must see it.
+
+    The user's function stands between the two, so this cannot be passed as an argument.
+    """
+
+    active: bool = False
+    nested: bool = False
+    """Whether this gradient will be differentiated in its turn."""
+    anchor: Tensor | None = None
+    """One of its inputs. Backward runs every node that leads to it."""
+    collective_logs: tuple[list[RanCollective], ...] = ()
+    """One for each gradient whose forward pass is running."""
+    lazy_calls: list[Any] | None = None
+    """The lazy calls so far, which end together with the backward pass."""
+    microbatch: Microbatch | None = None
+    recomputing: bool = False
+    """Whether `remat` is running a function again."""
+
+
+grad_context = ContextVar("fshard.grad_context", default=GradContext())  # noqa: B039 (it is frozen)
+
+
+def changed_grad_context(**changes: Any) -> contextlib.AbstractContextManager[None]:
+    return set_context_var(grad_context, replace(grad_context.get(), **changes))
+
+
+def is_differentiating() -> bool:
+    """Whether this runs inside a function whose gradient fshard is taking."""
+    return grad_context.get().active
 
 
 @contextlib.contextmanager
 def set_context_var(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    """With `reset`, an interrupt as `set` returned would lose the token, and leave `value` set."""
+    """Sets `variable` for the length of a block.
+
+    With `reset`, an interrupt as `set` returned would lose the token, and leave `value` set.
+    """
     before = variable.get()
     try:
         variable.set(value)
         yield
     finally:
         variable.set(before)
-
-
-_differentiating = ContextVar("fshard.differentiating", default=False)
-
-
-_nested = ContextVar("fshard.nested", default=False)
-
-
-def is_differentiating() -> bool:
-    """Whether this runs inside a function whose gradient fshard is taking."""
-    return _differentiating.get()
-
-
-def is_nested() -> bool:
-    """Whether the gradient that fshard is taking will be differentiated in its turn."""
-    return _nested.get()

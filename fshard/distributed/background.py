@@ -34,11 +34,12 @@ _unawaited: list[Pending] = []
 
 
 def start(mesh: Mesh, work: Callable[[Mesh], None]) -> Pending:
-    """Starts `work` on every rank or on none, with a mesh of its own. Call it just after agreeing.
+    """Starts `work` on every rank or on none, with a mesh of its own.
 
-    Were an interrupt to keep one rank from starting, the others' threads would wait for it.
+    Were an interrupt to keep one rank from starting, the others' threads would wait for it. So it
+    is the thread of the round that starts it, as soon as the ranks have agreed to.
     """
-    claims, started = [("the next step", "starting in the background")], list[Pending]()
+    step, started = [("the next step", "starting in the background")], list[Pending]()
 
     def begin() -> None:
         side = side_mesh(mesh)
@@ -47,9 +48,7 @@ def start(mesh: Mesh, work: Callable[[Mesh], None]) -> Pending:
     if mesh.world.size == 1:
         begin()
     else:
-        check_reports(
-            ConsistencyCheck(connections(mesh), claims, digest(claims), begin).result() or []
-        )
+        check_reports(ConsistencyCheck(connections(mesh), step, digest(step), begin).result())
     return started[0]
 
 

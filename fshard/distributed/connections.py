@@ -6,14 +6,15 @@ import threading
 import weakref
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from fshard.core.comm_op import Fingerprint
 from fshard.core.mesh import Mesh, World
 from fshard.distributed.agreement.links import SocketLink
-from fshard.distributed.shm import Arena, PipeChannel
+from fshard.distributed.shm import SharedMemory
 from fshard.distributed.worker import Worker
 
 
@@ -27,38 +28,48 @@ class PendingTransfers:
     """Shards on disk, each with the pinned memory in which its values arrive."""
 
 
+class Server(Protocol):
+    def serve(self, mesh: Mesh, reports: list[list[Fingerprint]]) -> bool:
+        """Is shown a round in which ranks differed. True if it has dealt with what they stated."""
+
+
 class Connections:
+    """Shared by a mesh and its submeshes. It outlives them, until all ranks have dropped theirs."""
+
     def __init__(self, world: World) -> None:
         self.rank, self.size, self.process = world.rank, world.size, os.getpid()
         self.device = world.device.type
         self.timeout = timedelta(minutes=10)
-        self.links: dict[int, SocketLink] = {}
-        """To a few other ranks, for agreement."""
-        self.groups: dict[tuple[tuple[int, ...], str], Any] = {}
-        """The process groups that carry data, by their members and type of device."""
-        self.shm: tuple[list[Arena], PipeChannel] | None = None
-        """Each rank's shared memory and the pipes to it, if all are CPU ranks of one host."""
-        self.collectives_started = 0
-        """It is `-1 - rank` while this rank is out of step, so that the next comparison fails."""
-        self.rounds, self.waits = Worker("agreement"), Worker("waits")
-        self.in_use = threading.RLock()
-        self.votes = 0
-        self.mismatch_details_pending = False
-        """Whether a vote has failed, and the others are waiting to exchange their claims."""
-        self.abandoned: Any = None
-        """The last round, if an interrupt kept its caller from the outcome."""
-        self.epoch = 0
-        """Changes when the data's connections are made anew."""
-        self.lost: tuple[int | None, bool] | None = None
-        """The rank that this one has missed, and whether it was only late."""
         self.store: Any = None
         """The job's store, under a prefix of this world's own."""
-        self.transfers = PendingTransfers()
         self.side: Mesh | None = None
         """The mesh of background saves."""
-        self.tree_ids, self.server_ids = itertools.count(1), itertools.count(1)
-        self.servers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """The lazy calls for which another rank may yet make a request."""
+        self.tree_ids = itertools.count(1)
+
+        # For agreement.
+        self.links: dict[int, SocketLink] = {}
+        self.rounds, self.in_use = Worker("agreement"), threading.RLock()
+        self.votes = 0
+        self.mismatch_details_pending = False
+        """Whether a vote has failed, and the others are waiting to exchange their fingerprints."""
+        self.abandoned: Any = None
+        """The last round, if an interrupt kept its caller from the outcome."""
+        self.lost: tuple[int | None, bool] | None = None
+        """The rank that this one has missed, and whether it was only late."""
+        self.server: Server | None = None
+
+        # For data.
+        self.groups: dict[tuple[tuple[int, ...], str], Any] = {}
+        """The process groups, by their members and type of device."""
+        self.shm: SharedMemory | None = None
+        """Set if all ranks compute on the CPUs of one host."""
+        self.waits = Worker("waits")
+        self.transfers = PendingTransfers()
+        self.collectives_started = 0
+        """Set to `-1 - rank` while a launch is incomplete. If it stays so, this rank is out of
+        step, and the next comparison fails on every rank."""
+        self.epoch = 0
+        """Rises with each hang-up, after which no earlier collective can be waited for."""
 
     @property
     def in_step(self) -> bool:

@@ -1,36 +1,39 @@
 """Carries out collectives: at once, in buckets and after agreement; or by recording them."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fshard.core.comm_op import CommOp, Fingerprint, buckets, default_bucket_bytes, merged
 from fshard.core.context import TensorMeta, recorder
+from fshard.core.mesh import Mesh
 from fshard.distributed import transport
-from fshard.distributed.agreement.consistency import agree, on_any_rank, progress, tick
+from fshard.distributed.agreement.consistency import agree, progress, tick
 from fshard.distributed.agreement.failure import job_wide
 from fshard.distributed.transport import transfers
-from fshard.utils import deferred, torch_compat
+from fshard.utils import torch_compat
 
 REMEDY = "Every rank must run the same collectives, on the same leaves, in the same order."
 
-adjoint_of: ContextVar[tuple[Fingerprint, ...]] = ContextVar("fshard.adjoint_of", default=())
-"""In backward, which collective of forward is being undone. Two may look alike."""
-operand_tracked: ContextVar[list[bool] | None] = ContextVar("fshard.tracked", default=None)
-"""Whether this rank differentiates a plain operand. Agreement appends whether any rank does."""
-
 CommCall = tuple[CommOp, Sequence[Tensor]]
+Agreement = Callable[[Mesh, list[Fingerprint]], None]
+"""The round that comes before some collectives. A caller may have more to settle in it."""
 
 
-def run_or_trace(comms: Sequence[CommOp | None], xs: Sequence[Tensor]) -> list[Tensor]:
+def usual_agreement(mesh: Mesh, fingerprints: list[Fingerprint]) -> None:
+    agree(mesh, fingerprints, REMEDY)
+
+
+def run_or_trace(
+    comms: Sequence[CommOp | None], xs: Sequence[Tensor], agreement: Agreement = usual_agreement
+) -> list[Tensor]:
     """Applies to each tensor its own collective, if it has one."""
     calls = {i: (comm, [xs[i]]) for i, comm in enumerate(comms) if comm is not None}
     active = recorder.get()
     if active is None:
-        done = _agree_and_run(calls)
+        done = _agree_and_run(calls, agreement)
         return [done[i][0] if i in done else x for i, x in enumerate(xs)]
     results = list(xs)
     # The planner buckets those of weights.
@@ -43,11 +46,12 @@ def run_or_trace(comms: Sequence[CommOp | None], xs: Sequence[Tensor]) -> list[T
 
 
 def run_or_trace_one(
-    comm: CommOp, xs: Sequence[Tensor], results: Sequence[TensorMeta]
+    comm: CommOp, xs: Sequence[Tensor], results: Sequence[TensorMeta], agreement: Agreement
 ) -> list[Tensor]:
     """One collective of several operands, whose shapes do not tell those of its `results`."""
-    active = recorder.get()
-    return _agree_and_run({0: (comm, xs)})[0] if active is None else active.call(comm, xs, results)
+    if (active := recorder.get()) is not None:
+        return active.call(comm, xs, results)
+    return _agree_and_run({0: (comm, xs)}, agreement)[0]
 
 
 def _buckets(calls: Mapping[int, CommCall]) -> list[list[int]]:
@@ -65,29 +69,22 @@ def _merged(calls: Mapping[int, CommCall], bucket: Sequence[int]) -> CommCall:
     return merged([calls[i][0] for i in bucket]), [x for i in bucket for x in calls[i][1]]
 
 
-def _agree_and_run(calls: Mapping[int, CommCall]) -> dict[int, list[Tensor]]:
+def _agree_and_run(calls: Mapping[int, CommCall], agreement: Agreement) -> dict[int, list[Tensor]]:
     collectives = [(comm, xs) for comm, xs in calls.values() if not comm.is_transfer]
     meshes = list(dict.fromkeys(comm.mesh.world.full_mesh for comm, _ in collectives))
-    stepped = []
+    reducing = []
     with job_wide(meshes):
         for mesh in meshes:
             ours = [(comm, xs) for comm, xs in collectives if comm.mesh.world is mesh.world]
-            reduces = any(not comm.is_explicit and comm.kind != "all_gather" for comm, _ in ours)
-            if reduces:
-                deferred.read_checks()
-            claims = [claim for comm, xs in ours for claim in comm.fingerprints(xs)]
-            claims = [progress(mesh), *claims, *adjoint_of.get()]
-            if (flags := operand_tracked.get()) is None:
-                agree(mesh, claims, REMEDY)
-            else:
-                flags.append(on_any_rank(mesh, "an operand's gradient", flags[0], claims, REMEDY))
-            if reduces:
+            fingerprints = [x for comm, xs in ours for x in comm.fingerprints(xs)]
+            agreement(mesh, [progress(mesh), *fingerprints])
+            if any(not comm.is_explicit and comm.kind != "all_gather" for comm, _ in ours):
                 tick(mesh)
-                stepped.append(mesh)
+                reducing.append(mesh)
         transport.connect(comm.mesh for comm, _ in collectives)
         done = _run(calls)
-        for mesh in stepped:
-            if mesh.device.type != "cpu":  # Else ranks would apply gradients that another lacks.
+        for mesh in reducing:
+            if mesh.device.type != "cpu":  # A rank that has just failed has added zeros.
                 agree(mesh, [("the end of a reduction", "")], REMEDY)
     return done
 

@@ -37,13 +37,13 @@ def process_group(mesh: Mesh, device: str | None = None) -> Any:
 
 
 def hang_up(net: Connections) -> bool:
-    """Makes every wait for this rank's data fail. False on GPUs, where that cannot be undone."""
+    """Makes every wait for this rank's data fail. On GPUs it cannot, and returns false."""
     if net.device != "cpu":
         return False
     net.epoch += 1
     net.lose_step()
     if net.shm is not None:
-        net.shm[1].hang_up()
+        net.shm.pipes.hang_up()
     for (members, _), group in net.groups.items():
         for peer in (i for i, rank in enumerate(members) if rank != net.rank):
             with contextlib.suppress(RuntimeError):  # gloo closes a group when a wait times out.
@@ -53,13 +53,13 @@ def hang_up(net: Connections) -> bool:
 
 def reconnect(net: Connections) -> None:
     """Starts afresh, after any rank has hung up. Call it when all are in one round."""
-    net.shm, shm = None, net.shm
+    net.shm, shm = None, net.shm  # The pipes are kept, so this must not hang up on them.
     hang_up(net)
     destroy(net)
     net.shm, net.collectives_started = shm, 0
     if shm is not None:
-        shm[0][net.rank].clear()
-        shm[1].restart()
+        shm.arenas[net.rank].clear()
+        shm.pipes.restart()
 
 
 def destroy(net: Connections) -> None:

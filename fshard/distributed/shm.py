@@ -10,22 +10,21 @@ import struct
 import time
 import weakref
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from fshard.utils.errors import FshardError
 
-# Memory that one process writes and the others of its host read.
-#
-# It is a sparse file, so only what has been in flight at once takes memory. A block begins with a
-# byte for each rank, which is set until that rank has read it.
-
-
 _ALIGNMENT = 64
 _CROWD = 64
-"""With more blocks than this in flight, only one claim in so many looks for released ones."""
+"""With more blocks than this in flight, only one allocation in so many looks for released ones."""
 
 
 class Arena:
-    """One rank's memory. Its owner calls `allocate`, and each reader `release`."""
+    """Memory that one rank writes, after `allocate`, and that the others read and `release`.
+
+    It is a sparse file, so only what has been in flight at once takes memory. A block begins with a
+    byte for each rank, which is set until that rank has read it.
+    """
 
     def __init__(self, descriptor: int, ranks: int) -> None:
         self.memory = mmap.mmap(descriptor, 0)
@@ -71,11 +70,6 @@ def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % _ALIGNMENT
 
 
-# Numbers sent through pipes between the processes of one host.
-#
-# A message costs a fraction of one on gloo, and a pipe still shows that its far end has died.
-
-
 _MESSAGE = struct.Struct("qq")
 _EPOCH = 2**40
 """The turns of offsets between two restarts, at most. The first of them stands for a hang-up."""
@@ -89,8 +83,10 @@ class Topic(enum.IntEnum):
 
 
 class PipeChannel:
-    """A pipe to and from each peer. On each topic, two ranks `send` in the same order.
+    """Numbers sent through a pipe to and from each peer.
 
+    A message costs a fraction of one on gloo, and a pipe still shows that its far end has died.
+    On each topic, two ranks `send` in the same order. A message's place in that order is its turn.
     A dead or late peer causes an `OSError`. After a timeout, the pipes of that peer are closed.
     """
 
@@ -127,12 +123,12 @@ class PipeChannel:
         """Sends `number`, and returns the turn under which to `take` the peer's."""
         return self._write(peer, next(self._sent[peer, topic]), number, seconds)
 
-    def _write(self, peer: int, seq: int, number: int, seconds: float) -> int:
+    def _write(self, peer: int, turn: int, number: int, seconds: float) -> int:
         deadline = time.monotonic() + seconds
         while peer in self._outgoing:
             try:
-                os.write(self._outgoing[peer], _MESSAGE.pack(seq, number))
-                return seq
+                os.write(self._outgoing[peer], _MESSAGE.pack(turn, number))
+                return turn
             except BlockingIOError:
                 self._listen(peer, deadline, full=True)
         raise ConnectionError
@@ -141,15 +137,15 @@ class PipeChannel:
         """The turn of the peer's next number, for a topic on which that may come before ours."""
         return next(self._expected[peer, topic])
 
-    def take(self, peer: int, seq: int, seconds: float) -> int:
+    def take(self, peer: int, turn: int, seconds: float) -> int:
         deadline = time.monotonic() + seconds
         self._parse(peer)
-        while (peer, seq) not in self._arrived:
-            hung_up = seq % len(Topic) == Topic.OFFSET and (peer, self._first) in self._arrived
+        while (peer, turn) not in self._arrived:
+            hung_up = turn % len(Topic) == Topic.OFFSET and (peer, self._first) in self._arrived
             if hung_up or peer not in self._outgoing or peer not in self._senders.values():
                 raise ConnectionError
             self._listen(peer, deadline)
-        return self._arrived.pop((peer, seq))
+        return self._arrived.pop((peer, turn))
 
     def _listen(self, awaited: int, deadline: float, *, full: bool = False) -> None:
         """Waits for any message, or for room in a `full` pipe. Emptying all avoids a deadlock."""
@@ -172,8 +168,8 @@ class PipeChannel:
 
     def _parse(self, peer: int) -> None:
         for data in self._unread[peer]:
-            for seq, number in _MESSAGE.iter_unpack(data):
-                self._arrived[peer, seq] = number
+            for turn, number in _MESSAGE.iter_unpack(data):
+                self._arrived[peer, turn] = number
         self._unread[peer].clear()
 
     def _close(self, peer: int) -> None:
@@ -184,11 +180,12 @@ class PipeChannel:
             os.close(pipe)
 
 
+class SharedMemory(NamedTuple):
+    arenas: list[Arena]
+    """By rank."""
+    pipes: PipeChannel
+
+
 def _close_all(pipes: set[int]) -> None:
     for pipe in pipes:
         os.close(pipe)
-
-
-#
-# Each opens the others' descriptors through Linux's /proc. Nothing gets a name in a file system, so
-# a killed job leaves nothing behind.

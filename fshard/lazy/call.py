@@ -3,34 +3,24 @@
 import contextlib
 import functools
 import math
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from fshard.core.comm_op import CommOp, Fingerprint
-from fshard.core.context import set_context_var
+from fshard.core.context import grad_context
 from fshard.distributed import transport
-from fshard.distributed.agreement import consistency
-from fshard.distributed.agreement.consistency import agree, progress
+from fshard.distributed.agreement.consistency import agree, progress, tick
 from fshard.distributed.agreement.failure import spread, spreading
 from fshard.distributed.eager import REMEDY
 from fshard.lazy.exchange import Exchange
 from fshard.lazy.order import Bucket, Cursor, Key, Order, bucketed
+from fshard.lazy.server import Server
 from fshard.plan.schedule import Schedule, with_defaults
 from fshard.sharding.sharded import Sharded
 from fshard.utils import deferred, torch_compat
 from fshard.utils.errors import FshardError, PeerLostError, dtype_name, leaf
-
-MOST_ORDERS = 256
-_orders: dict[object, Order] = {}
-"""By function, signature and pass, with the newest last. They are kept here, and not on the
-transformed function, because a step often applies `fsdp` anew each time."""
-
-_scope: ContextVar["list[LazyCall] | None"] = ContextVar("fshard.lazy_calls", default=None)
-_awaiting_backward: "weakref.WeakSet[LazyCall]" = weakref.WeakSet()
 
 _SAME_PASSES = (
     "Within a lazy call ranks may use different weights, but every rank must make the same calls, "
@@ -66,8 +56,9 @@ class LazyCall:
 
         layouts = [x.layout for x in leaves]
         self._exchange = Exchange(layouts, [x.local_tensor.detach() for x in leaves])
+        self._server = Server.of(self.mesh)
         agree(self.mesh, self._fingerprints(), REMEDY)
-        self._number = consistency.add_server(self.mesh, self._exchange)
+        self._number = self._server.add(self._exchange)
         transport.connect(dict.fromkeys(m for at in layouts for m in (at.shards, at.replicas)))
         self._task, self._returned = torch_compat.graph_task_id(), False
         self._error: Exception | None = None
@@ -78,11 +69,12 @@ class LazyCall:
         self._unreduced_bytes = 0
         self._ending_tasks: set[int] = set()
 
-        while _awaiting_backward:  # Else what each holds for its backward would add up.
-            _awaiting_backward.pop()._hold(())
-        self._scoped = (scope := _scope.get()) is not None
-        if scope is not None:
-            scope.append(self)
+        while self._server.awaiting_backward:  # Else what each holds for its backward would add up.
+            self._server.awaiting_backward.pop()._hold(())
+        siblings = grad_context.get().lazy_calls
+        self._within_grad = siblings is not None
+        if siblings is not None:
+            siblings.append(self)
         if torch_compat.in_backward():
             self.end_with_backward()
 
@@ -127,7 +119,7 @@ class LazyCall:
         self._hold(self._window[:1] if self.differentiable else (), self.differentiable)
         self._exchange.drain()
         self._record("forward", self._forward)
-        _awaiting_backward.add(self)
+        self._server.awaiting_backward.add(self)
 
     def gradients(self) -> list[Tensor]:
         """The shards' gradients, once every rank has added all of its own."""
@@ -136,7 +128,7 @@ class LazyCall:
         with spreading(self.mesh):
             deferred.read_checks()
         self._meet("the gradients of a lazy call")
-        consistency.tick(self.mesh)
+        tick(self.mesh)
         with spreading(self.mesh):
             totals = self._exchange.totals(self.tracked)
         if self.mesh.device.type != "cpu":  # A rank that has just failed has added zeros.
@@ -148,7 +140,7 @@ class LazyCall:
     def end_with_backward(self) -> None:
         """Has the running backward pass serve the other ranks before it returns."""
         task = torch_compat.graph_task_id()
-        if not self._scoped and task not in self._ending_tasks:
+        if not self._within_grad and task not in self._ending_tasks:
             self._ending_tasks.add(task)
             torch_compat.queue_callback(functools.partial(_end_backward, [self]))
 
@@ -189,7 +181,7 @@ class LazyCall:
 
     def _request(self, buckets: Sequence[Sequence[Key]], reduced: Sequence[int]) -> None:
         try:
-            consistency.request(self.mesh, self._number, [buckets, reduced])
+            self._server.request(self.mesh, self._number, (buckets, reduced))
         except FshardError as error:
             self._error = error  # In case the function catches it, and goes on.
             raise
@@ -215,13 +207,13 @@ class LazyCall:
 
     def _fingerprints(self) -> Iterator[Fingerprint]:
         yield progress(self.mesh)
-        yield "the grad mode of a lazy call", "on" if self.differentiable else "off"
+        yield Fingerprint("the grad mode of a lazy call", "on" if self.differentiable else "off")
         tracked = set(self.tracked)
         for (i, dtype), x, shape in zip(self._keys, self.leaves, self.shapes, strict=True):
             at, gradient = x.layout, "a" if i in tracked else "no"
             where = f"sharded as {dict(at.placements)} of {at.mesh}, from shard call {at.tree_id}"
             form = f"{dtype} {at.parent_shape(shape)}, {where}, with {gradient} gradient"
-            yield f"{leaf(at.path)} in a lazy call", form
+            yield Fingerprint(f"{leaf(at.path)} in a lazy call", form)
 
     def _size(self, key: Key) -> int:
         return int(self._counts[key[0]] * getattr(torch, key[1]).itemsize)
@@ -230,30 +222,25 @@ class LazyCall:
         return bucketed(uses, self._size, self._bucket_bytes)
 
     def _cursor(self, direction: str, guess: Iterable[Key]) -> Cursor:
-        order = _orders.get((self._signature, self._bucket_bytes, direction))
+        order = self._server.orders.get((self._signature, self._bucket_bytes, direction))
         return Cursor(order or self._order_of(guess), self._prefetch, self._neighbours)
 
     def _record(self, direction: str, cursor: Cursor) -> None:
         name = self._signature, self._bucket_bytes, direction
-        _orders.pop(name, None)
-        _orders[name] = self._order_of(cursor.uses)
-        if len(_orders) > MOST_ORDERS:
-            del _orders[next(iter(_orders))]
+        self._server.keep_order(name, self._order_of(cursor.uses))
 
 
 @contextlib.contextmanager
-def differentiating() -> Iterator[None]:
-    """Around a forward and a backward pass. If lazy calls are made within, it ends only when every
-    rank's does, and an error on one rank is raised on all."""
-    calls: list[LazyCall] = []
-    with set_context_var(_scope, calls):
-        try:
-            yield
-            _end_backward(calls)
-        except BaseException as error:
-            for call in calls:
-                call.fail(error)
-            raise
+def ending_together(calls: Sequence[LazyCall]) -> Iterator[None]:
+    """Around a forward and a backward pass, during which `calls` are made. If there are any, it
+    ends only when every rank's does, and an error on one rank is raised on all."""
+    try:
+        yield
+        _end_backward(calls)
+    except BaseException as error:
+        for call in calls:
+            call.fail(error)
+        raise
 
 
 def _end_backward(calls: Sequence[LazyCall]) -> None:

@@ -1,7 +1,7 @@
 """The gathers and reductions of one lazy call. Every rank runs those that any rank asks for.
 
-Each is started in a round of `distributed.request`, so all ranks start them in one order. Waiting
-needs no other rank to do more, and so each rank waits when it likes.
+Each is started in a round (`server.py`), so all ranks start them in one order. Waiting needs no
+other rank to do more, and so each rank waits when it likes.
 """
 
 import contextlib
@@ -25,6 +25,9 @@ from fshard.sharding.primitives import REDUCTION_STAGES, all_gather_stage, unsha
 from fshard.utils import torch_compat
 
 T = TypeVar("T")
+
+Wish = tuple[Sequence[Sequence[Key]], Sequence[int]]
+"""The buckets that a rank wants gathered, and the places of the leaves that it wants reduced."""
 
 
 class _Reduction(NamedTuple):
@@ -53,7 +56,7 @@ class Exchange:
         self.unreduced: dict[int, Tensor] = {}
         self._totals: dict[int, Tensor] = {}
         self.failure: str | None = None
-        """What struck while it was serving, and may have lost gradients."""
+        """The error that struck as it started collectives, and so may have lost gradients."""
 
     def has(self, key: Key) -> bool:
         return key in self._fulls or key in self._arriving
@@ -64,15 +67,16 @@ class Exchange:
         return self._fulls[key]
 
     def keep_only(self, wanted: Collection[Key]) -> None:
+        """Frees every other weight. A gather that is in flight must be waited for first."""
         self._wanted = wanted
         self._fulls = {key: x for key, x in self._fulls.items() if key in wanted}
         for keys, work in {id(entry): entry for entry in self._arriving.values()}.values():
             if not any(key in wanted for key in keys):
                 self._receive(keys, work)
 
-    def serve(self, requests: Iterable[Any]) -> None:
-        """Starts the union of `requests`, each being buckets to gather and leaves to reduce."""
-        self._carry_out(self._moves(requests))
+    def start(self, wishes: Iterable[Wish]) -> None:
+        """Starts the union of what the ranks have asked for."""
+        self._carry_out(self._moves(wishes))
 
     def totals(self, leaves: Iterable[int]) -> list[Tensor]:
         """Takes the reduced gradients of `leaves`. All ranks call it, just after they agree."""
@@ -96,9 +100,10 @@ class Exchange:
         self._fulls, self._arriving, self._reducing = {}, {}, deque()
         self.unreduced, self._totals = {}, {}
 
-    def _moves(self, requests: Iterable[Any]) -> Iterator[Move]:
+    def _moves(self, wishes: Iterable[Wish]) -> Iterator[Move]:
+        """Each new reduction first moves the earlier ones on a stage, so few are ever in flight."""
         gathered, reduced = set[Key](), set[int]()
-        for buckets, leaves in requests:
+        for buckets, leaves in wishes:
             for bucket in buckets:
                 keys = _unseen(((i, dtype) for i, dtype in bucket), gathered)
                 yield from _grouped(keys, lambda key: (self._layouts[key[0]].shards, key[1]))

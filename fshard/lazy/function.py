@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.context import is_nested, recorder
+from fshard.core.context import grad_context, recorder
 from fshard.lazy import autograd
 from fshard.lazy.call import LazyCall
 from fshard.lazy.weight import LazyWeight
@@ -18,7 +18,7 @@ from fshard.plan.schedule import Schedule
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
 from fshard.sharding.blocks import LocalAxes, argument_blocks
-from fshard.sharding.gather import Gathered, gather_mode, is_sharded
+from fshard.sharding.gather import Gathered, gather_leaves, is_sharded
 from fshard.sharding.pytree import map_arguments
 from fshard.sharding.sharded import Sharded, is_differentiable, local_tensor, with_local
 
@@ -43,7 +43,7 @@ class Lazy:
         return self._plain(*args, **kwargs)
 
     def serves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        if recorder.get() is not None or is_transformed() or is_nested():
+        if recorder.get() is not None or is_transformed() or grad_context.get().nested:
             return False
         return len({x.layout.mesh.world for x in _shards(args, kwargs)}) == 1
 
@@ -57,7 +57,7 @@ class Lazy:
             return autograd.weights(calls[0])
 
         def gather(leaves: Sequence[Sharded]) -> list[Tensor]:
-            weights, links = gather_mode.get().gather(leaves, begin)
+            weights, links = gather_leaves(leaves, begin)
             # Where `accumulate` takes the gradients unreduced, a weight stands in for the token.
             tokens.extend(links or [x for x in weights if x.requires_grad])
             return weights

@@ -30,6 +30,7 @@ from fshard.sharding.severed import severed
 from fshard.sharding.sharded import Sharded
 
 DONATED, CAPTURED = "donated", "captured"
+_ESTIMATES = "the step's estimates under a memory budget"
 _STOPS = "where the plan first writes"
 _SETTLED = "the call in which ranks settled on their adjoints"
 _ADJOINTS = "the list of collectives that backward undoes"
@@ -42,7 +43,7 @@ REMEDY = (
 
 @dataclass(frozen=True, eq=False)
 class Planned:
-    """`donated`, `changed` and `reused` are places among the inputs."""
+    """A plan that is ready to run. `donated`, `changed` and `reused` index its inputs."""
 
     recording: Recording
     plan: Plan
@@ -79,7 +80,7 @@ def prepared(
 
 
 class Forced(NamedTuple):
-    """The adjoints that a rank runs only because another needs them.
+    """The adjoints that a rank runs only because another needs them: see `sharding/adjoints.py`.
 
     They depend on the plans of all ranks. So they serve a later call only if every rank comes to it
     with the adjoints that it `settled` on in one and the same call.
@@ -89,43 +90,43 @@ class Forced(NamedTuple):
     settled: str = ""
 
     def dated(self, meshes: Sequence[Mesh]) -> "Forced":
+        """These, as settled in the present call unless they were in an earlier one."""
         return self._replace(settled=self.settled or str(connections(meshes[0]).votes))
 
 
 def agree_on(planned: Planned, arguments: Arguments, forced: Forced) -> set[int] | Forced:
-    """Where all ranks stop before a write, or else the adjoints with which they must try again.
+    """Has the ranks agree to run `planned`, and gives the stops of its `Progress`. If they must
+    first record again, with other forced adjoints, it gives those instead.
 
     Raises if the plans differ in any other way, or lack adjoints that were `forced` already.
     """
     executable = planned.executable
     origins = hash(tuple([layout.tree_id for layout in arguments.layouts]))
-    trees = ("the hash of the shard calls that made the arguments", f"{origins:x}")
     stops = set(executable.stops)
-    own = [(_SETTLED, forced.settled), (_STOPS, json.dumps(sorted(stops)))]
-    own.append((_ADJOINTS, json.dumps(planned.recording.adjoints)))
+    ours = [
+        ("the hash of the shard calls that made the arguments", f"{origins:x}"),
+        (_SETTLED, forced.settled),
+        (_STOPS, json.dumps(sorted(stops))),
+        (_ADJOINTS, json.dumps(planned.recording.adjoints)),
+    ]
     for mesh in planned.meshes:
-        begun = progress(mesh)
-        known = digest([begun, trees, *own, ("the plan", executable.digest)])
-        claims = itertools.chain([begun], executable.fingerprints, [trees, *own])
-        reports = compare(mesh, claims, known) or []
-        if reports and all(theirs and theirs[-1][0] == _ADJOINTS for theirs in reports):
-            if len({theirs[-3][1] for theirs in reports}) > 1:
+        count = progress(mesh)
+        known = digest([count, *ours, ("the plan", executable.digest)])
+        reports = compare(mesh, itertools.chain([count], executable.fingerprints, ours), known)
+        if reports and all(theirs and theirs[-1].key == _ADJOINTS for theirs in reports):
+            settled, their_stops, adjoints = ({x[i].value for x in reports} for i in (-3, -2, -1))
+            if len(settled) > 1:
                 return Forced()
-            stops.update(*(json.loads(theirs.pop(-2)[1]) for theirs in _distinct(reports)))
-            lists = [json.loads(theirs[-1][1]) for theirs in reports]
-            needed = forced.adjoints.union(*lists)
-            if lists.count(lists[0]) < len(lists) and needed != forced.adjoints:
+            stops.update(*map(json.loads, their_stops))
+            needed = forced.adjoints.union(*map(json.loads, adjoints))
+            if len(adjoints) > 1 and needed != forced.adjoints:
                 return Forced(needed)
-        check_reports(reports, REMEDY)
+        check_reports(reports, REMEDY, may_differ=_STOPS)
     return stops
 
 
-def _distinct(reports: list[Any]) -> list[Any]:
-    """Ranks with equal claims share one list."""
-    return list({id(theirs): theirs for theirs in reports}.values())
-
-
 def run(planned: Planned, arguments: Arguments, binding: Binding, stops: set[int]) -> Any:
+    """The function's result. Even if it fails, it marks the inputs that it has overwritten."""
     executable, recording, given = planned.executable, planned.recording, arguments.tensors
     closure = recording.closure
     mesh = next((mesh for mesh in planned.meshes if mesh.size > 1), None)
@@ -189,14 +190,12 @@ def _copy(x: Tensor, leaf: Any) -> Tensor:
         return x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
-# Under a memory budget, ranks whose batches differ settle on one way to gather their weights.
-
-
-_ESTIMATES = "the step's estimates under a memory budget"
-
-
 class Budgeted:
-    """The plans of one recording. They hold for dynamic sizes up to the recorded `sizes`."""
+    """The plans of one recording under a memory budget, for dynamic sizes up to `sizes`.
+
+    Ranks whose batches differ would each choose another schedule, but must gather their weights
+    alike. So they exchange their estimates for every schedule, and take the best for all.
+    """
 
     def __init__(
         self, search: Search, build: Callable[[Program, Summary], Planned], sizes: Sequence[int]
@@ -223,9 +222,8 @@ class Budgeted:
         known = digest([("the rung", str(self._rung))]) if self._settled else None
         for mesh in meshes:
             if reports := compare(mesh, [(_ESTIMATES, json.dumps(seconds[0]))], known):
-                masked = [[(c[0], "") if c[0] == _ESTIMATES else c for c in r] for r in reports]
-                check_reports(masked, REMEDY)
-                seconds += [json.loads(theirs[0][1]) for theirs in reports]
+                check_reports(reports, REMEDY, may_differ=_ESTIMATES)
+                seconds += [json.loads(theirs[0].value) for theirs in reports]
                 self._rung = best_rung(seconds)
         self._settled = True
         return self.planned

@@ -1,62 +1,62 @@
-"""Keeps ranks' backward passes in step where their losses use different collectives.
+"""Forced adjoints: keeping backward passes in step where ranks use different collectives' results.
 
-The adjoint of a plain collective is a collective too, so if one rank's backward reaches it, every
-rank's must. To run all of them would send zeros back through metrics, and zero times inf is NaN.
+The adjoint of a plain collective, such as `psum`, is a collective too. So if one rank's backward
+reaches it, every rank's must, or they would not agree:
+
+    y = fshard.psum(w.sum(), mesh)
+    loss = y if mesh.rank == 0 else w.sum()  # Only rank 0's backward leads through the psum.
+
+To run every adjoint on every rank would be simple, but would send zeros back through values that no
+loss uses, such as a metric. If that takes `sqrt(0)`, zero times inf makes every gradient NaN.
+
+So each plain collective of a forward pass gets a name, the same on all ranks, and is logged with
+its token (`autograd.py`). Before backward, the ranks exchange the names that their losses reach.
+Where another rank reaches one, its token becomes a further root, with a zero cotangent: the adjoint
+is forced. That may lead to more collectives, so they repeat until no name is new.
 
 Operands differ too. If one rank's needs a gradient, every rank's result must, even that of a
-pipeline stage which passed a constant.
+pipeline stage which passed a constant. Ranks settle that in the round before the collective.
+
+The catch is `jit`, under which no rank talks to another as it records. A recording only lists the
+adjoints that it ran. If the lists differ when ranks compare their plans, each records again, with
+their union as `Recorder.forced_adjoints` (`plan/call.py`).
 """
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from fshard.core.context import recorder, set_context_var
+from fshard.core.comm_op import Fingerprint
+from fshard.core.context import RanCollective, grad_context, recorder
 from fshard.core.mesh import Mesh
-from fshard.distributed.agreement.consistency import all_gather_json, on_any_rank
+from fshard.distributed.agreement.consistency import agree, all_gather_json, on_any_rank
 from fshard.distributed.connections import connections
-from fshard.distributed.eager import adjoint_of, operand_tracked
+from fshard.distributed.eager import REMEDY, Agreement
 from fshard.utils.errors import FshardError, user_frame
 
-T = TypeVar("T")
 
-Noted = list[tuple[Mesh, str, Tensor | None]]
-"""Plain collectives, each with its name and, if backward can reach it, its token."""
+class Tracking:
+    """Finds out whether autograd tracks a plain collective's operand on any rank."""
 
-_watchers: ContextVar[tuple[Noted, ...]] = ContextVar("fshard.collectives", default=())
-differentiated: ContextVar[Tensor | None] = ContextVar("fshard.differentiated", default=None)
-"""An input of the gradient being taken. Backward runs every node that leads to it."""
+    def __init__(self, *, here: bool) -> None:
+        self._here = self.anywhere = here
 
+    def agreement(self, mesh: Mesh, fingerprints: list[Fingerprint]) -> None:
+        what = "an operand's gradient"
+        self.anywhere |= on_any_rank(mesh, what, self._here, fingerprints, REMEDY)
 
-@contextlib.contextmanager
-def watching() -> Iterator[Noted]:
-    """The plain collectives that run within."""
-    noted: Noted = []
-    with set_context_var(_watchers, (*_watchers.get(), noted)):
-        yield noted
-
-
-def is_watching() -> bool:
-    return bool(_watchers.get())
-
-
-def run_named(mesh: Mesh, run: Callable[[], T], *, tracked: bool) -> tuple[T, str, bool]:
-    """Runs a collective, whose operand on this rank is `tracked` by autograd or not.
-
-    Gives its result, a name that is the same on every rank, and whether any operand is tracked.
-    """
-    if mesh.world.size == 1:
-        return run(), "", tracked
-    if (active := recorder.get()) is not None:
-        result, name = run(), str(active.count_collective())
-        if anywhere := tracked or f"{name} tracked" in active.forced_adjoints:
+    def finish(self, mesh: Mesh) -> str:
+        """Call it once the collective has run. Gives its name, or "" if there is only one rank."""
+        if mesh.world.size == 1:
+            return ""
+        if (active := recorder.get()) is None:
+            return str(connections(mesh).votes)
+        name = str(active.count_collective())
+        self.anywhere |= f"{name} tracked" in active.forced_adjoints
+        if self.anywhere:
             active.adjoints.append(f"{name} tracked")
-        return result, name, anywhere
-    with set_context_var(operand_tracked, flags := [tracked]):
-        return run(), str(connections(mesh).votes), any(flags)
+        return name
 
 
 def refuse_constants(mesh: Mesh, *, constant: bool) -> None:
@@ -72,34 +72,36 @@ def refuse_constants(mesh: Mesh, *, constant: bool) -> None:
         )
 
 
-def note(mesh: Mesh, name: str, token: Tensor | None) -> None:
-    for noted in _watchers.get() if name else ():
-        noted.append((mesh, name, token))
+def log_collective(mesh: Mesh, name: str, token: Tensor | None) -> None:
+    if name:
+        for log in grad_context.get().collective_logs:
+            log.append(RanCollective(mesh, name, token))
 
 
-@contextlib.contextmanager
-def undoing(name: str) -> Iterator[None]:
-    """Around the adjoint of the collective called `name`, if it has a name."""
-    if name and (active := recorder.get()) is not None:
+def begin_adjoint(name: str) -> Agreement:
+    """The round before the adjoint of the collective called `name`, since two may look alike."""
+    if (active := recorder.get()) is not None:
         active.adjoints.append(name)
-    claims = (("the forward collective that backward undoes", name),) if name else ()
-    with set_context_var(adjoint_of, claims):
-        yield
+    which = "the forward collective that backward undoes", name
+    return lambda mesh, fingerprints: agree(mesh, [*fingerprints, which], REMEDY)
 
 
-def extra_roots(noted: Noted, reach: Callable[[list[Tensor]], Iterable[Any]]) -> list[Tensor]:
+def forced_roots(
+    log: Sequence[RanCollective], reach: Callable[[list[Tensor]], Iterable[Any]]
+) -> list[Tensor]:
     """The tokens from which backward must start too. `reach` gives the nodes that it then runs."""
-    tokens = {name: token for _, name, token in noted if token is not None}
+    tokens = {name: token for _, name, token in log if token is not None}
     if (active := recorder.get()) is not None:
         return [token for name, token in tokens.items() if name in active.forced_adjoints]
+    if not log:
+        return []
     roots: list[Tensor] = []
     needed: set[str] = set()
-    while noted:
+    while True:
         reached = set(reach(roots)) if tokens else ()
         ours = [name for name, token in tokens.items() if token.grad_fn in reached]
-        everyones = all_gather_json(noted[0][0], ours)
+        everyones = all_gather_json(log[0].mesh, ours)
         before, needed = needed, needed.union(*everyones)
         if before == needed or all(theirs == ours for theirs in everyones):
-            break
+            return roots
         roots = [token for name, token in tokens.items() if name in needed]
-    return roots

@@ -2,23 +2,39 @@
 
 A linear map is its own tangent, its cotangent is its adjoint, and since dims count from the end it
 needs nothing for a leading batch dim. Each rule calls `_Linear` again, so they nest to any order.
+
+Tokens and anchors. Autograd runs only the nodes that lie between the loss and an input. But a
+gather's backward is a reduce-scatter, which every rank must join, even one that used no weight:
+
+    fshard.fsdp(lambda w, x: (x @ w).sum() if x.any() else x.sum())
+
+So we add edges to the graph that carry no values. A token is an empty tensor that `_Linear` gives
+beside its results: an edge out of the node. `fsdp` has its function's results depend on the token
+(`link`), so backward reaches the node on every rank, with zeros for cotangents if need be.
+
+An anchor is a tensor that `_Linear` takes and ignores: an edge into the node, which keeps the node
+in the graph though its operands are constants on this rank. An adjoint is anchored on the token of
+its forward call, so that a second derivative leads back through both.
+
+    shard --> gather --> weight --> ... --> link --> loss
+                 '-----> token --------------^
+                           '--(as anchor)--> reduce-scatter --> gradient
+
+The catch is those zeros, since zero times inf is NaN. So no token of a plain collective, such as a
+`psum` of a metric, is linked. Backward starts from it only if some rank needs that (`adjoints.py`).
 """
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from fshard.core.context import recorder
+from fshard.core.context import grad_context, recorder
 from fshard.core.layout import Layout
+from fshard.distributed.eager import Agreement
 from fshard.sharding import adjoints
 from fshard.utils import torch_compat
-
-cotangent_filter: ContextVar[Callable[[Tensor], Tensor] | None]
-cotangent_filter = ContextVar("fshard.cotangent_filter", default=None)
-"""An identity, whose backward sees each cotangent before an adjoint passes it to other ranks."""
 
 
 class LinearOp(Protocol):
@@ -31,50 +47,63 @@ class LinearOp(Protocol):
     def adjoint(self) -> Callable[[], "LinearOp"]: ...
 
 
+class PlainOp(Protocol):
+    """A `LinearOp` that is one collective on plain tensors, which the user has called."""
+
+    def run(
+        self, layouts: Sequence[Layout], xs: Sequence[Tensor], agreement: Agreement = ...
+    ) -> list[Tensor]: ...
+
+    def adjoint(self) -> "PlainOp": ...
+
+
 def apply(op: LinearOp, layouts: Sequence[Any], xs: Sequence[Tensor]) -> list[Tensor]:
-    return list(map(_filtered, apply_with_tokens(op, layouts, xs)[0]))
+    """`op` of `xs`, differentiably."""
+    return list(map(_masked, apply_with_tokens(op, layouts, xs)[0]))
 
 
-def apply_plain(op: LinearOp, layout: Layout, x: Tensor) -> Tensor:
+def apply_plain(op: PlainOp, layout: Layout, x: Tensor) -> Tensor:
     """`apply` for a collective on a plain tensor, whose result only some ranks may use."""
-    call, tracked = _Application(op, [layout]), torch.is_grad_enabled() and is_tracked(x)
+    tracked = torch.is_grad_enabled() and is_tracked(x)
+    tracking = adjoints.Tracking(here=tracked)
+    call = _Application(op, [layout], agreement=tracking.agreement)
+    if is_traced([x]):
+        token, y = _Linear.apply(call, None, x)
+    else:
+        token, (y,) = None, call.run([x])
+    call.name = tracking.finish(layout.mesh)
+    if tracking.anywhere:
+        constant = not tracked and torch.is_grad_enabled() and is_inexact(x)
+        anchor = None if is_transformed() else grad_context.get().anchor
+        if anchor is None:
+            adjoints.refuse_constants(layout.mesh, constant=constant)
+        elif constant:  # Its result joins the graph, as its peers' do.
+            call.done = [y]
+            token, y = _Linear.apply(call, anchor, x)
+    reachable = token is not None and is_tracked(token)
+    adjoints.log_collective(layout.mesh, call.name, token if reachable else None)
+    return _masked(y)
 
-    def run() -> Sequence[Any]:
-        return _Linear.apply(call, None, x) if is_traced([x]) else (None, *op.run([layout], [x]))
 
-    (token, y), call.name, anywhere = adjoints.run_named(layout.mesh, run, tracked=tracked)
-    constant = anywhere and not tracked and torch.is_grad_enabled() and is_inexact(x)
-    anchor = None if is_transformed() else adjoints.differentiated.get()
-    if anywhere and anchor is None:
-        adjoints.refuse_constants(layout.mesh, constant=constant)
-    elif constant:  # Its result joins the graph, as its peers' do.
-        call.done = [y]
-        token, y = _Linear.apply(call, anchor, x)
-    adjoints.note(
-        layout.mesh, call.name, token if token is not None and is_tracked(token) else None
-    )
-    return _filtered(y)
-
-
-def apply_plain_each(op: LinearOp, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:
+def apply_plain_each(op: PlainOp, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:
     """`apply_plain` for several tensors, which share a collective unless any may be differentiated.
 
     A shared adjoint would send zeros back through a result that no loss uses.
     """
-    if len(xs) < 2 or adjoints.is_watching() or is_traced(xs):
+    if len(xs) < 2 or grad_context.get().collective_logs or is_traced(xs):
         return [apply_plain(op, layout, x) for layout, x in zip(layouts, xs, strict=True)]
     return op.run(layouts, xs)
 
 
-def _filtered(x: Tensor) -> Tensor:
-    mask = cotangent_filter.get()
-    return mask(x) if mask is not None and x.is_floating_point() and is_tracked(x) else x
+def _masked(x: Tensor) -> Tensor:
+    microbatch = grad_context.get().microbatch
+    return microbatch.masked(x) if microbatch is not None and is_tracked(x) else x
 
 
 def apply_with_tokens(
     op: LinearOp, layouts: Sequence[Layout], xs: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """`op` of `xs`, and empty tensors that, if backward reaches them, make it run the adjoint."""
+    """`op` of `xs`, and the tokens of its nodes."""
     if not is_traced(xs):
         return op.run(layouts, xs), []
     # One node serves all the leaves that the same transforms differentiate, so every rank runs one
@@ -131,25 +160,40 @@ def batch_first(xs: Sequence[Tensor], dims: Sequence[int | None], size: int) -> 
 
 
 def _trackers(x: Tensor) -> tuple[bool, ...]:
+    """For each level of `torch.func`, and for plain autograd, whether it differentiates `x`."""
     return tuple(layer.requires_grad for layer in torch_compat.layers(x))
 
 
 class _Application:
     """A map with its layouts, as one object that `torch.func` does not look into."""
 
-    def __init__(self, op: LinearOp, layouts: Sequence[Layout], name: str = "") -> None:
-        self.op, self.layouts, self.name = op, layouts, name
+    def __init__(
+        self, op: Any, layouts: Sequence[Layout], name: str = "", agreement: Agreement | None = None
+    ) -> None:
+        self.op, self.layouts = op, layouts
+        self.name, self._agreement = name, agreement
+        """Only a `PlainOp` has these."""
         self.done: list[Tensor] = []
         """Its results, if it has run already and only lacks its node."""
 
+    def run(self, xs: Sequence[Tensor]) -> Any:
+        if self._agreement is None:
+            return self.op.run(self.layouts, xs)
+        return self.op.run(self.layouts, xs, self._agreement)
+
+    def adjoint(self) -> "_Application":
+        op, name = self.op.adjoint(), self.name
+        if not name:
+            return _Application(op, self.layouts)
+        return _Application(op, self.layouts, f"{name}'", adjoints.begin_adjoint(name))
+
 
 class _Linear(torch.autograd.Function):
-    """Returns a token and the results. An adjoint is anchored on the token of its forward call, so
-    a higher-order backward reaches that call even on a rank whose gradient was constant."""
+    """Takes an anchor and the operands, and returns a token and the results."""
 
     @staticmethod
     def forward(call: _Application, anchor: Tensor | None, *xs: Tensor) -> tuple[Tensor, ...]:
-        ys, call.done = call.done or call.op.run(call.layouts, xs), []
+        ys, call.done = call.done or call.run(xs), []
         fresh = (y.detach() if y is x else y for x, y in zip(xs, ys, strict=True))
         return torch.empty(0, dtype=torch.float32, device=xs[0].device), *fresh
 
@@ -160,14 +204,13 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        name = ctx.call.name  # Only a plain collective has one.
-        anchored = torch.is_grad_enabled() and (name or recorder.get() is None)
+        adjoint = ctx.call.adjoint()
+        # In a recording every rank takes one path through the weights, and needs no such edge.
+        anchored = torch.is_grad_enabled() and (adjoint.name or recorder.get() is None)
         anchor = ctx.saved_tensors[0] if anchored else None
-        adjoint = _Application(ctx.call.op.adjoint(), ctx.call.layouts, name and f"{name}'")
-        with adjoints.undoing(name):
-            token, *grads = _Linear.apply(adjoint, anchor, *map(dense, cotangents))
-        if anchored and name and is_tracked(token):
-            adjoints.note(adjoint.layouts[0].mesh, adjoint.name, token)
+        token, *grads = _Linear.apply(adjoint, anchor, *map(dense, cotangents))
+        if anchored and adjoint.name and is_tracked(token):
+            adjoints.log_collective(adjoint.layouts[0].mesh, adjoint.name, token)
         return None, None, *grads
 
     @staticmethod

@@ -1,12 +1,12 @@
 """Differentiable passages between `Sharded` values and plain tensors."""
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fshard.core.context import grad_context
 from fshard.core.layout import Layout, OffloadTarget
 from fshard.sharding import pytree
 from fshard.sharding.autograd import apply, apply_with_tokens, is_inexact, is_transformed
@@ -40,18 +40,17 @@ def check_batch_dims(x: Tensor, layout: Layout) -> None:
         )
 
 
-class GatherMode:
-    """How leaves are gathered. A transform that must see unreduced gradients sets a subclass."""
-
-    def gather(self, leaves: Sequence[Sharded], how: Gathering = gather_at_once) -> Gathered:
-        return how(leaves)
-
-    def converted(self, x: Sharded, local: Tensor, layout: Layout) -> Sharded:
-        """The leaf that `x` becomes when its shard is cast or fetched."""
-        return Sharded(local, layout)
+def gather_leaves(leaves: Sequence[Sharded], how: Gathering = gather_at_once) -> Gathered:
+    """Every gather of weights goes through this, so that `accumulate` can get at its gradients."""
+    microbatch = grad_context.get().microbatch
+    return how(leaves) if microbatch is None else microbatch.gather(leaves, how)
 
 
-gather_mode = ContextVar("fshard.gather_mode", default=GatherMode())  # noqa: B039 (it is stateless)
+def derived(x: Sharded, shard: Tensor, layout: Layout | None = None) -> Sharded:
+    """The same weight as `x`, with a `shard` that has been cast or fetched."""
+    if (microbatch := grad_context.get().microbatch) is not None:
+        microbatch.note_derived(shard, x.local_tensor)
+    return Sharded(shard, layout or x.layout)
 
 
 def is_sharded(x: object) -> bool:
@@ -73,7 +72,7 @@ def gather(tree: Tree, *, local: LocalAxes = ()) -> Tree:
         torch.Size([4, 4])
     """
     fetched = blocks(pytree.replace(tree, is_sharded, fetch), local)
-    return pytree.replace(fetched, is_sharded, lambda xs: gather_mode.get().gather(xs)[0])
+    return pytree.replace(fetched, is_sharded, lambda xs: gather_leaves(xs)[0])
 
 
 def scatter(tree: Tree, like: Tree, *, local: LocalAxes = ()) -> Tree:
@@ -163,7 +162,7 @@ def fetch(leaves: Sequence[Sharded]) -> list[Sharded]:
     """Each leaf on its mesh's device. The adjoint sends gradients back."""
     parts = _transfer("fetch", [x.layout for x in leaves], [x.local_tensor for x in leaves])
     layouts = [x.layout.offloaded_to(None) for x in leaves]
-    return list(map(gather_mode.get().converted, leaves, parts, layouts))
+    return list(map(derived, leaves, parts, layouts))
 
 
 def offload_shards(layouts: Sequence[Layout], parts: Sequence[Tensor]) -> list[Sharded]:

@@ -12,10 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fshard.core.comm_op import CommOp, Kind
+from fshard.core.comm_op import CommOp, Fingerprint, Kind
 from fshard.core.layout import Layout
-from fshard.distributed.eager import run_or_trace
+from fshard.core.mesh import Mesh
+from fshard.distributed.eager import Agreement, run_or_trace, usual_agreement
 from fshard.sharding.autograd import LinearOp
+from fshard.utils import deferred
 
 Layouts = Sequence[Layout]
 Tensors = Sequence[Tensor]
@@ -44,7 +46,15 @@ shards, and then one over the replicas. `unshared_mean` follows."""
 
 
 def _run_stage(stage: Stage, layouts: Layouts, xs: Tensors) -> list[Tensor]:
-    return run_or_trace([stage((at,), x.dtype) for at, x in zip(layouts, xs, strict=True)], xs)
+    comms = [stage((at,), x.dtype) for at, x in zip(layouts, xs, strict=True)]
+    return run_or_trace(
+        comms, xs, _agree_to_reduce if stage in REDUCTION_STAGES else usual_agreement
+    )
+
+
+def _agree_to_reduce(mesh: Mesh, fingerprints: list[Fingerprint]) -> None:
+    deferred.read_checks()  # A gradient that fails one must not reach the other ranks.
+    usual_agreement(mesh, fingerprints)
 
 
 def _gather(layouts: Layouts, xs: Tensors) -> list[Tensor]:
@@ -114,14 +124,16 @@ class CollectiveOp:
     maximum: bool = False
     """Only for operands that are not differentiated, since it is not linear."""
 
-    def run(self, layouts: Layouts, xs: Tensors) -> list[Tensor]:
+    def run(
+        self, layouts: Layouts, xs: Tensors, agreement: Agreement = usual_agreement
+    ) -> list[Tensor]:
         comms = [
             CommOp(self.kind, at.mesh, (at,), x.dtype, self.mean, self.pairs, self.maximum)
             for at, x in zip(layouts, xs, strict=True)
         ]
-        return run_or_trace(comms, xs)
+        return run_or_trace(comms, xs, agreement)
 
-    def adjoint(self) -> LinearOp:
+    def adjoint(self) -> "CollectiveOp":
         backwards = tuple((to, source) for source, to in self.pairs)
         return CollectiveOp(_ADJOINTS.get(self.kind, self.kind), self.mean, backwards)
 

@@ -13,8 +13,8 @@ from fshard.core.context import TensorMeta, effect, recorder
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.failure import spreading
-from fshard.distributed.eager import run_or_trace_one
-from fshard.sharding.autograd import LinearOp, apply_plain, is_inexact
+from fshard.distributed.eager import Agreement, run_or_trace_one, usual_agreement
+from fshard.sharding.autograd import apply_plain, is_inexact
 from fshard.sharding.operands import check_mesh, plain_layout
 from fshard.sharding.primitives import CollectiveOp
 from fshard.utils import torch_compat
@@ -72,16 +72,21 @@ class _Ragged:
     totals: tuple[Any, Any]
     back: bool = False
 
-    def run(self, layouts: Sequence[Layout], xs: Sequence[Tensor]) -> list[Tensor]:
+    def run(
+        self,
+        layouts: Sequence[Layout],
+        xs: Sequence[Tensor],
+        agreement: Agreement = usual_agreement,
+    ) -> list[Tensor]:
         (layout,), (x,) = layouts, xs
         counts, shape = self.counts.flip(0) if self.back else self.counts, list(x.shape)
-        shape[layout.placements[0][1]] = self.totals[not self.back]
+        shape[layout.placements[0][1]] = self.totals[0] if self.back else self.totals[1]
         comm = CommOp("ragged_all_to_all", layout.mesh, (layout, layout), x.dtype)
         rows = TensorMeta(tuple(shape), x.dtype, x.device)
         results = rows, TensorMeta(counts.shape, counts.dtype, counts.device)
-        return run_or_trace_one(comm, [x, counts], results)[:1]
+        return run_or_trace_one(comm, [x, counts], results, agreement)[:1]
 
-    def adjoint(self) -> LinearOp:
+    def adjoint(self) -> "_Ragged":
         return dataclasses.replace(self, back=not self.back)
 
 

@@ -12,7 +12,7 @@ from fshard.core.context import recorder
 from fshard.core.layout import Layout, make_layout
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
-from fshard.distributed.agreement.failure import report_failure
+from fshard.distributed.agreement.failure import reporting_failure
 from fshard.distributed.connections import connections
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
@@ -63,16 +63,14 @@ def agreed_layouts(
     """
     if not isinstance(mesh, Mesh):
         raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
-    try:
+    with reporting_failure(mesh):
         _check_no_ties(named)
         layouts = [_layout(path, x, mesh, rule or _first_dim) for path, x in named]
-        tensors = [(x, at) for (_, x), at in zip(named, layouts, strict=True) if at is not None]
-        fingerprints = [_outline(x, at) for x, at in tensors]  # type: ignore[arg-type]
+        pairs = zip(named, layouts, strict=True)
+        tensors = [(x, at) for (_, x), at in pairs if at is not None and isinstance(x, Tensor)]
+        fingerprints = [_outline(x, at) for x, at in tensors]
         if values and not mesh.world.abstract:
-            fingerprints += [_contents(x, at) for x, at in tensors]  # type: ignore[arg-type]
-    except Exception as error:
-        report_failure(mesh, error)
-        raise
+            fingerprints += [_contents(x, at) for x, at in tensors]
     if not mesh.world.abstract:
         agree(mesh, fingerprints, "Build the same model, from the same seed, on every rank.")
     tree_id = next(connections(mesh).tree_ids)
@@ -118,7 +116,8 @@ def _check_no_ties(named: Sequence[tuple[str, object]]) -> None:
 
 def _outline(x: Tensor, layout: Layout) -> Fingerprint:
     dims = {axis: dim + x.ndim for axis, dim in layout.placements}
-    return leaf(layout.path), f"{tuple(x.shape)} {dtype_name(x.dtype)} sharded as {dims}"
+    form = f"{tuple(x.shape)} {dtype_name(x.dtype)} sharded as {dims}"
+    return Fingerprint(leaf(layout.path), form)
 
 
 def _contents(x: Tensor, layout: Layout) -> Fingerprint:
@@ -127,10 +126,8 @@ def _contents(x: Tensor, layout: Layout) -> Fingerprint:
             f"Cannot shard {leaf(layout.path)}: it is on the meta device and has no values. Give "
             "it values, or plan with fshard.abstract_mesh."
         )
-    subject = f"the checksum of the values of {leaf(layout.path)}"
-    if layout.mesh.world.size == 1:
-        return subject, "unneeded"
-    return subject, f"{zlib.crc32(raw(x)):08x}"
+    checksum = f"{zlib.crc32(raw(x)):08x}" if layout.mesh.world.size > 1 else "unneeded"
+    return Fingerprint(f"the checksum of the values of {leaf(layout.path)}", checksum)
 
 
 def _local_shard(x: Tensor, layout: Layout) -> Sharded:

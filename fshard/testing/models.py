@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fshard.core.comm_op import Fingerprint
+from fshard.core.comm_op import FingerprintLike
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.failure import all_or_none
@@ -118,9 +118,9 @@ def _state(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def _outline(model: nn.Module) -> list[Fingerprint]:
+def _outline(model: nn.Module) -> list[FingerprintLike]:
     """What copying weights cannot make equal: their shapes, and the numbers kept beside them."""
-    fingerprints: list[Fingerprint] = [
+    fingerprints: list[FingerprintLike] = [
         (leaf(name), f"{tuple(x.shape)} {dtype_name(x.dtype)}{' trained' * x.requires_grad}")
         for name, x in _state(model).items()
     ]

@@ -17,11 +17,9 @@ import pytest
 import torch
 
 import fshard
-from fshard.core.context import effect, recorder
+from fshard.core.context import effect, grad_context, recorder
 from fshard.distributed.transport import c10d
-from fshard.lazy import call as lazy_call
 from fshard.plan import call as call_module
-from fshard.sharding import adjoints
 
 from support import pool
 from support.oracle import autograd, close, eager, lazy, randn, refused
@@ -284,10 +282,7 @@ def test_an_interrupt_leaves_no_context_variable_set(mesh, way):
     mode, fsdp = WAYS[way]
     gradient = fshard.grad(fsdp(lambda w: fshard.psum(w.square().sum(), mesh)))
     w = fshard.shard(torch.ones(4), mesh)
-    scoped = [
-        *(adjoints._watchers, adjoints.adjoint_of, adjoints.operand_tracked),
-        *(adjoints.differentiated, lazy_call._scope, recorder),
-    ]
+    scoped = [grad_context, recorder]
     before = [variable.get() for variable in scoped]
     for target in itertools.count():
         calls, step = itertools.count(), mode(gradient)

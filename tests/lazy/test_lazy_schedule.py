@@ -11,8 +11,8 @@ import torch
 
 import fshard
 from fshard.distributed import transport
-from fshard.distributed.agreement import consistency
 from fshard.distributed.transport.base import Work
+from fshard.lazy.server import Server
 
 from support.live import Meter, moves
 from support.oracle import autograd, batches, close, layer, lazy, mlp, mlp_loss, over, randn
@@ -117,7 +117,7 @@ def test_prefetch_follows_the_order_of_the_last_call_by_buckets(mesh):
 
     for prefetch, at_first_use in [(1, None), (1, ["2", "0"]), (2, ["2", "0", "3"]), (0, ["2"])]:
         events.clear()
-        rounds = mock.patch.object(consistency, "request", wraps=consistency.request)
+        rounds = mock.patch.object(Server, "request", autospec=True, side_effect=Server.request)
         with moves() as seen, torch.no_grad(), rounds as requests:
             lazy(loss, prefetch=prefetch)(p, x)
         assert at_first_use in (None, events[0])

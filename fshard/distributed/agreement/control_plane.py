@@ -22,7 +22,7 @@ from fshard.distributed.connections import Connections
 from fshard.utils.errors import PeerLostError
 
 _Holders = dict[str, set[int]]
-"""Each distinct JSON text, with the ranks that hold it."""
+"""Each distinct text, with the ranks that hold it."""
 
 _MIXED = 0
 """The outcome of a vote in which ranks differ. A rank's own vote is odd."""
@@ -43,12 +43,11 @@ def unanimous(net: Connections, digest: bytes) -> bool:
     return bool(_Vote(net, _quickest_links(net), mine).finish() == mine)
 
 
-def all_gather_json(net: Connections, value: Any) -> list[Any]:
-    """Each rank's JSON `value`. Ranks that hold equal values get the same object."""
-    values = {}
-    for text, ranks in _Gathering(net, net.links, {json.dumps(value): {net.rank}}).finish().items():
-        values.update(dict.fromkeys(ranks, json.loads(text)))
-    return [values[rank] for rank in range(net.size)]
+def all_gather_text(net: Connections, text: str) -> list[str]:
+    """Each rank's `text`."""
+    holders: _Holders = _Gathering(net, net.links, {text: {net.rank}}).finish()
+    texts = {rank: text for text, ranks in holders.items() for rank in ranks}
+    return [texts[rank] for rank in range(net.size)]
 
 
 def give_up(net: Connections, culprit: int | None, *, late: bool) -> None:
@@ -60,7 +59,8 @@ def give_up(net: Connections, culprit: int | None, *, late: bool) -> None:
 
 
 def _blame(culprit: int, late: bool) -> int:
-    return ~(2 * culprit + late)
+    """Both as one negative number, which no vote or length can be taken for."""
+    return ~(2 * culprit + int(late))
 
 
 @contextlib.contextmanager
@@ -96,7 +96,7 @@ def _peer_error(net: Connections, peer: int | None, late: bool) -> PeerLostError
 def _quickest_links(net: Connections) -> Mapping[int, Link]:
     if net.shm is None:
         return net.links
-    return {peer: PipeLink(net.shm[1], peer, net.timeout) for peer in net.links}
+    return {peer: PipeLink(net.shm.pipes, peer, net.timeout) for peer in net.links}
 
 
 class _Vote:
@@ -153,7 +153,8 @@ class _Vote:
         except (RuntimeError, OSError) as error:
             self._give_up(peer, _is_timeout(error), error)
         if number < 0:
-            self._give_up(~number // 2, bool(~number % 2), None)
+            culprit, late = divmod(~number, 2)
+            self._give_up(culprit, bool(late), None)
         return number
 
     def _give_up(self, culprit: int, late: bool, cause: Exception | None) -> NoReturn:

@@ -193,8 +193,8 @@ def _connected(mesh: Mesh, store: Any, *, insist: bool) -> World:
     if not dist.is_initialized():  # New processes take different times to start.
         net.timeout = max(timeout, store.timeout)
     _link(mesh, PrefixStore(f"fshard/links/{serial}", store))
-    claim = "the mesh", f"{dict(mesh.axes)} on {mesh.device.type}"
-    agree(mesh, [claim], "Pass the same arguments to make_mesh on every rank.")
+    form = "the mesh", f"{dict(mesh.axes)} on {mesh.device.type}"
+    agree(mesh, [form], "Pass the same arguments to make_mesh on every rank.")
     device = settled_device(mesh, insist=insist) if mesh.device.type == "cuda" else mesh.device
     with opening_connections():
         net.shm = find_shm_peers(mesh) if device.type == "cpu" else None

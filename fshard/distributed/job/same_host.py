@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import all_gather_json
-from fshard.distributed.shm import Arena, PipeChannel
+from fshard.distributed.shm import Arena, PipeChannel, SharedMemory
 
 
 class _Offer(NamedTuple):
@@ -24,7 +24,7 @@ class _Offer(NamedTuple):
     """For each rank, the reading and the writing end of the pipe to it."""
 
 
-def find_shm_peers(mesh: Mesh) -> tuple[list[Arena], PipeChannel] | None:
+def find_shm_peers(mesh: Mesh) -> SharedMemory | None:
     """`None` on every rank, unless every rank can reach all the others."""
     offer = found = None
     with contextlib.ExitStack() as descriptors:
@@ -48,7 +48,7 @@ def _offer(ranks: int, descriptors: contextlib.ExitStack) -> _Offer:
 
 def _accept(
     offers: Sequence[_Offer], rank: int, descriptors: contextlib.ExitStack
-) -> tuple[list[Arena], PipeChannel] | None:
+) -> SharedMemory | None:
     def opened(offer: _Offer, descriptor: int, flags: int) -> int:
         return _kept(os.open(f"/proc/{offer.process}/fd/{descriptor}", flags), descriptors)
 
@@ -59,7 +59,7 @@ def _accept(
     outgoing = {peer: offers[rank].pipes[peer][1] for peer in peers}
     flags = os.O_RDONLY | os.O_NONBLOCK
     incoming = {peer: opened(x, x.pipes[rank][0], flags) for peer, x in peers.items()}
-    return arenas, PipeChannel(outgoing, incoming)
+    return SharedMemory(arenas, PipeChannel(outgoing, incoming))
 
 
 def _is_here(offer: _Offer) -> bool:

@@ -12,7 +12,7 @@ from fshard.checkpoint.atomic_io import reading
 from fshard.checkpoint.materialize import Fill, copier, filled
 from fshard.checkpoint.metadata import resolve_mesh
 from fshard.checkpoint.safetensors_io import Stored
-from fshard.core.comm_op import Fingerprint
+from fshard.core.comm_op import FingerprintLike
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.failure import all_or_none
@@ -93,7 +93,7 @@ def from_pretrained(
             remat=blocks,
             rule=rule,
         )
-        fingerprints: list[Fingerprint] = [("the seed", repr(seed)), ("train", repr(train))]
+        fingerprints: list[FingerprintLike] = [("the seed", repr(seed)), ("train", repr(train))]
         fingerprints += [("tensor_axis", repr(tensor_axis)), ("expert_axis", repr(expert_axis))]
         fingerprints += [_fingerprint(tensors), _fingerprint(origin.adapters)]
     weights = params | frozen
@@ -145,7 +145,7 @@ def _layers(model: Any) -> list[type[nn.Module]]:
     return found
 
 
-def _fingerprint(tensors: Mapping[str, Stored]) -> Fingerprint:
+def _fingerprint(tensors: Mapping[str, Stored]) -> FingerprintLike:
     """Tells apart, from a little of each file, two models that have the same shapes."""
     total = 0
     for path in sorted({x.path for x in tensors.values()}):

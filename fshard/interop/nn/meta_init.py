@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fshard.checkpoint.materialize import copier, filled
 from fshard.checkpoint.metadata import contents
-from fshard.core.comm_op import Fingerprint
+from fshard.core.comm_op import FingerprintLike
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.failure import all_or_none
@@ -95,7 +95,7 @@ def init(
     named = list(zip(pytree.paths(structure), leaves, strict=True))
     layouts = agreed_layouts(named, mesh, rule, values=False)
     agree(mesh, [("the seed", repr(seed))], "Pass init the same seed on every rank.")
-    sums: list[Fingerprint] = []
+    sums: list[FingerprintLike] = []
 
     def full(path: str, like: Tensor) -> Tensor:
         with seeded_by_path(seed, path), torch.no_grad():

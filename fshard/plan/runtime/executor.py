@@ -199,7 +199,7 @@ def _has_runtime_sizes(op: Op) -> bool:
 
 def _fingerprints(op: Op) -> Iterator[Fingerprint]:
     yield from op.comm.fingerprints(None if _has_runtime_sizes(op) else op.reads)
-    yield "the end of a bucket", f"{len(op.reads)} leaves"
+    yield Fingerprint("the end of a bucket", f"{len(op.reads)} leaves")
 
 
 def _starts(program: Program) -> list[Op]:
