@@ -23,7 +23,7 @@ import fshard
 from fshard import FshardError
 from fshard.checkpoint import atomic_io, manifest, save
 
-from support.pool import on, run, slow
+from support.pool import long, on, run
 from support.training import ROOT, finish, started
 
 
@@ -95,7 +95,7 @@ def test_a_killed_writer_leaves_a_whole_checkpoint(tmp_path):
     survive_kills(tmp_path, [(1, 0.6, False), (0, 0.7, True), (0, 0.96, False)])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_writer_killed_at_150_points_leaves_a_whole_checkpoint(tmp_path):
     rng = random.Random(0)
     points = [(rng.choice([0, 0, 1]), rng.random(), rng.random() < 0.5) for _ in range(150)]
@@ -150,7 +150,7 @@ def fill_the_disk(mesh, folder):
     return kept == sorted(os.listdir(folder))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_file_system_that_is_really_full_keeps_its_checkpoint(tmp_path):
     """It mounts one of 1 MiB in a namespace of its own, which takes root or user namespaces."""
     call = f"print(fshard.launch(fill_the_disk, {str(tmp_path)!r}, ranks=2))"
@@ -309,7 +309,7 @@ JUNK = [None, True, False, 0, 1, 2, 3, -1, 2**63, 10**400, 0.5, 1.0, float("nan"
 JUNK += ["float64", "nan", "\ud800", [], [[]], [0, 2, 1], [True, 2, 1], {}, {"value": {}}]
 
 
-@pytest.mark.parametrize("rounds", [400, slow(30000)])
+@pytest.mark.parametrize("rounds", [400, long(30000)])
 def test_a_fuzzed_manifest_or_header_gives_the_saved_tensors_or_our_error(folder, rounds):
     rng, path, alone = random.Random(rounds), folder / manifest.NAME, fshard.make_mesh(device="cpu")
     text, data = path.read_bytes(), data_file(folder, 1)

@@ -10,7 +10,7 @@ import torch
 import fshard
 from fshard.distributed.worker import Job
 
-from support.pool import on_both
+from support.pool import PATIENCE, on_both
 
 
 def interrupting(wait, struck):
@@ -30,7 +30,7 @@ def interrupting(wait, struck):
 @on_both(2, "sockets 3")
 def test_every_rank_writes_or_none_does_and_the_next_save_works(mesh, tmp_path):
     for wait in itertools.count():
-        fresh, struck = fshard.make_mesh(device=mesh.device, timeout=20), []
+        fresh, struck = fshard.make_mesh(device=mesh.device, timeout=PATIENCE / 4), []
         state = fshard.shard(torch.full((5, 2), float(wait)), fresh)
         with (
             contextlib.suppress(KeyboardInterrupt, fshard.PeerError),

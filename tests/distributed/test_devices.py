@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 from unittest import mock
@@ -19,6 +18,7 @@ from support import pool, simulator
 from support.oracle import refused
 from support.pool import on, slow
 from support.training import FSHARD, ROOT, TINY, finish, on_pool, parse, rows_of, started
+from support.waiting import reserved_port
 
 BRIEF = [*TINY, "--steps", 3]
 
@@ -102,15 +102,13 @@ def test_the_command_on_a_host_with_gpus(count, flags, status, words):
 
 @pytest.mark.slow
 def test_tasks_of_srun_that_each_see_one_gpu_train_together(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
     job = {"SLURM_NTASKS": "2", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
     words = [*FSHARD, "train", *BRIEF, "--metrics", tmp_path / "srun"]
-    with contextlib.ExitStack() as stack:
+    with reserved_port() as port, contextlib.ExitStack() as stack:
         tasks = []
         for rank in "01":
             own = dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "CUDA_VISIBLE_DEVICES"), rank)
-            variables = gpus(2) | job | own | {"MASTER_PORT": port}
+            variables = gpus(2) | job | own | {"MASTER_PORT": str(port)}
             tasks.append(stack.enter_context(started(*words, **variables)))
         (status, output), other = map(finish, tasks)
     assert status == 0 and other == (0, "") and "2 on cuda" in output, (output, other)
@@ -190,9 +188,8 @@ print("found", fshard.psum(1, mesh).item(), *listeners)
     ],
 )
 def test_a_job_listens_only_where_its_ranks_meet(variables):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = [f"MASTER_PORT={free.getsockname()[1]}", "setsid", "-w", sys.executable]
-    with contextlib.ExitStack() as stack:
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+        shared = [f"MASTER_PORT={port}", "setsid", "-w", sys.executable]
         commands = (["env", *variables.format(n).split(), *shared, "-c", LISTENING] for n in "01")
         tasks = [stack.enter_context(started(*words)) for words in commands]
         for status, output in map(finish, tasks):

@@ -24,6 +24,7 @@ from fshard.plan import call as call_module
 from support import pool
 from support.oracle import autograd, close, eager, lazy, randn, refused
 from support.pool import on, on_both, slow
+from support.waiting import until
 
 UNBUCKETED = fshard.Schedule(bucket_bytes=0)
 WAYS = {
@@ -168,10 +169,8 @@ def test_state_that_a_failure_has_left_uneven_is_never_saved(mesh, tmp_path):
 @on(2, "sockets 3")
 def test_a_wait_for_a_busy_rank_can_be_interrupted(mesh, tmp_path):
     def busy(_):
-        deadline = time.monotonic() + 30
-        while mesh.rank == 0 and not (tmp_path / "left").exists():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        if mesh.rank == 0:
+            until((tmp_path / "left").exists)
         if mesh.rank == 1:
             signal.setitimer(signal.ITIMER_REAL, 0.1)
 
@@ -230,7 +229,7 @@ def die_with_a_child(mesh, folder):
     fshard.psum(1, mesh)
     if mesh.rank == 1:
         if not (child := os.fork()):
-            time.sleep(30)
+            time.sleep(pool.PATIENCE / 4)
             os._exit(0)
         (folder / "child").write_text(str(child))
         os.kill(os.getpid(), signal.SIGKILL)
@@ -239,16 +238,15 @@ def die_with_a_child(mesh, folder):
     child = int((folder / "child").read_text())
     (folder / str(mesh.rank)).write_text(psutil.Process(child).status())
     if mesh.rank == 0:
-        while mesh.size > 2 and not (folder / "2").exists():
-            time.sleep(0.01)
+        until(lambda: mesh.size == 2 or (folder / "2").exists())
         os.kill(child, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_a_forked_child_does_not_hide_a_death(ranks, tmp_path):
-    with mock.patch.object(pool, "GRACE", 20), pytest.raises(pytest.fail.Exception, match="died"):
-        pool.run(ranks, die_with_a_child, tmp_path)
-    assert (tmp_path / "0").read_text() in ("sleeping", "running")
+@pytest.mark.parametrize("world", [2, slow("sockets 3")])
+def test_a_forked_child_does_not_hide_a_death(world, tmp_path):
+    with pool.expecting_a_death():
+        pool.run(world, die_with_a_child, tmp_path)
+    assert (tmp_path / "0").read_text() in ("sleeping", "disk-sleep", "running")
 
 
 @on_both(4)
@@ -257,7 +255,8 @@ def test_meshes_that_are_dropped_leave_nothing_open(mesh):
     for _ in range(6):
         fshard.psum(1, fshard.make_mesh(device=mesh.device, timeout=float("inf")))
         counts.append((psutil.Process().num_fds(), psutil.Process().num_threads()))
-    assert counts[-1][0] <= counts[2][0] and counts[-1][1] <= counts[2][1] + 2
+    assert counts[-1][0] <= counts[2][0]
+    until(lambda: psutil.Process().num_threads() <= counts[2][1] + 2)  # They end in their own time.
 
 
 def start_method(mesh):

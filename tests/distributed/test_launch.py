@@ -19,6 +19,7 @@ import fshard
 from support.oracle import refused
 from support.pool import slow
 from support.training import TORCHRUN, command
+from support.waiting import until
 
 
 def report(mesh, offset):
@@ -109,6 +110,7 @@ def saving_at_last(mesh, ending, folder):
         while ending == "save while busy":
             fshard.psum(1, mesh)
         if ending == "raise" and mesh.rank == 1:
+            until(lambda: len(os.listdir(f"{folder}/pids")) == 2)
             raise ValueError("a bug")
         time.sleep(300)
     finally:
@@ -150,14 +152,6 @@ def test_an_error_on_one_rank_lets_the_others_unwind(tmp_path):
     with launching(saving_at_last, "raise", tmp_path) as launcher:
         assert launcher.wait(120) == 1
     assert len(list(tmp_path.glob("unwound*"))) == 2 and not os.listdir(tmp_path / "shards")
-
-
-def until(condition):
-    for _ in range(2400):
-        if condition():
-            return
-        time.sleep(0.05)
-    pytest.fail("it never happened")
 
 
 ENDING = """

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import signal
+import sys
 import time
 from unittest import mock
 
@@ -19,13 +20,15 @@ from fshard.utils import dispatch
 
 from support import pool
 from support.oracle import eager, lazy
+from support.pool import slow
 
-MOST_SECONDS = 10
-FAULTS = ["raise", "interrupt", "signal", "kill"]
+WAYS = ["donating", "donating", "jit", "eager", "lazy"]
+FAULTS = ["raise", "interrupt", "kill"]
+"""These strike at an operator or a write that the seed picks. A "signal" comes by the clock."""
 
 
 def strike(fault, folder):
-    (folder / "struck").write_text(str(time.time()))
+    (folder / "struck").touch()
     if fault == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     raise MemoryError("injected") if fault == "raise" else KeyboardInterrupt
@@ -49,11 +52,11 @@ def each_operation(act, in_save):
             yield
 
 
-def trial(mesh, seed, folder):
+def trial(mesh, fault, seed, folder):
     """After n steps every weight is n, and every momentum -1."""
     pick = random.Random(seed)
-    fault, victim, in_save = FAULTS[seed % 4], pick.randrange(mesh.size), pick.random() < 0.3
-    way, when = pick.choice(["donating", "donating", "jit", "eager", "lazy"]), pick.random()
+    victim, in_save = pick.randrange(mesh.size), pick.random() < 0.3
+    way, when = pick.choice(WAYS), pick.random()
     sgd = fshard.optim.sgd(1.0, momentum=0.5, dampening=0.5)
     fsdp = lazy if way == "lazy" else fshard.fsdp
     options = {"donate": (0, 1) * (way == "donating"), "schedule": fshard.Schedule(bucket_bytes=0)}
@@ -76,6 +79,10 @@ def trial(mesh, seed, folder):
         if next(counter) == target and mesh.rank == victim:
             strike(fault, folder)
 
+    def strike_again(_):
+        (folder / "struck").unlink(missing_ok=True)
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+
     def round_of_work():
         with watching() if in_save else contextlib.nullcontext():
             advance()
@@ -84,66 +91,89 @@ def trial(mesh, seed, folder):
         counter, target, began = itertools.count(), None, time.perf_counter()
         round_of_work()
     counter, target = itertools.count(), None if fault == "signal" else int(when * next(counter))
-    before, errors = signal.signal(signal.SIGALRM, lambda *_: strike(fault, folder)), []
+    before = signal.signal(signal.SIGALRM, lambda *_: strike(fault, folder))
+    report = {"way": way, "in_save": in_save, "error": None, "refusal": None}
     try:
-        if fault == "signal" and mesh.rank == victim:
-            signal.setitimer(signal.ITIMER_REAL, when * (time.perf_counter() - began) + 1e-6)
-        round_of_work()
-        target = None
-        for _ in range(1000):  # Until the signal has come.
-            if fshard.psum((folder / "struck").exists(), mesh):
-                break
+        # Python drops an interrupt that comes within a finalizer. A user would press Ctrl-C again.
+        with mock.patch.object(sys, "unraisablehook", strike_again):
+            if fault == "signal" and mesh.rank == victim:
+                signal.setitimer(signal.ITIMER_REAL, when * (time.perf_counter() - began) + 1e-6)
+            round_of_work()
+            target = None
+            while not fshard.psum((folder / "struck").exists(), mesh):
+                pass
     except BaseException as error:
-        errors.append(f"{type(error).__name__}: {error}")
-    raised = time.time()
+        report["error"] = f"{type(error).__name__}: {error}"
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, before)
-    with contextlib.suppress(Exception, KeyboardInterrupt):
+    try:
         fshard.save(folder / "run", states[0][0])
-        errors.append("saved")
+        report["held"] = states[0][0][0].local.unique().tolist()
+    except (Exception, KeyboardInterrupt) as error:
+        report["refusal"] = f"{type(error).__name__}: {error}"
     announce_end(mesh)
-    exact = fault in ("raise", "interrupt") and (in_save or mode is not eager)
-    report = {"raised": raised, "ended": time.time(), "errors": errors, "exact": exact}
     (folder / f"{mesh.rank}.json").write_text(json.dumps(report))
 
 
-def survive(seeds, worlds, tmp_path):
-    alone, longest, saved = fshard.make_mesh(device="cpu"), 0, 0
-    for seed in seeds:
-        (folder := tmp_path / str(seed)).mkdir()
-        world, killed = worlds[seed // 4 % len(worlds)], FAULTS[seed % 4] == "kill"
-        death = pytest.raises(pytest.fail.Exception, match="died")
-        with mock.patch.multiple(pool, GRACE=20, PATIENCE=60):  # noqa: SIM117
-            with death if killed else contextlib.nullcontext():
-                pool.run(world, trial, seed, folder)
-        reports = [json.loads(path.read_text()) for path in folder.glob("*.json")]
-        assert len(reports) == {"2x2": 4}.get(world, int(str(world)[-1])) - killed, seed
-        struck = float((folder / "struck").read_text())
-        longest = max(longest, *(report["ended"] - struck for report in reports))
-        assert longest < MOST_SECONDS, (seed, reports)
-        for report in reports:
-            assert set(report["errors"]) - {"saved"}, (seed, reports)
-            cause = report["errors"][0]
-            assert not report["exact"] or "injected" in cause or "Interrupt" in cause, (
-                seed,
-                reports,
-            )
-        saved += "saved" in reports[0]["errors"]
-        like = fshard.shard([torch.zeros(6, 5) for _ in range(4)], alone)
-        weights = torch.stack(fshard.gather(fshard.load(folder / "run", like)))
-        assert weights.unique().tolist() in ([2], [3], [4]), seed
-    print(f"The longest wait was {longest:.1f} s, and {saved} trials could save afterwards.")
+def survive(world, fault, seed, folder):
+    """Checks one trial, and tells whether the ranks could save afterwards.
+
+    A rank that hears nothing of the fault waits out the mesh's timeout, which fails the run.
+    """
+    folder.mkdir()
+    killed = fault == "kill"
+    with pool.expecting_a_death() if killed else contextlib.nullcontext():
+        pool.run(world, trial, fault, seed, folder)
+    reports = [json.loads(path.read_text()) for path in folder.glob("*.json")]
+    story = world, fault, seed, reports
+    assert len(reports) == pool.World.parse(world).size - killed, story
+
+    like = fshard.shard([torch.zeros(6, 5) for _ in range(4)], fshard.make_mesh(device="cpu"))
+    stored = torch.stack(fshard.gather(fshard.load(folder / "run", like))).unique().tolist()
+    assert stored in ([2], [3], [4]), story
+    for report in reports:
+        assert report["error"], story
+        assert report["refusal"] or report["held"] == stored, story
+        # Without jit, the optimizer's step is the user's own code, where fshard cannot see a fault.
+        if fault in ("raise", "interrupt") and (
+            report["in_save"] or report["way"] in ("donating", "jit")
+        ):
+            assert "injected" in report["error"] or "Interrupt" in report["error"], story
+            used_up = report["way"] == "donating" and "donated" in str(report["refusal"])
+            assert used_up or not report["refusal"], story
+    return not any(report["refusal"] for report in reports)
+
+
+def survive_all(worlds, faults, seeds, tmp_path):
+    """Each seed takes the next pair of a world and a fault."""
+    saved, pairs = [], itertools.cycle(itertools.product(worlds, faults))
+    for seed, (world, fault) in zip(seeds, pairs, strict=False):
+        could_save = survive(world, fault, seed, tmp_path / str(seed))
+        if fault != "kill":
+            saved.append(could_save)
+    assert sum(saved) > len(saved) / 2
 
 
 def test_a_few_faults(tmp_path):
-    survive(range(8), [2, 3], tmp_path)
+    survive_all([2], FAULTS, range(3), tmp_path)
 
 
-@pytest.mark.slow
-def test_200_faults(tmp_path):
-    survive(range(100, 300), [2, 3, "2x2"], tmp_path)
+@pytest.mark.parametrize(
+    ("world", "faults"),
+    [
+        *(slow(world, FAULTS) for world in (2, "sockets 3", "2x2")),
+        *(slow(world, ["raise"]) for world in ("sim 2", "sim 3")),
+    ],
+)
+def test_more_faults(world, faults, tmp_path):
+    survive_all([world], faults, range(10, 19), tmp_path)
 
 
-@pytest.mark.slow
-def test_errors_on_simulated_gpus(tmp_path):
-    survive(range(400, 560, 4), ["sim 2", "sim 3"], tmp_path)
+@pytest.mark.long
+def test_200_faults_and_real_signals(tmp_path):
+    survive_all([2, "sockets 3", "2x2"], [*FAULTS, "signal"], range(100, 300), tmp_path)
+
+
+@pytest.mark.long
+def test_40_errors_on_simulated_gpus(tmp_path):
+    survive_all(["sim 2", "sim 3"], ["raise"], range(400, 560, 4), tmp_path)

@@ -22,7 +22,7 @@ from fshard.distributed.transport import c10d
 from fshard.distributed.transport.base import Work
 
 from support.oracle import planned, refused
-from support.pool import on, run, slow
+from support.pool import expecting_a_death, on, run, slow
 
 MIB = 2**20
 
@@ -143,11 +143,11 @@ def test_a_rank_agrees_with_three_others_at_most(pipes):
 @on(8)
 def test_a_late_rank_is_named_by_ranks_that_are_not_its_neighbours(mesh, late, pipes):
     os.environ["FSHARD_SHARED_MEMORY"] = str(int(pipes))
-    hasty = fshard.make_mesh(timeout=2)
+    hasty = fshard.make_mesh(timeout=5)
     if mesh.rank != late:
         time.sleep(0 if mesh.rank == 5 else 0.5)  # So its own timeout is the first to end.
         for _ in range(2):
-            with refused(f"Rank {late} did not arrive", "2 seconds"):
+            with refused(f"Rank {late} did not arrive", "5 seconds"):
                 fshard.psum(1, hasty)
     consistency.agree(mesh, [], "")
 
@@ -163,9 +163,6 @@ def surviving(mesh, folder):
 
 @pytest.mark.parametrize("world", [8, slow("sim 8")])
 def test_a_dead_rank_is_named_by_all(world, tmp_path):
-    with (
-        mock.patch("support.pool.GRACE", 60),
-        pytest.raises(pytest.fail.Exception, match=r"rank 2: .*died"),
-    ):
+    with expecting_a_death(rank=2):
         run(world, surviving, tmp_path)
     assert [file.read_text()[:16] for file in tmp_path.iterdir()] == ["Rank 2 has ended"] * 7

@@ -23,6 +23,7 @@ from fshard.plan.runtime import executor
 
 from support.oracle import autograd, batches, close, layer, mlp, over, randn, refused
 from support.pool import on, slow
+from support.waiting import until
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -157,12 +158,13 @@ def halting(mesh, halt):
 
 @on(4)
 def test_a_rank_that_stalls_within_a_plan_is_named(mesh):
-    hasty = fshard.make_mesh(timeout=3)
+    halting(mesh, lambda _: None)  # A first recording is slow.
+    hasty = fshard.make_mesh(timeout=5)
     if mesh.rank == 1:
         with refused("has ended or lost its connection"):
             halting(hasty, lambda _: fshard.psum(1, mesh))
     else:
-        with refused("Rank 1 did not arrive", "3 seconds"):
+        with refused("Rank 1 did not arrive", "5 seconds"):
             halting(hasty, lambda _: None)
         fshard.psum(1, mesh)
 
@@ -206,10 +208,7 @@ def dying(mesh, file):
 
 def test_a_rank_that_is_killed_within_a_plan_is_named(tmp_path):
     def wait_for_rank_0(*args):
-        deadline = time.monotonic() + 60
-        while not file.exists() or not file.read_text():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        until(lambda: file.exists() and file.read_text())
         return death(*args)
 
     death, file = launch._death, tmp_path / "error"

@@ -302,7 +302,7 @@ def test_heads_are_counted_though_a_projection_has_no_one_width(kind):
         from_model(model, fshard.abstract_mesh({"tensor": 4}), tensor_axis="tensor")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on("sockets 3")
 def test_a_model_of_the_hub_has_its_gradients_on_a_tensor_axis(mesh):
     name, ids = "HuggingFaceTB/SmolLM2-135M", tokens(0, 0) * 97

@@ -85,7 +85,7 @@ def has_plan(kind, axis):
     return any(getattr(part, f"base_model_{axis[0]}p_plan", None) for part in parts)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("axis, options", [("tensor", False), ("tensor", True), ("expert", False)])
 def test_each_type_of_model_matches_or_is_refused(axis, options):
     ways = collections.defaultdict(list)

@@ -97,7 +97,7 @@ def outcome(mesh, kind, auto):
     return way, sorted({str(one.message) for one in caught if one.category is fshard.FshardWarning})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("task", tiny_models.TASKS)
 def test_each_type_of_model_matches(task):
     ways, failures = collections.defaultdict(list), {}

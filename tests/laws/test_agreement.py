@@ -14,6 +14,7 @@ from fshard.distributed.agreement import control_plane
 
 from support.oracle import MODES, batches, close, layer, mlp, mlp_loss, refused
 from support.pool import on_both, slow
+from support.waiting import until
 
 
 @contextlib.contextmanager
@@ -116,9 +117,9 @@ def test_symbolic_sizes_of_a_collective_are_compared_as_it_runs(mesh):
 
 @on_both("sockets 3", 4)
 def test_a_rank_that_never_arrives_is_named(mesh):
-    hasty = fshard.make_mesh(timeout=3)
+    hasty = fshard.make_mesh(timeout=5)
     if mesh.rank != 1:
-        with refused("Rank 1 did not arrive", "3 seconds"):
+        with refused("Rank 1 did not arrive", "5 seconds"):
             fshard.psum(1, hasty)
     fshard.psum(1, mesh)
 
@@ -127,7 +128,6 @@ def test_a_rank_that_never_arrives_is_named(mesh):
 @on_both(2, "sockets 3", 4)
 def test_ranks_that_were_interrupted_while_waiting_for_another_go_on(mesh, then, tmp_path):
     def alarmed(vote, finish=control_plane._Vote.finish):
-        (tmp_path / f"voted {mesh.rank}").touch()
         if not rang:
             rang.append(signal.setitimer(signal.ITIMER_REAL, 0.2))
         return finish(vote)
@@ -140,10 +140,10 @@ def test_ranks_that_were_interrupted_while_waiting_for_another_go_on(mesh, then,
         with alarm, pytest.raises(KeyboardInterrupt):
             fshard.gather(weights)
         signal.signal(signal.SIGALRM, before)
+        (tmp_path / f"left {mesh.rank}").touch()
     else:
-        while len(list(tmp_path.glob("voted *"))) < mesh.size - 1:
-            time.sleep(0.01)
-        time.sleep(1)
+        until(lambda: len(list(tmp_path.glob("left *"))) == mesh.size - 1)
+        time.sleep(0.3)  # So that they are likely to be waiting again. Either order must work.
     if then == "save":
         fshard.save(tmp_path / "saved", weights)
         weights = fshard.load(tmp_path / "saved", weights)

@@ -158,7 +158,7 @@ def test_a_few_programs_are_right_or_refused(mesh):
     assert right_of(mesh, range(20)) >= 8
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("part", range(2))
 @on(2, "sockets 3")
 def test_2000_programs_are_right_or_refused(mesh, part):

@@ -16,6 +16,7 @@ the data:
     "gpu 2"      real GPUs
 """
 
+import contextlib
 import faulthandler
 import functools
 import gc
@@ -148,6 +149,16 @@ def run(world, fn, *args, **kwargs):
         except BaseException:  # Ranks that failed, or are still busy, must not meet the next test.
             _stop(places)
             raise
+
+
+@contextlib.contextmanager
+def expecting_a_death(rank=r"\d+"):
+    """Around a `run` in which a rank is killed. The others get time to finish."""
+    with (
+        mock.patch(f"{__name__}.GRACE", PATIENCE),
+        pytest.raises(pytest.fail.Exception, match=f"rank {rank}: the process died"),
+    ):
+        yield
 
 
 def need_simulator():
