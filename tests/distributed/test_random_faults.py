@@ -135,9 +135,8 @@ def survive(world, fault, seed, folder):
         assert report["error"], story
         assert report["refusal"] or report["held"] == stored, story
         # Without jit, the optimizer's step is the user's own code, where fshard cannot see a fault.
-        if fault in ("raise", "interrupt") and (
-            report["in_save"] or report["way"] in ("donating", "jit")
-        ):
+        is_seen = report["in_save"] or report["way"] in ("donating", "jit")
+        if is_seen and fault in ("raise", "interrupt"):
             assert "injected" in report["error"] or "Interrupt" in report["error"], story
             used_up = report["way"] == "donating" and "donated" in str(report["refusal"])
             assert used_up or not report["refusal"], story

@@ -461,7 +461,7 @@ def test_export_copies_the_tokenizer_and_records_the_trees_dtype(copied, tmp_pat
     torch.testing.assert_close(model_class("tied").from_pretrained(out)(**IDS).logits, logits)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name, cls, inputs",
     [

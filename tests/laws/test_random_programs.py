@@ -15,7 +15,7 @@ from fshard.distributed.transport import shared_memory
 
 from support.budgets import least
 from support.oracle import autograd, close, randn
-from support.pool import WORLDS, on, slow
+from support.pool import WORLDS, long, on
 from support.samples import random_rule
 
 F = torch.nn.functional
@@ -160,7 +160,7 @@ def check(mesh, seed, folder):
     assert draws[0] == draws[1]
 
 
-@pytest.mark.parametrize("count", [4, slow(150)])
+@pytest.mark.parametrize("count", [4, long(150)])
 @on(*WORLDS)
 def test_jit_follows_eager_follows_one_process(mesh, count, tmp_path):
     first = 1000 * (mesh.size + len(mesh.axes) ** 2)

@@ -11,7 +11,7 @@ from torch import nn
 import fshard
 
 from support.oracle import MODES, autograd, close, randn, refused
-from support.pool import on, on_both, slow
+from support.pool import in_a_new_process, on, on_both, slow
 
 
 def written(change):
@@ -131,8 +131,7 @@ def test_elementwise_work_sends_nothing():
     assert [collective.kind for collective in plan.collectives] == ["all_gather"]
 
 
-@pytest.mark.slow
-def test_each_of_torchs_operators_gives_the_shard_of_its_result_or_gathers():
+def operators_that_run_on_shards():
     from torch.testing._internal.common_methods_invocations import op_db
 
     mesh, on_shards = fshard.abstract_mesh({"shard": 2}), set()
@@ -153,7 +152,13 @@ def test_each_of_torchs_operators_gives_the_shard_of_its_result_or_gathers():
                 expected = op.op(w, *args, **kwargs).narrow(-w.ndim, 0, (len(w) + 1) // 2)
                 torch.testing.assert_close(ours.local, expected, equal_nan=True, msg=op.name)
                 on_shards.add(op.name)
-    assert len(on_shards) > 170
+    return on_shards
+
+
+@pytest.mark.slow
+def test_each_of_torchs_operators_gives_the_shard_of_its_result_or_gathers():
+    # Importing the samples freezes the flags of torch's backends, for good.
+    assert len(in_a_new_process(operators_that_run_on_shards)) > 170
 
 
 @on(2)

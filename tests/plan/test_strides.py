@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import itertools
-import multiprocessing
 import random
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -18,7 +16,7 @@ import fshard
 from fshard.utils.errors import CannotRecordError
 
 from support.oracle import close, randn
-from support.pool import on_both, slow
+from support.pool import in_a_new_process, long, on_both
 
 
 def in_memory_order(x):
@@ -212,10 +210,9 @@ def differences(share, count):
     }
 
 
-@pytest.mark.parametrize(("share", "count", "least"), [(0.08, 1, 60), slow(1, 4, 3400)])
+@pytest.mark.parametrize(("share", "count", "least"), [(0.08, 1, 60), long(1, 4, 3400)])
 def test_torchs_operators_on_permuted_inputs(share, count, least):
     # Importing the samples freezes the flags of torch's backends, for good.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-        found = apart.submit(differences, share, count).result()
+    found = in_a_new_process(differences, share, count)
     assert {case: how for case, how in found.items() if how} == {}
     assert list(found.values()).count("") >= least

@@ -30,6 +30,7 @@ import signal
 import tempfile
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
 from typing import NamedTuple
 from unittest import mock
@@ -161,6 +162,12 @@ def expecting_a_death(rank=r"\d+"):
         yield
 
 
+def in_a_new_process(fn, *args):
+    """`fn(*args)`, for work that would change this process for later tests."""
+    with ProcessPoolExecutor(1, _context("forkserver")) as apart:
+        return apart.submit(fn, *args).result()
+
+
 def need_simulator():
     if obstacle := simulator.obstacle():
         pytest.skip(obstacle)
@@ -190,11 +197,16 @@ def _collect(processes, pipes):
     return [results[rank] for rank in range(len(pipes))]
 
 
+def _context(method):
+    context = multiprocessing.get_context(method)
+    context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
 def _start(hardware, rank):
     # Importing may start CUDA, which does not survive a fork.
-    context = multiprocessing.get_context("spawn" if hardware == "gpu" else "forkserver")
+    context = _context("spawn" if hardware == "gpu" else "forkserver")
     backend = real_gpus.backend() if hardware == "gpu" else "nccl"
-    context.set_forkserver_preload(_PRELOADED)
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, hardware, rank, backend))
     process.start()

@@ -1,5 +1,8 @@
 """fshard against the real FSDP2 and FSDP1, across the product of options."""
 
+import itertools
+import random
+
 import pytest
 import torch
 
@@ -74,31 +77,27 @@ def check_cell(mesh, peer, cell):
 
 
 def cells(axes, fixed):
-    """FSDP1 cannot offload without a GPU, so those cells are skipped."""
-    skip = pytest.mark.skip(reason="FSDP1's offload needs a GPU")
-    return [
-        pytest.param(
-            peer,
-            cell,
-            id=f"{peer}-{label(cell)}",
-            marks=[skip] * (peer == "fsdp1" and bool(cell.get("offload"))),
-        )
-        for peer in ("fsdp2", "fsdp1")
-        for cell in matrix(axes, fixed)
-    ]
+    """CI runs a seeded sample. FSDP1 cannot offload without a GPU, so those cells are skipped."""
+    pick, cases = random.Random(0), []
+    for peer, cell in itertools.product(("fsdp2", "fsdp1"), matrix(axes, fixed)):
+        if peer == "fsdp1" and cell.get("offload"):
+            marks = [pytest.mark.long, pytest.mark.skip(reason="FSDP1's offload needs a GPU")]
+        else:
+            marks = [pytest.mark.slow if pick.random() < SHARE_IN_CI else pytest.mark.long]
+        cases.append(pytest.param(peer, cell, id=f"{peer}-{label(cell)}", marks=marks))
+    return cases
 
 
+SHARE_IN_CI = 0.15
 OTHER_AXES = [axis for axis in AXES if axis not in USUAL_AXES]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("peer", "cell"), cells(USUAL_AXES, {}))
 @on(2)
 def test_the_matrix_is_clean(mesh, peer, cell):
     check_cell(mesh, peer, cell)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("peer", "cell"), cells(OTHER_AXES, {"reshard": False}))
 @on("2x2")
 def test_the_other_axes_are_clean_on_a_hybrid_mesh(mesh, peer, cell):
