@@ -1,8 +1,10 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
+CONSTRAINTS ?= constraints.txt
 VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
+INSTALL := install --quiet --constraint $(CONSTRAINTS)
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= .venv-cuda
@@ -21,9 +23,11 @@ train: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
 
+# With `test`, this is all that CI runs. No case is in both.
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m 'slow and not long' $(ARGS)
 
+# Downloads models, installs packages, needs root, and takes hours.
 test-long: $(VENV)/.dev
 	$(PYTEST) -m long $(ARGS)
 
@@ -56,16 +60,16 @@ bench:
 bench-cuda: $(CUDA_VENV)/.ready
 	$(ON_NULL_DEVICE) -m benchmarks.gpu_work $(ARGS)
 
-$(VENV)/.runtime: pyproject.toml
+$(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable .
+	$(BIN)/pip $(INSTALL) torch==$(TORCH) --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	$(BIN)/pip $(INSTALL) torch==$(TORCH) --editable '.[dev]'
 	touch $@
 
-$(CUDA_VENV)/.ready: pyproject.toml
+$(CUDA_VENV)/.ready: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/pip install --quiet torch==$(CUDA_TORCH) --editable '.[hf]' psutil pytest pytest-timeout
+	$(CUDA_VENV)/bin/pip $(INSTALL) torch==$(CUDA_TORCH) --editable '.[hf]' psutil pytest pytest-timeout
 	touch $@
