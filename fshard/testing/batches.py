@@ -14,7 +14,7 @@ from fshard.core.mesh import Mesh, members
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
 from fshard.testing.options import Options
-from fshard.testing.sync import seeded
+from fshard.testing.sync import seeded_globally
 from fshard.transforms.accumulate import has_rows, split
 from fshard.utils.errors import FshardError
 
@@ -37,7 +37,7 @@ class StepData:
 
     def seeded(self, rank: int) -> contextlib.AbstractContextManager[Callable[[], bool]]:
         first = members(self.mesh.axes, self.sharing.names, rank)[0]
-        return seeded(self.mesh, self.options.seed + 1 + self.step, first)
+        return seeded_globally(self.mesh, self.options.seed + 1 + self.step, first)
 
     @functools.cached_property
     def sharing(self) -> Mesh:

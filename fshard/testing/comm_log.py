@@ -1,4 +1,8 @@
-"""Listening to a peer: its collectives, and the calls of the modules that it shards."""
+"""Listening to a peer: its collectives, and the calls of the modules that it shards.
+
+A collective may be started by Python, DTensor, DDP's C++ or compiled code. All of those end in an
+operator of `torch.ops.c10d`, so a kernel is registered for each that reports it and passes it on.
+"""
 
 import contextlib
 import functools
@@ -17,9 +21,6 @@ from fshard.testing.report import Event, Redundancy
 from fshard.utils import torch_compat
 from fshard.utils.dispatch import tensors_in
 from fshard.utils.errors import FshardError, listing
-
-# Seeing every collective of torch's, whether Python, DTensor, DDP or compiled code starts it.
-
 
 _KINDS = {
     "all_gather": ("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"),
@@ -40,7 +41,7 @@ _KEY = torch.DispatchKey.BackendSelect
 """Every call passes it, after autograd and tensor subclasses and before the backend."""
 
 
-class Call(NamedTuple):
+class TorchCollective(NamedTuple):
     """`nbytes` counts the full tensors, or for an all-to-all what this rank puts in."""
 
     kind: str
@@ -51,11 +52,12 @@ class Call(NamedTuple):
     def sent_bytes(self) -> int:
         """As a plan counts them. One with a root is averaged over its ranks."""
         ranks = len(self.members)
-        return (1 + (self.kind == "all_reduce")) * self.nbytes * (ranks - 1) // ranks
+        rounds = 2 if self.kind == "all_reduce" else 1
+        return rounds * self.nbytes * (ranks - 1) // ranks
 
 
 @contextlib.contextmanager
-def before_each_collective(listener: Callable[[Call], None]) -> Iterator[None]:
+def before_each_collective(listener: Callable[[TorchCollective], None]) -> Iterator[None]:
     library = torch.library.Library("c10d", "IMPL")
     try:
         for kind, names in _KINDS.items():
@@ -68,19 +70,18 @@ def before_each_collective(listener: Callable[[Call], None]) -> Iterator[None]:
         del library  # Its kernels go with it, even if a traceback keeps this frame.
 
 
-def _kernel(listener: Callable[[Call], None], kind: str, op: Any, keys: Any, *args: Any) -> Any:
+def _kernel(
+    listener: Callable[[TorchCollective], None], kind: str, op: Any, keys: Any, *args: Any
+) -> Any:
     place = [name for name, _ in torch_compat.parameters(op)].index("process_group")
     if not any(x.is_meta for x in tensors_in(args[:place])):  # Else it is only being traced.
         group = dist.ProcessGroup.unbox(args[place])
         sizes = [sum(x.nbytes for x in tensors_in(one)) for one in args[:place]]
         nbytes = {"all_to_all": sizes[-1], "barrier": 0}.get(kind, max(sizes))
         if kind in ("gather", "scatter"):  # Only the root holds all the parts.
-            nbytes = sizes[kind == "gather"] * group.size()
-        listener(Call(kind, nbytes, tuple(dist.get_process_group_ranks(group))))
+            nbytes = (sizes[1] if kind == "gather" else sizes[0]) * group.size()
+        listener(TorchCollective(kind, nbytes, tuple(dist.get_process_group_ranks(group))))
     return op.redispatch(keys.remove(_KEY), *args)
-
-
-# Listening to a peer: its collectives, and the calls of the modules that it shards.
 
 
 ROOT = "the root"
@@ -125,7 +126,7 @@ class CommLog:
         sizes = {e.serves: e.nbytes for e in self.events if e.kind == "all_gather" and e.serves}
         for unit, nbytes in sizes.items():
             gathers = counts["all_gather", unit]
-            needed = counts[_CALL, unit] + reshard * self._backwards[unit]
+            needed = counts[_CALL, unit] + (self._backwards[unit] if reshard else 0)
             if gathers > needed:
                 yield Redundancy(step, unit, gathers, needed, (gathers - needed) * nbytes)
 
@@ -134,9 +135,10 @@ class CommLog:
 
     def _after(self, unit: nn.Module, args: Any, output: Any) -> None:
         tracked = any(x.requires_grad for x in tensors_in(pytree.leaves(output)))
-        self._backwards[self._names[unit]] += tracked and torch.is_grad_enabled()
+        if tracked and torch.is_grad_enabled():
+            self._backwards[self._names[unit]] += 1
 
-    def _collective(self, call: Call) -> None:
+    def _collective(self, call: TorchCollective) -> None:
         size = "" if call.kind == "all_to_all" else f" of {call.nbytes} bytes"
         claims = all_gather_json(self._mesh, [call.kind + size, call.members])
         for rank, claim in enumerate(claims):

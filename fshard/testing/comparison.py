@@ -17,9 +17,7 @@ from fshard.testing.batches import StepData, moved
 from fshard.testing.models import Builder, Loss
 from fshard.testing.options import Options, checked_options
 from fshard.testing.report import Report
-from fshard.testing.runners.own_setup import OwnSetup, Wrap
-from fshard.testing.runners.torch_base import default_group
-from fshard.testing.runners.torch_wrappers import PEERS, WRAPPERS
+from fshard.testing.runners.setups import PEERS, WRAPPERS, Wrap, default_group, obstacle, users_own
 from fshard.testing.sync import from_each_rank
 from fshard.testing.trial import NotRun, Peer, Trial
 from fshard.utils.errors import FshardError, listing
@@ -74,8 +72,7 @@ def compare(
     agree(mesh, fingerprints, "Pass compare the same options, and as many batches, on every rank.")
 
     report = Report(peer=other.name, options=shown)
-    wrapper = WRAPPERS.get(peer) if isinstance(peer, str) else None
-    if wrapper and (reason := wrapper.obstacle(mesh, chosen)):
+    if isinstance(peer, str) and (reason := obstacle(peer, mesh, chosen)):
         return dataclasses.replace(report, not_run=reason)
 
     def feeds() -> Iterator[StepData]:
@@ -135,7 +132,7 @@ def _peer(peer: str | Wrap) -> Peer:
     if callable(peer) and not isinstance(peer, nn.Module):
         name = getattr(peer, "__name__", "")
         name = name if name.isidentifier() and name not in ("fshard", "both") else "peer"
-        return Peer(name, functools.partial(OwnSetup, wrap=peer))
+        return Peer(name, functools.partial(users_own, peer))
     if isinstance(peer, str) and peer in PEERS:
         return Peer(peer, WRAPPERS.get(peer))
     given = repr(peer) if isinstance(peer, str) else f"that is a {type(peer).__name__}"

@@ -16,10 +16,11 @@ from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.failure import all_or_none
 from fshard.distributed.groups import process_group
+from fshard.interop.nn.recompute import outermost
 from fshard.sharding.pytree import Tree
 from fshard.testing.batches import moved
 from fshard.testing.options import Options
-from fshard.testing.sync import seeded
+from fshard.testing.sync import seeded_globally
 from fshard.transforms.cast import cast
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, dtype_name, leaf
@@ -63,7 +64,7 @@ class Builder:
     def _build(self) -> nn.Module:
         if isinstance(self._make, nn.Module) or not callable(self._make):
             raise FshardError("make_model must be a function. Pass `lambda: model`, or a class.")
-        with seeded(self._mesh, self._seed):
+        with seeded_globally(self._mesh, self._seed):
             model = self._make()
         if not isinstance(model, nn.Module):
             raise FshardError(f"make_model returned a {type(model).__name__}. Return an nn.Module.")
@@ -121,7 +122,10 @@ def _state(model: nn.Module) -> dict[str, Tensor]:
 def _outline(model: nn.Module) -> list[FingerprintLike]:
     """What copying weights cannot make equal: their shapes, and the numbers kept beside them."""
     fingerprints: list[FingerprintLike] = [
-        (leaf(name), f"{tuple(x.shape)} {dtype_name(x.dtype)}{' trained' * x.requires_grad}")
+        (
+            leaf(name),
+            f"{tuple(x.shape)} {dtype_name(x.dtype)}{' trained' if x.requires_grad else ''}",
+        )
         for name, x in _state(model).items()
     ]
     for prefix, module in model.named_modules():
@@ -161,12 +165,7 @@ def _members(model: nn.Module, container: type[nn.Module]) -> dict[str, nn.Modul
 
 
 def _outermost(model: nn.Module, chosen: list[nn.Module]) -> dict[str, nn.Module]:
-    found: dict[str, nn.Module] = {}
-    for name, part in model.named_modules():
-        inside = name.startswith(tuple(f"{outer}." for outer in found))
-        if name and not inside and part in chosen and _uses(part):
-            found[name] = part
-    return found
+    return outermost(model, lambda part: part is not model and part in chosen and bool(_uses(part)))
 
 
 @contextlib.contextmanager

@@ -96,7 +96,7 @@ class Report:
     def headline(self) -> str:
         """The options and the outcome, in one line."""
         given = ", ".join(f"{name}={value}" for name, value in self.options.items())
-        outcome = f"agree over {self.steps} step{'s' * (self.steps != 1)}"
+        outcome = f"agree over {self.steps} {'step' if self.steps == 1 else 'steps'}"
         if not self.ok:
             found = self.first_divergence
             outcome = f"DIVERGE at {found}" if found else f"NOT RUN: {self.not_run}"

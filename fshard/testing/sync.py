@@ -66,7 +66,7 @@ def from_each_rank(mesh: Mesh, what: str, value: R) -> list[R]:
 
 
 @contextlib.contextmanager
-def seeded(mesh: Mesh, seed: int, rank: int = 0) -> Iterator[Callable[[], bool]]:
+def seeded_globally(mesh: Mesh, seed: int, rank: int = 0) -> Iterator[Callable[[], bool]]:
     """Seeds the global generators, then restores them. Yields a test of whether any has drawn.
 
     Torch's differs by `rank`. Python's and NumPy's do not, since they tend to choose layers.

@@ -18,7 +18,8 @@ from fshard.testing.options import Options
 from fshard.testing.report import Divergence, Event, Redundancy
 from fshard.testing.runners.fshard_runner import FshardRunner
 from fshard.testing.runners.reference import ReferenceRunner
-from fshard.testing.runners.torch_base import SetupError, TorchRunner
+from fshard.testing.runners.setups import SetUp, SetupError
+from fshard.testing.runners.torch_runner import TorchRunner
 from fshard.testing.sync import RunnerError, attempt, from_each_rank
 from fshard.testing.tolerance import ToleranceCheck
 from fshard.utils.errors import FshardError, listing
@@ -33,10 +34,10 @@ _UNEQUAL = (
 
 @dataclass(frozen=True)
 class Peer:
-    """`make` builds its runner. Without one, the peer is the run in one process."""
+    """Without `set_up`, the peer is the run in one process."""
 
     name: str
-    make: Callable[..., TorchRunner] | None
+    set_up: SetUp | None
 
 
 class NotRun(Exception):
@@ -58,7 +59,7 @@ class Trial:
         self, build: Builder, loss: Loss, mesh: Mesh, peer: Peer, options: Options, folder: str
     ) -> None:
         self._build, self._loss, self._mesh, self._folder = build, loss, mesh, folder
-        self._peer, self._make_peer, self._options = peer.name, peer.make, options
+        self._peer, self._set_up, self._options = peer.name, peer.set_up, options
         self._tolerance = ToleranceCheck(peer.name, build.state, options)
         self._unused: set[str] = set()
         self.steps = 0
@@ -100,10 +101,13 @@ class Trial:
         return min(firsts, key=lambda x: x[0])[1] if firsts else None
 
     def _begin(self) -> None:
-        self._theirs = self._made(self._peer, self._make_peer) if self._make_peer else None
-        self._fresh: TorchRunner | None = None
-        if self._make_peer and self._options.evaluate_first:
-            self._fresh = self._made(self._peer, self._make_peer)
+        self._theirs: TorchRunner | None = None
+        self._fresh: TorchRunner | None = None  # A second peer, which is never evaluated.
+        if self._set_up is not None:
+            theirs = functools.partial(TorchRunner, set_up=self._set_up)
+            self._theirs = self._made(self._peer, theirs)
+            if self._options.evaluate_first:
+                self._fresh = self._made(self._peer, theirs)
         spec = self._theirs.spec if self._theirs else None
         self.notes += self._theirs.notes if self._theirs else []
         if spec is not None:
@@ -128,7 +132,7 @@ class Trial:
         if self._ours.collectives is not None:
             self.collectives["fshard"] = self._ours.collectives
         if self._theirs is not None:
-            self.collectives[self._peer] = self._theirs.tap.collectives()
+            self.collectives[self._peer] = self._theirs.log.collectives()
             for found in self._theirs.redundant(feed.step):
                 self.redundant.setdefault(found.unit, found)
             if self._theirs.spec is not None:
@@ -198,7 +202,8 @@ class Trial:
                 )
                 return
         if found:
-            self.notes += [_UNEQUAL.format(listing(counts))] * unequal
+            if unequal:
+                self.notes.append(_UNEQUAL.format(listing(counts)))
             raise _Diverged(found)
 
     def _merged(self, found: Iterable[Divergence], seen: Observation) -> list[Divergence]:
@@ -213,7 +218,7 @@ class Trial:
         if self._fresh is None or self._theirs is None:
             return
         self._attempt(self._peer, functools.partial(self._fresh.step, feed))
-        pairs = itertools.zip_longest(self._theirs.tap.events, self._fresh.tap.events)
+        pairs = itertools.zip_longest(self._theirs.log.events, self._fresh.log.events)
         found = []
         for event, expected in itertools.islice((p for p in pairs if p[0] != p[1]), 1):
             now, then = (f"{e.kind} of {e.serves}" if e else "nothing" for e in (event, expected))
@@ -231,7 +236,8 @@ class Trial:
         try:
             return attempt(self._mesh, work)
         except RunnerError as error:
-            if any(from_each_rank(self._mesh, "a cause", isinstance(error.__cause__, SetupError))):
-                raise FshardError(str(error).partition("SetupError: ")[2] or str(error)) from error
+            own = str(error.__cause__) if isinstance(error.__cause__, SetupError) else None
+            if refusal := next(filter(None, from_each_rank(self._mesh, "a cause", own)), None):
+                raise FshardError(refusal) from error
             found = Divergence(self.steps, "exception", "", math.inf, side, str(error))
             raise _Diverged([found]) from error

@@ -14,7 +14,7 @@ import pytest
 from fshard import FshardError
 from fshard.cli.diff import command as diff
 from fshard.cli.main import main
-from fshard.testing.runners.torch_wrappers import Ddp
+from fshard.testing.runners.torch_runner import TorchRunner
 
 from support.pool import on, run
 
@@ -91,8 +91,8 @@ def search_with_a_fault(mesh):
         skew = 1.5 if self.options.clip else 1
         return {name: x * skew if "norm" in name else x for name, x in original(self).items()}
 
-    original = Ddp.gradients
-    with mock.patch.object(Ddp, "gradients", gradients):
+    original = TorchRunner._gradients
+    with mock.patch.object(TorchRunner, "_gradients", gradients):
         status, text = command(mesh, "--search 40 --peer ddp --no-jit --json")
         return status, text
 

@@ -75,7 +75,8 @@ def test_what_a_peer_cannot_run_is_not_a_pass(peer, options, reason):
 @on(2)
 def test_a_peer_that_raises_on_one_rank_is_a_result_on_all(mesh, peer):
     def loss(model, batch):
-        is_peer = any(part._forward_hooks for part in model.modules())
+        in_ddp = nn.parallel.DistributedDataParallel._active_ddp_module is not None
+        is_peer = in_ddp or any(part._forward_hooks for part in model.modules())
         if is_peer and mesh.rank == 1:
             raise ValueError("only here")
         return squares(model, batch)

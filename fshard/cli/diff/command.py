@@ -18,8 +18,7 @@ from fshard.distributed.agreement.failure import all_or_none
 from fshard.distributed.job.launch import launch
 from fshard.testing import Report, compare
 from fshard.testing.options import OPTIMIZERS, Options
-from fshard.testing.runners.own_setup import Wrap
-from fshard.testing.runners.torch_wrappers import PEERS
+from fshard.testing.runners.setups import PEERS, Wrap
 from fshard.utils.errors import FshardError
 
 DIVERGED, NOTHING_RAN = 1, 3

@@ -12,7 +12,7 @@ import torch
 from fshard.cli.diff.models import KINDS, Data, stack
 from fshard.core.mesh import Mesh
 from fshard.testing import Report, compare
-from fshard.testing.runners.own_setup import Wrap
+from fshard.testing.runners.setups import Wrap
 from fshard.utils.errors import dtype_name
 
 Settings = dict[str, Any]
@@ -61,7 +61,7 @@ class Case:
         flags |= {"model": ",".join(self.kinds), "width": self.width, **vars(self.data)}
         words = ["fshard", "diff"]
         for name, value in {**flags, **self.settings}.items():
-            words.append(f"--{'no-' * (value is False)}{name.replace('_', '-')}")
+            words.append(("--no-" if value is False else "--") + name.replace("_", "-"))
             if not isinstance(value, bool):
                 words.append(dtype_name(value) if isinstance(value, torch.dtype) else str(value))
         return shlex.join(words)

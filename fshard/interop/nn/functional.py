@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from fshard.core.context import recorder
 from fshard.interop.nn import state
 from fshard.interop.nn.original import Original
-from fshard.interop.nn.recompute import RecomputedForward, outermost
-from fshard.interop.nn.run import State, Tensors, run
+from fshard.interop.nn.recompute import RecomputedForward, block_names
+from fshard.interop.nn.run import Buffers, Tensors, run
 from fshard.interop.nn.template import ModuleTemplate
 from fshard.lazy.weight import LazyWeight
 from fshard.sharding.autograd import is_transformed
@@ -44,8 +44,8 @@ class Apply:
     """The mode, if `train` or `eval` has said which."""
 
     def __call__(
-        self, weights: Tensors, buffers: State, /, *args: Any, **kwargs: Any
-    ) -> tuple[Any, State]:
+        self, weights: Tensors, buffers: Buffers, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Buffers]:
         _check("weights", weights, self._shapes, "Pass params | frozen as the first argument.")
         _check("buffers", buffers, self._buffers, "Pass buffers | changed as the second argument.")
         buffers = {name: state.unboxed(x) for name, x in buffers.items()}
@@ -147,7 +147,7 @@ def from_module(
     weights, buffers = dict(module.named_parameters()), dict(module.named_buffers())
     if lazy := [name for name, x in (weights | buffers).items() if nn.parameter.is_lazy(x)]:
         raise FshardError(f"{listing(lazy)} have no shape yet. Call the module once first.")
-    blocks = outermost(module, (remat,) if isinstance(remat, type) else tuple(remat))
+    blocks = block_names(module, (remat,) if isinstance(remat, type) else tuple(remat))
     shapes = {name: x.shape for name, x in weights.items()}
     template = ModuleTemplate(module, weights | buffers)
     apply = Apply(template, Original(module), shapes, dict.fromkeys(buffers), blocks)
@@ -164,7 +164,7 @@ def _written(name: str) -> str:
     )
 
 
-def _check_no_meta(given: State) -> None:
+def _check_no_meta(given: Buffers) -> None:
     """Some kernels take a meta tensor beside real ones, and return uninitialised memory."""
     tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
     empty = [name for name, x in tensors.items() if x.is_meta]

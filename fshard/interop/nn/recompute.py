@@ -1,6 +1,7 @@
 """`remat` for the blocks of a module."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from fshard.core.context import recorder
 from fshard.interop.nn import state
-from fshard.interop.nn.run import State, Tensors, run
+from fshard.interop.nn.run import Buffers, Tensors, run
 from fshard.interop.nn.template import ModuleTemplate
 from fshard.transforms.remat import remat
 from fshard.utils.errors import FshardError, listing
@@ -39,15 +40,15 @@ def _recomputed(block: nn.Module, args: Any, kwargs: Any) -> Any:
     weights, buffers = dict(block.named_parameters()), dict(block.named_buffers())
     template, first = ModuleTemplate(block, weights | buffers), [block]
 
-    def forward(weights: Tensors, buffers: State, *args: Any, **kwargs: Any) -> Any:
-        outcome = run(template, weights, buffers, lambda twin: twin.forward(*args, **kwargs))
+    def forward(weights: Tensors, buffers: Buffers, *args: Any, **kwargs: Any) -> Any:
+        result = run(template, weights, buffers, lambda twin: twin.forward(*args, **kwargs))
         if first:
-            for change in outcome.changes:
+            for change in result.changes:
                 change.repeat(first[0])
             first.clear()
-        return outcome.output, {
+        return result.output, {
             k: x
-            for k, x in outcome.changed.items()
+            for k, x in result.changed.items()
             if k in buffers and x is not state.Lost.STRUCTURE
         }
 
@@ -58,7 +59,7 @@ def _recomputed(block: nn.Module, args: Any, kwargs: Any) -> Any:
     return output
 
 
-def outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> tuple[str, ...]:
+def block_names(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> tuple[str, ...]:
     for cls in classes:
         if not isinstance(cls, type) or not any(isinstance(m, cls) for m in module.modules()):
             present = listing(sorted({type(m).__name__ for m in module.modules()}), 20)
@@ -66,9 +67,13 @@ def outermost(module: nn.Module, classes: tuple[type[nn.Module], ...]) -> tuple[
                 f"remat lists {cls!r}, which is not the class of any submodule. "
                 f"List some of these classes: {present}."
             )
-    names: list[str] = []
+    return tuple(outermost(module, lambda part: isinstance(part, classes)))
+
+
+def outermost(module: nn.Module, chosen: Callable[[nn.Module], bool]) -> dict[str, nn.Module]:
+    """The `chosen` submodules that lie within no other chosen one, by name."""
+    found: dict[str, nn.Module] = {}
     for name, part in module.named_modules():
-        inside = names and (not names[-1] or name.startswith(f"{names[-1]}."))
-        if isinstance(part, classes) and not inside:
-            names.append(name)
-    return tuple(names)
+        if chosen(part) and not any(not outer or name.startswith(f"{outer}.") for outer in found):
+            found[name] = part
+    return found

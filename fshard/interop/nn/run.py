@@ -17,13 +17,15 @@ from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
 
 Tensors = dict[str, Tensor]
-State = dict[str, Any]
+Buffers = dict[str, Any]
 """Buffers, and whatever else a module keeps between calls, by name."""
 
 
-class Outcome(NamedTuple):
+class CallResult(NamedTuple):
+    """`changed` is for the next call. `changes` are the assignments that this one made."""
+
     output: Any
-    changed: State
+    changed: Buffers
     changes: list[state.Change]
 
 
@@ -33,7 +35,7 @@ def run(
     buffers: Mapping[str, Any],
     call: Callable[[nn.Module], Any],
     prepare: Callable[[nn.Module], None] = lambda module: None,
-) -> Outcome:
+) -> CallResult:
     """`call` on a module that is built from `weights` and copies of `buffers`."""
     with torch.inference_mode(False), torch.set_grad_enabled(torch.is_grad_enabled()):
         copies = {name: _copied(x) for name, x in buffers.items()}
@@ -42,13 +44,13 @@ def run(
     for name, x in copies.items():
         if name not in template.slots or x is state.Lost.STRUCTURE:
             state.restore(module, name, x)
-    widen_norms(parts.values())
+    _widen_norms(parts.values())
     prepare(module)
     tensors = {name: x for name, x in copies.items() if isinstance(x, Tensor)}
     snapshot = state.Snapshot(parts)
     with (
         noting_writes(tensors, buffers) as written,
-        as_parameters(parts.values(), weights.values()),
+        _as_parameters(parts.values(), weights.values()),
     ):
         output = call(module)
 
@@ -60,7 +62,7 @@ def run(
         changed |= state.carried(
             changes, buffers, lambda x: type(x) is LazyWeight or _storage(x) in held
         )
-    return Outcome(output, changed, changes)
+    return CallResult(output, changed, changes)
 
 
 def _copied(x: Any) -> Any:
@@ -75,10 +77,7 @@ def _storage(x: Tensor) -> torch.UntypedStorage | None:
     return bare.untyped_storage() if dense else None
 
 
-# Lets the tensors that `apply` is given stand in for a module's `Parameter`s.
-
-
-def widen_norms(parts: Collection[nn.Module]) -> None:
+def _widen_norms(parts: Collection[nn.Module]) -> None:
     """Batch norm takes narrow inputs, but needs its weights in the dtype of its statistics."""
     for part in parts:
         weights, buffers, _ = torch_compat.module_tables(part)
@@ -89,8 +88,8 @@ def widen_norms(parts: Collection[nn.Module]) -> None:
 
 
 @contextlib.contextmanager
-def as_parameters(parts: Collection[nn.Module], weights: Collection[Tensor]) -> Iterator[None]:
-    """Within, what libraries do to parameters in the midst of a step works on these.
+def _as_parameters(parts: Collection[nn.Module], weights: Collection[Tensor]) -> Iterator[None]:
+    """Lets the plain tensors that `apply` was given take what libraries do to a `Parameter`.
 
     peft freezes an adapter while it is off, by `requires_grad_`, which torch allows only on leaves.
     `parametrize`, which peft uses for experts, calls `x.set_(x)`, which would count as a write.

@@ -138,13 +138,11 @@ def _function_parts(f: types.FunctionType) -> tuple[list[Any], Callable[[list[An
     return None
 
 
-# TorchScript modules, which keep their tensors in C++ where a template cannot reach them.
-
-
 class Scripted(nn.Module):
     """An ordinary module with the tensors and children of a scripted or traced one.
 
-    Each call runs a replica of the original, which is given those tensors.
+    TorchScript keeps its tensors in C++, where a template cannot replace them. So each call runs a
+    replica of the original, which is given this module's tensors.
     """
 
     def __init__(self, original: Any) -> None:

@@ -26,7 +26,7 @@ from fshard.testing.models import Loss, Objective, Watch, blocks_of, evaluating
 from fshard.testing.optimizer_spec import OptimizerSpec
 from fshard.testing.options import Options
 from fshard.testing.report import Event
-from fshard.testing.runners.torch_base import SetupError
+from fshard.testing.runners.setups import SetupError
 from fshard.testing.sync import RunnerError, attempt, from_each_rank
 from fshard.transforms.accumulate import accumulate
 from fshard.transforms.cast import cast
@@ -35,7 +35,7 @@ from fshard.transforms.grad import value_and_grad
 from fshard.transforms.jit import Jitted, jit
 from fshard.transforms.offload import offload, to_disk, to_host
 from fshard.utils import torch_compat
-from fshard.utils.errors import USE_LAZY, FshardError, listing
+from fshard.utils.errors import CannotRecordError, FshardError, listing
 
 
 class FshardRunner:
@@ -149,7 +149,10 @@ class FshardRunner:
         """Lists the collectives, or gives up `jit` on all ranks if that is allowed and needed."""
 
         def listed() -> list[tuple[str, tuple[str, ...]]]:
-            found = planned.plan(*args).collectives
+            try:
+                found = planned.plan(*args).collectives
+            except CannotRecordError as error:  # Its remedy is for those who call jit themselves.
+                raise FshardError(error.cause) from error
             self.collectives = tuple(
                 Event(one.kind, one.nbytes, listing(one.paths, 3), one.sent_bytes) for one in found
             )
@@ -168,7 +171,7 @@ class FshardRunner:
         self._jit, self.collectives = False, None
         self.notes.append(
             "fshard ran without jit, with lazy gathering, so its collectives are not listed: "
-            + reason.replace(USE_LAZY, "").strip()
+            + reason
         )
 
     def _step(

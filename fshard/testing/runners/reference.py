@@ -186,14 +186,11 @@ def _joined(batches: Sequence[Tree]) -> Tree | None:
     return structure.unflatten(leaves)
 
 
-# Lets one module stand for the module of each rank in turn.
-
-
 Table = dict[str, Any]
 
 
 class ModuleState:
-    """A copy of a module's buffers, and of its attributes that are tensors or plain values."""
+    """A copy of a module's buffers and plain attributes, so that it can play each rank in turn."""
 
     def __init__(self, module: nn.Module) -> None:
         self._tables = list(_tables(module))
