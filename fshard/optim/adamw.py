@@ -30,12 +30,12 @@ def adamw(
             by default each parameter's own.
 
     Returns:
-        An optimizer: `init(params)` gives its state, and `step(params, grads, state)` new
-        parameters and state.
+        An optimizer: `init(params)` gives its moments, and `step(params, grads, moments)` new
+        parameters and moments.
 
     Example:
         >>> adamw = fshard.optim.adamw(1e-3)
-        >>> new_params, state = adamw.step(params, grads, adamw.init(params))
+        >>> new_params, moments = adamw.step(params, grads, adamw.init(params))
     """
     beta1, beta2 = betas
     for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):

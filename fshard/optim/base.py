@@ -11,7 +11,7 @@ from fshard.distributed import host_memory
 from fshard.optim import kernels, narrow_state
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_transformed
-from fshard.sharding.gather import check_not_mixed, from_local, local_shards, offload_shards
+from fshard.sharding.gather import check_not_mixed, from_local, local_shards, zeros_like
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, check_alike, local_tensor, with_local
 from fshard.transforms.grad import differentiable_leaves
@@ -26,20 +26,28 @@ Update = Callable[[Tensor, Tensor, Sequence[Tensor], Any, Tensor], Sequence[Tens
 
 
 class Optimizer(NamedTuple):
-    """Two pure functions. Make one of your own with `Optimizer(init, step)`.
+    """An optimizer, as two pure functions. Make one of your own with `Optimizer(init, step)`.
+
+    A `torch.optim` optimizer keeps its state inside itself, and changes the parameters in place.
+    Here both are passed in and returned. So the state is a tree like any other, which can be saved,
+    offloaded or donated, and a step can be put under `jit` or differentiated.
+
+    That state is called `moments` throughout, though it may hold more than running averages. Most
+    optimizers count their updates in its 0-d tensor `"step"`. `loss_scaled` keeps the moments of
+    the optimizer that it wraps under `"inner"`, and needs that one to have a `"step"`.
 
     Args:
-        init: `init(params)` gives the moments: a dict of tensors and trees, in which `"step"` is a
-            0-d tensor that counts the updates.
-        step: `step(params, grads, moments)` gives new params and moments, laid out as the old
-            ones, and changes no argument.
+        init: `init(params)` gives the first moments: a dict of tensors, and of trees that are
+            sharded like `params`.
+        step: `step(params, grads, moments)` makes one update. It gives new params and moments,
+            laid out as the old ones, and changes no argument.
 
     Example:
         >>> def sign_step(params, grads, moments):
         ...     params = fshard.tree.map(lambda p, g: p - 0.01 * g.sign(), params, grads)
         ...     return params, {"step": moments["step"] + 1}
         >>> sign_sgd = fshard.optim.Optimizer(lambda params: {"step": torch.zeros(())}, sign_step)
-        >>> new_params, state = sign_sgd.step(params, grads, sign_sgd.init(params))
+        >>> new_params, moments = sign_sgd.step(params, grads, sign_sgd.init(params))
     """
 
     init: Callable[[Tree], OptimizerState]
@@ -81,22 +89,20 @@ def is_differentiated(rate: float | Tensor) -> bool:
 
 
 def as_trees(
-    rows: kernels.Rows, structure: pytree.Structure, names: Sequence[str]
+    rows: kernels.LeafRows, structure: pytree.Structure, names: Sequence[str]
 ) -> tuple[Tree, OptimizerState]:
     """The parameters and the named moments, from a row of them for each leaf."""
     trees = [structure.unflatten([row[i] for row in rows]) for i in range(1 + len(names))]
     return trees[0], dict(zip(names, trees[1:], strict=True))
 
 
-def zeros(like: Tensor | Sharded, dtype: torch.dtype | None) -> Tensor | Sharded:
-    """Zeros with the layout of `like`, offloaded as it is."""
+def zero_moment(like: Tensor | Sharded, dtype: torch.dtype | None) -> Tensor | Sharded:
     if dtype is not None and like.dtype.is_complex != dtype.is_complex:
         raise FshardError(
             f"Cannot keep {dtype} moments for a {like.dtype} parameter. Leave out state_dtype, or "
             "give complex parameters another optimizer with optim.partition."
         )
-    made = torch.zeros_like(local_tensor(like), dtype=dtype)
-    return offload_shards([like.layout], [made])[0] if isinstance(like, Sharded) else made
+    return zeros_like(like, dtype)
 
 
 def initial(params: Tree, names: Sequence[str], dtype: torch.dtype | None = None) -> OptimizerState:
@@ -104,7 +110,7 @@ def initial(params: Tree, names: Sequence[str], dtype: torch.dtype | None = None
     check_not_mixed(list(pytree.items(params)), "An optimizer")
     # In float64, so that a schedule computed from it is as precise as one in Python.
     device = local_tensor(leaves[0]).device if leaves else None
-    trees = {name: structure.unflatten(zeros(x, dtype) for x in leaves) for name in names}
+    trees = {name: structure.unflatten(zero_moment(x, dtype) for x in leaves) for name in names}
     return {"step": torch.zeros((), dtype=torch.float64, device=device), **trees}
 
 
@@ -157,7 +163,7 @@ def require(name: str, value: Any, *, below: float = float("inf")) -> None:
 
 
 def _differentiably(
-    formula: Update, rows: kernels.Rows, rate: Any, number: Tensor
+    formula: Update, rows: kernels.LeafRows, rate: Any, number: Tensor
 ) -> list[list[Any]]:
     parts = zip(*(local_shards(column) for column in zip(*rows, strict=True)), strict=True)
     updated = []
@@ -172,7 +178,7 @@ def laid_out_as(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
 
 
 @torch.no_grad()
-def in_place(kernel: Update, rows: kernels.Rows, rate: Any, number: Any) -> list[list[Any]]:
+def in_place(kernel: Update, rows: kernels.LeafRows, rate: Any, number: Any) -> list[list[Any]]:
     """Each row's new parameter and moments, which `kernel` has written into copies of the old."""
     rates, numbers = kernels.on_each_device(rate), kernels.on_each_device(number)
 

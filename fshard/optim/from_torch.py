@@ -1,4 +1,11 @@
-"""A `torch.optim` class as an optimizer of ours."""
+"""A `torch.optim` class as an optimizer of ours.
+
+Such a class keeps its state inside itself, and expects whole tensors. So for each shard and step we
+build a fresh instance, give it that shard's state, step it, and take the state out again.
+
+That is right only if the class treats each element alone. `from_torch` therefore first tries it on
+small tensors, whole and in part, which also shows what state it keeps.
+"""
 
 import contextlib
 import functools
@@ -20,10 +27,8 @@ from fshard.utils import dispatch
 from fshard.utils.elementwise import SIZE_QUERIES, base_name, is_elementwise, size_at
 from fshard.utils.errors import FshardError, listing
 
-# One step of a `torch.optim` class on one tensor, with the optimizer's state kept outside it.
-
-
-State = dict[str, Any]
+TorchState = dict[str, Any]
+"""What a torch optimizer keeps for one parameter, as in `optimizer.state[param]`."""
 
 _SHAPED = {"empty", "full", "ones", "zeros", "view", "reshape"}
 _SHAPED |= {f"new_{name}" for name in ("empty", "full", "ones", "zeros")}
@@ -50,10 +55,10 @@ class TorchClass:
         self,
         param: Tensor,
         grad: Tensor,
-        state: State | None,
+        state: TorchState | None,
         rate: float | None,
         shape: torch.Size | None = None,
-    ) -> State:
+    ) -> TorchState:
         """Updates `param` in place, and returns the new state. The first step has none.
 
         If `param` is a shard, `shape` is that of the full tensor.
@@ -71,7 +76,7 @@ class TorchClass:
             if not self.is_torchs:
                 stack.enter_context(self.only_elementwise())
             optimizer.step()
-        assign(param, held.detach())
+        _assign(param, held.detach())
         return {name: x for name, x in optimizer.state[held].items() if x is not None}
 
     def only_elementwise(self) -> Any:
@@ -109,7 +114,8 @@ class _FullSizes(TorchFunctionMode):
                 raise self._owner.refusal("its step reads the size of a reshaped shard")
             return size_at(self._full, func, args, kwargs)
         if getattr(func, "__name__", "") in _SHAPED:
-            if args[(start := int(bool(args) and torch.is_tensor(args[0]))) :] == self._full:
+            start = 1 if args and torch.is_tensor(args[0]) else 0
+            if args[start:] == self._full:  # As in `x.new_zeros(4, 3)`.
                 args = (*args[:start], self._local)
             args = [self._as_local(x) for x in args]
             kwargs = {name: self._as_local(x) for name, x in kwargs.items()}
@@ -119,7 +125,7 @@ class _FullSizes(TorchFunctionMode):
         return self._local if isinstance(x, tuple | list) and tuple(x) == self._full else x
 
 
-def assign(target: Tensor, value: Tensor | float) -> None:
+def _assign(target: Tensor, value: Tensor | float) -> None:
     """Gives `target` the value, which is free if the optimizer wrote it there already."""
     if not isinstance(value, Tensor):
         target.fill_(value)
@@ -153,7 +159,7 @@ class StateOutline(NamedTuple):
     """The 0-d tensors, and the Python numbers."""
 
 
-def probe_state(torch_class: TorchClass, dtype: torch.dtype) -> StateOutline:
+def _probe_state(torch_class: TorchClass, dtype: torch.dtype) -> StateOutline:
     """The state for a parameter of `dtype`."""
     with _trying(torch_class):
         param, grad = _drawn(_SHAPES[1], dtype)[:2]
@@ -170,7 +176,7 @@ def probe_state(torch_class: TorchClass, dtype: torch.dtype) -> StateOutline:
     return found
 
 
-def check(torch_class: TorchClass) -> None:
+def _check_elementwise(torch_class: TorchClass) -> None:
     """Raises unless steps on the parts of tensors give what the class gives on whole ones."""
     with _trying(torch_class):
         drawn = [_drawn(shape, torch.float32) for shape in _SHAPES]
@@ -201,7 +207,7 @@ def _drawn(shape: tuple[int, ...], dtype: torch.dtype) -> list[Tensor]:
     return [x.to(dtype, copy=True) for x in (first / 1000, *grads)]
 
 
-def _settings(optimizer: torch.optim.Optimizer) -> State:
+def _settings(optimizer: torch.optim.Optimizer) -> TorchState:
     def plain(x: Any) -> Any:
         return x.tolist() if isinstance(x, Tensor) else x
 
@@ -228,7 +234,7 @@ def _trying(torch_class: TorchClass) -> Iterator[None]:
         ) from error
 
 
-# A `torch.optim` class as an optimizer of ours.
+# The optimizer itself.
 
 
 _SCALARS = "scalars"
@@ -251,27 +257,27 @@ def from_torch(cls: type[torch.optim.Optimizer], **kwargs: Any) -> Optimizer:
         kwargs: The keywords of its constructor. `lr` may be anything that `adamw` takes.
 
     Returns:
-        An optimizer. Its state has the class's own names, and `state["scalars"]` holds the
+        An optimizer. Its moments have the class's own names, and `moments["scalars"]` holds the
         entries that are single numbers.
 
     Example:
         >>> rmsprop = fshard.optim.from_torch(torch.optim.RMSprop, lr=1e-3, momentum=0.9)
-        >>> new_params, state = rmsprop.step(params, grads, rmsprop.init(params))
+        >>> new_params, moments = rmsprop.step(params, grads, rmsprop.init(params))
     """
     _check_class(cls, kwargs)
     lr: Any = kwargs.get("lr")
     varies = callable(lr) or isinstance(lr, Tensor)
     torch_class = TorchClass(cls, kwargs | {"lr": 1e-3} if varies else kwargs)
-    check(torch_class)
-    outline = probe_state(torch_class, torch.float32)
+    _check_elementwise(torch_class)
+    outline = _probe_state(torch_class, torch.float32)
     names = list(outline.moments)
 
     def init(params: Tree) -> OptimizerState:
         base.initial(params, [])
-        found = functools.cache(lambda dtype: probe_state(torch_class, dtype).moments)
+        found = functools.cache(lambda dtype: _probe_state(torch_class, dtype).moments)
 
         def zeros(name: str) -> Tree:
-            return pytree.map_leaves(lambda x: base.zeros(x, found(x.dtype)[name]), params)
+            return pytree.map_leaves(lambda x: base.zero_moment(x, found(x.dtype)[name]), params)
 
         scalars = {name: _on_host(0, kind) for name, kind in outline.scalars.items()}
         return {"step": _on_host(0), _SCALARS: scalars, **{name: zeros(name) for name in names}}
@@ -341,7 +347,7 @@ def _stepped(
     ]:
         raise torch_class.refusal(f"its state {listing(changed)} varies with shapes or steps")
     for name, x in zip(outline.moments, moments, strict=True):
-        assign(x, new[name])
+        _assign(x, new[name])
     return new
 
 
@@ -350,7 +356,7 @@ def _advance(torch_class: TorchClass, outline: StateOutline, varies: bool, *shar
     empty = [torch.empty(0, dtype=dtype, device="cpu") for dtype in dtypes]
     new = _stepped(torch_class, outline, varies, [*shared, *empty])
     for name, x in zip(outline.scalars, shared[2:], strict=True):
-        assign(x, new[name])
+        _assign(x, new[name])
 
 
 def _on_host(value: float, kind: Any = float) -> Tensor:

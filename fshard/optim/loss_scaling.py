@@ -22,10 +22,10 @@ def loss_scaled(
     growth_interval: int = 2000,
     max_norm: float | None = None,
 ) -> Optimizer:
-    """Dynamic loss scaling, for the gradients of a loss that was multiplied by `state["scale"]`.
+    """Dynamic loss scaling, for the gradients of a loss multiplied by `moments["scale"]`.
 
     A step divides them by the scale. If any rank's are not finite, all ranks keep their parameters
-    and state, count the step in `state["skipped"]` and lower the scale.
+    and moments, count the step in `moments["skipped"]` and lower the scale.
 
     Args:
         optimizer: What makes the update.
@@ -45,15 +45,15 @@ def loss_scaled(
             "growth_interval >= 1."
         )
 
-    def adjusted(state: OptimizerState, finite: Tensor) -> dict[str, Tensor]:
-        streak = torch.where(finite, state["streak"] + 1, 0)
+    def adjusted(moments: OptimizerState, finite: Tensor) -> dict[str, Tensor]:
+        streak = torch.where(finite, moments["streak"] + 1, 0)
         due = streak >= growth_interval
-        grown = state["scale"] * growth_factor
-        kept = torch.where(due & grown.isfinite(), grown, state["scale"])
+        grown = moments["scale"] * growth_factor
+        kept = torch.where(due & grown.isfinite(), grown, moments["scale"])
         return {
-            "scale": torch.where(finite, kept, state["scale"] * backoff_factor),
+            "scale": torch.where(finite, kept, moments["scale"] * backoff_factor),
             "streak": torch.where(due, 0, streak),
-            "skipped": state["skipped"] + ~finite,
+            "skipped": moments["skipped"] + ~finite,
         }
 
     def init(params: Tree) -> OptimizerState:

@@ -53,7 +53,7 @@ def muon(
 
     Example:
         >>> muon = fshard.optim.muon(0.02)
-        >>> new_params, state = muon.step(params, grads, muon.init(params))
+        >>> new_params, moments = muon.step(params, grads, muon.init(params))
     """
     settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "eps": eps}
     for name, value in settings.items():
@@ -83,7 +83,7 @@ def muon(
             directions.append((g.lerp(buffer, momentum) if nesterov else buffer).bfloat16())
             kept = narrow_state.rounded(buffer, state_dtype, number) if state_dtype else buffer
             buffers[i] = base.laid_out_as(olds[i], kept)
-        for i, direction in enumerate(on_full_matrices(orthogonal, directions, params)):
+        for i, direction in enumerate(_on_full_matrices(orthogonal, directions, params)):
             stepped = descend(ps[i], direction, rate, adjust(*params[i].shape))
             ps[i] = base.laid_out_as(params[i], stepped)
             host_memory.release(
@@ -109,7 +109,7 @@ def muon(
         rate, done = base.lr_at(lr, moments["step"]), dict[int, tuple[Any, Any]]()
         wanted = is_transformed() or is_differentiating() or getattr(rate, "requires_grad", False)
         with torch.set_grad_enabled(wanted and torch.is_grad_enabled()):
-            for places in rounds([row[0] for row in rows]):
+            for places in _rounds([row[0] for row in rows]):
                 updated = update([rows[i] for i in places], rate, number)
                 done.update(zip(places, updated, strict=True))
         params, buffers = (structure.unflatten(done[i][k] for i in sorted(done)) for k in (0, 1))
@@ -146,7 +146,7 @@ def _check_matrices(params: Tree) -> None:
 # rows of one padded width, whichever matrix is its own.
 
 
-def rounds(leaves: Sequence[Tensor | Sharded]) -> Iterator[list[int]]:
+def _rounds(leaves: Sequence[Tensor | Sharded]) -> Iterator[list[int]]:
     """The positions of the leaves of each round. Like sizes go together, to waste least."""
     groups: dict[tuple[int, object], list[int]] = {}
     for i, x in sorted(enumerate(leaves), key=lambda item: -math.prod(item[1].shape)):
@@ -156,7 +156,7 @@ def rounds(leaves: Sequence[Tensor | Sharded]) -> Iterator[list[int]]:
         yield from (places[i : i + ranks] for i in range(0, len(places), ranks))
 
 
-def on_full_matrices(
+def _on_full_matrices(
     fn: Callable[[Tensor], Tensor], parts: Sequence[Tensor], like: Sequence[Tensor | Sharded]
 ) -> list[Tensor]:
     """The shard of `fn(matrix)` for each shard in `parts`, one round laid out as `like`."""
@@ -206,8 +206,10 @@ def _through(
     count = len(views(full, rows))
     # Autograd refuses a write through a view that was taken before an earlier write to its base.
     for i in range(count):
-        Tensor.copy_(*views(full, rows)[i])
+        in_full, in_rows = views(full, rows)[i]
+        in_full.copy_(in_rows)
     full = fn(full)
     for i in range(count):
-        Tensor.copy_(*views(full, results)[i][::-1])
+        in_full, in_rows = views(full, results)[i]
+        in_rows.copy_(in_full)
     return results

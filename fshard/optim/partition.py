@@ -18,7 +18,7 @@ def partition(optimizers: Mapping[str, Optimizer], label: Callable[[str, Any], s
         label: `label(path, leaf)` returns one of those names.
 
     Returns:
-        An optimizer. `state["groups"][name]` holds the state of each that has leaves, keyed by
+        An optimizer. `moments["groups"][name]` holds the moments of each that has leaves, keyed by
         path.
 
     Example:

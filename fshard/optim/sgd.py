@@ -31,7 +31,7 @@ def sgd(
 
     Example:
         >>> sgd = fshard.optim.sgd(0.1, momentum=0.9)
-        >>> new_params, state = sgd.step(params, grads, sgd.init(params))
+        >>> new_params, moments = sgd.step(params, grads, sgd.init(params))
     """
     for name, value in (("lr", lr), ("momentum", momentum), ("weight_decay", weight_decay)):
         require(name, value)
