@@ -1,4 +1,4 @@
-"""Files that are read with care, and appear whole or not at all."""
+"""Reading files that may be damaged, writing ones that appear whole or not at all, and locks."""
 
 import contextlib
 import errno
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from fshard.distributed.forks import keep_from_children
 from fshard.utils.errors import FshardError
+from fshard.utils.paths import explaining_os_errors
 
 TEMPORARY = r"\.[0-9a-f]{16}\.partial"
 """How the name of an uncommitted file ends."""
@@ -30,13 +31,13 @@ def damaged(path: Path, how: str) -> FshardError:
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[FileIO]:
     """An unbuffered regular file. A pipe or a device, which might never end, is refused."""
-    try:
-        with open(path, "rb", 0, opener=lambda p, mode: os.open(p, mode | os.O_NONBLOCK)) as file:
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise damaged(path, "it is not a regular file")
-            yield file
-    except OSError as error:
-        raise FshardError(f"Cannot read {path}: {error.strerror}. {_RESTORE}") from error
+    with (
+        explaining_os_errors(f"Cannot read {path}", _RESTORE),
+        open(path, "rb", 0, opener=lambda p, mode: os.open(p, mode | os.O_NONBLOCK)) as file,
+    ):
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise damaged(path, "it is not a regular file")
+        yield file
 
 
 def parse_json(path: Path, text: bytes) -> dict[str, Any]:
@@ -59,16 +60,8 @@ def read_json(path: Path, most: int) -> dict[str, Any]:
         return parse_json(path, file.read(size))
 
 
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns the system's refusal to write `path` into an error of ours."""
-    try:
-        yield
-    except OSError as error:
-        raise FshardError(
-            f"Cannot write {path}: {error.strerror}. "
-            "Use a writable directory with enough free space."
-        ) from error
+def writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    return explaining_os_errors(f"Cannot write {path}")
 
 
 class Access(NamedTuple):
@@ -166,7 +159,7 @@ def sync_directory(directory: Path) -> None:
 # without locks goes unguarded.
 
 
-NAME = "fshard.lock"
+LOCK = "fshard.lock"
 """The file that a folder's writer locks."""
 
 

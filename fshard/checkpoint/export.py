@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from fshard.checkpoint.atomic_io import AtomicFile
-from fshard.checkpoint.metadata import agreed_contents, named_leaves, resolve_mesh
+from fshard.checkpoint.metadata import agreed_contents, named_leaves
 from fshard.checkpoint.safetensors_io import make_header
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.failure import all_or_none, job_wide
 from fshard.sharding.gather import gather
+from fshard.sharding.job_barrier import job_barrier
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import is_array
 from fshard.utils.errors import FshardError
 from fshard.utils.paths import StrPath, local_path
-from fshard.utils.tensors import raw
+from fshard.utils.tensors import meta_like, raw
 
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
@@ -37,7 +38,7 @@ def export(path: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
         >>> fshard.export("weights.safetensors", params)
     """
     named = [(name, x) for name, x in named_leaves(tree)[0] if x is not None]
-    mesh = resolve_mesh("export", named, mesh)
+    mesh = job_barrier("export", mesh, named)
     agreed_contents(named, mesh)
     for name, x in named:
         if not is_array(x):
@@ -59,7 +60,7 @@ def write_groups(
     """
     with job_wide([mesh]), contextlib.ExitStack() as held, torch.no_grad():
         with all_or_none(mesh, "opening a file"):
-            made = [convert({name: meta(x) for name, x in group.items()}) for group in groups]
+            made = [convert({name: meta_like(x) for name, x in group.items()}) for group in groups]
             header, order = make_header({name: x for some in made for name, x in some.items()})
             source = {name: i for i, some in enumerate(made) for name in some}
             if mesh.rank == 0:
@@ -79,8 +80,3 @@ def write_groups(
             if mesh.rank == 0:
                 temporary.commit()
     return order
-
-
-def meta(like: Any) -> Tensor:
-    """A tensor without values, of the shape and dtype of `like`."""
-    return torch.empty(like.shape, dtype=like.dtype, device="meta")

@@ -16,16 +16,17 @@ from torch import Tensor
 from fshard.checkpoint import atomic_io, lists, manifest, per_rank
 from fshard.checkpoint.atomic_io import damaged, reading
 from fshard.checkpoint.manifest import Array, Chunk, File, Manifest, Value
-from fshard.checkpoint.materialize import Fill, box, filled, offsets_of
-from fshard.checkpoint.metadata import Named, describe, named_leaves, outline, resolve_mesh
+from fshard.checkpoint.materialize import Fill, box, filled
+from fshard.checkpoint.metadata import Named, describe, named_leaves, outline
 from fshard.checkpoint.safetensors_io import Stored, read_header, storable
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree, all_gather_json, on_any_rank
 from fshard.distributed.agreement.failure import all_or_none, job_wide
 from fshard.distributed.agreement.rounds import digest
+from fshard.sharding.job_barrier import job_barrier
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded
-from fshard.utils.errors import FshardError, dtype_name, leaf, listing
+from fshard.utils.errors import FshardError, differences, dtype_name, leaf
 from fshard.utils.paths import StrPath, local_path
 
 Headers = Callable[[int], tuple[Path, dict[str, Stored]]]
@@ -50,10 +51,10 @@ def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None, strict: bo
         >>> fshard.load("run", {"step": 0}, strict=False)
         {'step': 120}
     """
-    mesh = resolve_mesh("load", named_leaves(like)[0], mesh)
+    mesh = job_barrier("load", mesh, named_leaves(like)[0])
     with job_wide([mesh]), contextlib.ExitStack() as held:
         with all_or_none(mesh, "finding a checkpoint"):
-            source = local_path(directory, reading=True)
+            source = local_path(directory)
         if on_any_rank(mesh, "whether it is a file", source.is_file()):
             return _load_exported(source, like, mesh, strict)
         saved = _pinned(source, mesh, held)
@@ -63,7 +64,7 @@ def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None, strict: bo
         entries = {path: x for path, x in saved.leaves.items() if not path.endswith(lists.FORM)}
         _match(source / manifest.NAME, which, entries, named, mesh, strict)
         read = {chunk.rank for path, x in named for chunk in _needed(saved.leaves[path], x)}
-        verify(source, saved, read, mesh)
+        _verify_all(source, saved, read, mesh)
         with all_or_none(mesh, "reading a checkpoint"):
             headers = _headers(source, saved)
             leaves = [_leaf(path, x, saved.leaves[path], headers) for path, x in named]
@@ -86,9 +87,8 @@ def _pinned(folder: Path, mesh: Mesh, held: contextlib.ExitStack) -> Manifest:
     while True:
         with all_or_none(mesh, "reading a manifest"):
             saved = _read_manifest(folder)
-            with contextlib.suppress(
-                OSError, atomic_io.Busy
-            ):  # Either it is stale, or `verify` says.
+            # If the file has gone, either the manifest is stale, or `_verify_all` will say so.
+            with contextlib.suppress(OSError, atomic_io.Busy):
                 first = folder / saved.files[0].name
                 held.enter_context(atomic_io.locked(first, os.O_RDONLY, shared=True))
         with all_or_none(mesh, "reading a manifest again"):
@@ -134,21 +134,15 @@ def _match(
 def _check_same_tree(
     file: Path, saved: Mapping[str, Array | Value], wanted: Mapping[str, Array | Value]
 ) -> None:
-    def kind(x: Array | Value) -> str:
-        return f"{x.shape} {x.dtype}" if isinstance(x, Array) else "a Python value"
+    def kinds(leaves: Mapping[str, Array | Value]) -> dict[str, str]:
+        return {
+            path: f"{x.shape} {x.dtype}" if isinstance(x, Array) else "a Python value"
+            for path, x in leaves.items()
+        }
 
-    differences = {
-        "It lacks": [f'"{path}"' for path in wanted if path not in saved],
-        "It has the extra": [f'"{path:.200}"' for path in saved if path not in wanted],
-        "It has": [
-            f'"{path}" as {kind(saved[path])} instead of {kind(x)}'
-            for path, x in wanted.items()
-            if path in saved and kind(saved[path]) != kind(x)
-        ],
-    }
-    if how := [f"{words} {listing(some, 20)}." for words, some in differences.items() if some]:
+    if how := differences(kinds(wanted), kinds(saved)):
         raise FshardError(
-            f"{file} describes another tree than `like`. {' '.join(how)} "
+            f"{file} describes another tree than `like`. It {how}. "
             "Pass a tree with the paths, shapes and dtypes that were saved. To read a part, "
             "pass strict=False."
         )
@@ -167,9 +161,8 @@ def _leaf(path: str, like: Any, saved: Array | Value, headers: Headers) -> Any:
     if not isinstance(saved, Array):
         return saved
     if isinstance(like, Tensor) and like.is_meta and not saved.cuts:
-        _stored(
-            path, saved.chunks()[0], like, headers
-        )  # Its size may be the manifest's word alone.
+        # Its size may come from the manifest alone, so check that before allocating it.
+        _stored(path, saved.chunks()[0], like, headers)
     return _made(like, functools.partial(_fill, path, saved, headers))
 
 
@@ -187,7 +180,7 @@ def _needed(saved: Array | Value, like: Any) -> list[Chunk]:
         return []
     if not isinstance(like, Sharded):
         return saved.chunks()
-    place = like.layout.local_shape(like.shape), offsets_of(like.shape, like.layout)
+    place = like.layout.local_shape(like.shape), like.offsets()
     return [chunk for chunk, _ in _overlaps(saved, *place)]
 
 
@@ -218,11 +211,11 @@ def _fill(path: str, saved: Array, headers: Headers, out: Tensor, offsets: Seque
         _stored(path, chunk, out, headers).fill(target, within + [0] * (target.ndim - out.ndim))
 
 
-# Checks a checkpoint's files against its manifest. Ranks that see the same copy share the work.
+def _verify_all(folder: Path, saved: Manifest, read: Collection[int], mesh: Mesh) -> None:
+    """Checks every file against the manifest, and so each host's copy of those that it will `read`.
 
-
-def verify(folder: Path, saved: Manifest, read: Collection[int], mesh: Mesh) -> None:
-    """Verifies every file, and each copy of it that a rank will `read`."""
+    Ranks that see the same copy share the work.
+    """
     with all_or_none(mesh, "finding a checkpoint"):
         status = folder.stat()
     copy = [socket.gethostname(), status.st_dev, status.st_ino]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from fshard.checkpoint.atomic_io import damaged, read_json
 from fshard.checkpoint.safetensors_io import MAX_DIMS, MAX_ELEMENTS, is_shape
+from fshard.core.layout import chunk_span
 from fshard.utils.errors import FshardError
 
 NAME = "fshard-manifest.json"
@@ -60,10 +61,8 @@ class Array:
 
 def _chunk(chunk: Chunk, placement: Placement, index: int) -> Chunk:
     offsets, shape = list(chunk.offsets), list(chunk.shape)
-    step = -(-shape[placement.dim] // placement.parts)
-    skipped = min(step * index, shape[placement.dim])
-    offsets[placement.dim] += skipped
-    shape[placement.dim] = min(step, shape[placement.dim] - skipped)
+    start, shape[placement.dim] = chunk_span(shape[placement.dim], placement.parts, index)
+    offsets[placement.dim] += start
     return Chunk(chunk.rank + index * placement.stride, tuple(offsets), tuple(shape))
 
 

@@ -19,17 +19,9 @@ def filled(like: Any, layout: Layout, fill: Fill) -> Sharded:
     with torch.inference_mode(False):
         blank = torch.empty(layout.local_shape(like.shape), dtype=like.dtype, device="meta")
         part = host_memory.allocate(blank, layout)
-        fill(part, offsets_of(like.shape, layout))
+        fill(part, layout.offsets(len(like.shape)))
     host_memory.release(part)
     return Sharded(part, layout)
-
-
-def offsets_of(shape: Sequence[int], layout: Layout) -> list[int]:
-    """Where this rank's shard begins."""
-    offsets = [0] * len(shape)
-    for dim, start, _ in layout.shard_bounds(shape):
-        offsets[dim] = start
-    return offsets
 
 
 def box(x: Tensor, offsets: Sequence[int], shape: Sequence[int]) -> Tensor:

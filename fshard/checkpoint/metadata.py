@@ -10,15 +10,11 @@ from torch import Tensor
 
 from fshard.checkpoint.manifest import Array, Placement, Value
 from fshard.core.comm_op import FingerprintLike
-from fshard.core.context import recorder
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh, members
-from fshard.distributed import background
-from fshard.distributed.agreement.consistency import agree, all_gather_json, meet, progress
+from fshard.distributed.agreement.consistency import agree, all_gather_json
 from fshard.distributed.agreement.failure import all_or_none
-from fshard.distributed.job.make_mesh import live_meshes, make_mesh
 from fshard.sharding import pytree
-from fshard.sharding.autograd import is_transformed
 from fshard.sharding.donation import is_torn
 from fshard.sharding.gather import is_sharded
 from fshard.sharding.pytree import Tree
@@ -43,26 +39,6 @@ def named_leaves(tree: Tree) -> tuple[Named, pytree.Structure]:
     space = pytree.flatten(tree)[1].namespace
     leaves, structure = optree.tree_flatten(tree, is_sharded, none_is_leaf=True, namespace=space)
     return list(zip(pytree.paths(structure), leaves, strict=True)), structure
-
-
-def resolve_mesh(what: str, named: Named, mesh: Mesh | None) -> Mesh:
-    """All ranks of the job, once each has come to do `what`, and so has finished its own writing.
-
-    The job is that of `mesh`, or of the first `Sharded` leaf, or of the newest mesh.
-    """
-    if recorder.get() is not None or is_transformed():
-        raise FshardError("Files cannot be used under jit, grad or vmap. Make this call outside.")
-    if mesh is None:
-        mesh = next((x.layout.mesh for _, x in named if is_sharded(x)), None)
-    if mesh is None:
-        mesh = next(iter(live_meshes()), None) or make_mesh(device="cpu")
-    if not isinstance(mesh, Mesh):
-        raise FshardError(f"Expected a mesh, not {mesh!r}. Make one with fshard.make_mesh().")
-    background.wait_for_all()
-    meet(mesh, what)
-    if mesh.device.type != "cpu":  # A copy would wait for ever behind half a collective.
-        agree(mesh, [progress(mesh)], "The last checkpoint is kept.")
-    return mesh.world.full_mesh
 
 
 def describe(named: Named) -> dict[str, Array | Value]:

@@ -24,6 +24,7 @@ from fshard.distributed import host_memory
 from fshard.distributed.agreement.consistency import all_gather_json
 from fshard.distributed.agreement.failure import all_or_none, job_wide, reporting_failure
 from fshard.distributed.background import start
+from fshard.sharding.job_barrier import job_barrier
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, is_array, local_tensor
 from fshard.utils.errors import FshardError
@@ -56,7 +57,7 @@ def save(
         >>> fshard.save("run", {"params": params, "step": 121}, background=True).wait()
     """
     named, _ = metadata.named_leaves(tree)
-    mesh = metadata.resolve_mesh("save in the background" if background else "save", named, mesh)
+    mesh = job_barrier("save in the background" if background else "save", mesh, named)
     with job_wide([mesh]):
         named = per_rank.pooled([*named, *lists.forms(tree)], mesh)
         entries = metadata.agreed_contents(named, mesh)
@@ -125,12 +126,7 @@ def _commit(folder: Path, contents: Manifest) -> None:
 def _claimed(folder: Path) -> Iterator[None]:
     """Keeps other writers out of `folder`, and clears it of unused files before and after."""
     refusal = f"Another job is saving to {folder}. Give each job a directory of its own."
-    with atomic_io.sole_writer(folder / atomic_io.NAME, refusal), contextlib.ExitStack() as held:
-        try:
-            with atomic_io.writing(folder):
-                held.enter_context(atomic_io.locked(folder, os.O_RDONLY))  # As older releases do.
-        except atomic_io.Busy:
-            raise FshardError(refusal) from None
+    with atomic_io.sole_writer(folder / atomic_io.LOCK, refusal):
         try:
             manifest.read(folder)
         except manifest.NewerFormatError as error:
@@ -138,8 +134,10 @@ def _claimed(folder: Path) -> Iterator[None]:
         except FshardError:
             pass  # There is none, or it is damaged.
         _sweep(folder)
-        held.callback(_sweep, folder)
-        yield
+        try:
+            yield
+        finally:
+            _sweep(folder)
 
 
 def _sweep(folder: Path) -> None:
@@ -164,11 +162,12 @@ def _sweep(folder: Path) -> None:
             os.unlink(folder / name)
 
 
-# The shards that this rank writes, copied so that training can go on.
-
-
 def snapshot(leaves: Mapping[str, Any]) -> Callable[[], dict[str, Tensor]]:
-    """A function that gives the copies. A GPU makes them in its turn, and the host goes on."""
+    """Copies this rank's shards, so that training can go on while they are written.
+
+    The host does not wait for a GPU to make the copies. The function that is returned does, and
+    then gives them.
+    """
     with torch.inference_mode(False), torch.no_grad():
         copies = {name: _copied(x) for name, x in leaves.items()}
     gpus = {x.device for x in map(local_tensor, leaves.values()) if x.is_cuda}

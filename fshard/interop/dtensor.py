@@ -13,19 +13,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fshard.checkpoint.export import meta
 from fshard.checkpoint.materialize import filled
-from fshard.checkpoint.metadata import resolve_mesh
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.failure import all_or_none
 from fshard.distributed.groups import process_group
 from fshard.distributed.job.make_mesh import live_meshes, make_mesh
 from fshard.sharding import pytree
 from fshard.sharding.gather import is_sharded
+from fshard.sharding.job_barrier import job_barrier
 from fshard.sharding.pytree import Tree
 from fshard.sharding.shard import agreed_layouts
 from fshard.sharding.sharded import Sharded
 from fshard.utils.errors import FshardError, leaf
+from fshard.utils.tensors import meta_like
 
 _DEFAULT_NAMES = {1: ("shard",), 2: ("replicate", "shard")}
 _device_meshes: "weakref.WeakKeyDictionary[Mesh, Any]" = weakref.WeakKeyDictionary()
@@ -59,7 +59,9 @@ def to_dtensor(tree: Tree, *, mesh: Any = None) -> Tree:
             for axis in _axes(ours, theirs, x.layout.path)
         ]
         local = x.local_tensor.detach().to(ours.device, copy=True)
-        return DTensor.from_local(local, theirs, placements, shape=x.shape, stride=meta(x).stride())
+        return DTensor.from_local(
+            local, theirs, placements, shape=x.shape, stride=meta_like(x).stride()
+        )
 
     return pytree.replace(tree, is_sharded, lambda leaves: map(convert, leaves))
 
@@ -88,9 +90,9 @@ def from_dtensor(tree: Tree, *, mesh: Mesh | None = None) -> Tree:
         return tree
     if mesh is None:
         mesh = _mesh_like(next(iter(found.values()))[1].device_mesh)
-    with all_or_none(resolve_mesh("from_dtensor", [], mesh), "reading placements"):
+    with all_or_none(job_barrier("from_dtensor", mesh), "reading placements"):
         dims = {path: _dims(path, x, mesh) for path, x in found.values()}
-    fulls = [(path, meta(x)) for path, x in found.values()]
+    fulls = [(path, meta_like(x)) for path, x in found.values()]
     layouts = agreed_layouts(fulls, mesh, lambda path, _: dims[path], values=False)
     with all_or_none(mesh, "copying DTensors"):
         for (i, (_, x)), layout in zip(found.items(), layouts, strict=True):
@@ -158,7 +160,7 @@ def _mesh_like(theirs: Any) -> Mesh:
 
 def _device_mesh(mesh: Mesh) -> Any:
     if mesh not in _device_meshes:
-        resolve_mesh("to_dtensor", [], mesh)
+        job_barrier("to_dtensor", mesh)
         if not dist.is_initialized():  # A world of one needs no process group, but DTensor does.
             store = dist.HashStore()  # type: ignore[attr-defined]
             dist.init_process_group(store=store, rank=0, world_size=1)

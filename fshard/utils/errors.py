@@ -4,7 +4,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -95,6 +95,20 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     words = [str(name) for name in names]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more
+
+
+def differences(wanted: Mapping[str, object], found: Mapping[str, object]) -> str:
+    """What to say after "It" of how `found` differs, if at all. Values are shapes, or the like."""
+    parts = {
+        "lacks": [f'"{name}"' for name in wanted if name not in found],
+        "has the extra": [f'"{name:.200}"' for name in found if name not in wanted],
+        "has": [
+            f'"{name}" as {found[name]} instead of {x}'
+            for name, x in wanted.items()
+            if found.get(name, x) != x
+        ],
+    }
+    return "; ".join(f"{words} {listing(some, 20)}" for words, some in parts.items() if some)
 
 
 # Which line of the user's code is running.

@@ -1,7 +1,14 @@
 """A tensor's bytes, its comparison with another, and the dtype in which ranks sum it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+
+def meta_like(x: Any) -> Tensor:
+    """A tensor without values, of the shape and dtype of `x`."""
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
 def as_bytes(x: Tensor) -> Tensor:

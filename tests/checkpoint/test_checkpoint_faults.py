@@ -182,12 +182,12 @@ def test_a_file_cut_short_by_the_system_is_removed(mesh, tmp_path):
 
 
 def test_two_jobs_cannot_save_to_one_directory_at_once(tmp_path):
-    descriptor = os.open(tmp_path, os.O_RDONLY)
+    descriptor = os.open(tmp_path / "fshard.lock", os.O_RDWR | os.O_CREAT)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
     with pytest.raises(FshardError, match="Another job"):
         fshard.save(tmp_path, 1)
     os.close(descriptor)
-    assert os.listdir(tmp_path) == []
+    assert os.listdir(tmp_path) == ["fshard.lock"]
 
 
 def flipped(data, bit):

@@ -255,7 +255,7 @@ def test_adapters_that_do_not_fit_are_refused(saved, copied, tmp_path):
     assert_refused(base, "no adapter_config.json", lora=base)
     tensors = load_file(file := folder / "adapter_model.safetensors")
     save_file({key.replace("1.self", "7.self"): x for key, x in tensors.items()}, file)
-    assert_refused(folder, "lack base_model.model.model.layers.1", "unknown")
+    assert_refused(folder, 'lacks "base_model.model.model.layers.1', "extra")
     base.rename(tmp_path / "moved")
     assert_refused(folder, "base of the adapters", "lora=")
 
@@ -384,7 +384,7 @@ def point_outside(folder):
 @pytest.mark.parametrize(
     "name, change, words",
     [
-        ("tied", without("1.mlp.up_proj"), "lack model.layers.1.mlp.up_proj.weight"),
+        ("tied", without("1.mlp.up_proj"), 'lacks "model.layers.1.mlp.up_proj.weight"'),
         ("resnet", without("running_var"), "running_var"),
         ("mixtral", without("experts.3.w1"), "gate_up_proj"),
         ("mixtral", without("experts.3."), "(10, 24, 8) instead of (11, 24, 8)"),
@@ -444,7 +444,7 @@ def test_ranks_that_read_different_weights_raise(saved, copied):
 def test_a_tree_of_another_model_is_not_exported(mesh, llama, tmp_path):
     _, params, _, _ = fshard.from_pretrained(llama, mesh)
     head = params.pop("lm_head.weight")
-    with pytest.raises(FshardError, match=r"lacks lm_head\.weight.*unknown head"):
+    with pytest.raises(FshardError, match=r'lacks "lm_head\.weight.*extra "head'):
         fshard.export_pretrained(tmp_path, params | {"head": head}, like=llama)
     with pytest.raises(FshardError, match=r"lacks .*lora_A"):
         fshard.export_pretrained(tmp_path, params, like=llama, lora=peft.LoraConfig())

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.checkpoint.export import meta
 from fshard.checkpoint.materialize import copier
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf import compat
 from fshard.utils.errors import FshardError, listing
+from fshard.utils.tensors import meta_like
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _Group:
     def convert(self, *, values: bool) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
         for key, pattern, x in self.members:
-            converter.add_tensor(self.first, key, pattern, x.read if values else meta(x))
+            converter.add_tensor(self.first, key, pattern, x.read if values else meta_like(x))
         try:
             made = converter.convert(self.first, model=self.model, config=self.model.config)
         except Exception as error:
@@ -80,7 +80,7 @@ class Converted:
         return group.convert(values=True)[self.name]
 
 
-Source = Stored | Converted
+WeightSource = Stored | Converted
 
 
 def _rules(model: Any, *, legacy: bool) -> tuple[list[Any], list[Any]]:
@@ -89,12 +89,12 @@ def _rules(model: Any, *, legacy: bool) -> tuple[list[Any], list[Any]]:
     return renamings, [rule for rule in rules if isinstance(rule, compat.Converter)]
 
 
-def sources(model: Any, tensors: Mapping[str, Stored]) -> tuple[dict[str, Source], list[str]]:
+def sources(model: Any, tensors: Mapping[str, Stored]) -> tuple[dict[str, WeightSource], list[str]]:
     """Where the model's tensors come from, by their names in it, and the keys that it ignores."""
     renamings, converters = _rules(model, legacy=True)
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     state, prefix = model.state_dict(), model.base_model_prefix
-    found: dict[str, Source] = {}
+    found: dict[str, WeightSource] = {}
     groups: dict[str, _Group] = {}
     unused = []
     for key in sorted(tensors, key=compat.natural_order):  # Expert 2 comes before expert 10.

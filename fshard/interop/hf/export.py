@@ -24,7 +24,7 @@ from fshard.checkpoint.atomic_io import (
     writing,
 )
 from fshard.checkpoint.export import Convert, write_groups
-from fshard.checkpoint.metadata import agreed_contents, named_leaves, resolve_mesh
+from fshard.checkpoint.metadata import agreed_contents, named_leaves
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.failure import all_or_none
@@ -41,8 +41,9 @@ from fshard.interop.hf.hub import (
 )
 from fshard.interop.hf.lora import adapter_keys, with_adapters
 from fshard.interop.hf.origin import Origin, locate
+from fshard.sharding.job_barrier import job_barrier
 from fshard.sharding.sharded import is_array
-from fshard.utils.errors import FshardError, listing
+from fshard.utils.errors import FshardError, differences
 from fshard.utils.paths import StrPath, local_path
 
 
@@ -74,7 +75,7 @@ def export_pretrained(
         >>> fshard.export_pretrained("tuned", weights | frozen | buffers, like="my-model")
     """
     folder = local_path(directory)
-    mesh = resolve_mesh("export_pretrained", named_leaves(tree)[0], mesh)
+    mesh = job_barrier("export_pretrained", mesh, named_leaves(tree)[0])
     origin = locate(like, mesh, revision=revision, lora=lora, weights=False)
     with all_or_none(mesh, "building a model"):
         if not isinstance(tree, Mapping) or not all(map(is_array, tree.values())):
@@ -99,9 +100,9 @@ def export_pretrained(
         extras = _companions(origin) | _saved(settings) if mesh.rank == 0 else {}
     agreed_contents(list(chosen.items()), mesh)
     groups = [{name: chosen[name] for name in group} for group in names]
-    with replacing(folder, mesh) as draft:
+    with _replacing(folder, mesh) as draft:
         if origin.lora is None:
-            write_weights(draft, groups, convert, mesh, max_shard_size)
+            _write_weights(draft, groups, convert, mesh, max_shard_size)
         else:
             write_groups(draft / ADAPTER_WEIGHTS, groups, convert, mesh)
         with all_or_none(mesh, "writing a model's config"):
@@ -118,7 +119,8 @@ def export_pretrained(
 def _main_dtype(tree: Mapping[str, Any]) -> torch.dtype:
     counts: Counter[torch.dtype] = Counter({torch.float32: 0})
     for x in tree.values():
-        counts[x.dtype] += x.shape.numel() * x.dtype.is_floating_point
+        if x.dtype.is_floating_point:
+            counts[x.dtype] += x.shape.numel()
     return counts.most_common(1)[0][0]
 
 
@@ -152,17 +154,11 @@ def _adapters(model: Any, origin: Origin, tree: Mapping[str, Any]) -> tuple[dict
 def _select(model: Any, tree: Any, keys: Mapping[str, str], remedy: str) -> dict[str, Any]:
     """The leaves that `keys` name, under those keys, once `tree` is known to fit `model`."""
     own = dict((*model.named_parameters(), *model.named_buffers()))
-    differences = {
-        "lacks": [name for name in keys.values() if name not in tree],
-        "has the unknown": [name for name in tree if name not in own],
-        "has": [
-            f"{name} as {tuple(tree[name].shape)} instead of {tuple(own[name].shape)}"
-            for name in keys.values()
-            if name in tree and tree[name].shape != own[name].shape
-        ],
-    }
-    if how := [f"It {words} {listing(some)}." for words, some in differences.items() if some]:
-        raise FshardError(f"The tree does not fit {type(model).__name__}. {' '.join(how)} {remedy}")
+    wanted = {name: tuple(own[name].shape) for name in keys.values()}
+    # The tree may also have tensors of the model that the file does not take.
+    found = {name: tuple(x.shape) for name, x in tree.items() if name in wanted or name not in own}
+    if how := differences(wanted, found):
+        raise FshardError(f"The tree does not fit {type(model).__name__}. It {how}. {remedy}")
     return {key: tree[name] for key, name in keys.items()}
 
 
@@ -193,14 +189,14 @@ _DRAFT = ".fshard-export.partial"
 
 
 @contextlib.contextmanager
-def replacing(folder: Path, mesh: Mesh) -> Iterator[Path]:
+def _replacing(folder: Path, mesh: Mesh) -> Iterator[Path]:
     """Gives a folder for rank 0 to write an export in, and then moves its files into `folder`."""
     draft = folder / _DRAFT
     with contextlib.ExitStack() as held:
         with all_or_none(mesh, "opening a model's folder"), writing(folder):
             if mesh.rank == 0:
                 refusal = f"Another job is writing to {folder}. Give each a directory of its own."
-                held.enter_context(atomic_io.sole_writer(folder / atomic_io.NAME, refusal))
+                held.enter_context(atomic_io.sole_writer(folder / atomic_io.LOCK, refusal))
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir(0o700)
                 held.callback(shutil.rmtree, draft, ignore_errors=True)
@@ -236,7 +232,7 @@ def _publish(draft: Path, folder: Path) -> None:
     sync_directory(folder)
 
 
-def write_weights(
+def _write_weights(
     folder: Path, groups: Sequence[Mapping[str, Any]], convert: Convert, mesh: Mesh, most: int | str
 ) -> None:
     """Writes files of at most `most` bytes. A group that is larger gets one of its own."""

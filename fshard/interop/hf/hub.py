@@ -1,4 +1,7 @@
-"""A Hugging Face model's files, and the model that they describe, built without its weights."""
+"""Finding a Hugging Face model's files, and building the model that they describe without weights.
+
+One rank of each host asks the hub for the files, and the others wait for it.
+"""
 
 import contextlib
 import copy
@@ -25,9 +28,6 @@ from fshard.interop.hf.compat import library
 from fshard.interop.nn.meta_init import meta_module, seeded_by_path
 from fshard.utils.errors import FshardError
 from fshard.utils.paths import StrPath
-
-# The folder of a model's files. One rank of each host asks the hub, and the others wait for it.
-
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -135,9 +135,6 @@ def _is_file_name(x: object) -> bool:
     return isinstance(x, str) and re.fullmatch(r"[\w.-]+\.safetensors", x) is not None
 
 
-# A Hugging Face model's files, and the model that they describe, built without its weights.
-
-
 def read_config(name: StrPath, folder: Path, given: Any) -> Any:
     """A copy of the config `given`, or else that of the model `name`, which is in `folder`."""
     transformers = library("transformers")
@@ -215,6 +212,15 @@ def _named_class(config: Any) -> Any:
             f"architectures are {names}). Pass one, as in model_class=AutoModelForCausalLM."
         )
     return cls
+
+
+def layer_classes(model: Any) -> list[type[nn.Module]]:
+    """The classes of the model's repeated layers, if it says which they are."""
+    names = compat.of(model, "block_names") or ()
+    layer = library("transformers.modeling_layers").GradientCheckpointingLayer
+    classes = dict.fromkeys(type(part) for part in model.modules())
+    found = [cls for cls in classes if issubclass(cls, layer)]
+    return found or [cls for cls in classes if cls.__name__ in names]
 
 
 def aliases(model: nn.Module) -> dict[str, list[str]]:

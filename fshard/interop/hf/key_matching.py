@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from fshard.checkpoint.materialize import Fill, copier
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf import compat, hub
-from fshard.interop.hf.conversion import Source, sources
+from fshard.interop.hf.conversion import WeightSource, sources
 from fshard.interop.nn.meta_init import is_unset, seeded_by_path, unset
-from fshard.utils.errors import FshardError, listing, warn
+from fshard.utils.errors import FshardError, differences, listing, warn
 
 _STALE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 """Tables that older releases of transformers saved, and that models now compute."""
@@ -33,14 +33,14 @@ def match_tensors(
     for names in hub.aliases(model).values():
         first, *others = [name for name in names if name in found] or names[:1]
         hub.untie(model, [name for name in others if not _equal(found[first], found[name])])
-    state, larger = model.state_dict(), grown(model, found) if may_grow else {}
-    every: dict[str, Source | Grown] = {**found, **larger}
+    state, larger = model.state_dict(), _grown(model, found) if may_grow else {}
+    every: dict[str, WeightSource | GrownVocabulary] = {**found, **larger}
     # Initialising swaps tensors in, and comes after adapters have been added to `model`.
     optional_keys = compat.of(model, "optional_keys") or ()
     bare = copy.deepcopy(model) if new or optional_keys else None
     weights = dict(model.named_parameters())
     fills: dict[str, Fill] = {}
-    missing, misshapen = [], []
+    unfilled: dict[str, WeightSource | GrownVocabulary | None] = {}
     for name, names in hub.aliases(model).items():
         source = next((every[other] for other in names if other in every), None)
         optional = _matches(name, optional_keys)
@@ -49,27 +49,26 @@ def match_tensors(
                 fills[name] = copier(functools.partial(_initial, bare, name, seed))
         elif source is None:
             if name in weights or state[name].is_floating_point():  # Not a counter or an index.
-                missing.append(name)
+                unfilled[name] = None
         elif source.shape != state[name].shape:
-            misshapen.append(f"{name} as {source.shape} instead of {tuple(state[name].shape)}")
+            unfilled[name] = source
         else:
             fills[name] = source.fill
     ignored = (*_STALE, *(compat.of(model, "ignorable_keys") or ()))
-    _report(model, missing, misshapen, [key for key in unused if not _matches(key, ignored)])
-    return fills, {name for name, names in hub.aliases(model).items() if larger.keys() & names}
-
-
-def _report(model: Any, missing: list[str], misshapen: list[str], unused: list[str]) -> None:
-    files, cls = f"The files of {model.config.name_or_path}", type(model).__name__
-    if missing or misshapen:
-        parts = {"lack": missing, "have": misshapen, "have the unused": unused}
-        how = " ".join(f"They {words} {listing(x, 20)}." for words, x in parts.items() if x)
+    unused = [key for key in unused if not _matches(key, ignored)]
+    files, cls = model.config.name_or_path, type(model).__name__
+    if unfilled:
+        wanted = {name: tuple(state[name].shape) for name in unfilled}
+        held = {name: x.shape for name, x in unfilled.items() if x is not None} | dict.fromkeys(
+            unused
+        )
         raise FshardError(
-            f"{files} do not fit {cls}. {how} Pass the model_class and config that they were "
-            'saved from, or name new submodules, as in fresh=["classifier"].'
+            f"{files} does not fit {cls}. It {differences(wanted, held)}. Pass the model_class and "
+            'config that it was saved from, or name new submodules, as in fresh=["classifier"].'
         )
     if unused:
-        warn(f"{files} hold {listing(unused)}, which {cls} does not use.")
+        warn(f"The files of {files} hold {listing(unused)}, which {cls} does not use.")
+    return fills, {name for name, names in hub.aliases(model).items() if larger.keys() & names}
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -91,7 +90,7 @@ def inside(model: nn.Module, prefixes: Iterable[str]) -> set[str]:
     return found
 
 
-def _equal(a: Source, b: Source) -> bool:
+def _equal(a: WeightSource, b: WeightSource) -> bool:
     if a.shape != b.shape:
         return False
     # A slab at a time, where the tensors are not computed.
@@ -131,7 +130,7 @@ def _initial(model: Any, name: str, seed: int) -> Tensor:
     return value
 
 
-# A vocabulary that is larger than that of the files. Old tokens keep their rows.
+# For a config whose vocabulary is larger than that of the files. Old tokens keep their rows.
 
 
 _SLAB = 2**20
@@ -139,13 +138,13 @@ _SLAB = 2**20
 
 
 @dataclass(frozen=True)
-class Grown:
+class GrownVocabulary:
     """`source`, lengthened along `dim` by its mean, as `resize_token_embeddings` does.
 
     A new token's logit is then the mean of the old ones, so it takes little probability from them.
     """
 
-    source: Source
+    source: WeightSource
     dim: int
     shape: tuple[int, ...]
 
@@ -173,7 +172,7 @@ class Grown:
         return total / count
 
 
-def grown(model: Any, found: Mapping[str, Source]) -> dict[str, Grown]:
+def _grown(model: Any, found: Mapping[str, WeightSource]) -> dict[str, GrownVocabulary]:
     """The tensors in `found` that fit `model` but for its larger vocabulary."""
     state = model.state_dict(keep_vars=True)
     if all(x.shape == state[name].shape for name, x in found.items()):
@@ -189,5 +188,5 @@ def grown(model: Any, found: Mapping[str, Source]) -> dict[str, Grown]:
         shape = tuple(state[name].shape)
         for dim in (dim for dim, n in enumerate(shape) if n == len(table)):
             if source.shape == (*shape[:dim], old, *shape[dim + 1 :]):
-                made[name] = Grown(source, dim, shape)
+                made[name] = GrownVocabulary(source, dim, shape)
     return made

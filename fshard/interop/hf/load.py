@@ -10,19 +10,19 @@ from torch import nn
 
 from fshard.checkpoint.atomic_io import reading
 from fshard.checkpoint.materialize import Fill, copier, filled
-from fshard.checkpoint.metadata import resolve_mesh
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.core.comm_op import FingerprintLike
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.failure import all_or_none
-from fshard.interop.hf import compat, hub
+from fshard.interop.hf import hub
 from fshard.interop.hf.key_matching import inside, match_tensors
 from fshard.interop.hf.lora import COPIED, match_adapters, with_adapters
 from fshard.interop.hf.origin import Origin, locate
 from fshard.interop.hf.parallel.module import from_model
 from fshard.interop.nn.functional import Apply
 from fshard.interop.nn.run import Tensors
+from fshard.sharding.job_barrier import job_barrier
 from fshard.sharding.shard import Rule, agreed_layouts
 from fshard.sharding.sharded import Sharded
 from fshard.utils.errors import FshardError, listing
@@ -74,7 +74,7 @@ def from_pretrained(
     Example:
         >>> apply, weights, frozen, buffers = fshard.from_pretrained("my-model", mesh, train=True)
     """
-    mesh = resolve_mesh("from_pretrained", [], mesh)
+    mesh = job_barrier("from_pretrained", mesh)
     origin = locate(name_or_path, mesh, revision=revision, lora=lora)
     with all_or_none(mesh, "building a model"):
         settings = hub.read_config(origin.name, origin.folder, config)
@@ -132,12 +132,7 @@ def _first_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:
 
 
 def _layers(model: Any) -> list[type[nn.Module]]:
-    names = compat.of(model, "block_names") or ()
-    layer = compat.library("transformers.modeling_layers").GradientCheckpointingLayer
-    classes = dict.fromkeys(type(part) for part in model.modules())
-    found = [cls for cls in classes if issubclass(cls, layer)]
-    found = found or [cls for cls in classes if cls.__name__ in names]
-    if not found:
+    if not (found := hub.layer_classes(model)):
         raise FshardError(
             f"{type(model).__name__} does not say which modules are its layers. "
             "Pass remat a list of classes."

@@ -12,7 +12,7 @@ from fshard.checkpoint.materialize import Fill
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf.compat import library
 from fshard.interop.nn.meta_init import is_unset, seeded_by_path
-from fshard.utils.errors import FshardError, listing
+from fshard.utils.errors import FshardError, differences, listing
 
 COPIED = ".modules_to_save."
 """Marks the tensors of a module of which peft trains a full copy."""
@@ -87,18 +87,10 @@ def adapter_keys(adapted: Any, stored: Collection[str] = ()) -> dict[str, str]:
 def match_adapters(adapted: Any, tensors: Mapping[str, Stored]) -> dict[str, Fill]:
     """How to fill the tensors of `adapted` from an adapter file, which must fit exactly."""
     keys, state = adapter_keys(adapted, tensors), adapted.state_dict()
-    differences = {
-        "lack": [key for key in keys if key not in tensors],
-        "have the unknown": [key for key in tensors if key not in keys],
-        "have": [
-            f"{key} as {tensors[key].shape} instead of {tuple(state[name].shape)}"
-            for key, name in keys.items()
-            if key in tensors and tensors[key].shape != state[name].shape
-        ],
-    }
-    if how := [f"They {words} {listing(some)}." for words, some in differences.items() if some]:
+    wanted = {key: tuple(state[name].shape) for key, name in keys.items()}
+    if how := differences(wanted, {key: x.shape for key, x in tensors.items()}):
         raise FshardError(
-            f"The adapters do not fit {type(adapted.get_base_model()).__name__}. {' '.join(how)} "
+            f"The adapters' file does not fit {type(adapted.get_base_model()).__name__}. It {how}. "
             "Pass the base model, model_class and config that they were trained with."
         )
     return {name: tensors[key].fill for key, name in keys.items()}

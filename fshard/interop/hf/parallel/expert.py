@@ -25,7 +25,7 @@ def shared_batch(
     elsewhere = (routes < 0) | (routes >= count)
     # Experts skip a route to `count`. The first token's are run, with no weight, so that backward
     # reaches the collectives even on a rank whose experts nobody chose.
-    skipped = (torch.arange(x.shape[0], device=x.device) > 0).unsqueeze(-1) * count
+    skipped = torch.where(torch.arange(x.shape[0], device=x.device) > 0, count, 0).unsqueeze(-1)
     part = forward(x, routes.where(~elsewhere, skipped), weights.masked_fill(elsewhere, 0))
     total: Tensor = psum(part, mesh)
     return total
