@@ -37,7 +37,7 @@ ROUNDS = 15
 def collectives_of(folder: str, ranks: int) -> tuple[int, Collectives]:
     """How many collectives the default plan has; its gathers and reductions, with operands."""
     mesh = fshard.abstract_mesh({"shard": ranks}, device="meta")
-    model = plan_models.load(folder, mesh, remat=True)
+    model = plan_models.hugging_face(folder, mesh, remat=True)
     plan = Workload(model, mesh, (1, 8192), "bf16").plan(fshard.Schedule())
     starts = [op for op in plan._program.unrolled() if isinstance(op.target, Start)]
     return len(plan.collectives), [

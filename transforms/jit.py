@@ -12,10 +12,8 @@ import torch
 from fshard.core.context import is_differentiating, recorder
 from fshard.core.mesh import World
 from fshard.distributed.agreement.failure import job_wide, report_failure
-from fshard.plan.analysis.summary import summarize
-from fshard.plan.budget.search import Search
 from fshard.plan.call import Budgeted, Forced, Planned, agree_on, prepared, run
-from fshard.plan.passes.pipeline import run_passes
+from fshard.plan.planner import make_plan
 from fshard.plan.report.plan import Plan
 from fshard.plan.schedule import Schedule
 from fshard.plan.trace.capture import (
@@ -230,14 +228,12 @@ class Jitted(Generic[P, R]):
         donated: tuple[int, ...],
     ) -> _Cached:
         check_writes(recording.program, arguments, frozenset(donated))
-        spare = {recording.program.inputs[i] for i in donated}
         build = functools.partial(prepared, recording, worlds, donated, self._compiled)
         with torch.inference_mode(False):
-            if self._schedule.memory is None:
-                program = run_passes(recording.program, self._schedule, spare, self._compiled)
-                return _Cached(build(program, summarize(program)), None)
-            search = Search(recording.program, self._schedule, spare, compiled=self._compiled)
-            budget = Budgeted(search, build, arguments.sizes())
+            made = make_plan(recording.program, donated, self._schedule, compiled=self._compiled)
+            if made.search is None:
+                return _Cached(build(made.program, made.summary), None)
+            budget = Budgeted(made.search, build, arguments.sizes())
         return _Cached(budget.planned, budget)
 
     def _warn_of_changes(

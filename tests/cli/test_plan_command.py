@@ -82,6 +82,30 @@ def test_less_memory_takes_more_time_and_then_fails(report):
     assert tight["estimate"]["seconds"] > roomy["estimate"]["seconds"]
 
 
+def test_lora_trains_only_adapters_on_a_narrow_base(report, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    found = report(f"--model={tmp_path}", "--lora=8", "--precision=bf16", "--remat")
+    base, adapters = 64 * 64 + 4 * 64 * 64 + 3 * 64 * 128 + 3 * 64, 8 * (4 * 128 + 3 * 192)
+    kinds = found["peak_by_kind"]
+    assert (kinds["parameters"], kinds["frozen"]) == (4 * adapters // 8, 2 * base // 8)
+    assert found["parameters"] == base + adapters and sum(kinds.values()) == found["peak_bytes"]
+    reductions = [c for c in found["plan"]["collectives"] if c["kind"] == "reduce_scatter"]
+    assert {"lora_" in path for c in reductions for path in c["paths"]} == {True}
+
+
+def test_offload_and_microbatches_lower_the_peak_each_in_its_own_way(report):
+    usual = report("--batch=4", "--ranks=2")
+    offloaded = report("--batch=4", "--ranks=2", "--offload=host")
+    state = {kind: usual["peak_by_kind"][kind] for kind in ("parameters", "moments")}
+    assert offloaded["offloaded"] == state and not usual["offloaded"]
+    assert offloaded["peak_bytes"] < usual["peak_bytes"] - 0.9 * sum(state.values())
+    assert sum(offloaded["peak_by_kind"].values()) == offloaded["peak_bytes"]
+    assert offloaded["peak_by_kind"]["inputs"] == pytest.approx(4 * 64 * 8, abs=8)
+    split = report("--batch=4", "--ranks=2", "--microbatches=4")
+    assert split["peak_by_kind"]["activations"] < usual["peak_by_kind"]["activations"] / 3
+    assert split["sent_bytes"] == pytest.approx(4 * usual["sent_bytes"], rel=0.01)
+
+
 def test_tensor_and_expert_axes(report, tmp_path):
     config = LLAMA | {"model_type": "mixtral", "num_local_experts": 4} | RECORDABLE_EXPERTS
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_key_value_heads": 2}))
@@ -104,8 +128,11 @@ def test_the_text_labels_its_estimate_and_a_picture_is_written(report, capsys, t
     ("words", "message"),
     [
         (["--ranks=6", "--replicas=4"], "do not split into 4 replicas"),
-        (["--ranks=6", "--tensor-parallel=4"], "a multiple of the product"),
-        (["--expert-parallel=2"], "follow a model's own plan"),
+        (["--model=any", "--ranks=6", "--tensor-parallel=4"], "a multiple of the product"),
+        (["--expert-parallel=2"], "Name one with --model"),
+        (["--lora"], "Name one with --model"),
+        (["--host-memory=1GB"], "only used to fit in --memory"),
+        (["--microbatches=2"], "Pass --batch 2 or more"),
         (["--flops=0"], "Cannot estimate time"),
         (["--prefetch=0.5"], "prefetch is 0.5"),
         (["--model={empty}"], "Cannot build a causal language model"),
@@ -119,7 +146,9 @@ def test_bad_options_get_one_clear_line(report, capsys, tmp_path, words, message
     assert message in line
 
 
-@pytest.mark.parametrize("word", ["--memory=lots", "--ranks=0", "--keep-bytes=-1"])
+@pytest.mark.parametrize(
+    "word", ["--memory=lots", "--ranks=0", "--keep-bytes=-1", "--host-memory=-1"]
+)
 def test_a_malformed_number_is_a_usage_error(capsys, word):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", word])
@@ -127,7 +156,7 @@ def test_a_malformed_number_is_a_usage_error(capsys, word):
 
 
 @pytest.mark.slow
-def test_hardware_brings_a_gpus_kernels_buckets_and_links(capsys, tmp_path):
+def test_the_hardware_is_an_h100_unless_another_is_named(capsys, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
     (config := tmp_path / "config.json").write_text(json.dumps(LLAMA | sizes))
 
@@ -135,9 +164,9 @@ def test_hardware_brings_a_gpus_kernels_buckets_and_links(capsys, tmp_path):
         assert main(["plan", "--json", f"--model={config}", "--length=16384", *words]) == 0
         return json.loads(capsys.readouterr().out)
 
-    cpu, h100, h200, a100 = report(), *(report(f"--hardware={x}") for x in ("h100", "h200", "a100"))
+    h100, h200, a100 = report(), report("--hardware=h200"), report("--hardware=a100")
     assert h100["peak_bytes"] < 16384**2 * 8  # Less than the attention scores alone would take.
-    assert len(h100["plan"]["collectives"]) < len(cpu["plan"]["collectives"]) / 2
+    assert h100["hardware"] == "h100"
     scalars = [c for c in h100["plan"]["collectives"] if c["kind"] == "all_reduce"]
     assert len(scalars) == 2  # The loss, and the norm for clipping.
     assert h200["estimate"]["seconds"] < h100["estimate"]["seconds"] < a100["estimate"]["seconds"]
@@ -149,9 +178,14 @@ def test_a_ring_is_slower_between_hosts_and_its_latency_grows_with_its_ranks():
     def simple(names, **axes):
         return Cluster(GPUS["h100"], tuple(axes.items())).rings(names)[-1]
 
-    assert simple(["shard"], shard=8) == pytest.approx((8.4e-6 + 7 * 3.4e-6, 390e9))
-    latency, rate = simple(["shard"], shard=1024)
-    assert latency == pytest.approx(8.4e-6 + 896 * 3.4e-6 + 127 * 14e-6)
-    assert 0.68 < rate / 390e9 < 0.87
+    rings = {ranks: simple(["shard"], shard=ranks) for ranks in (2, 4, 8, 16, 32, 64)}
+    latency, rate = ({ranks: ring[i] for ranks, ring in rings.items()} for i in (0, 1))
+    # A ring has a hop for each rank after the first, and one between hosts takes longer.
+    hop = (latency[4] - latency[2]) / 2
+    assert hop > 0 and latency[8] == pytest.approx(latency[4] + 4 * hop)
+    host = latency[16] - latency[8]
+    assert host > 8 * hop and latency[64] == pytest.approx(latency[32] + 4 * host)
+    assert rate[2] == rate[8] > rate[16] == rate[64]
+    assert rate[8] < GPUS["h100"].nvlink_bytes and rate[16] < 8 * GPUS["h100"].network_bytes
     assert simple(["shard"], replicate=128, shard=8) == simple(["shard"], shard=8)
     assert simple(["replicate"], replicate=128, shard=8)[1] < 50e9  # One adapter on each host.

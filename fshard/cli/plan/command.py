@@ -9,17 +9,29 @@ from typing import Any
 from fshard.cli.arguments import nbytes, positive
 from fshard.cli.plan import step
 from fshard.cli.plan.step import PRECISIONS, Workload
+from fshard.cli.train.config import add_flags, check_shared_flags
 from fshard.core.mesh import Mesh, abstract_mesh
 from fshard.plan.analysis import timeline
 from fshard.plan.analysis.hardware import GPUS, NCCL_SHARE, Cluster
-from fshard.plan.analysis.timeline import Machine, Rates, Timeline
+from fshard.plan.analysis.timeline import Rates, Timeline
 from fshard.plan.report import svg, text
 from fshard.plan.report.plan import Plan
 from fshard.plan.report.text import duration
 from fshard.plan.schedule import Schedule, with_defaults
+from fshard.sharding import pytree
 from fshard.utils.errors import FshardError, size
+from fshard.utils.paths import explaining_os_errors
 
-_RATES = Rates(flops=4e14, bandwidth=5e10, latency=3e-5)
+_AS_IN_TRAIN = (
+    *("lora", "tensor_parallel", "expert_parallel"),
+    *("memory", "host_memory", "remat", "microbatches", "offload"),
+)
+_NAMES = {
+    "frozen": "frozen weights",
+    "moments": "AdamW moments",
+    "weights": "gathered weights",
+    "buffers": "transport buffers",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,74 +40,82 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, type=kind, default=default, help=shown, **more)
 
     add("--model", str, None, "a Hugging Face name, folder or config file (default: built-in)")
-    add("--hardware", str.lower, None, "plan for hosts of eight such GPUs", choices=list(GPUS))
+    add("--hardware", str.lower, "h100", "plan for hosts of eight such GPUs", choices=list(GPUS))
     add("--ranks", positive, 8, "ranks in all")
     add("--replicas", positive, 1, "groups of ranks that each hold a full copy: hybrid sharding")
-    add(
-        "--tensor-parallel",
-        positive,
-        1,
-        "ranks that split each layer of --model, and share a batch",
-    )
-    add("--expert-parallel", positive, 1, "ranks that split the experts of --model")
     add("--batch", positive, 1, "sequences per rank")
     add("--length", positive, 2048, "tokens per sequence")
     add("--precision", str, "bf16", "of computation; shards are fp32", choices=PRECISIONS)
-    parser.add_argument("--remat", action="store_true", help="recompute each block in backward")
     add("--prefetch", nbytes, None, "buckets gathered ahead (default: 1)", metavar="N")
     add("--bucket-bytes", nbytes, None, "the most that small tensors are grouped into, say 4MiB")
     add("--keep-bytes", nbytes, None, "gathered weights kept for backward, or inf (default: 0)")
-    add("--memory", nbytes, None, "plan the fastest step within this per rank, say 80GB")
     add("--flops", float, None, "for the estimate: FLOP per second of one rank")
     add("--bandwidth", nbytes, None, "for the estimate: bytes that one rank sends per second")
     add("--latency", float, None, "for the estimate: seconds per collective")
     parser.add_argument("--schedule", action="store_true", help="list every collective")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add("--svg", Path, None, "write a picture of the plan", metavar="FILE")
+    add_flags(parser, _AS_IN_TRAIN)
 
 
 def run(options: argparse.Namespace) -> int:
+    check_shared_flags(options)
+    if options.batch < options.microbatches:
+        raise FshardError(
+            f"Each microbatch needs a sequence. Pass --batch {options.microbatches} or more."
+        )
     schedule = Schedule(
         prefetch=options.prefetch,
         bucket_bytes=options.bucket_bytes,
         keep_bytes=options.keep_bytes,
         memory=options.memory,
+        host_memory=options.host_memory,
     )
-    mesh = abstract_mesh(_axes(options), device="meta" if options.hardware else "cpu")
-    machine, rates = _machine(options, mesh)
-    model = step.load(options.model, mesh, remat=options.remat)
-    workload = Workload(model, mesh, (options.batch, options.length), options.precision)
-    crowding = NCCL_SHARE if options.hardware else 0
-    plan = workload.plan(schedule, (machine, crowding))
-    line = timeline.simulate(plan, machine, crowding)
+    mesh = abstract_mesh(_axes(options), device="meta")
+    cluster, rates = _cluster(options, mesh)
+    workload = _workload(options, mesh)
+    plan = workload.plan(schedule, (cluster, NCCL_SHARE))
+    line = timeline.simulate(plan, cluster, NCCL_SHARE)
     report = _report(workload, plan, line, rates, options)
     if options.json:
         print(json.dumps(report | {"plan": json.loads(plan.to_json())}, allow_nan=False))
     else:
-        print("\n".join(_lines(report, plan, options.memory)))
+        print("\n".join(_lines(report, plan, options)))
         if options.schedule:
             print(f"\n{plan}")
     if options.svg:
-        try:
+        with explaining_os_errors(f"Cannot write {options.svg}", "Give --svg another path."):
             options.svg.write_text(svg.svg(plan, line), encoding="utf-8")
-        except OSError as error:
-            raise FshardError(
-                f"Cannot write {options.svg}: {error.strerror}. Give --svg a path that can be."
-            ) from error
-    return int(report["fits"] is False)
+    return 1 if report["fits"] is False else 0
 
 
-def _machine(options: argparse.Namespace, mesh: Mesh) -> tuple[Machine, Rates]:
+def _workload(options: argparse.Namespace, mesh: Mesh) -> Workload:
+    if options.model is None:
+        model = step.built_in(remat=options.remat)
+    else:
+        narrow = options.precision != "fp32"
+        model = step.hugging_face(
+            options.model, mesh, remat=options.remat, lora=options.lora, narrow=narrow
+        )
+    return Workload(
+        model,
+        mesh,
+        (options.batch, options.length),
+        options.precision,
+        microbatches=options.microbatches,
+        offload=options.offload != "none",  # The GPU does the same for the disk as for the host.
+    )
+
+
+def _cluster(options: argparse.Namespace, mesh: Mesh) -> tuple[Cluster, Rates]:
     """What to estimate on, and the rates that sum it up."""
     given = {name: x for name in Rates._fields if (x := getattr(options, name)) is not None}
-    rates = _RATES._replace(**given)
-    timeline.check_rates(*rates)
-    if options.hardware is None:
-        return rates, rates
     cluster = Cluster(GPUS[options.hardware], mesh.axes, **given)
     latency, bandwidth = cluster.rings(("shard",))[1]  # Large buckets mostly use LL128.
     flops = cluster.product_flops(half=options.precision != "fp32")
-    return cluster, Rates(flops, bandwidth, latency)
+    rates = Rates(flops, bandwidth, latency)._replace(**given)
+    timeline.check_rates(*rates)
+    return cluster, rates
 
 
 def _axes(options: argparse.Namespace) -> dict[str, int]:
@@ -121,14 +141,16 @@ def _report(
 ) -> dict[str, Any]:
     totals = text.totals(plan)
     kinds = totals["peak_by_kind"]
-    resident = workload.resident_bytes()
-    resident["inputs"] = kinds.pop("arguments") - sum(resident.values())
+    state = workload.state_bytes()
+    resident, offloaded = (state, {}) if options.offload == "none" else ({}, state)
+    inputs = {"inputs": kinds.pop("arguments") - sum(resident.values())}
+    weights = pytree.leaves([workload.model.params, workload.model.frozen])
     choice = plan._choice
     given = with_defaults(Schedule(prefetch=options.prefetch, keep_bytes=options.keep_bytes))
     numbers = {name: getattr(choice or given, name) for name in ("prefetch", "keep_bytes")}
     return {
         "model": workload.model.name,
-        "parameters": workload.parameters,
+        "parameters": sum(x.numel() for x in weights),
         "axes": dict(workload.mesh.axes),
         "batch": list(workload.batch),
         "precision": workload.precision,
@@ -136,7 +158,8 @@ def _report(
         | text.finite(numbers),
         "fits": choice and choice.needs <= choice.memory,
         "peak_bytes": plan.peak_bytes,
-        "peak_by_kind": resident | kinds,
+        "peak_by_kind": resident | inputs | kinds,
+        "offloaded": offloaded,
         "sent_bytes": totals["sent_bytes"],
         "estimate": {"seconds": line.times[-1], "waiting": sum(line.stalls.values())}
         | text.finite(rates._asdict()),
@@ -144,19 +167,27 @@ def _report(
     }
 
 
-_NAMES = {"weights": "gathered weights", "buffers": "transport buffers", "moments": "AdamW moments"}
-
-
-def _lines(report: dict[str, Any], plan: Plan, memory: float | None) -> list[str]:
+def _lines(report: dict[str, Any], plan: Plan, options: argparse.Namespace) -> list[str]:
     estimate, settings = report["estimate"], report["settings"]
-    flags = f"--prefetch {settings['prefetch']} --keep-bytes {settings['keep_bytes']}"
-    flags = flags + " --remat" * settings["remat"] if memory is None else f"--memory {memory:.0f}"
+    budget = f"memory={options.memory or 0:.0f}"
+    if options.host_memory is not None:
+        budget += f", host_memory={options.host_memory:.0f}"
+    by_hand = options.memory is None
+    flags = {
+        f"--prefetch {settings['prefetch']} --keep-bytes {settings['keep_bytes']}": by_hand,
+        f"--memory {options.memory or 0:.0f}": not by_hand,
+        "--remat": options.remat,
+        f"--lora {options.lora}": options.lora,
+        f"--microbatches {options.microbatches}": options.microbatches > 1,
+        f"--offload {options.offload}": report["offloaded"],
+    }
+    shown = " ".join(flag for flag, applies in flags.items() if applies)
     tokens = math.prod(report["batch"]) / report["axes"].get("tensor", 1)
     speed = tokens / estimate["seconds"] if estimate["seconds"] else math.inf
-    where = f" of {report['hardware'].upper()}s" if report["hardware"] else ""
+    where = f" of {report['hardware'].upper()}s"
     verdicts = {
         None: [],
-        True: ["", f"To fit in --memory, use fshard.Schedule(memory={memory or 0:.0f})"],
+        True: ["", f"To fit in --memory, use fshard.Schedule({budget})"],
         False: [
             "",
             "Nothing fits in --memory: this is the smallest plan found. Shorten --batch or "
@@ -165,10 +196,11 @@ def _lines(report: dict[str, Any], plan: Plan, memory: float | None) -> list[str
     }
     return [
         f"{report['model']}: {report['parameters']:,} parameters on {report['axes']}{where}",
-        f"{' x '.join(map(str, report['batch']))} tokens per rank, {report['precision']}, {flags}",
+        f"{' x '.join(map(str, report['batch']))} tokens per rank, {report['precision']}, {shown}",
         "",
         f"Peak memory per rank: {size(report['peak_bytes'])}",
-        *(f"  {_NAMES.get(k, k):<17}{size(n):>10}" for k, n in report["peak_by_kind"].items()),
+        *_rows(report["peak_by_kind"]),
+        *(["", "Offloaded, per rank", *_rows(report["offloaded"])] if report["offloaded"] else []),
         *(["", "The plan", *chosen] if (chosen := text.choices(plan)) else []),
         "",
         f"Sent per rank and step: {size(report['sent_bytes'])}",
@@ -181,3 +213,7 @@ def _lines(report: dict[str, Any], plan: Plan, memory: float | None) -> list[str
         f"{float(estimate['bandwidth']):.3g} B/s and {duration(estimate['latency'])} a collective",
         *verdicts[report["fits"]],
     ]
+
+
+def _rows(sizes: dict[str, int]) -> list[str]:
+    return [f"  {_NAMES.get(kind, kind):<17}{size(nbytes):>10}" for kind, nbytes in sizes.items()]
