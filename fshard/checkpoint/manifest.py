@@ -1,4 +1,4 @@
-"""The JSON file that says what a checkpoint holds. docs/checkpoints.md describes the format.
+"""The JSON file that says what a checkpoint holds. docs/checkpoint-format.md describes it.
 
 Its size grows with the leaves plus the ranks, not their product: a leaf records how it was sharded,
 and the chunks follow from that.

@@ -127,7 +127,7 @@ def test_the_text_labels_its_estimate_and_a_picture_is_written(report, capsys, t
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--ranks=6", "--replicas=4"], "do not split into 4 replicas"),
+        (["--ranks=6", "--replicas=4"], "a multiple of the product"),
         (["--model=any", "--ranks=6", "--tensor-parallel=4"], "a multiple of the product"),
         (["--expert-parallel=2"], "Name one with --model"),
         (["--lora"], "Name one with --model"),

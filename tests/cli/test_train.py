@@ -109,11 +109,11 @@ def overflowing_at_first(mesh, *words):
     ("world", "flags", "tolerance"),
     [
         (1, "", 1e-6),
-        (4, "", 1e-6),  # Six windows do not split evenly.
+        slow(4, "", 1e-6),  # Six windows do not split evenly.
         (2, "--remat --microbatches 2 --offload host", 1e-6),
-        (2, "--precision bf16 --offload disk", 1e-3),
-        (2, "--precision fp16 --microbatches 3", 1e-4),
-        ("sim 2", "--remat --microbatches 2 --offload host", 1e-6),
+        slow(2, "--precision bf16 --offload disk", 1e-3),
+        slow(2, "--precision fp16 --microbatches 3", 1e-4),
+        slow("sim 2", "--remat --microbatches 2 --offload host", 1e-6),
         slow("sim 2", "--precision bf16 --offload disk", 1e-3),
         slow("sim 1", "", 1e-6),
         slow("sim 4", "", 1e-6),
@@ -214,6 +214,7 @@ def test_the_least_memory_that_a_refusal_names_is_enough(world, flags, tmp_path)
     assert result.losses == pytest.approx(plain()[0], rel=1e-6)
 
 
+@pytest.mark.slow
 @pool.on(2)
 def test_a_memory_budget_counts_the_moments_and_lowers_the_peak(mesh):
     def plan(*words):
@@ -249,12 +250,14 @@ def masks_on_rank(mesh, *words):
     return masks
 
 
+@pytest.mark.slow
 def test_dropout_masks_differ_by_step_microbatch_and_rank():
     words = [*TINY, "--steps", 2, "--microbatches", 3, "--dropout", 0.5]
     masks = [tuple(mask) for rank in pool.run(2, masks_on_rank, *words) for mask in rank]
     assert len(masks) == len(set(masks)) == 2 * 2 * 3 * 2  # Held-out loss draws none.
 
 
+@pytest.mark.slow
 def test_the_default_command_learns_and_prints_plainly_when_piped(tmp_path):
     metrics = tmp_path / "new" / "metrics.jsonl"
     status, output = command(*FSHARD, "train", "--steps", 40, "--sample", 20, "--metrics", metrics)

@@ -14,7 +14,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fshard.cli.train import trainer
 
-from support.pool import slow
 from support.train_data import (
     answer_losses,
     chat_tokenizer,
@@ -107,19 +106,18 @@ def test_losses_resuming_and_the_export_are_those_of_each_conversation_alone(bas
     assert exported.chat_template == TOKENIZER.chat_template
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "flags", "tolerance"),
     [
         (2, "--microbatches 2", 1e-5),
         (2, "--tensor-parallel 2", 1e-5),
-        pytest.param(
-            4, "--tensor-parallel 2 --microbatches 2 --remat", 1e-5, marks=pytest.mark.slow
-        ),
-        slow("sim 2", "--tensor-parallel 2 --sample 2", 1e-5),
-        slow("sim 2", "--microbatches 2", 1e-5),
-        slow(3, "--remat --offload host", 1e-5),
-        slow(1, "--microbatches 3 --precision bf16", 2e-3),
-        slow("sim 2", "--offload host --precision bf16", 2e-3),
+        (4, "--tensor-parallel 2 --microbatches 2 --remat", 1e-5),
+        ("sim 2", "--tensor-parallel 2 --sample 2", 1e-5),
+        ("sim 2", "--microbatches 2", 1e-5),
+        (3, "--remat --offload host", 1e-5),
+        (1, "--microbatches 3 --precision bf16", 2e-3),
+        ("sim 2", "--offload host --precision bf16", 2e-3),
     ],
 )
 def test_every_token_counts_alike_however_the_batch_is_split(
@@ -196,14 +194,12 @@ def test_adapters_go_on_training_from_their_folder(base, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [
         transformers.Lfm2Config(layer_types=["conv", "full_attention"], **SIZES),
-        pytest.param(
-            transformers.BloomConfig(vocab_size=len(TOKENIZER), hidden_size=16, n_head=2),
-            marks=pytest.mark.slow,
-        ),
+        transformers.BloomConfig(vocab_size=len(TOKENIZER), hidden_size=16, n_head=2),
     ],
     ids=["a convolution", "no positions"],
 )
@@ -219,10 +215,8 @@ def experts(folder):
     return save(folder, config)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    ["--expert-parallel 2", *(slow(x) for x in ("", "--remat"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--expert-parallel 2", "", "--remat"])
 def test_a_mixture_of_experts_has_the_loss_that_transformers_gives_it(flags, tmp_path):
     text = "the rank saves the shard, and gathers a step\n" * 40
     (experts(tmp_path) / "a.txt").write_text(text)
@@ -270,6 +264,7 @@ def test_a_router_sees_no_padding(tmp_path):
     assert result.losses == pytest.approx([expected.item()], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_eval_data_is_evaluated_whole_and_logged_with_each_step_once(base, tmp_path):
     others = [conversation(seed)[:2] for seed in range(100, 180)]
     pairs = ({"prompt": a["content"], "completion": b["content"]} for a, b in others)
@@ -300,6 +295,7 @@ def test_eval_data_is_evaluated_whole_and_logged_with_each_step_once(base, tmp_p
     assert "--eval-data was given and is now unset" in refusal
 
 
+@pytest.mark.slow
 def test_by_default_every_conversation_is_whole_or_the_run_is_refused(tmp_path):
     def train(name, *words):
         flags = ["--model", tmp_path, "--data", tmp_path / "a.jsonl", "--sample", 0, "--steps", 1]
@@ -320,6 +316,7 @@ def test_by_default_every_conversation_is_whole_or_the_run_is_refused(tmp_path):
     assert "1 of 4 conversations are longer than the 200" in refusal and "--length 200" in refusal
 
 
+@pytest.mark.slow
 def test_what_is_cut_or_left_out_is_counted(base, tmp_path):
     wordy = " ".join(["the", *["step"] * LENGTH])
     pairs = [("the", wordy), ("the", wordy), (wordy, "the"), ("the", " "), ("the", "the")]

@@ -70,6 +70,7 @@ def test_a_signal_to_one_rank_saves_and_the_resumed_run_is_bit_identical(blow, u
     assert ours.read_bytes() == theirs.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_on_at_another_world_size_and_from_disk(tmp_path):
     flags, metrics = [*TINY, "--out", tmp_path / "run", "--resume"], tmp_path / "metrics"
     assert on_pool(2, metrics, *flags, "--steps", 3).status == 0
@@ -159,6 +160,7 @@ def test_a_save_that_fails_on_one_rank_stops_all_before_the_next_save(tmp_path):
     assert result.status == "The disk is full." and len(result.rows) == 3
 
 
+@pytest.mark.slow
 def test_weights_that_have_blown_up_are_not_saved_over_good_ones(tmp_path):
     # Each step multiplies the weights by about -1e6.
     flags = [*TINY, "--lr", 1, "--weight-decay", 1e6, "--warmup", 0, "--out", tmp_path / "run"]

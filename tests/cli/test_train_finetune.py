@@ -11,9 +11,12 @@ import tokenizers
 import torch
 import transformers
 
+import fshard
+from fshard.cli.train import models
+
 from support.pool import slow
 from support.train_data import in_order, windows
-from support.training import SHORT, on_pool, on_rank, plain_losses
+from support.training import SHORT, on_pool, on_rank, parse, plain_losses
 
 WORDS = ["<end>", *["the", "a", "rank", "shard", "step", "saves", "gathers", "loads"]]
 TEXTS = [" ".join(WORDS[1 + i * j % 8] for j in range(9 + i % 5)) for i in range(60)]
@@ -104,6 +107,20 @@ def test_adapters_resume_at_any_world_size_but_not_on_other_weights(base, tmp_pa
     model.transformer.ln_f.bias.data[3] = 0.5
     model.save_pretrained(folder)
     assert "have changed since the run" in on_pool(2, tmp_path / "metrics", *flags, 4).status
+
+
+def test_a_model_with_dropout_is_loaded_once_and_evaluated_without_it(base):
+    mesh = fshard.make_mesh(device="cpu")
+    settings = parse("--model", base, *SHORT, "--dropout", 0.5)
+    with mock.patch.object(fshard, "from_pretrained", wraps=fshard.from_pretrained) as load:
+        model, params, _ = models.pretrained(
+            models.read_model_files(settings, mesh), settings, mesh
+        )
+    assert load.call_count == 1
+    arguments = fshard.gather(params), {}, ROWS[0][:, :-1], None
+    plain = transformers.AutoModelForCausalLM.from_pretrained(base)(arguments[2]).logits
+    torch.testing.assert_close(model.evaluating(*arguments)[0], plain)
+    assert not torch.allclose(model.training(*arguments)[0], plain)
 
 
 def test_a_model_that_does_not_fit_is_refused(base, tmp_path):

@@ -68,6 +68,7 @@ def test_a_run_on_the_users_data_gets_a_folder_of_its_own(tmp_path):
     assert "Name a folder with --out" in alone("--data", file, runs=file / "runs")[0]
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_run_in_the_folder_that_it_was_given(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("the rank saves the shard\n" * 9)
     monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "attempt/0/error.json"))
@@ -78,6 +79,7 @@ def test_torchrun_restarts_a_run_in_the_folder_that_it_was_given(tmp_path, monke
     assert status == 0 and "after step 1" in output and os.listdir(tmp_path / "runs") == ["1"]
 
 
+@pytest.mark.slow
 def test_a_run_replaces_only_its_own_logs(tmp_path):
     theirs, logs = ["--metrics", tmp_path / "a.jsonl"], ["--tensorboard", tmp_path / "logs"]
     first, second = (["--out", tmp_path / name, "--resume", "--steps"] for name in "ab")
@@ -93,6 +95,7 @@ def test_a_run_replaces_only_its_own_logs(tmp_path):
     assert alone(*first, 1, *theirs, *logs)[0] == 0 and len(rows_of(tmp_path / "a.jsonl")) == 1
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_kept_stays_private(tmp_path):
     flags = ["--out", tmp_path, "--keep", 2, "--resume", "--steps"]
     assert alone(*flags, 1)[0] == 0

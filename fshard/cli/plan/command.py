@@ -121,12 +121,7 @@ def _cluster(options: argparse.Namespace, mesh: Mesh) -> tuple[Cluster, Rates]:
 def _axes(options: argparse.Namespace) -> dict[str, int]:
     """Tensor parallelism comes last, which keeps it within a host."""
     inner = {"expert": options.expert_parallel, "tensor": options.tensor_parallel}
-    if options.ranks % options.replicas:
-        raise FshardError(
-            f"{options.ranks} ranks do not split into {options.replicas} replicas. Make --ranks a "
-            "multiple of it."
-        )
-    shards, rest = divmod(options.ranks // options.replicas, math.prod(inner.values()))
+    shards, rest = divmod(options.ranks, options.replicas * math.prod(inner.values()))
     if rest:
         raise FshardError(
             f"--ranks is {options.ranks}. Make it a multiple of the product of --replicas, "

@@ -34,7 +34,7 @@ DATA_CHECKSUM = "the data's checksum"
 _LOGS, _FROZEN_CHECKSUM = "logs", "the frozen weights' checksum"
 _RECORD, _CHECKPOINT, _LOCK = "run.json", "checkpoint", "run.lock"
 _MANIFEST = "fshard-manifest.json"
-"""The JSON file that says what a checkpoint holds. docs/checkpoints.md gives its format."""
+"""Its format is public: see docs/checkpoint-format.md."""
 _MODELS = (
     *("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
