@@ -25,162 +25,7 @@ from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, leaf
 from fshard.utils.object_graph import named_after
 
-# Splitting a batch for `accumulate`, and weighing its pieces.
-
-
 Weight = Callable[[Tree], Tensor | float]
-
-
-def split(batch: Tree, count: int) -> list[Tree]:
-    """`count` pieces of `batch`, as even as its rows allow. Each gets all that has no rows."""
-    leaves, structure = pytree.flatten(batch)
-    named = zip(pytree.paths(structure), leaves, strict=True)
-    lengths = {path: x.shape[0] for path, x in named if has_rows(x)}
-    if not lengths:
-        raise FshardError("The batch has no tensor to split. Pass it as the second argument.")
-    (first, rows), *others = lengths.items()
-    for path, length in others:
-        if length != rows:
-            raise FshardError(
-                f"The batch has {rows} rows in {leaf(first)} but {length} in {leaf(path)}. "
-                "Pass what should not be split as a later argument."
-            )
-    if rows < count:
-        raise FshardError(
-            f"The batch has {rows} rows in {leaf(first)}, too few for {count} microbatches. "
-            "Use fewer microbatches, or a larger batch."
-        )
-    columns = [x.tensor_split(count) if has_rows(x) else [x] * count for x in leaves]
-    return [structure.unflatten(row) for row in zip(*columns, strict=True)]
-
-
-def has_rows(x: object) -> bool:
-    return isinstance(x, Tensor) and x.ndim > 0
-
-
-def scales(pieces: Sequence[Tree], weight: Weight | None, mesh: Mesh | None) -> list[Tensor]:
-    """Each piece's weight over the mean weight. Equal pieces get 1, which no dtype rounds."""
-    firsts = [next(filter(has_rows, pytree.leaves(piece))) for piece in pieces]
-    device = firsts[0].device if mesh is None else mesh.device
-    given = [x.shape[0] for x in firsts] if weight is None else list(map(weight, pieces))
-    weights = torch.stack([_scalar(w, device) for w in given])
-    mean = weights.mean()
-    if weight is not None:
-        invalid = (~(weights >= 0) | weights.isinf()).any().to(mean.dtype)
-        both = torch.stack([mean, invalid])
-        mean, invalid = (both if mesh is None else pmean(both, mesh)).unbind()
-        effect(_check_weights, torch_compat.layers(invalid)[-1])
-    return list((weights / torch.where(mean > 0, mean, 1)).unbind())
-
-
-def _scalar(weight: Any, device: torch.device) -> Tensor:
-    if not isinstance(weight, Tensor):
-        return torch.full((), weight, dtype=torch.float64, device=device)
-    if weight.numel() != 1:
-        raise FshardError(
-            f"weight returned shape {tuple(weight.shape)}. Return one number per microbatch."
-        )
-    return weight.detach().reshape(()).to(device, torch.float64)
-
-
-def _check_weights(invalid: Tensor) -> None:
-    with torch_compat.no_transforms():
-        if invalid.any():
-            raise FshardError(
-                "On some rank, a microbatch's weight is negative or not finite. "
-                "Make `weight` return a count, 0 or more."
-            )
-
-
-# How `accumulate` gets at a gathered weight's gradient before it is reduced.
-
-
-class MicrobatchMode:
-    """The gathers of one microbatch.
-
-    Unless it is `alive`, their gradients are masked before a reduction can spread a NaN to other
-    ranks. A local shard that has a sink sends its full gradient there, and is not reduced. It has
-    one for each mesh over which it may be gathered, since `local=` makes the gradient a block.
-    """
-
-    def __init__(self, alive: Tensor | None) -> None:
-        self._alive, self._sinks = alive, WeakIdKeyDictionary()
-        self.diverted: set[int] = set()
-        """The numbers of the sinks that a gather has taken."""
-
-    def divert(self, sinks: Iterable[tuple[Tensor, Mesh, Tensor]]) -> None:
-        for number, (shard, mesh, sink) in enumerate(sinks):
-            self._sinks.setdefault(shard, {})[mesh] = number, sink
-
-    def gather(self, leaves: Sequence[Sharded], how: Gathering) -> Gathered:
-        sinks = list(map(self._sink, leaves))
-        pairs = zip(leaves, sinks, strict=True)
-        fulls, tokens = how(
-            [x if sink is None else Sharded(x.local_tensor.detach(), x.layout) for x, sink in pairs]
-        )
-        return list(map(self._intercepted, fulls, sinks)), tokens
-
-    def note_derived(self, shard: Tensor, source: Tensor) -> None:
-        self._sinks[shard] = self._sinks.get(source, {})
-
-    def _sink(self, x: Sharded) -> Any:
-        found = None if is_transformed() else self._sinks.get(x.local_tensor, {}).get(x.layout.mesh)
-        if found is None:
-            return None
-        self.diverted.add(found[0])
-        return found[1]
-
-    def _intercepted(self, x: Tensor, sink: Tensor | None) -> Any:
-        x = x if sink is None else _Divert.apply(x, sink)
-        return self.masked(x)
-
-    def masked(self, x: Tensor) -> Any:
-        masked = self._alive is not None and x.is_floating_point()
-        return _MaskGrad.apply(x, self._alive) if masked else x
-
-
-class _Divert(torch.autograd.Function):
-    """`full`, with its gradient sent to `sink`."""
-
-    @staticmethod
-    def forward(ctx: Any, full: Tensor, sink: Tensor) -> Tensor:
-        return full.detach()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor]:
-        return None, cotangent
-
-
-def mask_nonfinite(x: Tensor, alive: Tensor | None) -> Tensor:
-    """Unless `alive`, zero in place of what is not finite: a mean over no tokens is 0 / 0."""
-    return x if alive is None else torch.where(alive, dense(x), dense(x).nan_to_num(0, 0, 0))
-
-
-class _MaskGrad(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, alive: Tensor) -> Tensor:
-        return x.detach()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[1])
-        ctx.save_for_forward(inputs[1])
-        # A backward() within the loss frees saved tensors. Only a transform's must be saved.
-        ctx.alive = inputs[1] if len(torch_compat.layers(inputs[1])) == 1 else None
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        alive = ctx.saved_tensors[0] if ctx.alive is None else ctx.alive
-        return mask_nonfinite(cotangent, alive), None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:
-        return tangent
-
-
-# `accumulate`: the value and gradient of a loss, one microbatch at a time.
 
 
 def accumulate(
@@ -224,28 +69,28 @@ def accumulate(
         leaves: list[Any], structure: Any, mesh: Mesh | None, batch: Tree, args: Any, kwargs: Any
     ) -> Any:
         pieces, constants = split(batch, microbatches), Constants()
-        factors = scales(pieces, weight, mesh)
+        factors = _scales(pieces, weight, mesh)
         sums = _Sums(leaves, once=reduce == "once", count=microbatches)
 
-        def one(row: tuple[Tree, Tensor]) -> tuple[Tensor, Tree]:
+        def microbatch(row: tuple[Tree, Tensor]) -> tuple[Tensor, Tree]:
             piece, factor = row
-            alive = None if weight is None else factor > 0
+            has_weight = None if weight is None else factor > 0
 
             def loss(*xs: Tensor) -> Any:
                 sinks = zip(sums.deferred, xs[len(leaves) :], strict=True)
-                mode.divert((xs[i], layout.mesh, sink) for (i, layout), sink in sinks)
+                hooks.divert((xs[i], layout.mesh, sink) for (i, layout), sink in sinks)
                 return f(structure.unflatten(map(with_local, leaves, xs)), piece, *args, **kwargs)
 
-            mode = MicrobatchMode(alive)
-            with changed_grad_context(microbatch=mode):
+            hooks = _Microbatch(has_weight)
+            with changed_grad_context(microbatch=hooks):
                 value, aux, grads = gradients(loss, sums.inputs(), has_aux, constants, factor)
-            sums.add(grads, alive, mode.diverted)
+            sums.add(grads, has_weight, hooks.diverted)
             value = value.to(torch.promote_types(value.dtype, torch.float32))
-            return mask_nonfinite(value, alive) * factor.to(value.dtype), aux
+            return _mask_nonfinite(value, has_weight) * factor.to(value.dtype), aux
 
         rows, active = list(zip(pieces, factors, strict=True)), recorder.get()
         repeats = active is not None and sums.in_place and microbatches > 1
-        results = active.repeat(one, rows) if active and repeats else map(one, rows)
+        results = active.repeat(microbatch, rows) if active and repeats else map(microbatch, rows)
         values, aux = zip(*results, strict=True)
         value = torch.stack(values).mean()
         grads = structure.unflatten(sums.means())
@@ -253,6 +98,67 @@ def accumulate(
         return constants.severing(((value, aux) if has_aux else value, grads))
 
     return transformed
+
+
+def split(batch: Tree, count: int) -> list[Tree]:
+    """`count` pieces of `batch`, as even as its rows allow. Each gets all that has no rows."""
+    leaves, structure = pytree.flatten(batch)
+    named = zip(pytree.paths(structure), leaves, strict=True)
+    lengths = {path: x.shape[0] for path, x in named if has_rows(x)}
+    if not lengths:
+        raise FshardError("The batch has no tensor to split. Pass it as the second argument.")
+    (first, rows), *others = lengths.items()
+    for path, length in others:
+        if length != rows:
+            raise FshardError(
+                f"The batch has {rows} rows in {leaf(first)} but {length} in {leaf(path)}. "
+                "Pass what should not be split as a later argument."
+            )
+    if rows < count:
+        raise FshardError(
+            f"The batch has {rows} rows in {leaf(first)}, too few for {count} microbatches. "
+            "Use fewer microbatches, or a larger batch."
+        )
+    columns = [x.tensor_split(count) if has_rows(x) else [x] * count for x in leaves]
+    return [structure.unflatten(row) for row in zip(*columns, strict=True)]
+
+
+def has_rows(x: object) -> bool:
+    return isinstance(x, Tensor) and x.ndim > 0
+
+
+def _scales(pieces: Sequence[Tree], weight: Weight | None, mesh: Mesh | None) -> list[Tensor]:
+    """Each piece's weight over the mean weight. Equal pieces get 1, which no dtype rounds."""
+    firsts = [next(filter(has_rows, pytree.leaves(piece))) for piece in pieces]
+    device = firsts[0].device if mesh is None else mesh.device
+    given = [x.shape[0] for x in firsts] if weight is None else list(map(weight, pieces))
+    weights = torch.stack([_scalar(w, device) for w in given])
+    mean = weights.mean()
+    if weight is not None:
+        invalid = (~(weights >= 0) | weights.isinf()).any().to(mean.dtype)
+        both = torch.stack([mean, invalid])
+        mean, invalid = (both if mesh is None else pmean(both, mesh)).unbind()
+        effect(_check_weights, torch_compat.layers(invalid)[-1])
+    return list((weights / torch.where(mean > 0, mean, 1)).unbind())
+
+
+def _scalar(weight: Any, device: torch.device) -> Tensor:
+    if not isinstance(weight, Tensor):
+        return torch.full((), weight, dtype=torch.float64, device=device)
+    if weight.numel() != 1:
+        raise FshardError(
+            f"weight returned shape {tuple(weight.shape)}. Return one number per microbatch."
+        )
+    return weight.detach().reshape(()).to(device, torch.float64)
+
+
+def _check_weights(invalid: Tensor) -> None:
+    with torch_compat.no_transforms():
+        if invalid.any():
+            raise FshardError(
+                "On some rank, a microbatch's weight is negative or not finite. "
+                "Make `weight` return a count, 0 or more."
+            )
 
 
 class _Sums:
@@ -287,14 +193,16 @@ class _Sums:
             *(self._full(i, ()).expand(self._shape(i, at)) for i, at in self.deferred),
         ]
 
-    def add(self, grads: Sequence[Tensor | None], alive: Tensor | None, diverted: set[int]) -> None:
+    def add(
+        self, grads: Sequence[Tensor | None], has_weight: Tensor | None, diverted: set[int]
+    ) -> None:
         self._diverted |= diverted
         for i, grad in enumerate(grads):
             if grad is None:
                 continue
             grad = dense(grad)
             if i < len(self._leaves) and isinstance(self._leaves[i], Tensor):
-                grad = mask_nonfinite(grad, alive)
+                grad = _mask_nonfinite(grad, has_weight)
             self._used.add(i)
             if not self.in_place:
                 self._totals[i] = self._totals[i] + grad if i in self._totals else grad
@@ -340,3 +248,91 @@ class _Sums:
     def _full(self, i: int, shape: Sequence[int]) -> Tensor:
         x = self._leaves[i]
         return torch.zeros(shape, dtype=x.dtype, device=x.layout.mesh.device)
+
+
+class _Microbatch:
+    """The `Microbatch` of the gradient's context. It gets between a weight and its reduction.
+
+    A microbatch without weight, such as one of padding alone, has a loss of 0 / 0. Unless it
+    `has_weight`, its gradients are masked, before a reduction can spread the NaN to other ranks.
+
+    For `reduce="once"`, a shard has a sink (see `_Sums`), to which its full gradient is diverted.
+    It has one for each mesh over which it may be gathered, since `local=` makes that a block.
+    """
+
+    def __init__(self, has_weight: Tensor | None) -> None:
+        self._has_weight, self._sinks = has_weight, WeakIdKeyDictionary()
+        self.diverted: set[int] = set()
+        """The numbers of the sinks that a gather has taken."""
+
+    def divert(self, sinks: Iterable[tuple[Tensor, Mesh, Tensor]]) -> None:
+        for number, (shard, mesh, sink) in enumerate(sinks):
+            self._sinks.setdefault(shard, {})[mesh] = number, sink
+
+    def gather(self, leaves: Sequence[Sharded], how: Gathering) -> Gathered:
+        sinks = list(map(self._sink, leaves))
+        inputs = [
+            x if sink is None else Sharded(x.local_tensor.detach(), x.layout)
+            for x, sink in zip(leaves, sinks, strict=True)
+        ]
+        fulls, tokens = how(inputs)
+        pairs = zip(fulls, sinks, strict=True)
+        fulls = [x if sink is None else _Divert.apply(x, sink) for x, sink in pairs]
+        return list(map(self.masked, fulls)), tokens
+
+    def note_derived(self, shard: Tensor, source: Tensor) -> None:
+        self._sinks[shard] = self._sinks.get(source, {})
+
+    def _sink(self, x: Sharded) -> Any:
+        found = None if is_transformed() else self._sinks.get(x.local_tensor, {}).get(x.layout.mesh)
+        if found is None:
+            return None
+        self.diverted.add(found[0])
+        return found[1]
+
+    def masked(self, x: Tensor) -> Any:
+        masked = self._has_weight is not None and x.is_floating_point()
+        return _MaskGrad.apply(x, self._has_weight) if masked else x
+
+
+class _Divert(torch.autograd.Function):
+    """`full`, with its gradient sent to `sink`."""
+
+    @staticmethod
+    def forward(ctx: Any, full: Tensor, sink: Tensor) -> Tensor:
+        return full.detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor]:
+        return None, cotangent
+
+
+class _MaskGrad(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, has_weight: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+        ctx.save_for_forward(inputs[1])
+        # A backward() within the loss frees saved tensors. Only a transform's must be saved.
+        ctx.has_weight = inputs[1] if len(torch_compat.layers(inputs[1])) == 1 else None
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        has_weight = ctx.saved_tensors[0] if ctx.has_weight is None else ctx.has_weight
+        return _mask_nonfinite(cotangent, has_weight), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: Tensor | None) -> Tensor:
+        return tangent
+
+
+def _mask_nonfinite(x: Tensor, has_weight: Tensor | None) -> Tensor:
+    """Unless `has_weight`, zero in place of what is not finite."""
+    if has_weight is None:
+        return x
+    return torch.where(has_weight, dense(x), dense(x).nan_to_num(0, 0, 0))

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from fshard.sharding import pytree
-from fshard.sharding.gather import derived
+from fshard.sharding.gather import cast_shard
 from fshard.sharding.pytree import Tree, positions
 from fshard.sharding.sharded import is_array
+from fshard.sharding.streaming import Streaming
 from fshard.utils.errors import FshardError
 from fshard.utils.object_graph import named_after
 
@@ -45,13 +46,13 @@ def cast(
             f"cast needs a floating dtype, not {dtype!r}: nothing else carries a gradient. "
             "Pass torch.bfloat16 or torch.float16, for example."
         )
+    if isinstance(f, Streaming):
+        return f.under(lambda g: cast(g, dtype, argnums=argnums, keep=keep))
 
     def convert(path: str, x: Any) -> Any:
         if not is_array(x) or not x.dtype.is_floating_point or (keep is not None and keep(path)):
             return x
-        if isinstance(x, Tensor):
-            return x.to(dtype)
-        return derived(x, x.local_tensor.to(dtype))
+        return x.to(dtype) if isinstance(x, Tensor) else cast_shard(x, dtype)
 
     def convert_all(tree: Tree) -> Tree:
         leaves, structure = pytree.flatten(tree)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from fshard.distributed.agreement.failure import spreading
-from fshard.lazy.function import Lazy
+from fshard.lazy.function import lazy_fsdp
 from fshard.plan.schedule import Schedule
 from fshard.sharding import pytree
 from fshard.sharding.autograd import link
@@ -71,7 +71,8 @@ def fsdp(
             return fulls
 
         args, kwargs = map_arguments(*argument_blocks(args, kwargs, local), is_sharded, gather)
-        # The others are bound for a reduction. A checkpoint ends its recomputation by raising.
+        # If `f` fails, the other ranks would wait in a reduction. But within backward an error may
+        # be no failure: torch's checkpoint ends its recomputation by raising one.
         awaited = tokens and not torch_compat.in_backward()
         with (
             spreading(gathered[0][0].layout.mesh if awaited else None),
@@ -85,7 +86,7 @@ def fsdp(
 
     if lazy is False:
         return transformed
-    return named_after(f)(Lazy(f, transformed, Schedule() if lazy is True else lazy, local))
+    return lazy_fsdp(f, transformed, Schedule() if lazy is True else lazy, local)
 
 
 def _check_on_device(leaves: Sequence[Sharded]) -> None:

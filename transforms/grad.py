@@ -29,140 +29,6 @@ from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, leaf
 from fshard.utils.object_graph import named_after
 
-# What the transforms share: naming arguments, and pulling a cotangent back through a function.
-
-
-class Constants:
-    """The tensors that require a gradient, and that an outermost gradient took to be constant."""
-
-    def __init__(self) -> None:
-        self._leaves: list[weakref.ref[Tensor]] = []
-
-    def note(self, nodes: Iterable[Any], inputs: Sequence[Tensor]) -> None:
-        own = set(map(id, inputs))
-        self._leaves += (weakref.ref(x) for x in leaves_among(nodes) if id(x) not in own)
-
-    def severing(self, results: Tree) -> Tree:
-        """`results`, through which backward raises. Leaves that the function made itself have gone
-        with its graph by now or, in a recording, are fake."""
-        found = (reference() for reference in self._leaves)
-        leaves = [x for x in found if x is not None and type(x) is not torch_compat.FakeTensor]
-        return severed(results, leaves)
-
-
-def pull_back(
-    fn: Callable[..., tuple[Tensor, list[Tensor]]],
-    xs: Sequence[Tensor],
-    constants: Constants,
-    seed: Tensor | None = None,
-) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
-    """For `fn(*xs) -> (loss, aux)`: both, and the gradients.
-
-    The gradients are those of `seed * loss`, and an unused input's may be `None`. Outermost this
-    is plain autograd, which accepts more than `torch.func` does and builds no second-order graph.
-    """
-    tracking = torch.is_grad_enabled()
-    nested = tracking and (is_differentiating() or any(x.requires_grad for x in xs))
-    if is_transformed():
-        with torch.enable_grad():
-            loss, pull, aux = torch.func.vjp(fn, *xs, has_aux=True)  # type: ignore[misc]
-        cotangent = torch.ones_like(loss) if seed is None else seed.to(loss.dtype)
-        return loss, aux, list(pull(cotangent, create_graph=tracking))
-
-    with torch.inference_mode(False), torch.enable_grad():
-        inputs = [x.view_as(x) if nested and x.requires_grad else _fresh_leaf(x) for x in xs]
-        lazy_calls: list[LazyCall] = []
-        anchor = inputs[0] if inputs else None
-        with (
-            changed_grad_context(active=True, nested=nested, anchor=anchor, lazy_calls=lazy_calls),
-            # What backward runs again, such as `remat`, must see that context.
-            torch.autograd.set_multithreading_enabled(False),
-            ending_together(lazy_calls),
-            _refusing_backward_through([x for x in inputs if not x.is_leaf]),
-        ):
-            log: list[RanCollective] = []
-            with changed_grad_context(collective_logs=(*grad_context.get().collective_logs, log)):
-                loss, aux = fn(*inputs)
-            in_forward = list(map(_take_grad, inputs))
-            tokens = adjoints.forced_roots(
-                log, lambda more: graph_nodes(x.grad_fn for x in (loss, *more))
-            )
-            nodes = [] if nested else list(graph_nodes([loss.grad_fn]))
-            if tracking:
-                constants.note(nodes, inputs)
-            # Such a checkpoint refuses `autograd.grad`, and works only with `backward`.
-            reentrant = torch_compat.CheckpointNode in map(type, nodes)
-            grads = _backward(loss, tokens, inputs, seed, nested=nested, reentrant=reentrant)
-        # A `backward()` of the function's own stores a gradient: in forward, as in a chunked loss,
-        # or in backward, as in a reversible layer.
-        grads = [
-            _plus(_plus(grad, _take_grad(x)), stored, seed)
-            for grad, x, stored in zip(grads, inputs, in_forward, strict=True)
-        ]
-    return (loss, aux, grads) if nested else (loss.detach(), [x.detach() for x in aux], grads)
-
-
-def _take_grad(x: Tensor) -> Tensor | None:
-    if not x.is_leaf:
-        return None
-    grad, x.grad = x.grad, None
-    return grad
-
-
-def _plus(total: Tensor | None, x: Tensor | None, scale: Tensor | None = None) -> Tensor | None:
-    if x is None:
-        return total
-    x = x if scale is None else x * scale.to(x.device, x.dtype)
-    return x if total is None else total + x
-
-
-@contextlib.contextmanager
-def _refusing_backward_through(xs: Sequence[Any]) -> Iterator[None]:
-    def refuse(_: object) -> None:
-        raise FshardError(
-            "The function calls backward(), but its arguments are being differentiated from "
-            "outside too, so that gradient would go astray. Detach the arguments, or return "
-            "the sum of the losses, with fshard.remat around each to save memory."
-        )
-
-    def guard_leaves(start: Any, _: object) -> None:
-        """A leaf's node runs only to store its gradient, and so not under `autograd.grad`."""
-        for node in graph_nodes([start]):
-            if not node.next_functions:
-                stack.callback(node.register_prehook(refuse).remove)
-
-    with contextlib.ExitStack() as stack:
-        for node in (x.grad_fn for x in xs):
-            stack.callback(node.register_prehook(functools.partial(guard_leaves, node)).remove)
-        yield
-
-
-def _fresh_leaf(x: Tensor) -> Tensor:
-    return (x.clone() if x.is_inference() else x.detach()).requires_grad_()
-
-
-def _backward(
-    loss: Tensor,
-    tokens: list[Tensor],
-    inputs: Sequence[Tensor],
-    seed: Tensor | None,
-    *,
-    nested: bool,
-    reentrant: bool,
-) -> list[Tensor | None]:
-    seeds: list[Any] = list(map(torch.zeros_like, tokens))
-    roots = [*tokens, loss] if loss.requires_grad else tokens
-    seeds += [None if seed is None else seed.to(loss.dtype)] * loss.requires_grad
-    if not roots or not inputs:
-        return [None] * len(inputs)
-    if reentrant:
-        torch.autograd.backward(roots, seeds)
-        return list(map(_take_grad, inputs))
-    return list(torch.autograd.grad(roots, inputs, seeds, create_graph=nested, allow_unused=True))
-
-
-# `grad` and `value_and_grad`, for trees of `Sharded` and plain tensors.
-
 
 def value_and_grad(
     f: Callable[..., Any], *, argnums: int | Sequence[int] = 0, has_aux: bool = False
@@ -218,6 +84,27 @@ def grad(
     return transformed
 
 
+class Constants:
+    """The tensors that require a gradient, and that an outermost gradient took to be constant.
+
+    `sharding/severed.py` says why its results must then refuse to be differentiated.
+    """
+
+    def __init__(self) -> None:
+        self._leaves: list[weakref.ref[Tensor]] = []
+
+    def note(self, nodes: Iterable[Any], inputs: Sequence[Tensor]) -> None:
+        own = set(map(id, inputs))
+        self._leaves += (weakref.ref(x) for x in leaves_among(nodes) if id(x) not in own)
+
+    def severing(self, results: Tree) -> Tree:
+        """`results`, through which backward raises. Leaves that the function made itself have gone
+        with its graph by now or, in a recording, are fake."""
+        found = (reference() for reference in self._leaves)
+        leaves = [x for x in found if x is not None and type(x) is not torch_compat.FakeTensor]
+        return severed(results, leaves)
+
+
 def _differentiate(
     f: Callable[..., Any],
     argnums: Any,
@@ -230,50 +117,18 @@ def _differentiate(
     wanted = args[chosen[0]] if isinstance(argnums, int) else tuple(args[i] for i in chosen)
     leaves, structure = differentiable_leaves(wanted)
 
-    def at(*xs: Tensor) -> Any:
+    def of_shards(*xs: Tensor) -> Any:
         tree = structure.unflatten(map(with_local, leaves, xs))
         swaps = dict(zip(chosen, [tree] if isinstance(argnums, int) else tree, strict=True))
         return f(*(swaps.get(i, x) for i, x in enumerate(args)), **kwargs)
 
     with spreading(mesh := mesh_of(leaves)):
-        loss, aux, grads = gradients(at, [local_tensor(x) for x in leaves], has_aux, constants)
-    filled = map(lambda x, g: zeros_like(x) if g is None else with_local(x, g), leaves, grads)
-    return loss, aux, structure.unflatten(filled), mesh
-
-
-def gradients(
-    f: Callable[..., Any],
-    xs: Sequence[Tensor],
-    has_aux: bool,
-    constants: Constants,
-    seed: Tensor | None = None,
-) -> tuple[Tensor, Tree, list[Tensor | None]]:
-    """This rank's loss `f(*xs)`, its aux, and the gradient of each of `xs` that it uses."""
-    kept: list[Tree] = []
-
-    def flat(*inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
-        loss, aux = _loss_and_aux(f(*inputs), has_aux)
-        kept.append(aux)
-        return loss, [local_tensor(x) for x in pytree.leaves(aux) if is_array(x)]
-
-    loss, tensors, grads = pull_back(flat, xs, constants, seed)
-    aux = pytree.replace(kept.pop(), is_array, lambda old: map(with_local, old, tensors))
-    return loss, aux, grads
-
-
-def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Tensor, Tree]:
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise FshardError("With has_aux=True, the function must return a pair: (loss, aux).")
-    loss, aux = result if has_aux else (result, None)
-    if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
-        found = f"a {type(loss).__name__}"
-        if isinstance(loss, Tensor):
-            found = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
-        raise FshardError(
-            f"A gradient needs a floating scalar, but the function returned {found}. "
-            "Return the loss alone, or (loss, aux) with has_aux=True."
+        loss, aux, grads = gradients(
+            of_shards, [local_tensor(x) for x in leaves], has_aux, constants
         )
-    return loss, aux
+    pairs = zip(leaves, grads, strict=True)
+    filled = [zeros_like(x) if grad is None else with_local(x, grad) for x, grad in pairs]
+    return loss, aux, structure.unflatten(filled), mesh
 
 
 def differentiable_leaves(tree: Tree) -> tuple[list[Any], pytree.Structure]:
@@ -297,3 +152,151 @@ def mesh_of(leaves: Sequence[Any]) -> Mesh | None:
             "Shard them all with one mesh."
         )
     return meshes[0].world.mesh(frozenset().union(*(m.names for m in meshes))) if meshes else None
+
+
+def gradients(
+    f: Callable[..., Any],
+    xs: Sequence[Tensor],
+    has_aux: bool,
+    constants: Constants,
+    seed: Tensor | None = None,
+) -> tuple[Tensor, Tree, list[Tensor | None]]:
+    """This rank's loss `f(*xs)`, its aux, and the gradient of each of `xs` that it uses."""
+    kept: list[Tree] = []
+
+    def flat(*inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        loss, aux = _loss_and_aux(f(*inputs), has_aux)
+        kept.append(aux)
+        return loss, [local_tensor(x) for x in pytree.leaves(aux) if is_array(x)]
+
+    loss, tensors, grads = _pull_back(flat, xs, constants, seed)
+    aux = pytree.replace(kept.pop(), is_array, lambda old: map(with_local, old, tensors))
+    return loss, aux, grads
+
+
+def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Tensor, Tree]:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise FshardError("With has_aux=True, the function must return a pair: (loss, aux).")
+    loss, aux = result if has_aux else (result, None)
+    if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
+        found = f"a {type(loss).__name__}"
+        if isinstance(loss, Tensor):
+            found = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
+        raise FshardError(
+            f"A gradient needs a floating scalar, but the function returned {found}. "
+            "Return the loss alone, or (loss, aux) with has_aux=True."
+        )
+    return loss, aux
+
+
+def _pull_back(
+    fn: Callable[..., tuple[Tensor, list[Tensor]]],
+    xs: Sequence[Tensor],
+    constants: Constants,
+    seed: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
+    """For `fn(*xs) -> (loss, aux)`: both, and the gradients.
+
+    The gradients are those of `seed * loss`, and an unused input's may be `None`. Outermost this
+    is plain autograd, which accepts more than `torch.func` does and builds no second-order graph.
+    """
+    tracking = torch.is_grad_enabled()
+    nested = tracking and (is_differentiating() or any(x.requires_grad for x in xs))
+    if is_transformed():
+        with torch.enable_grad():
+            loss, pull, aux = torch.func.vjp(fn, *xs, has_aux=True)  # type: ignore[misc]
+        cotangent = torch.ones_like(loss) if seed is None else seed.to(loss.dtype)
+        return loss, aux, list(pull(cotangent, create_graph=tracking))
+
+    with torch.inference_mode(False), torch.enable_grad():
+        inputs = [x.view_as(x) if nested and x.requires_grad else _fresh_leaf(x) for x in xs]
+        lazy_calls: list[LazyCall] = []
+        anchor = inputs[0] if inputs else None
+        with (
+            changed_grad_context(active=True, nested=nested, anchor=anchor, lazy_calls=lazy_calls),
+            # What backward runs again, such as `remat`, must see that context.
+            torch.autograd.set_multithreading_enabled(False),
+            ending_together(lazy_calls),
+            _refusing_backward_through([x for x in inputs if not x.is_leaf]),
+        ):
+            log: list[RanCollective] = []
+            with changed_grad_context(collective_logs=(*grad_context.get().collective_logs, log)):
+                loss, aux = fn(*inputs)
+            in_forward = list(map(_take_grad, inputs))
+            tokens = adjoints.forced_roots(
+                log, lambda more: graph_nodes(x.grad_fn for x in (loss, *more))
+            )
+            nodes = [] if nested else list(graph_nodes([loss.grad_fn]))
+            if tracking:
+                constants.note(nodes, inputs)
+            # A reentrant checkpoint refuses `autograd.grad`, and works only with `backward`.
+            reentrant = torch_compat.CheckpointNode in map(type, nodes)
+            grads = _backward(loss, tokens, inputs, seed, nested=nested, reentrant=reentrant)
+        # A `backward()` of the function's own stores a gradient: in forward, as in a chunked loss,
+        # or in backward, as in a reversible layer.
+        grads = [
+            _plus(_plus(grad, _take_grad(x)), stored, seed)
+            for grad, x, stored in zip(grads, inputs, in_forward, strict=True)
+        ]
+    return (loss, aux, grads) if nested else (loss.detach(), [x.detach() for x in aux], grads)
+
+
+def _fresh_leaf(x: Tensor) -> Tensor:
+    return (x.clone() if x.is_inference() else x.detach()).requires_grad_()
+
+
+@contextlib.contextmanager
+def _refusing_backward_through(xs: Sequence[Any]) -> Iterator[None]:
+    def refuse(_: object) -> None:
+        raise FshardError(
+            "The function calls backward(), but its arguments are being differentiated from "
+            "outside too, so that gradient would go astray. Detach the arguments, or return "
+            "the sum of the losses, with fshard.remat around each to save memory."
+        )
+
+    def guard_leaves(start: Any, _: object) -> None:
+        """A leaf's node runs only to store its gradient, and so not under `autograd.grad`."""
+        for node in graph_nodes([start]):
+            if not node.next_functions:
+                stack.callback(node.register_prehook(refuse).remove)
+
+    with contextlib.ExitStack() as stack:
+        for node in (x.grad_fn for x in xs):
+            stack.callback(node.register_prehook(functools.partial(guard_leaves, node)).remove)
+        yield
+
+
+def _backward(
+    loss: Tensor,
+    tokens: list[Tensor],
+    inputs: Sequence[Tensor],
+    seed: Tensor | None,
+    *,
+    nested: bool,
+    reentrant: bool,
+) -> list[Tensor | None]:
+    seeds: list[Any] = list(map(torch.zeros_like, tokens))
+    roots = list(tokens)
+    if loss.requires_grad:
+        roots.append(loss)
+        seeds.append(None if seed is None else seed.to(loss.dtype))
+    if not roots or not inputs:
+        return [None] * len(inputs)
+    if reentrant:
+        torch.autograd.backward(roots, seeds)
+        return list(map(_take_grad, inputs))
+    return list(torch.autograd.grad(roots, inputs, seeds, create_graph=nested, allow_unused=True))
+
+
+def _take_grad(x: Tensor) -> Tensor | None:
+    if not x.is_leaf:
+        return None
+    grad, x.grad = x.grad, None
+    return grad
+
+
+def _plus(total: Tensor | None, x: Tensor | None, scale: Tensor | None = None) -> Tensor | None:
+    if x is None:
+        return total
+    x = x if scale is None else x * scale.to(x.device, x.dtype)
+    return x if total is None else total + x

@@ -32,6 +32,7 @@ from fshard.sharding import pytree
 from fshard.sharding.autograd import is_traced, is_transformed
 from fshard.sharding.pytree import positions
 from fshard.sharding.sharded import is_array
+from fshard.sharding.streaming import Streaming
 from fshard.utils.errors import FshardError, leaf, warn
 
 P = ParamSpec("P")
@@ -65,7 +66,8 @@ class Jitted(Generic[P, R]):
         functools.update_wrapper(self, f, updated=())
         self._f, self._donate, self._dynamic = f, donate, dynamic
         self._schedule, self._compiled, self._check = schedule, compiled, check
-        self._is_method = inspect.isfunction(f) and _takes_self(inspect.unwrap(f))
+        binds = inspect.isfunction(f) or isinstance(f, Streaming)
+        self._is_method = binds and _takes_self(inspect.unwrap(f))
         self._plans: dict[_Key, list[_Cached]] = {}
         self._recent: OrderedDict[_Cached, _Key] = OrderedDict()
         self._forced: dict[_Cached, Forced] = {}

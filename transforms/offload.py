@@ -4,13 +4,12 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fshard.core.context import recorder
 from fshard.core.layout import OffloadTarget
-from fshard.lazy.function import Lazy
 from fshard.sharding import pytree
 from fshard.sharding.gather import fetch, is_sharded, relocated
 from fshard.sharding.pytree import Tree, map_arguments
 from fshard.sharding.sharded import Sharded, is_array
+from fshard.sharding.streaming import Streaming
 from fshard.utils.errors import FshardError
 from fshard.utils.object_graph import named_after
 from fshard.utils.paths import local_path
@@ -55,12 +54,7 @@ def _move(tree: Tree, target: OffloadTarget) -> Tree:
     if not any(map(is_sharded, leaves)) and any(is_array(x) and x.ndim for x in leaves):
         raise FshardError("Only Sharded leaves can be offloaded. Call fshard.shard first.")
 
-    chosen = [x for x in leaves if is_sharded(x)]
-    if recorder.get() is None and all(x.layout.mesh.world.abstract for x in chosen):
-        moved = [Sharded(x.local_tensor, x.layout.offloaded_to(target)) for x in chosen]
-    else:
-        moved = relocated(chosen, [target] * len(chosen))
-    return pytree.replace(tree, is_sharded, lambda _: moved)
+    return pytree.replace(tree, is_sharded, lambda xs: relocated(xs, [target] * len(xs)))
 
 
 def offload(f: Callable[..., R]) -> Callable[..., R]:
@@ -71,7 +65,8 @@ def offload(f: Callable[..., R]) -> Callable[..., R]:
 
     Returns:
         A function that brings the shards to the device, and then calls `f`. Under `jit`, or if
-        `f` is itself a lazy `fsdp`, each is fetched just ahead of its gather.
+        `f` is a lazy `fsdp`, even under `cast`, `remat` or `seeded`, each is fetched just ahead of
+        its gather.
 
     Example:
         >>> fshard.offload(fshard.fsdp(loss))(fshard.to_host(params), x).item()
@@ -80,8 +75,8 @@ def offload(f: Callable[..., R]) -> Callable[..., R]:
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> R:
-        if isinstance(f, Lazy) and f.serves(args, kwargs):
-            return f.run(args, kwargs)  # type: ignore[no-any-return]
+        if isinstance(f, Streaming) and f.can_stream(args, kwargs):
+            return f.streamed(*args, **kwargs)  # type: ignore[no-any-return]
         args, kwargs = map_arguments(args, kwargs, _is_offloaded, fetch)
         return f(*args, **kwargs)
 

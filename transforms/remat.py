@@ -2,7 +2,8 @@
 
 There are three ways in. Under `jit` a pass repeats the recorded operations. Under plain autograd
 `torch.utils.checkpoint` drops the saved tensors. `torch.func` refuses the hooks which that takes,
-so there the function's graph is replaced by a node that runs it again.
+so there `_rerun_in_backward` replaces the function's graph by a node that runs it again. In the
+last two, Python runs a second time, and `_Replay` sees that it does the same.
 """
 
 import contextlib
@@ -26,276 +27,23 @@ from fshard.sharding.gather import derived
 from fshard.sharding.pytree import map_arguments
 from fshard.sharding.severed import graph_nodes
 from fshard.sharding.sharded import Sharded, is_array, is_differentiable, local_tensor, with_local
+from fshard.sharding.streaming import Streaming
 from fshard.utils import deferred, dispatch, torch_compat
 from fshard.utils.errors import FshardError
 from fshard.utils.object_graph import named_after, reachable
 from fshard.utils.rng_state import generator_states, set_generators
 from fshard.utils.tensors import differs
 
-# What one run of a recomputed function did to the tensors that are being differentiated.
-#
-# Two runs can give the same result and other gradients, as when a straight-through estimator's
-# scale
-# has changed. Their operators then show it.
-
-
-Observer = Callable[[Any, Sequence[Any], Sequence[Tensor]], None]
-"""Sees an operator, its arguments and its results."""
-
-
-class Steps:
-    def __init__(self) -> None:
-        self._ops: list[Any] = []
-        self._numbers: list[str] = []
-        self._outsiders: list[list[weakref.ref[Tensor]]] = []
-
-    def observer(self, inputs: Sequence[Tensor]) -> Observer:
-        bare = [torch_compat.layers(x)[-1] for x in inputs]
-        derived = {torch_compat.storage_id(x): True for x in bare if x.layout == torch.strided}
-
-        def observe(op: Any, args: Sequence[Any], made: Sequence[Tensor]) -> None:
-            read = [x for x in dispatch.tensors_in(args) if x.layout == torch.strided]
-            known = [derived.get(torch_compat.storage_id(x)) for x in read]
-            matters = any(known) or any(x.requires_grad for x in read)
-            if op.is_view:
-                return
-            derived.update(dict.fromkeys(map(torch_compat.storage_id, made), matters))
-            if matters and any(x.is_floating_point() or x.is_complex() for x in made):
-                self._ops.append(op)
-                self._numbers.append(
-                    repr([x for x in args if isinstance(x, int | float | complex)])
-                )
-                outside = (x for x, seen in zip(read, known, strict=True) if seen is None)
-                self._outsiders.append([weakref.ref(x) for x in outside if type(x) is Tensor])
-
-        return observe
-
-    def differences(self, later: "Steps") -> Iterator[tuple[str, Tensor | bool]]:
-        """What may differ, each with whether it does.
-
-        Other operators are no difference in themselves, since the first run may fill a cache.
-        """
-        if self._ops != later._ops:
-            return
-        columns = self._numbers, later._numbers, self._outsiders, later._outsiders
-        for op, first, second, olds, news in zip(self._ops, *columns, strict=True):
-            if first != second:
-                yield f"{op.__name__} with {second[1:-1]} in place of {first[1:-1]}", True
-            for old, new in zip(olds, news, strict=True) if len(olds) == len(news) else ():
-                if (a := old()) is not None and (b := new()) is not None and a is not b:
-                    flag = a.shape != b.shape or differs(a, b).any()
-                    yield f"{op.__name__} on another closed-over tensor", flag
-
-
-# The results that `remat(f, save=...)` keeps from its first run for later ones, without `jit`.
-
-
+R = TypeVar("R")
 Policy = Callable[[Any], bool]
-
-
-@dataclass
-class _SavedCall:
-    result: Any
-    """`None` once the function has written to it."""
-    generators: list[tuple[torch.Generator, Tensor]]
-    """As a random operator left them."""
-
-
-class Saved:
-    """Calls are matched in order, among those of one operator on operands of the same form."""
-
-    def __init__(self, save: Policy | None) -> None:
-        self._save = save
-        self._calls: dict[object, list[_SavedCall]] = defaultdict(list)
-        self._holders: dict[int, _SavedCall] = {}
-
-    def keep(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Runs an operator of the first run."""
-        result = op(*args, **kwargs)
-        if self._save is None:
-            return result
-        written = dispatch.written(op, args, kwargs)
-        for storage in map(torch_compat.storage_id, written):
-            if storage in self._holders:
-                self._holders.pop(storage).result = None
-        made = [x for x in dispatch.tensors_in(result) if x.layout == torch.strided]
-        fresh = {*map(torch_compat.storage_id, made)} - {
-            *map(torch_compat.storage_id, _dense(args))
-        }
-        if made and len(fresh) == len(made) and not written and self._save(op):
-            call = _SavedCall(
-                _detached(result), generator_states() if dispatch.is_random(op) else []
-            )
-            self._calls[_form(op, args)].append(call)
-            self._holders.update(dict.fromkeys(fresh, call))
-        return result
-
-    def replaying(self) -> dispatch.Handler:
-        """What runs the operators of one later run."""
-        due = {form: deque(calls) for form, calls in self._calls.items()}
-
-        def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-            calls = due.get(_form(op, args)) if due else None
-            if not calls or (call := calls.popleft()).result is None:
-                return op(*args, **kwargs)
-            set_generators(call.generators)
-            return _detached(call.result)
-
-        return run
-
-
-def _dense(args: Sequence[Any]) -> list[Tensor]:
-    return [x for x in dispatch.tensors_in(args) if x.layout == torch.strided]
-
-
-def _form(op: Any, args: Sequence[Any]) -> object:
-    return op, *((x.shape, x.stride(), x.dtype) for x in _dense(args))
-
-
-def _detached(result: Any) -> Any:
-    if isinstance(result, list | tuple):
-        return type(result)(map(_detached, result))
-    return result.detach() if isinstance(result, Tensor) else result
-
-
-# Runs a function a second time as it ran the first, for `remat` without `jit`.
-
-
+_Observer = Callable[[Any, Sequence[Any], Sequence[Tensor]], None]
+"""Sees an operator, its arguments and its results."""
 _DEVICES = ("cpu", "cuda")
 _SUMS = 61
+"""The length of a checksum. It is prime, so that it shares no period with a tensor's rows."""
 
 
-class Replay:
-    """Wraps `fn`. Each call after the first sees the generators, the autocast state and the
-    tensors that `fn` overwrites as the first did, and leaves them as it found them."""
-
-    def __init__(self, fn: Callable[..., Any], name: str, save: Policy | None) -> None:
-        self._fn, self._name, self._saved = fn, name, Saved(save)
-        self._generators = generator_states()
-        self._autocast = [
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in _DEVICES
-            if kind == "cpu" or torch.cuda.is_initialized()
-        ]
-        self._microbatch = grad_context.get().microbatch
-        self._overwritten: list[tuple[Tensor, Tensor]] = []
-        self._steps = Steps()
-        self._traces: list[Tensor] | None = None
-
-    def __call__(self, *inputs: Tensor) -> Any:
-        if self._traces is None:
-            with _logging_writes(self._overwritten, self._steps.observer(inputs), self._saved.keep):
-                result = self._fn(*inputs)
-            self._traces = _traces(result)
-            return result
-        steps = Steps()
-        try:
-            with self._as_at_first(steps.observer(inputs)):
-                result = self._fn(*inputs)
-        except (RuntimeError, LookupError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise self._refusal(f"the error `{str(error).partition(chr(10))[0]}`") from error
-        traces = _traces(result)
-        with torch_compat.no_transforms():
-            other = len(traces) != len(self._traces) or _any_differ(traces, self._traces)
-            for outcome, flag in [("another result", other), *self._steps.differences(steps)]:
-                deferred.raise_if(flag, self._refusal(outcome))
-        return result
-
-    def _refusal(self, outcome: str) -> FshardError:
-        return FshardError(
-            f"remat ran {self._name} again in backward and got {outcome}. Python state that it "
-            "reads (an attribute, a cache, Python's `random`) must have changed after forward. "
-            "Pass that state as an argument, or use jit."
-        )
-
-    @contextlib.contextmanager
-    def _as_at_first(self, observe: Observer) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(set_generators, generator_states())
-            set_generators(self._generators)
-            undo: list[tuple[Tensor, Tensor]] = []
-            stack.callback(_restore, undo)
-            with torch_compat.no_transforms(), torch.no_grad():
-                undo += [(x, x.clone()) for x, _ in self._overwritten]
-            _restore(self._overwritten)
-            for kind, dtype, enabled in self._autocast:
-                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            stack.enter_context(changed_grad_context(microbatch=self._microbatch, recomputing=True))
-            stack.enter_context(_logging_writes(undo, observe, self._saved.replaying()))
-            yield
-
-
-@contextlib.contextmanager
-def _logging_writes(
-    log: list[tuple[Tensor, Tensor]], observe: Observer, run: dispatch.Handler
-) -> Iterator[None]:
-    """Logs each tensor from outside that is written within, with its contents beforehand."""
-    ours: set[int] = set()
-
-    def handle(op: Any, args: Any, kwargs: Any) -> Any:
-        written = dispatch.written(op, args, kwargs)
-        for x in written:
-            if torch_compat.storage_id(x) not in ours and torch.Tag.inplace_view not in op.tags:
-                log.append((x.data, x.clone()))
-        result = run(op, args, kwargs)
-        made = [y for y in dispatch.tensors_in(result) if y.layout == torch.strided]
-        observe(op, [*args, *kwargs.values()], made)
-        if not op.is_view or op is torch.ops.aten.lift_fresh.default:
-            ours.update(torch_compat.storage_id(y) for y in made if id(y) not in map(id, written))
-        return result
-
-    # Whether a cast is cached changes which tensors are saved, so neither run may use the cache.
-    cached = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        with dispatch.intercept(handle):
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(cached)
-
-
-def _restore(log: Sequence[tuple[Tensor, Tensor]]) -> None:
-    with torch_compat.no_transforms(), torch.no_grad():
-        for x, contents in reversed(log):
-            x.data.copy_(contents)
-
-
-def _traces(result: Any) -> list[Tensor]:
-    """A few sums for each tensor in `result`, to which every element adds, and then its norm."""
-    bare = [torch_compat.layers(local_tensor(x))[-1] for x in pytree.leaves(result) if is_array(x)]
-    with torch_compat.no_transforms(), torch.no_grad(), torch_compat.no_autocast():
-        return [_trace(x) for x in bare if is_inexact(x) and x.numel()]
-
-
-def _trace(x: Tensor) -> Tensor:
-    flat = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(-1)
-    wide, end = torch.promote_types(flat.dtype, torch.float32), len(flat) - len(flat) % _SUMS
-    sums = flat[:end].view(-1, _SUMS).sum(0, dtype=wide)
-    # Some GPU kernels round differently from run to run.
-    slack = torch.linalg.vector_norm(flat, dtype=wide) * (2 * torch.finfo(flat.dtype).eps)
-    return torch.cat([sums, flat[end:].to(wide), slack[None]])
-
-
-def _any_differ(traces: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor | bool:
-    """On a GPU, a flag that has not been read."""
-    found: Tensor | bool = False
-    for a, b in zip(traces, others, strict=True):
-        if a.shape != b.shape or a.dtype != b.dtype:
-            return True
-        slack = 0 if a.is_cpu else a[-1].nan_to_num(posinf=0)
-        found = (differs(a, b) & ~((a - b).abs() <= slack)).any() | found
-    return found
-
-
-# `remat`: keep a function's inputs, and compute the rest again in backward.
-
-
-R = TypeVar("R")
-
-
-def remat(f: Callable[..., R], *, save: Callable[[Any], bool] | None = None) -> Callable[..., R]:
+def remat(f: Callable[..., R], *, save: Policy | None = None) -> Callable[..., R]:
     """Activation checkpointing: keeps the inputs, and computes the rest again in backward.
 
     It makes the same random draws, and updates buffers only once. Without `jit`, `f` runs again,
@@ -318,6 +66,8 @@ def remat(f: Callable[..., R], *, save: Callable[[Any], bool] | None = None) -> 
             f"save is {save!r}. Pass a function of an operator, such as "
             "`lambda op: op is torch.ops.aten.mm.default`."
         )
+    if isinstance(f, Streaming):
+        return f.under(lambda g: remat(g, save=save))
 
     @named_after(f)
     def transformed(*args: Any, **kwargs: Any) -> Any:
@@ -333,7 +83,7 @@ def remat(f: Callable[..., R], *, save: Callable[[Any], bool] | None = None) -> 
 
         inputs = [local_tensor(x) for x in pytree.leaves((args, kwargs)) if is_array(x)]
         title = getattr(f, "__name__", "a function")
-        replay = Replay(_of_tensors(f, args, kwargs), title, save)
+        replay = _Replay(_of_tensors(f, args, kwargs), title, save)
         if not plain:
             return _rerun_in_backward(replay, inputs)
         with checkpoint.set_checkpoint_early_stop(False):
@@ -371,6 +121,255 @@ def _copy_around_tensors(value: Any) -> Any:
 
 def _replaced(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
     return derived(like, x) if isinstance(like, Sharded) else x
+
+
+class _Replay:
+    """Wraps `fn`, so that it can be run again as it ran the first time.
+
+    Each later call sees the generators, the autocast state and the tensors that `fn` overwrites as
+    the first did, and leaves them as it found them. Python state cannot be put back, and a change
+    in it would give wrong gradients silently. So each later run is compared with the first.
+    """
+
+    def __init__(self, fn: Callable[..., Any], name: str, save: Policy | None) -> None:
+        self._fn, self._name, self._saved = fn, name, _SavedResults(save)
+        self._generators = generator_states()
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in _DEVICES
+            if kind == "cpu" or torch.cuda.is_initialized()
+        ]
+        self._microbatch = grad_context.get().microbatch
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self._op_log = _OpLog()
+        self._checksums: list[Tensor] | None = None
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        if self._checksums is None:
+            with _logging_writes(
+                self._overwritten, self._op_log.observer(inputs), self._saved.keep
+            ):
+                result = self._fn(*inputs)
+            self._checksums = _checksums(result)
+            return result
+        op_log = _OpLog()
+        try:
+            with self._as_at_first(op_log.observer(inputs)):
+                result = self._fn(*inputs)
+        except (RuntimeError, LookupError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise self._refusal(f"the error `{str(error).partition(chr(10))[0]}`") from error
+        checksums = _checksums(result)
+        with torch_compat.no_transforms():
+            other = len(checksums) != len(self._checksums) or _any_differ(
+                checksums, self._checksums
+            )
+            for outcome, flag in [("another result", other), *self._op_log.differences(op_log)]:
+                deferred.raise_if(flag, self._refusal(outcome))
+        return result
+
+    def _refusal(self, outcome: str) -> FshardError:
+        return FshardError(
+            f"remat ran {self._name} again in backward and got {outcome}. Python state that it "
+            "reads (an attribute, a cache, Python's `random`) must have changed after forward. "
+            "Pass that state as an argument, or use jit."
+        )
+
+    @contextlib.contextmanager
+    def _as_at_first(self, observe: _Observer) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(set_generators, generator_states())
+            set_generators(self._generators)
+            undo: list[tuple[Tensor, Tensor]] = []
+            stack.callback(_restore, undo)
+            with torch_compat.no_transforms(), torch.no_grad():
+                undo += [(x, x.clone()) for x, _ in self._overwritten]
+            _restore(self._overwritten)
+            for kind, dtype, enabled in self._autocast:
+                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            stack.enter_context(changed_grad_context(microbatch=self._microbatch, recomputing=True))
+            stack.enter_context(_logging_writes(undo, observe, self._saved.replaying()))
+            yield
+
+
+@contextlib.contextmanager
+def _logging_writes(
+    log: list[tuple[Tensor, Tensor]], observe: _Observer, run: dispatch.Handler
+) -> Iterator[None]:
+    """Logs each tensor from outside that is written within, with its contents beforehand."""
+    ours: set[int] = set()
+
+    def handle(op: Any, args: Any, kwargs: Any) -> Any:
+        written = dispatch.written(op, args, kwargs)
+        for x in written:
+            if torch_compat.storage_id(x) not in ours and torch.Tag.inplace_view not in op.tags:
+                log.append((x.data, x.clone()))
+        result = run(op, args, kwargs)
+        made = _strided(result)
+        observe(op, [*args, *kwargs.values()], made)
+        if not op.is_view or op is torch.ops.aten.lift_fresh.default:
+            ours.update(torch_compat.storage_id(y) for y in made if id(y) not in map(id, written))
+        return result
+
+    # Whether a cast is cached changes which tensors are saved, so neither run may use the cache.
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with dispatch.intercept(handle):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+def _restore(log: Sequence[tuple[Tensor, Tensor]]) -> None:
+    with torch_compat.no_transforms(), torch.no_grad():
+        for x, contents in reversed(log):
+            x.data.copy_(contents)
+
+
+def _checksums(result: Any) -> list[Tensor]:
+    """A few sums for each tensor in `result`, to which every element adds, and then its norm."""
+    bare = [torch_compat.layers(local_tensor(x))[-1] for x in pytree.leaves(result) if is_array(x)]
+    with torch_compat.no_transforms(), torch.no_grad(), torch_compat.no_autocast():
+        return [_checksum(x) for x in bare if is_inexact(x) and x.numel()]
+
+
+def _checksum(x: Tensor) -> Tensor:
+    flat = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(-1)
+    wide, end = torch.promote_types(flat.dtype, torch.float32), len(flat) - len(flat) % _SUMS
+    sums = flat[:end].view(-1, _SUMS).sum(0, dtype=wide)
+    # Some GPU kernels round differently from run to run.
+    slack = torch.linalg.vector_norm(flat, dtype=wide) * (2 * torch.finfo(flat.dtype).eps)
+    return torch.cat([sums, flat[end:].to(wide), slack[None]])
+
+
+def _any_differ(checksums: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor | bool:
+    """On a GPU, a flag that has not been read."""
+    found: Tensor | bool = False
+    for a, b in zip(checksums, others, strict=True):
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return True
+        slack = 0 if a.is_cpu else a[-1].nan_to_num(posinf=0)
+        found = (differs(a, b) & ~((a - b).abs() <= slack)).any() | found
+    return found
+
+
+class _OpLog:
+    """What one run did to the tensors that are being differentiated.
+
+    Two runs can give the same result and other gradients, as when the scale of a straight-through
+    estimator has changed. Their operators then show it.
+    """
+
+    def __init__(self) -> None:
+        self._ops: list[Any] = []
+        self._numbers: list[str] = []
+        self._closed_over: list[list[weakref.ref[Tensor]]] = []
+
+    def observer(self, inputs: Sequence[Tensor]) -> _Observer:
+        bare = [torch_compat.layers(x)[-1] for x in inputs]
+        derived = {torch_compat.storage_id(x): True for x in bare if x.layout == torch.strided}
+
+        def observe(op: Any, args: Sequence[Any], made: Sequence[Tensor]) -> None:
+            read = _strided(args)
+            known = [derived.get(torch_compat.storage_id(x)) for x in read]
+            matters = any(known) or any(x.requires_grad for x in read)
+            if op.is_view:
+                return
+            derived.update(dict.fromkeys(map(torch_compat.storage_id, made), matters))
+            if matters and any(map(is_inexact, made)):
+                self._ops.append(op)
+                self._numbers.append(
+                    repr([x for x in args if isinstance(x, int | float | complex)])
+                )
+                outside = (x for x, seen in zip(read, known, strict=True) if seen is None)
+                self._closed_over.append([weakref.ref(x) for x in outside if type(x) is Tensor])
+
+        return observe
+
+    def differences(self, later: "_OpLog") -> Iterator[tuple[str, Tensor | bool]]:
+        """What may differ, each with whether it does.
+
+        Other operators are no difference in themselves, since the first run may fill a cache.
+        """
+        if self._ops != later._ops:
+            return
+        columns = self._numbers, later._numbers, self._closed_over, later._closed_over
+        for op, first, second, olds, news in zip(self._ops, *columns, strict=True):
+            if first != second:
+                yield f"{op.__name__} with {second[1:-1]} in place of {first[1:-1]}", True
+            for old, new in zip(olds, news, strict=True) if len(olds) == len(news) else ():
+                if (a := old()) is not None and (b := new()) is not None and a is not b:
+                    flag = a.shape != b.shape or differs(a, b).any()
+                    yield f"{op.__name__} on another closed-over tensor", flag
+
+
+@dataclass
+class _SavedCall:
+    result: Any
+    """`None` once the function has written to it."""
+    generators: list[tuple[torch.Generator, Tensor]]
+    """As a random operator left them."""
+
+
+class _SavedResults:
+    """The results that `save` keeps from the first run, for any number of later ones.
+
+    Calls are matched in order, among those of one operator on operands of the same form.
+    """
+
+    def __init__(self, save: Policy | None) -> None:
+        self._save = save
+        self._calls: dict[object, list[_SavedCall]] = defaultdict(list)
+        self._holders: dict[int, _SavedCall] = {}
+
+    def keep(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs an operator of the first run."""
+        result = op(*args, **kwargs)
+        if self._save is None:
+            return result
+        written = dispatch.written(op, args, kwargs)
+        for storage in map(torch_compat.storage_id, written):
+            if storage in self._holders:
+                self._holders.pop(storage).result = None
+        made = _strided(result)
+        operands = set(map(torch_compat.storage_id, _strided(args)))
+        fresh = set(map(torch_compat.storage_id, made)) - operands
+        if made and len(fresh) == len(made) and not written and self._save(op):
+            call = _SavedCall(
+                _detached(result), generator_states() if dispatch.is_random(op) else []
+            )
+            self._calls[_form(op, args)].append(call)
+            self._holders.update(dict.fromkeys(fresh, call))
+        return result
+
+    def replaying(self) -> dispatch.Handler:
+        """What runs the operators of one later run."""
+        due = {form: deque(calls) for form, calls in self._calls.items()}
+
+        def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            calls = due.get(_form(op, args)) if due else None
+            if not calls or (call := calls.popleft()).result is None:
+                return op(*args, **kwargs)
+            set_generators(call.generators)
+            return _detached(call.result)
+
+        return run
+
+
+def _strided(value: Any) -> list[Tensor]:
+    return [x for x in dispatch.tensors_in(value) if x.layout == torch.strided]
+
+
+def _form(op: Any, args: Sequence[Any]) -> object:
+    return op, *((x.shape, x.stride(), x.dtype) for x in _strided(args))
+
+
+def _detached(result: Any) -> Any:
+    if isinstance(result, list | tuple):
+        return type(result)(map(_detached, result))
+    return result.detach() if isinstance(result, Tensor) else result
 
 
 def _rerun_in_backward(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fshard.sharding.autograd import is_inexact
 from fshard.sharding.draws import drawing_from
+from fshard.sharding.streaming import Streaming
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
 from fshard.utils.object_graph import named_after
@@ -34,6 +35,8 @@ def seeded(f: Callable[..., R]) -> Callable[..., R]:
         >>> torch.equal(noisy(7, x), noisy(torch.tensor(7), x))
         True
     """
+    if isinstance(f, Streaming):
+        return f.under(seeded)
 
     @named_after(f)
     def transformed(key: Any, /, *args: Any, **kwargs: Any) -> R:

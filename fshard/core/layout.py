@@ -35,14 +35,15 @@ class OffloadTarget:
 class Layout:
     """Everything about a sharded tensor but its values.
 
-    `global_tail` is the global shape from the first split dim on. It is `None` for the operand of a
-    plain collective, whose shards are all equal. `path` and `tree_id` (which call of `shard` made
-    it) tell equal-sized leaves apart when ranks compare collectives, and are no part of a tree's
-    structure. In a recording, an argument's `tree_id` is minus its leaf's number, since plans are
-    reused.
+    `global_tail` is the global shape from the first split dim on, since `vmap` may add or take
+    earlier ones. It is `None` for the operand of a plain collective, whose shards are all equal.
 
-    With a `parent`, this describes one block of that tensor, and `mesh` has the ranks that share
-    it.
+    `path` and `tree_id` (which call of `shard` made it) tell equal-sized leaves apart when ranks
+    compare collectives, and are no part of a tree's structure. In a recording, an argument's
+    `tree_id` is minus its leaf's number, since plans are reused for other arguments.
+
+    With a `parent`, this describes the block of that tensor which `local=` leaves to this rank, and
+    `mesh` has the ranks that share the block.
     """
 
     mesh: Mesh
@@ -84,7 +85,7 @@ class Layout:
 
     @property
     def num_local_blocks(self) -> int:
-        """How many blocks the whole tensor has."""
+        """How many blocks `local=` has made of the parent."""
         return self.parent.shards.size // self.shards.size if self.parent else 1
 
     def local_block_layout(self, names: AxisNames) -> "Layout":
@@ -236,12 +237,6 @@ def make_layout(
     return Layout(mesh, placements, global_tail, path=path, tree_id=tree_id)
 
 
-# How the shards of one tensor under two layouts overlap.
-
-
-Index = tuple[slice, ...]
-
-
 def contains(outer: Layout, inner: Layout) -> bool:
     """Whether every rank's shard under `outer` includes its shard under `inner`."""
 
@@ -252,7 +247,9 @@ def contains(outer: Layout, inner: Layout) -> bool:
     return all(second[: len(first)] == first for first, second in pairs)
 
 
-def common(full: Sequence[int], a: Layout, a_rank: int, b: Layout, b_rank: int) -> Index:
+def overlap(
+    full: Sequence[int], a: Layout, a_rank: int, b: Layout, b_rank: int
+) -> tuple[slice, ...]:
     """The part of one rank's shard under `a` that another holds under `b`. Ranks are the job's."""
     pairs = zip(_spans(a, full, a_rank), _spans(b, full, b_rank), strict=True)
     return tuple(slice(max(y.start - x.start, 0), max(y.stop - x.start, 0)) for x, y in pairs)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fshard.lazy.call import LazyCall
-from fshard.lazy.weight import LazyWeight, Outline, gathered
+from fshard.lazy.weight import LazyWeight, Meta, gathered
 from fshard.sharding.autograd import dense
 from fshard.sharding.gather import Gathered
 from fshard.utils import torch_compat
@@ -44,8 +44,8 @@ def leaving(call: LazyCall, x: Tensor, token: Tensor | None) -> Any:
 def _weight(call: LazyCall, place: int) -> LazyWeight:
     dtype = call.leaves[place].dtype
     with torch.inference_mode(False):
-        outline = Outline.dense(tuple(call.shapes[place]), dtype)
-        return LazyWeight(call, (place, dtype_name(dtype)), outline)
+        meta = Meta.dense(tuple(call.shapes[place]), dtype)
+        return LazyWeight(call, (place, dtype_name(dtype)), meta)
 
 
 class _Enter(torch.autograd.Function):

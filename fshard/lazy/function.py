@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import threading
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,68 +20,71 @@ from fshard.sharding.blocks import LocalAxes, argument_blocks
 from fshard.sharding.gather import Gathered, gather_leaves, is_sharded
 from fshard.sharding.pytree import map_arguments
 from fshard.sharding.sharded import Sharded, is_differentiable, local_tensor, with_local
+from fshard.sharding.streaming import Streaming
+from fshard.utils.object_graph import named_after
 
 
-class Lazy:
+def lazy_fsdp(
+    f: Callable[..., Any], plain: Callable[..., Any], schedule: Schedule, local: LocalAxes
+) -> Streaming:
     """`f` as a function of shards. Where lazy weights cannot serve, it calls `plain` instead."""
+    inner = inspect.unwrap(f)
+    identity = getattr(inner, "__code__", type(inner))
 
-    def __init__(
-        self, f: Callable[..., Any], plain: Callable[..., Any], schedule: Schedule, local: LocalAxes
-    ) -> None:
-        self._f, self._plain, self._schedule, self._local = f, plain, schedule, local
-        inner = inspect.unwrap(f)
-        self._identity = getattr(inner, "__code__", type(inner))
-
-    def __get__(self, instance: object, _: object = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @named_after(f)
+    def usual(*args: Any, **kwargs: Any) -> Any:
         on_device = all(x.layout.offload is None for x in _shards(args, kwargs))
-        if on_device and self.serves(args, kwargs):
-            return self.run(args, kwargs)
-        return self._plain(*args, **kwargs)
+        return (streamed if on_device and _can_be_lazy(args, kwargs) else plain)(*args, **kwargs)
 
-    def serves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        if recorder.get() is not None or is_transformed() or grad_context.get().nested:
-            return False
-        return len({x.layout.mesh.world for x in _shards(args, kwargs)}) == 1
+    @named_after(f)
+    def streamed(*args: Any, **kwargs: Any) -> Any:
+        return _call(f, *argument_blocks(args, kwargs, local), schedule, identity)
 
-    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """The lazy call. It fetches offloaded shards as it gathers them."""
-        calls: list[LazyCall] = []
-        tokens: list[Tensor] = []
+    return Streaming(usual, streamed, _can_be_lazy)
 
-        def begin(leaves: Sequence[Sharded]) -> Gathered:
-            calls.append(LazyCall(leaves, self._schedule, self._identity))
-            return autograd.weights(calls[0])
 
-        def gather(leaves: Sequence[Sharded]) -> list[Tensor]:
-            weights, links = gather_leaves(leaves, begin)
-            # Where `accumulate` takes the gradients unreduced, a weight stands in for the token.
-            tokens.extend(links or [x for x in weights if x.requires_grad])
-            return weights
+def _can_be_lazy(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if recorder.get() is not None or is_transformed() or grad_context.get().nested:
+        return False
+    return len({x.layout.mesh.world for x in _shards(args, kwargs)}) == 1
 
-        args, kwargs = argument_blocks(args, kwargs, self._local)
-        args, kwargs = map_arguments(args, kwargs, is_sharded, gather)
-        call, token = calls[0], min(tokens, key=Tensor.numel, default=None)
 
-        def is_ours(x: Any) -> bool:
-            return isinstance(x, LazyWeight) and x.call is call
+def _call(
+    f: Callable[..., Any], args: Any, kwargs: Any, schedule: Schedule, identity: object
+) -> Any:
+    calls: list[LazyCall] = []
+    tokens: list[Tensor] = []
 
-        def leaving(x: Any) -> Any:
-            return with_local(x, autograd.leaving(call, local_tensor(x), token))
+    def begin(leaves: Sequence[Sharded]) -> Gathered:
+        calls.append(LazyCall(leaves, schedule, identity))
+        return autograd.weights(calls[0])
 
-        try:
-            with _plain_cond():
-                result = self._f(*args, **kwargs)
-            result = pytree.replace(result, is_ours, lambda xs: map(torch.clone, xs))
-            call.end_forward()
-        except BaseException as error:
-            call.fail(error)
-            raise
-        if not call.differentiable:
-            return result
-        return pytree.replace(result, is_differentiable, lambda xs: map(leaving, xs))
+    def gather(leaves: Sequence[Sharded]) -> list[Tensor]:
+        weights, links = gather_leaves(leaves, begin)
+        # Where `accumulate` takes the gradients unreduced, a weight stands in for the token.
+        tokens.extend(links or [x for x in weights if x.requires_grad])
+        return weights
+
+    args, kwargs = map_arguments(args, kwargs, is_sharded, gather)
+    call, token = calls[0], min(tokens, key=Tensor.numel, default=None)
+
+    def is_ours(x: Any) -> bool:
+        return isinstance(x, LazyWeight) and x.call is call
+
+    def leaving(x: Any) -> Any:
+        return with_local(x, autograd.leaving(call, local_tensor(x), token))
+
+    try:
+        with _plain_cond():
+            result = f(*args, **kwargs)
+        result = pytree.replace(result, is_ours, lambda xs: map(torch.clone, xs))
+        call.end_forward()
+    except BaseException as error:
+        call.fail(error)
+        raise
+    if not call.differentiable:
+        return result
+    return pytree.replace(result, is_differentiable, lambda xs: map(leaving, xs))
 
 
 _cond_lock, _conds = threading.Lock(), list[Any]()

@@ -23,7 +23,7 @@ _ALIASES = (aten.detach.default, aten.alias.default)
 _FLAG_VIEWS = (aten._conj.default, aten._neg_view.default)
 
 
-class Outline(NamedTuple):
+class Meta(NamedTuple):
     """A tensor without its values."""
 
     shape: tuple[int, ...]
@@ -32,19 +32,20 @@ class Outline(NamedTuple):
     dtype: torch.dtype
 
     @staticmethod
-    def of(x: Tensor) -> "Outline":
-        return Outline(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
+    def of(x: Tensor) -> "Meta":
+        return Meta(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
-    def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Outline":
-        return Outline.of(torch.empty(shape, dtype=dtype, device="meta"))
+    def dense(shape: tuple[int, ...], dtype: torch.dtype) -> "Meta":
+        return Meta.of(torch.empty(shape, dtype=dtype, device="meta"))
 
 
-def _after(op: Any, x: Outline, *args: Any, **kwargs: Any) -> Outline | list[Outline]:
+def _after(op: Any, x: Meta, *args: Any, **kwargs: Any) -> Meta | list[Meta]:
+    """What a view or a cast makes of `x`."""
     endless = torch.empty(2**56, dtype=x.dtype, device="meta")
     result = op(endless.as_strided(*x[:3]), *args, **kwargs)
-    return Outline.of(result) if isinstance(result, Tensor) else list(map(Outline.of, result))
+    return Meta.of(result) if isinstance(result, Tensor) else list(map(Meta.of, result))
 
 
 _after_cached = functools.lru_cache(maxsize=4096)(_after)
@@ -52,27 +53,27 @@ _after_cached = functools.lru_cache(maxsize=4096)(_after)
 
 
 class LazyWeight(Tensor):
-    """The value that `steps` make of a gathered weight."""
+    """Stands for the weight `key`, gathered and then put through the views and casts `steps`."""
 
     __torch_function__ = torch_compat.no_torch_function
 
     call: LazyCall
     key: Key
     steps: tuple[Step, ...]
-    outline: Outline
+    meta: Meta
     parent: "LazyWeight | None"
     """What it was made from, until its first use."""
 
     def __new__(
-        cls, call: LazyCall, key: Key, outline: Outline, steps: tuple[Step, ...] = ()
+        cls, call: LazyCall, key: Key, meta: Meta, steps: tuple[Step, ...] = ()
     ) -> "LazyWeight":
         made: LazyWeight = torch_compat.wrapper_subclass(
             cls,
-            *outline[:3],
-            dtype=outline.dtype,
+            *meta[:3],
+            dtype=meta.dtype,
             device=call.mesh.device,
         )
-        made.call, made.key, made.outline, made.steps, made.parent = call, key, outline, steps, None
+        made.call, made.key, made.meta, made.steps, made.parent = call, key, meta, steps, None
         return made
 
     def gathered(self) -> Tensor:
@@ -93,7 +94,7 @@ class LazyWeight(Tensor):
         kwargs = kwargs or {}
         for x in dispatch.written(op, args, kwargs):
             if type(x) is cls:
-                if not _is_idle_clamp(op, args, kwargs):
+                if not _changes_nothing(op, args, kwargs):
                     x.refuse_write()
                 return x
         if _is_composite_view(op):  # Inference mode leaves these whole, and they may copy.
@@ -112,20 +113,20 @@ class LazyWeight(Tensor):
         def step(x: Tensor) -> Any:
             return op(x, *args, **kwargs)
 
-        outline = (_after if args else _after_cached)(op, self.outline, *args, **kwargs)
-        if isinstance(outline, list):
-            picks = (lambda x, i=i: step(x)[i] for i in range(len(outline)))
-            return [self._child(self.key, *pair) for pair in zip(outline, picks, strict=True)]
-        if op is aten._to_copy.default and self._can_travel_as(outline.dtype):
-            return self._child((self.key[0], dtype_name(outline.dtype)), outline)
-        return self._child(self.key, outline, *([] if op in _ALIASES else [step]))
+        meta = (_after if args else _after_cached)(op, self.meta, *args, **kwargs)
+        if isinstance(meta, list):
+            picks = (lambda x, i=i: step(x)[i] for i in range(len(meta)))
+            return [self._child(self.key, *pair) for pair in zip(meta, picks, strict=True)]
+        if op is aten._to_copy.default and self._can_gather_as(meta.dtype):
+            return self._child((self.key[0], dtype_name(meta.dtype)), meta)
+        return self._child(self.key, meta, *([] if op in _ALIASES else [step]))
 
-    def _child(self, key: Key, outline: Outline, *steps: Step) -> "LazyWeight":
-        child = LazyWeight(self.call, key, outline, (*self.steps, *steps))
+    def _child(self, key: Key, meta: Meta, *steps: Step) -> "LazyWeight":
+        child = LazyWeight(self.call, key, meta, (*self.steps, *steps))
         child.parent = self
         return child
 
-    def _can_travel_as(self, dtype: torch.dtype) -> bool:
+    def _can_gather_as(self, dtype: torch.dtype) -> bool:
         """Whether to cast the shards instead, and so gather fewer bytes."""
         untouched = not self.steps and self.dtype == self.call.leaves[self.key[0]].dtype
         floating = dtype.is_floating_point and self.dtype.is_floating_point
@@ -151,9 +152,9 @@ class LazyWeight(Tensor):
 
     def data_ptr(self) -> int:
         """For a kernel that is launched by hand. The memory then stays as long as this tensor."""
-        if "pinned" not in vars(self):
-            self.pinned = self.gathered()
-        return self.pinned.data_ptr()
+        if "held" not in vars(self):
+            self.held = self.gathered()
+        return self.held.data_ptr()
 
     def tolist(self) -> Any:
         return self.gathered().tolist()
@@ -179,12 +180,12 @@ def gathered(x: Any) -> Any:
     return [gathered(member) for member in x] if type(x) in (list, tuple) else x
 
 
-def _is_idle_clamp(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Some models guard a weight with a clamp on each call, which as a rule changes nothing."""
-    if op is not aten.clamp_.default:
+def _changes_nothing(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a write keeps every value, as a clamp often does. Plain `fsdp` allows that too."""
+    if torch.Tag.pointwise not in op.tags or "out" in kwargs or type(args[0]) is not LazyWeight:
         return False
-    x = gathered(args[0])
-    return bool(x.clamp(*args[1:], **kwargs).equal(x))
+    x, *others = map(gathered, args)
+    return bool(op(x.clone(), *others, **kwargs).equal(x))
 
 
 @functools.cache
@@ -193,6 +194,7 @@ def _is_composite_view(op: Any) -> bool:
 
 
 def _is_deferred(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether `op` is a view or a mere cast, whose result can be a lazy weight too."""
     if op is not aten._to_copy.default:
         return bool(op.is_view and op not in _FLAG_VIEWS) or op is aten._unsafe_view.default
     x, dtype = args[0], kwargs.get("dtype")

@@ -1,4 +1,4 @@
-"""Differentiable passages between `Sharded` values and plain tensors."""
+"""Differentiable conversions between `Sharded` values and plain tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,12 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.core.context import grad_context
+from fshard.core.comm_op import Kind
+from fshard.core.context import grad_context, recorder
 from fshard.core.layout import Layout, OffloadTarget
 from fshard.sharding import pytree
 from fshard.sharding.autograd import apply, apply_with_tokens, is_inexact, is_transformed
 from fshard.sharding.blocks import LocalAxes, blocks
-from fshard.sharding.primitives import CollectiveOp, FromLocal, Gather, Local, Scatter
+from fshard.sharding.primitives import (
+    CollectiveOp,
+    FromLocal,
+    Gather,
+    Local,
+    OffloadedCast,
+    Scatter,
+)
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, dated_like, is_array, local_tensor
 from fshard.utils import torch_compat
@@ -51,6 +59,16 @@ def derived(x: Sharded, shard: Tensor, layout: Layout | None = None) -> Sharded:
     if (microbatch := grad_context.get().microbatch) is not None:
         microbatch.note_derived(shard, x.local_tensor)
     return Sharded(shard, layout or x.layout)
+
+
+def cast_shard(x: Sharded, dtype: torch.dtype) -> Sharded:
+    """`x` in `dtype`. If it is offloaded, so are the result and the gradient."""
+    shard = x.local_tensor
+    planning = recorder.get() is not None or x.layout.mesh.world.abstract
+    if x.layout.offload is None or dtype == x.dtype or planning:
+        return derived(x, shard.to(dtype))
+    (cast,), _ = apply_with_tokens(OffloadedCast(x.dtype, dtype), [x.layout], [shard])
+    return derived(x, cast)
 
 
 def is_sharded(x: object) -> bool:
@@ -185,10 +203,11 @@ def relocated(leaves: Sequence[Sharded], targets: Sequence[OffloadTarget | None]
     return [dated_like(next(inward if to is None else stores), x) for x, to in pairs]
 
 
-def _transfer(kind: Any, layouts: Sequence[Layout], parts: Sequence[Tensor]) -> list[Tensor]:
+def _transfer(kind: Kind, layouts: Sequence[Layout], parts: Sequence[Tensor]) -> list[Tensor]:
     # All in one call, since the host waits for a GPU at the end of each.
     away = [i for i, at in enumerate(layouts) if at.offload is not None]
-    if not away:
+    only_planning = recorder.get() is None and all(layouts[i].mesh.world.abstract for i in away)
+    if not away or (only_planning and kind == "store"):
         return list(parts)
     moved = iter(apply(CollectiveOp(kind), [layouts[i] for i in away], [parts[i] for i in away]))
     return [x if at.offload is None else next(moved) for at, x in zip(layouts, parts, strict=True)]

@@ -15,6 +15,7 @@ from torch import Tensor
 from fshard.core.comm_op import CommOp, Fingerprint, Kind
 from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh
+from fshard.distributed import host_memory
 from fshard.distributed.eager import Agreement, run_or_trace, usual_agreement
 from fshard.sharding.autograd import LinearOp
 from fshard.utils import deferred
@@ -112,6 +113,24 @@ FromLocal: LinearOp = _Primitive(lambda _, xs: list(xs), lambda: _FromLocalAdjoi
 _FromLocalAdjoint: LinearOp = _Primitive(_multiplied, lambda: _MeanFromLocal)
 _MeanFromLocal: LinearOp = _Primitive(_mean_over_replicas, lambda: _FromLocalAdjoint)
 """`FromLocal` for cotangents, which replicas need not agree on."""
+
+
+class OffloadedCast(NamedTuple):
+    """Casts shards within their place. `Tensor.to` would put a model that is on disk in memory."""
+
+    source: torch.dtype
+    target: torch.dtype
+
+    def run(self, layouts: Layouts, xs: Tensors) -> list[Tensor]:
+        results = []
+        for at, x in zip(layouts, xs, strict=True):
+            like = torch.empty(x.shape, dtype=self.target, device="meta")
+            results.append(host_memory.allocate(like, at).copy_(x))
+            host_memory.release(x, results[-1])
+        return results
+
+    def adjoint(self) -> LinearOp:
+        return OffloadedCast(self.target, self.source)
 
 
 @dataclass(frozen=True)

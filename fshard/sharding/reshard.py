@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fshard.core.comm_op import CommOp
-from fshard.core.layout import Layout, common, contains, make_layout
+from fshard.core.layout import Layout, contains, make_layout, overlap
 from fshard.distributed.agreement.failure import spreading
 from fshard.distributed.eager import run_or_trace
 from fshard.sharding import pytree
@@ -100,5 +100,5 @@ def _comm(source: Layout, target: Layout, x: Tensor) -> CommOp | None:
 def _sliced(source: Layout, target: Layout, x: Tensor) -> Tensor:
     rank = source.mesh.world.rank
     with torch.inference_mode(False), torch.no_grad():
-        part = x[common(source.global_shape(x.shape), source, rank, target, rank)]
+        part = x[overlap(source.global_shape(x.shape), source, rank, target, rank)]
         return part.clone(memory_format=torch.contiguous_format)

@@ -191,10 +191,10 @@ WRITES = [
 
 
 @on_both(2)
-def test_a_clamp_that_changes_nothing_is_no_write(mesh):
+def test_a_write_that_changes_nothing_is_allowed(mesh):
     def guarded(params, x):
         first = mlp_loss(params, x)
-        params["layers"][1]["w"].data.clamp_(-120, 120)
+        params["layers"][1]["w"].data.clamp_(-120, 120).mul_(1)
         return first + mlp_loss(params, 2 * x)
 
     params, xs = mlp(), batches(mesh)

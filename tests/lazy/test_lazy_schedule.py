@@ -65,6 +65,9 @@ WRAPS = {
     "cast": lambda f: lazy(fshard.cast(f, torch.float32), bucket_bytes=4096),
     "remat": lambda f: lazy(fshard.remat(f), bucket_bytes=4096),
     "offload": lambda f: fshard.offload(lazy(f, bucket_bytes=4096)),
+    "offload of a cast": lambda f: fshard.offload(
+        fshard.cast(lazy(f, bucket_bytes=4096), torch.float32)
+    ),
 }
 
 
@@ -85,11 +88,25 @@ def test_live_weights_and_gradients_do_not_grow_with_depth(mesh, wrap):
 
         return most_held(work, kinds)
 
-    rested = fshard.to_host if wrap == "offload" else lambda p: p
+    rested = fshard.to_host if "offload" in wrap else lambda p: p
     kinds = ("all_gather", "fetch")
     shallow, deep = peak(8, WRAPS[wrap], kinds), peak(48, WRAPS[wrap], kinds)
     assert 0 < deep <= max(shallow, 4 * 4096)
     assert peak(48, lambda f: fshard.offload(fshard.fsdp(f))) >= 48 * 16 * 16 * 8
+
+
+@on_both(2, quick=2)
+def test_offload_fetches_a_layer_at_a_time_through_other_transforms(mesh, tmp_path):
+    params, xs = mlp(4), batches(mesh)
+    p = fshard.to_disk(fshard.shard(params, mesh), tmp_path)
+    f = fshard.remat(fshard.cast(lazy(mlp_loss), torch.float32, argnums=(0, 1)))
+    with moves() as seen:
+        grads = fshard.grad(fshard.offload(fshard.seeded(f)), argnums=1)(0, p, xs[mesh.rank])
+    close(grads, autograd(over(mlp_loss, xs), params)[1], 1e-6)
+    fetches = [comm for comm, _ in seen if comm.kind == "fetch"]
+    assert {comm.dtype for comm in fetches} == {torch.float32}
+    assert max(len(comm.layouts) for comm in fetches) < len(optree.tree_leaves(params))
+    assert grads["layers"][0]["w"].local_tensor.untyped_storage().filename is not None
 
 
 ORDER = (2, 0, 3, 1, 0)

@@ -196,3 +196,14 @@ def test_shards_on_disk_pass_through_a_bounded_amount_of_pinned_memory(mesh, tmp
         grads = step(p, xs[mesh.rank])
     close(grads, autograd(over(mlp_loss, xs), params)[1])
     assert 500 < max(staged) <= 500 + 120 < sum(staged) / 4
+
+
+def test_an_optimizer_of_offloaded_shards_can_be_planned_without_a_gpu():
+    mesh = fshard.abstract_mesh({"shard": 4}, device="meta")
+    p = fshard.to_host(fshard.shard(torch.empty(8, 2, device="meta"), mesh))
+    adamw = optim.adamw()
+    state = adamw.init(p)
+    assert state["exp_avg"].layout == p.layout
+    step = fshard.jit(lambda p, state: adamw.step(p, fshard.grad(loss)(p), state))
+    loss = fshard.offload(fshard.fsdp(torch.sum))
+    assert {move.kind for move in step.plan(p, state).transfers} == {"fetch", "store"}

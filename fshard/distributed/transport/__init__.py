@@ -13,12 +13,12 @@ from fshard.core.comm_op import CommOp
 from fshard.core.mesh import Mesh
 from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
-from fshard.distributed.transport import all_to_all, c10d, p2p, shared_memory, transfers
+from fshard.distributed.transport import c10d, p2p, shared_memory, transfers
 from fshard.distributed.transport.base import Transport, Work
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, listing
 
-TRANSPORTS: tuple[Transport, ...] = (all_to_all, c10d, shared_memory, p2p)
+TRANSPORTS: tuple[Transport, ...] = (c10d, shared_memory, p2p)
 
 
 def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:

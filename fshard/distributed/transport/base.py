@@ -44,9 +44,10 @@ class Transport(Protocol):
         """Whether it takes this collective. The answer is the same on every rank."""
 
     def start(self, comm: CommOp, xs: Sequence[Tensor]) -> Work:
-        """Begins it. The results will be fresh and contiguous.
+        """Starts it. The results will be fresh and contiguous.
 
-        Just before it sends, it calls `Connections.lose_step`, which holds unless it returns.
+        Just before it sends, it calls `Connections.lose_step`. So a launch that fails halfway
+        leaves this rank out of step. `transport.start` undoes that once this has returned.
         """
 
     def scratch_bytes(self, comm: CommOp, operands: Sequence[Any]) -> int:

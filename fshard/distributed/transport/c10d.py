@@ -45,7 +45,7 @@ _ALONE: dict[str, Any] = {
 
 def carries(comm: CommOp, operands: Sequence[Any]) -> bool:
     on_gpus = comm.mesh.device.type != "cpu" and comm.mesh.size > 1
-    return comm.kind == "all_reduce" or (on_gpus and comm.kind in _KINDS)
+    return comm.kind in ("all_reduce", "ragged_all_to_all") or (on_gpus and comm.kind in _KINDS)
 
 
 def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
@@ -59,6 +59,8 @@ def sent_dtype(comm: CommOp) -> torch.dtype:
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
     dtype, ranks = sent_dtype(comm), comm.mesh.size
+    if comm.is_ragged:
+        return 0
     if comm.kind == "all_reduce":
         uncopied = comm.mesh.device.type != "cpu" and dtype == comm.dtype
         return 0 if uncopied else sum(math.prod(x.shape) for x in operands) * dtype.itemsize
@@ -188,6 +190,25 @@ def _all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     return _launch(comm, [as_bytes(boxes)], [as_bytes(rows)]).then(finish)
 
 
+def _ragged_all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
+    (x, counts), mesh, dim = xs, comm.mesh, comm.layouts[0].placements[0][1]
+    if mesh.size == 1:
+        return Work.ready([x.new_empty(x.shape).copy_(x), counts.flip(0)])
+    rows = x.movedim(dim, 0).resolve_conj().resolve_neg().contiguous()  # `vmap` adds leading dims.
+    sent, received = counts.tolist()
+    arrived = rows.new_empty(sum(received), *rows.shape[1:])
+    width = math.prod(rows.shape[1:]) * rows.itemsize
+    sizes = [n * width for n in received], [n * width for n in sent]
+    buffers, group = (as_bytes(arrived), as_bytes(rows)), process_group(mesh)
+    connections(mesh).lose_step()
+    work = dist.all_to_all_single(*buffers, *sizes, group=group, async_op=True)
+
+    def finish() -> list[Tensor]:
+        return [packing.separate(arrived.movedim(0, dim), comm.dtype), counts.flip(0)]
+
+    return waiting(mesh, [(None, work)], buffers).then(finish)
+
+
 def _all_reduce(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     mesh, dtype, how = comm.mesh, summable(comm.dtype), _operation(comm)
     on_cpu = mesh.device.type == "cpu"
@@ -196,7 +217,10 @@ def _all_reduce(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     messages += filter(None, [[i for i, x in enumerate(xs) if x.nbytes < large]])
     flats = [torch.cat([xs[i].reshape(-1) for i in places]).to(dtype) for places in messages]
     ordered = comm.maximum and dtype.is_floating_point
-    sent = [_reorder_negatives(x.masked_fill_(x.isnan(), math.nan)) for x in flats if ordered]
+    if ordered:
+        sent = [_reorder_negatives(x.masked_fill_(x.isnan(), math.nan)) for x in flats]
+    else:
+        sent = _as_reals(flats)
 
     def total() -> list[Tensor]:
         for flat in flats if ordered else ():
@@ -214,7 +238,7 @@ def _all_reduce(comm: CommOp, xs: Sequence[Tensor]) -> Work:
 
     if mesh.size == 1:
         return Work(total)
-    return _launch(comm, sent or _as_reals(flats), how=how).then(total)
+    return _launch(comm, sent, how=how).then(total)
 
 
 def _reorder_negatives(x: Tensor) -> Tensor:
@@ -226,4 +250,7 @@ def _reorder_negatives(x: Tensor) -> Tensor:
     return bits.copy_(torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits))
 
 
-_KINDS = {f.__name__[1:]: f for f in (_all_gather, _reduce_scatter, _all_reduce, _all_to_all)}
+_KINDS = {
+    f.__name__[1:]: f
+    for f in (_all_gather, _reduce_scatter, _all_reduce, _all_to_all, _ragged_all_to_all)
+}

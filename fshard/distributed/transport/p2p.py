@@ -1,7 +1,7 @@
 """The transport that sends each rank's shard straight to each other rank.
 
 Gloo's own all-gather and reduce-scatter go through full-size temporaries, and the latter sends
-twice the bytes that it needs to.
+twice the bytes that it needs to. `ppermute` and `reshard` come this way on any backend.
 """
 
 import math
@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fshard.core import packing
 from fshard.core.comm_op import CommOp
+from fshard.core.layout import overlap
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.control_plane import translate_peer_errors
 from fshard.distributed.connections import connections
@@ -22,94 +24,18 @@ from fshard.distributed.transport.base import Work, waiting
 from fshard.utils import torch_compat
 from fshard.utils.tensors import as_bytes, summable
 
-# Asynchronous point-to-point exchange of lists of tensors. Every rank takes part.
-
-
 ByPeer = Mapping[int, Sequence[Tensor]]
-
-
-def direct_bytes(mesh: Mesh) -> float:
-    """A tensor this large travels alone, uncopied. Smaller ones cost less to pack than to send.
-
-    On GPUs each peer gets one message.
-    """
-    return 256 * 2**10 if mesh.device.type == "cpu" else math.inf
-
-
-def exchange(mesh: Mesh, sends: ByPeer, receives: ByPeer) -> Work:
-    """Sends `sends[peer]` to each peer, and fills `receives[peer]` with what it sends back.
-
-    All tensors have one dtype, and may be strided. Both sides must agree on their sizes.
-    """
-    unpack: list[tuple[Tensor, Sequence[Tensor]]] = []
-    incoming, outgoing, packed = [], [], {}
-    for peer, tensors in receives.items():
-        for members in _messages(mesh, tensors):
-            buffer = members[0]
-            if len(members) > 1 or not buffer.is_contiguous():
-                buffer = buffer.new_empty(sum(x.numel() for x in members))
-                unpack.append((buffer, members))
-            incoming.append((peer, buffer))
-    for peer, tensors in sends.items():
-        if id(tensors) not in packed:
-            packed[id(tensors)] = [_pack(members) for members in _messages(mesh, tensors)]
-        outgoing += [(peer, buffer) for buffer in packed[id(tensors)]]
-
-    def finish() -> list[Tensor]:
-        outgoing.clear()
-        for buffer, members in unpack:
-            pieces = buffer.split_with_sizes([x.numel() for x in members])
-            shaped = [piece.view(x.shape) for piece, x in zip(pieces, members, strict=True)]
-            torch_compat.foreach_copy_(members, shaped)
-        return []
-
-    return waiting(mesh, _post(mesh, incoming, outgoing)).then(finish)
-
-
-def _messages(mesh: Mesh, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    small = [x for x in tensors if 0 < x.nbytes < direct_bytes(mesh)]
-    return [[x] for x in tensors if x.nbytes >= direct_bytes(mesh)] + ([small] if small else [])
-
-
-def _pack(members: Sequence[Tensor]) -> Tensor:
-    if len(members) == 1:
-        return members[0].resolve_conj().resolve_neg().contiguous()
-    return torch.cat([x.reshape(-1) for x in members])
-
-
-def _post(
-    mesh: Mesh, incoming: Sequence[tuple[int, Tensor]], outgoing: Sequence[tuple[int, Tensor]]
-) -> list[tuple[int | None, Any]]:
-    connections(mesh).lose_step()
-    if mesh.device.type == "cuda" and mesh.size > 1:
-        # The buffers of NCCL's sends and receives cannot be reused until the GPU has caught up
-        # with the host. Those of a collective can, as soon as it has been waited for.
-        nothing = torch.empty(0, dtype=torch.uint8, device=mesh.device)
-        boxes, pieces = (
-            [as_bytes(by_peer.get(peer, nothing)) for peer in range(mesh.size)]
-            for by_peer in (dict(incoming), dict(outgoing))
-        )
-        return [(None, dist.all_to_all(boxes, pieces, process_group(mesh), async_op=True))]
-    works: list[tuple[int | None, Any]] = []
-    for act, messages in (("recv", incoming), ("send", outgoing)):
-        for peer, x in messages:
-            with translate_peer_errors(connections(mesh), mesh.members[peer]):
-                works.append((peer, getattr(process_group(mesh), act)([as_bytes(x)], peer, 0)))
-    return works
-
-
-# The transport that sends each rank's shard straight to each other rank.
-
-
 Lend = Callable[[Mesh, ByPeer, ByPeer, Callable[[ByPeer], object]], Work]
-"""An exchange that needs no buffers to receive into, as `shared_memory.send` is."""
+"""An exchange that lets the receiver read the sender's memory, as `shared_memory.send` does."""
 
 
 def carries(comm: CommOp, operands: Sequence[Any]) -> bool:
-    return comm.kind != "all_reduce"
+    return comm.kind not in ("all_reduce", "ragged_all_to_all")
 
 
 def start(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None = None) -> Work:
+    if comm.kind == "reshard":
+        return _reshard(comm, xs)
     if comm.mesh.size == 1 and comm.kind != "ppermute":
         return Work.ready(_copies(comm, xs))
     xs = [x if x.dtype == comm.dtype else x.to(comm.dtype) for x in xs]
@@ -119,6 +45,8 @@ def start(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None = None) -> Work:
 
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
+    if comm.kind == "reshard":  # A strided piece is packed by its sender, and by its receiver.
+        return 2 * sum(x.nbytes for x in operands)
     ranks, sizes = comm.mesh.size, comm.sizes(operands)
     if ranks == 1:
         return 0
@@ -138,8 +66,7 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
 def _copies(comm: CommOp, xs: Sequence[Tensor]) -> list[Tensor]:
     """The results on one rank."""
     copies = [with_huge_pages(x.new_empty(x.shape, dtype=comm.dtype)) for x in xs]
-    for copy, x in zip(copies, xs, strict=True):
-        copy.copy_(x)
+    packing.copy_all(copies, xs)
     if comm.mean and max(comm.divisors) > 1:
         torch_compat.foreach_div_(copies, comm.divisors)
     return copies
@@ -203,16 +130,105 @@ def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Wo
 
 
 def _all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
-    mesh, results = comm.mesh, [x.new_empty(x.shape) for x in xs]
-    sends, receives = _parts(comm, xs), _parts(comm, results)
-    torch_compat.foreach_copy_(receives.pop(mesh.rank), sends.pop(mesh.rank))
-    return exchange(mesh, sends, receives).then(lambda: results)
+    results = [x.new_empty(x.shape) for x in xs]
+    return _permute(comm.mesh, _parts(comm, xs), _parts(comm, results), results)
 
 
 def _ppermute(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     mesh, results = comm.mesh, [x.new_zeros(x.shape) for x in xs]
     sends = {to: xs for source, to in comm.pairs if source == mesh.rank}
     receives = {source: results for source, to in comm.pairs if to == mesh.rank}
+    return _permute(mesh, sends, receives, results)
+
+
+def _reshard(comm: CommOp, xs: Sequence[Tensor]) -> Work:
+    results = [x.new_empty(meta.shape) for x, meta in zip(xs, comm.results(xs), strict=True)]
+    fulls, own = comm.global_shapes(xs), comm.mesh.world.rank
+
+    def pieces(shards: Sequence[Tensor], ours: Any, theirs: Any) -> ByPeer:
+        rows = list(zip(shards, fulls, ours, theirs, strict=True))
+        return {
+            peer: [x[overlap(full, a, own, b, rank)] for x, full, a, b in rows]
+            for peer, rank in enumerate(comm.mesh.members)
+        }
+
+    sends = pieces(xs, comm.layouts, comm.targets)
+    return _permute(comm.mesh, sends, pieces(results, comm.targets, comm.layouts), results)
+
+
+def _permute(mesh: Mesh, sends: ByPeer, receives: ByPeer, results: list[Tensor]) -> Work:
+    """`exchange`, where a rank may send to itself. `receives` are views of `results`."""
+    sends, receives = dict(sends), dict(receives)
     if mesh.rank in sends:
         torch_compat.foreach_copy_(receives.pop(mesh.rank), sends.pop(mesh.rank))
     return exchange(mesh, sends, receives).then(lambda: results)
+
+
+def exchange(mesh: Mesh, sends: ByPeer, receives: ByPeer) -> Work:
+    """Sends `sends[peer]` to each peer, and fills `receives[peer]` with what it sends back.
+
+    All tensors have one dtype, and may be strided. Both sides must agree on their sizes.
+    """
+    unpack: list[tuple[Tensor, Sequence[Tensor]]] = []
+    incoming, outgoing, packed = [], [], {}
+    for peer, tensors in receives.items():
+        for members in _messages(mesh, tensors):
+            buffer = members[0]
+            if len(members) > 1 or not buffer.is_contiguous():
+                buffer = buffer.new_empty(sum(x.numel() for x in members))
+                unpack.append((buffer, members))
+            incoming.append((peer, buffer))
+    for peer, tensors in sends.items():
+        if id(tensors) not in packed:
+            packed[id(tensors)] = [_pack(members) for members in _messages(mesh, tensors)]
+        outgoing += [(peer, buffer) for buffer in packed[id(tensors)]]
+
+    def finish() -> list[Tensor]:
+        outgoing.clear()
+        for buffer, members in unpack:
+            pieces = buffer.split_with_sizes([x.numel() for x in members])
+            shaped = [piece.view(x.shape) for piece, x in zip(pieces, members, strict=True)]
+            torch_compat.foreach_copy_(members, shaped)
+        return []
+
+    return waiting(mesh, _post(mesh, incoming, outgoing)).then(finish)
+
+
+def direct_bytes(mesh: Mesh) -> float:
+    """A tensor this large travels alone, uncopied. Smaller ones cost less to pack than to send.
+
+    On GPUs each peer gets one message.
+    """
+    return 256 * 2**10 if mesh.device.type == "cpu" else math.inf
+
+
+def _messages(mesh: Mesh, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    small = [x for x in tensors if 0 < x.nbytes < direct_bytes(mesh)]
+    return [[x] for x in tensors if x.nbytes >= direct_bytes(mesh)] + ([small] if small else [])
+
+
+def _pack(members: Sequence[Tensor]) -> Tensor:
+    if len(members) == 1:
+        return members[0].resolve_conj().resolve_neg().contiguous()
+    return torch.cat([x.reshape(-1) for x in members])
+
+
+def _post(
+    mesh: Mesh, incoming: Sequence[tuple[int, Tensor]], outgoing: Sequence[tuple[int, Tensor]]
+) -> list[tuple[int | None, Any]]:
+    connections(mesh).lose_step()
+    if mesh.device.type == "cuda" and mesh.size > 1:
+        # The buffers of NCCL's sends and receives cannot be reused until the GPU has caught up
+        # with the host. Those of a collective can, as soon as it has been waited for.
+        nothing = torch.empty(0, dtype=torch.uint8, device=mesh.device)
+        boxes, pieces = (
+            [as_bytes(by_peer.get(peer, nothing)) for peer in range(mesh.size)]
+            for by_peer in (dict(incoming), dict(outgoing))
+        )
+        return [(None, dist.all_to_all(boxes, pieces, process_group(mesh), async_op=True))]
+    works: list[tuple[int | None, Any]] = []
+    for act, messages in (("recv", incoming), ("send", outgoing)):
+        for peer, x in messages:
+            with translate_peer_errors(connections(mesh), mesh.members[peer]):
+                works.append((peer, getattr(process_group(mesh), act)([as_bytes(x)], peer, 0)))
+    return works

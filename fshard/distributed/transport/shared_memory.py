@@ -73,7 +73,7 @@ def send(mesh: Mesh, sends: ByPeer, like: ByPeer, read: Callable[[ByPeer], objec
 
 def _write(arena: Arena, tensors: Sequence[Tensor], readers: Sequence[int]) -> int:
     offset = arena.allocate(sum([x.nbytes for x in tensors]), readers)
-    # remat undoes each write that it sees to older memory, and must not undo this one.
+    # The arena is a wire, like a socket. A dispatch mode would take it for the program's memory.
     with torch_compat.no_dispatch_modes():
         torch_compat.foreach_copy_(_views(arena, offset, tensors), tensors)
     return offset

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from fshard.core.comm_op import CommOp
-from fshard.core.layout import Layout, common
+from fshard.core.layout import Layout, overlap
 from fshard.distributed import transport
 from fshard.distributed.transport import c10d
 from fshard.plan.ir.aten_ops import is_rearrangement
@@ -125,6 +125,6 @@ def sent_bytes(comm: CommOp, operands: Sequence[Value]) -> int:
 def _resharded(source: Layout, target: Layout, shard: Value) -> int:
     """How many elements of this rank's shard the others are sent."""
     full, own = source.global_shape(shard.shape), source.mesh.world.rank
-    parts = (common(full, source, own, target, r) for r in source.shards.members if r != own)
+    parts = (overlap(full, source, own, target, r) for r in source.shards.members if r != own)
     lengths = ((len(range(n)[cut]) for n, cut in zip(shard.shape, at, strict=True)) for at in parts)
     return sum(map(math.prod, lengths))
