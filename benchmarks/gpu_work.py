@@ -99,17 +99,16 @@ def count(name: str, options: argparse.Namespace) -> Counts:
         step(tokens)
         return time.process_time() - start
 
-    with job.with_causal_masks():
-        for _ in range(WARM_UP):
-            host_seconds()
-        torch.cuda.reset_peak_memory_stats()
-        seconds = min(host_seconds() for _ in range(TIMED))
-        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-        torch.cuda.synchronize()
-        with log.logged() as calls:
-            step(tokens)
-        with Traffic() as traffic:
-            step(tokens)
+    for _ in range(WARM_UP):
+        host_seconds()
+    torch.cuda.reset_peak_memory_stats()
+    seconds = min(host_seconds() for _ in range(TIMED))
+    peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    torch.cuda.synchronize()
+    with log.logged() as calls:
+        step(tokens)
+    with Traffic() as traffic:
+        step(tokens)
     torch.cuda.synchronize()
     torch.distributed.destroy_process_group()
     launches, waits = Counter(calls.names("launch")), len(calls.names("wait"))

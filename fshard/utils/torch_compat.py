@@ -89,6 +89,8 @@ NAMES = {
     "unfused_flex_attention": "torch._higher_order_ops.flex_attention:math_attention",
     "unflatten_tensors": "torch._C._nn:unflatten_dense_tensors",
     "transforms_active": "torch._C:_are_functorch_transforms_active",
+    "varlen_flash": "torch:ops.aten._flash_attention_forward",
+    "varlen_flash_backward": "torch:ops.aten._flash_attention_backward",
     "wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
 }
 

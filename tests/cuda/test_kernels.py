@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from torch import nn
 
 import fshard
 from fshard.cli.train.trainer import JitOrLazy
+from fshard.plan.attention import operators
 
+from support import allocator
+from support.attention_calls import AttentionCalls, squares
 from support.null_device.log import logged
 from support.oracle import planned, refused
 
@@ -144,3 +148,83 @@ def test_a_plan_on_meta_has_the_attention_kernel_that_the_device_picks(mesh, dty
         )
         seen.update(found)
     assert len(seen) == (6 if dtype == torch.bfloat16 else 2)
+
+
+def causal(i, j):
+    return j <= i
+
+
+MASKS = {
+    "packed": (lambda i, j: causal(i, j) & (i // 300 == j // 300), "flash_fwd"),
+    "window": (lambda i, j: causal(i, j) & (i - j < 200), "flash_fwd"),
+    "window both ways": (lambda i, j: (i - j).abs() < 200, "flash_fwd"),
+    "padded on the right": (lambda i, j: causal(i, j) & (j < 900), "flash_fwd"),
+    "padded on the left": (lambda i, j: causal(i, j) & (j >= 77), "flash_fwd"),
+    "causal chunks": (lambda i, j: causal(i // 99, j // 99), "fmha_cutlassF"),
+    "short documents": (lambda i, j: causal(i, j) & (i // 9 == j // 9), "fmha_cutlassF"),
+}
+"""Constants, which a plan examines on the host. Each has the kernel that it gets in 16 bits."""
+
+
+def masked_step(make, dtype, length=1001):
+    def loss(qkv):
+        j = torch.arange(length, device="cuda")
+        mask = make(j[:, None], j)
+        return F.scaled_dot_product_attention(*qkv, mask, enable_gqa=True).sum()
+
+    qkv = [torch.empty(2, length, n, 64, dtype=dtype, device="cuda") for n in (8, 2, 2)]
+    return fshard.jit(fshard.grad(loss)), [x.transpose(1, 2) for x in qkv]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("name", MASKS)
+def test_masked_attention_passes_the_checks_of_its_kernels_and_fits_its_workspace(
+    mesh, name, dtype
+):
+    make, kernel = MASKS[name]
+    step, qkv = masked_step(make, dtype)
+    step(qkv)
+    with logged() as log:
+        grads, peak = allocator.peak(step, qkv)
+    assert [x.shape for x in grads] == [x.shape for x in qkv] and not log.names("wait")
+    kernel = {torch.bfloat16: kernel, torch.float32: "fmha_cutlassF", torch.float64: "softmax"}[
+        dtype
+    ]
+    assert any(kernel in launch.replace("SoftMax", "softmax") for launch in log.names("launch"))
+    plan = step.plan(qkv)
+    workspace = max(
+        op.target.workspace(op) for op in plan._program.ops if hasattr(op.target, "share")
+    )
+    assert not squares(plan, 1001) and peak <= plan.peak_bytes + workspace
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("size", [20, 64, 256])
+def test_a_mask_that_turns_out_causal_gets_torchs_kernel_after_one_wait(mesh, dtype, size):
+    def loss(qkv, documents):
+        mask = (documents[:, None] == documents).tril()
+        return F.scaled_dot_product_attention(*qkv, mask).sum()
+
+    def kernels(f, *args):
+        f(*args)
+        with AttentionCalls() as seen, logged() as log:
+            f(*args)
+        return seen.calls, len(log.names("wait"))
+
+    qkv = [torch.empty(2, 4, 256, size, dtype=dtype, device="cuda") for _ in range(3)]
+    documents, real = (
+        torch.zeros(256, dtype=torch.int32, device="cuda"),
+        operators._with_vectors_on_host,
+    )
+
+    def on_host(leaves):
+        """The device gives only zeros, which is right for the documents but not for positions."""
+        filled = {torch.long: torch.arange(256), torch.bool: torch.tensor(False)}
+        return [filled.get(x.dtype, x).view(x.shape) for x in real(leaves)]
+
+    with mock.patch.object(operators, "_with_vectors_on_host", on_host):
+        ours, waits = kernels(fshard.jit(fshard.grad(loss)), qkv, documents)
+    plain = fshard.grad(lambda qkv: F.scaled_dot_product_attention(*qkv, is_causal=True).sum())
+    assert waits == 1
+    # torch pads a head to a multiple of 8 for flash attention. A plan runs those in blocks.
+    assert ours == ([] if (dtype, size) == (torch.bfloat16, 20) else kernels(plain, qkv)[0])

@@ -73,13 +73,14 @@ def stepping(mesh, config, *flags, packed=False):
         (True, "--memory 1GiB"),
     ],
 )
-def test_a_step_waits_for_the_device_once_and_pins_nothing(packed, flags, mesh):
+def test_a_step_waits_for_its_loss_and_its_packed_masks_and_pins_nothing(packed, flags, mesh):
     config = hf.LlamaConfig(num_hidden_layers=1, **SMALL)
     step = stepping(mesh, config, "--precision", "bf16", *flags.split(), packed=packed)
     step(), step()
     with log.logged() as calls:
         step(), step(), step()
-    assert len(calls.names("wait")) == 3 and not calls.names("pin")
+    masks = (2 if "--microbatches" in flags else 1) if packed else 0
+    assert len(calls.names("wait")) == 3 * (1 + masks) and not calls.names("pin")
     assert any("triton" in name for name in calls.names("launch")) == ("--compile" in flags)
 
 

@@ -148,7 +148,7 @@ def test_seeding_the_gpu_under_jit_is_repeated_on_every_call(mesh, name):
 
 
 @on_gpus
-def test_a_hugging_face_model_gets_the_attention_kernel_that_it_gets_in_plain_pytorch(mesh):
+def test_a_hugging_face_model_gets_plain_pytorchs_attention_kernel_unless_it_is_padded(mesh):
     sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2}
     config = hf.LlamaConfig(vocab_size=64, num_attention_heads=4, num_key_value_heads=2, **sizes)
     model = hf.LlamaForCausalLM(config).to(mesh.device, torch.bfloat16)
@@ -164,9 +164,12 @@ def test_a_hugging_face_model_gets_the_attention_kernel_that_it_gets_in_plain_py
         model.zero_grad()
         with AttentionCalls() as theirs:
             (expected := model(**batch, use_cache=False).loss).backward()
-        assert ours.calls == theirs.calls
         if mask is None or mask is ones:
+            assert ours.calls == theirs.calls
             assert [call[1:] for call in ours.calls] == [(False, True, 2)] * 4
+        else:  # The real tokens are causal sequences, and the padding sees all of them.
+            assert [call.causal for call in ours.calls] == [True, False] * 4
+            assert all(call.kernel.startswith("_flash_attention") for call in ours.calls)
         close(value, expected.detach(), 1e-2)
         for name, grad in fshard.gather(grads).items():
             true = model.get_parameter(name).grad.float()

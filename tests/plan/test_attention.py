@@ -1,4 +1,4 @@
-"""Under `jit`, a mask that is only causal or full costs no more than it does in plain PyTorch."""
+"""Under `jit`, a model's masks are never built, and one that hides little costs nothing."""
 
 import functools
 from unittest import mock
@@ -9,30 +9,32 @@ import torch.nn.functional as F
 import transformers as hf
 
 import fshard
-from fshard.plan.trace import masks
+from fshard.plan.attention import ranges
+from fshard.plan.attention.operators import Forward
 
-from support.attention_calls import AttentionCalls
-from support.oracle import autograd, close, planned, randn
-from support.pool import long, on, on_both
+from support import allocator
+from support.attention_calls import AttentionCalls, squares
+from support.oracle import autograd, close, randn
+from support.pool import on, on_both, slow
 
-SIZE = {"vocab_size": 23, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+SIZE = {"vocab_size": 23, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
 SIZE |= {"num_attention_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 MODELS = {
     "llama": {"num_key_value_heads": 2},
-    "qwen3": {"num_key_value_heads": 1, "head_dim": 4},
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 8},
     "mistral": {"num_key_value_heads": 2, "sliding_window": 4},
     "gpt2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
     "bert": {"attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0},
 }
 
 
-def build(kind, device):
+def build(kind, device, dtype=torch.float64):
     config = hf.AutoConfig.for_model(kind, **SIZE, **MODELS[kind])
     automatic = hf.AutoModelForMaskedLM if kind == "bert" else hf.AutoModelForCausalLM
-    return automatic.from_config(config).double().to(device)
+    return automatic.from_config(config).to(device, dtype)
 
 
-def batch_of(kind, seed, device, length=6):
+def batch_of(kind, seed, device, length=7):
     ids = torch.randint(3, 23, (2, length), generator=torch.Generator().manual_seed(seed))
     mask, places = torch.ones_like(ids), torch.arange(length).repeat(2, 1)
     mask[1, : 2 * (kind == "padded")] = 0
@@ -59,25 +61,32 @@ def functional(model, mesh, **options):
     return loss, fshard.shard(params, mesh)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", ["llama", *map(slow, list(MODELS)[1:])])
 @on_both(2)
-def test_one_plan_gives_each_batch_the_kernel_that_plain_pytorch_does(mesh, kind):
-    model = build(kind, mesh.device)
+def test_one_plan_with_no_mask_serves_plain_padded_and_packed_batches(mesh, kind):
+    on_gpu = mesh.device.type == "cuda"  # There only 16 bits get a fused kernel.
+    model = build(kind, mesh.device, torch.bfloat16 if on_gpu else torch.float64)
     loss, params = functional(model, mesh)
     step = fshard.jit(fshard.grad(loss))
     families = [["bare"], ["ones", "padded"], ["unpacked", "packed"]]
-    for family in families if kind == "llama" else families[1:2]:
+    for family in families[1:2] if kind == "bert" else families:
         plans = set()
-        for turn in range(3):  # Ranks differ in every call, and each takes both branches.
+        for turn in range(2):  # Ranks differ in every call.
             kinds = [family[(turn + rank) % len(family)] for rank in range(mesh.size)]
             batches = [batch_of(k, turn + r, mesh.device) for r, k in enumerate(kinds)]
             expected, calls = plain(model, batches)
-            plans.add(id(step.plan(params, batches[mesh.rank])))
+            plan = step.plan(params, batches[mesh.rank])
+            plans.add(id(plan))
             with AttentionCalls() as seen:
                 grads = step(params, batches[mesh.rank])
-            close(grads, expected, 1e-6)
-            assert seen.calls == calls[mesh.rank]
-            assert len(seen.calls) == 4 or mesh.device.type == "cuda"  # There, float64 is unfused.
+            close(grads, expected, 2e-2 if on_gpu else 1e-6)
+            assert not squares(plan, 7) and len(seen.calls) >= 4
+            if kind == "mistral":  # The CPU's kernel has no window.
+                assert {call.masked for call in seen.calls} == {not on_gpu}
+            elif kinds[mesh.rank] in ("padded", "packed"):
+                assert not any(call.masked for call in seen.calls)
+            else:
+                assert seen.calls == calls[mesh.rank]
         assert len(plans) == 1
 
 
@@ -94,10 +103,10 @@ WAYS = {
 
 @pytest.mark.parametrize(
     "way",
-    [*WAYS, "torch.func", "dynamic", "accumulate", long("compile")],
+    [*WAYS, "torch.func", "dynamic", "accumulate", slow("compile")],
 )
 @on_both(1)
-def test_the_choice_composes_with_every_transform(mesh, way):
+def test_masks_compose_with_every_transform(mesh, way):
     model = build("llama", mesh.device)
     loss, params = WAYS.get(way, functional)(model, mesh)
     gradient = (torch.func.grad if way == "torch.func" else fshard.grad)(loss)
@@ -105,14 +114,36 @@ def test_the_choice_composes_with_every_transform(mesh, way):
         gradient = lambda *args: fshard.accumulate(loss, 2)(*args)[1]  # noqa: E731
     dynamic = (lambda path, x: [1]) if way == "dynamic" else None
     step = fshard.jit(gradient, dynamic=dynamic, compile=way == "compile")
-    for kind, length in (("ones", 6), ("padded", 7 if dynamic else 6)):
+    for kind, length in (("ones", 7), ("padded", 9 if dynamic else 7)):
         batch = batch_of(kind, length, mesh.device, length)
         rows = [{name: x[i : i + 1] for name, x in batch.items()} for i in range(2)]
         close(step(params, batch), plain(model, rows if way == "accumulate" else [batch])[0], 1e-6)
+        assert not squares(step.plan(params, batch), 7)
         if mesh.device.type == "cpu" and way != "compile":
             with AttentionCalls() as seen:
                 step(params, batch)
-            assert seen.calls[-1][1:] == ((False, True, 2) if kind == "ones" else (True, False, 4))
+            assert {call[1:] for call in seen.calls} == {(False, True, 2)}
+
+
+@on_both(1)
+def test_a_budget_recomputes_masked_attention_and_holds(mesh):
+    def loss(layers, x, documents):
+        mask = (documents[:, None] == documents).tril()
+        for w in layers:
+            x = F.scaled_dot_product_attention(x @ w, x, x, mask).sin()
+        return x.sum()
+
+    layers = [randn(16, 16, seed=i) / 4 for i in range(40)]
+    x, documents = randn(1, 8, 24, 16, seed=0), torch.arange(24, device=mesh.device) // 7
+    args = fshard.shard(layers, mesh), x, documents
+    gradient = fshard.grad(fshard.fsdp(loss))
+    budget = fshard.jit(gradient).plan(*args).peak_bytes * 3 // 7
+    step = fshard.jit(gradient, schedule=fshard.Schedule(memory=budget))
+    ops = step.plan(*args)._program.ops
+    assert sum(isinstance(op.target, Forward) for op in ops) > len(layers)
+    grads, peak = allocator.peak(step, *args)
+    close(grads, autograd(lambda w: loss(w, x, documents), layers)[1])
+    assert peak <= budget
 
 
 @on(1)
@@ -121,9 +152,9 @@ def test_a_mask_is_examined_once_a_call_and_not_at_all_if_it_is_a_constant(mesh)
     step = fshard.jit(fshard.grad(loss))
     for kind, count in (("bare", 0), ("ones", 1)):
         step(params, batch := batch_of(kind, 0, mesh.device))
-        with mock.patch.object(masks, "_classify", wraps=masks._classify) as classify:
+        with mock.patch.object(ranges, "prove", wraps=ranges.prove) as prove:
             step(params, batch)
-        assert classify.call_count == count
+        assert prove.call_count == count
 
 
 def attend(qkv, mask, **options):
@@ -135,32 +166,32 @@ def lower(rows, columns, diagonal=0):
 
 
 MASKS = {
-    "causal": (lambda: lower(7, 7), (False, True)),
-    "full": (lambda: lower(7, 7, 7).expand(2, 1, 7, 7), (False, False)),
-    "full keys": (lambda: lower(1, 7, 7)[None, None], (False, False)),
-    "first key": (lambda: lower(1, 7), (True, False)),
-    "one more": (lambda: lower(7, 7, 1), (True, False)),
-    "window": (lambda: lower(7, 7) & ~lower(7, 7, -6), (True, False)),
-    "one head": (lambda: torch.stack([lower(7, 7), lower(7, 7, 1)])[None], (True, False)),
+    "causal": (lambda: lower(7, 7), [(False, True)]),
+    "full": (lambda: lower(7, 7, 7).expand(2, 1, 7, 7), [(False, False)]),
+    "full keys": (lambda: lower(1, 7, 7)[None, None], [(False, False)]),
+    "first key": (lambda: lower(1, 7), [(False, False)] * 2),
+    "one more": (lambda: lower(7, 7, 1), [(True, False)]),
+    "window": (lambda: lower(7, 7) & ~lower(7, 7, -6), [(True, False)]),
+    "one head": (lambda: torch.stack([lower(7, 7), lower(7, 7, 1)])[None], [(True, False)]),
     "written": (
         lambda: lower(7, 7).index_fill_(0, torch.arange(6, 7), True).tril_(),
-        (False, True),
+        [(False, True)],
     ),
-    "not square": (lambda: lower(7, 9), (True, False)),
+    "more keys": (lambda: lower(7, 9), [(False, True)] * 2),
 }
+"""Each with the calls that forward makes: whether they are masked, and whether causal."""
 
 
 @pytest.mark.parametrize("name", MASKS)
 @pytest.mark.parametrize("constant", [False, True])
-def test_only_masks_that_are_exactly_causal_or_full_are_dropped(name, constant, monkeypatch):
-    monkeypatch.setattr(masks, "_BLOCK", 20)
+def test_a_kernel_gets_no_mask_if_it_needs_none_even_where_that_is_an_argument(name, constant):
     make, flags = MASKS[name]
     qkv = [randn(2, 2, n, 4, seed=i) for i, n in enumerate([7, *[make().shape[-1]] * 2])]
     step = fshard.jit(fshard.grad(lambda qkv, mask: attend(qkv, make() if constant else mask)))
     close(step(qkv, make()), autograd(lambda qkv: attend(qkv, make()), qkv)[1])
     with AttentionCalls() as seen:
         step(qkv, make())
-    assert [call[1:3] for call in seen.calls] == [flags] * 2
+    assert [call[1:3] for call in seen.calls] == flags * 2
 
 
 def test_a_mask_that_changes_between_layers_is_examined_again():
@@ -168,19 +199,24 @@ def test_a_mask_that_changes_between_layers_is_examined_again():
         mask = given.clone()
         first = attend(qkv, mask)
         mask[3, 1] = False
-        return first, attend(qkv, mask)
+        second = attend(qkv, mask)
+        mask[4, 1] = False
+        return first + second * attend(qkv, mask)
 
     qkv = [randn(1, 2, 5, 4, seed=i) for i in range(3)]
-    close(fshard.jit(twice)(qkv, lower(5, 5)), twice(qkv, lower(5, 5)))
+    ours = fshard.jit(fshard.value_and_grad(twice))(qkv, lower(5, 5))
+    close(ours, autograd(lambda qkv: twice(qkv, lower(5, 5)), qkv))
 
 
-def test_dropout_and_batched_cotangents_take_the_branch_that_forward_took():
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_dropout_makes_eager_modes_draws_and_cotangents_may_be_batched():
     def rows(qkv, mask, dropout_p):
         return F.scaled_dot_product_attention(*qkv, mask, dropout_p).sum((0, 1, 3))
 
     qkv = [randn(1, 2, 5, 4, seed=i) for i in range(3)]
     dropping = fshard.grad(fshard.remat(functools.partial(attend, dropout_p=0.5)))
-    for f in (dropping, lambda qkv, mask: torch.func.jacrev(rows)(qkv, mask, 0.5)):
+    jacobians = [torch.func.jacrev(functools.partial(rows, dropout_p=p)) for p in (0, 0.5)]
+    for f in (dropping, *jacobians):
         step = fshard.jit(f)
         for diagonal in (0, 1, 5):
             results = []
@@ -237,14 +273,3 @@ def test_repeated_heads_get_their_own_gradient_if_it_is_asked_for_later(use):
 
     qkv = [randn(1, heads, 5, 4, seed=i) for i, heads in enumerate([6, 2, 2])]
     close(fshard.jit(fshard.value_and_grad(loss))(qkv), autograd(loss, qkv))
-
-
-def test_a_plans_figures_count_one_branch():
-    def plan_of(dtype):
-        qkv = planned([torch.empty(1, 2, 64, 8) for _ in range(3)])
-        step = fshard.jit(fshard.grad(fshard.fsdp(lambda qkv, m: attend(qkv, m.to(dtype)))))
-        return step.plan(qkv, lower(64, 64))
-
-    choosing, additive = plan_of(torch.bool), plan_of(torch.float32)
-    assert sum(s.flops for s in choosing._steps) == sum(s.flops for s in additive._steps) > 0
-    assert choosing.peak_bytes == pytest.approx(additive.peak_bytes, rel=0.1)

@@ -65,7 +65,7 @@ def of_module(module, mesh, loss, x):
 
 
 def gpt2(mesh):
-    """With dropout, biases, a tied head, and attention that is chosen on each call."""
+    """With dropout, biases, a tied head, and a mask that depends on the call."""
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=512, n_embd=32, n_layer=3, n_head=2, attn_pdrop=0)
     module = transformers.GPT2LMHeadModel(config)

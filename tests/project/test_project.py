@@ -25,7 +25,7 @@ MODULES = {
     for file in FILES
 }
 LAYERS = [
-    *(["utils"], ["core"], ["distributed"], ["sharding"], ["plan.ir"]),
+    *(["utils"], ["core"], ["distributed"], ["sharding"], ["plan.ir"], ["plan.attention"]),
     *(["plan.analysis", "plan.schedule", "plan.experimental"], ["plan.trace"]),
     *(["plan.passes"], ["plan.runtime"], ["plan.report"]),
     *(["plan", "lazy", "tree", "_pickle_compat"], ["transforms"]),

@@ -10,6 +10,7 @@ from fshard.core.comm_op import CommOp
 from fshard.core.layout import Layout, overlap
 from fshard.distributed import transport
 from fshard.distributed.transport import c10d
+from fshard.plan.attention.operators import RangedAttention
 from fshard.plan.ir.aten_ops import is_rearrangement
 from fshard.plan.ir.graph import Op, Start, Value, Wait
 from fshard.utils import torch_compat
@@ -30,7 +31,7 @@ class KernelCost(NamedTuple):
     """What one operation asks of a GPU."""
 
     flops: int = 0
-    """Without the half that causal attention skips."""
+    """Without the scores that attention skips."""
     nbytes: int = 0
     """Read from and written to the device's memory."""
     half: bool = False
@@ -58,10 +59,11 @@ def work(op: Op) -> KernelCost:
     name = op.aten.__name__ if op.aten else ""
     given, read = sum(v.nbytes for v in (*op.outs, *op.written)), sum(v.nbytes for v in op.reads)
     read = min(read, given) if any(part in name for part in _LOOKUPS) else read
-    count, attention = flops(op), name.startswith("_scaled_dot_product")
+    count, attention = flops(op), _is_attention(op)
     dtype = op.reads[0].dtype if count else None
     half = dtype is not None and dtype.itemsize == 2
-    count //= 2 if attention and _is_causal(op) else 1
+    if attention:
+        count = int(count * _share_of_scores(op))
     return KernelCost(count, read + given, half, attention, _is_strided(op))
 
 
@@ -70,25 +72,34 @@ def _is_strided(op: Op) -> bool:
     return elementwise and len({v.meta[:2] for v in (*op.reads, *op.outs) if v.shape}) > 1
 
 
-def _is_causal(op: Op) -> bool:
+def _is_attention(op: Op) -> bool:
+    is_torchs = op.aten is not None and op.aten.__name__.startswith("_scaled_dot_product")
+    return is_torchs or isinstance(op.target, RangedAttention)
+
+
+def _share_of_scores(op: Op) -> float:
+    """How much of its matrix of scores attention computes."""
+    if isinstance(op.target, RangedAttention):
+        return op.target.share
     assert op.call is not None
     names = (name for name, _ in torch_compat.parameters(op.aten))
-    return bool(dict(zip(names, op.call.args, strict=False), **op.call.kwargs).get("is_causal"))
+    given = dict(zip(names, op.call.args, strict=False), **op.call.kwargs)
+    return 0.5 if given.get("is_causal") else 1
 
 
 def flops(op: Op) -> int:
     """The floating-point operations of a matrix product, attention or convolution; else 0.
 
-    Attention is counted in full, even if it is causal.
+    Attention is counted in full, even if it is causal or masked.
     """
-    if not op.aten:
+    if not op.aten and not _is_attention(op):
         return 0
-    name = op.aten.__name__.partition(".")[0]
+    name = getattr(op.target, "__name__", "").partition(".")[0]
     if name in _PRODUCTS:
         left, right, *_ = op.reads[_PRODUCTS[name] :]
         return 2 * math.prod(left.shape) * (right.shape[-1] if len(right.shape) > 1 else 1)
     backward = name.endswith("_backward")
-    if name.startswith("_scaled_dot_product"):
+    if _is_attention(op):
         query, key, value = (x.shape for x in op.reads[backward : backward + 3])
         scores = 2 * math.prod(query[:-1]) * key[-2]
         # Backward computes the scores again, then two gradients for each of the two products.

@@ -1,27 +1,34 @@
-"""Keeps attention on its fastest kernels while recording.
+"""Stands in for `scaled_dot_product_attention` while recording, so that no mask is built.
 
-A library that sees no values cannot tell that its mask is only causal. It passes a dense one and
-repeats the key heads, and flash attention refuses any mask. So the recorder looks instead: now, if
-the mask is a constant, and otherwise once in each call, with every outcome in the one plan.
+A library that sees no values cannot tell that its mask is only causal, or only keeps documents
+apart. It passes a dense one and repeats the key heads, and flash attention refuses any mask. This
+undoes both. `fshard.plan.attention` says what runs instead.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fshard.plan.ir.graph import Value
+from fshard.plan.attention import operators, ranges
+from fshard.plan.attention.formula import Formula, dtype_of
+from fshard.plan.attention.kernels import lse_dtype
+from fshard.plan.attention.layout import Layout, arrange
+from fshard.plan.ir.aten_ops import dim_order
+from fshard.plan.ir.graph import Call, Ref, Value
 from fshard.plan.trace import masks
 from fshard.plan.trace.graph_builder import GraphBuilder
-from fshard.plan.trace.masks import Pattern
 from fshard.plan.trace.overrides import Overrides
-from fshard.plan.trace.switch import switch
+from fshard.plan.trace.symbolic_shapes import hint, same_shape
 from fshard.utils import dispatch, torch_compat
 
 _WIDEST_FLASH_HEAD = 256
+_UNKNOWN_SHARE = 0.5
+"""A mask that depends on the call is priced as a causal one."""
 _SEE_GRADIENTS = (
     *(Tensor.register_hook, Tensor.retain_grad, Tensor.backward),
     *(torch.autograd.grad, torch.autograd.backward),
@@ -30,6 +37,10 @@ _SEE_GRADIENTS = (
 
 class RepeatsNeededError(Exception):
     """The function asks for the gradient of repeated heads, which attention has gone around."""
+
+
+class MaskNeededError(Exception):
+    """The function batches or differentiates attention's backward, which takes torch's own."""
 
 
 class _Repeat(NamedTuple):
@@ -41,16 +52,35 @@ class _Repeat(NamedTuple):
     """Those that all of them had, which change if `.data` is assigned."""
 
 
-class Attention:
-    """Stands in for `scaled_dot_product_attention` during one recording.
+class _Mask(NamedTuple):
+    formula: Formula
+    leaves: Sequence[Tensor]
+    layout: Layout | Value
+    """Or, if it depends on the call, the value that will hold it."""
 
-    It calls what `inner` has for a function, if anything.
-    """
+
+class _Eager(NamedTuple):
+    """What torch itself would do with a call of attention."""
+
+    out: Tensor
+    kernel: Any
+    """The fused operator, if it would use one."""
+
+
+class Attention:
+    """One recording's. It calls what `inner` has for a function, if anything."""
 
     def __init__(
-        self, graph: GraphBuilder, wrote: Callable[[Tensor], bool], inner: Overrides, grouping: bool
+        self,
+        graph: GraphBuilder,
+        wrote: Callable[[Tensor], bool],
+        inner: Overrides,
+        *,
+        grouping: bool,
+        ranging: bool,
     ) -> None:
-        self._graph, self._wrote, self._inner, self._grouping = graph, wrote, dict(inner), grouping
+        self._graph, self._wrote, self._inner = graph, wrote, dict(inner)
+        self._grouping, self._ranging = grouping, ranging
         real = F.scaled_dot_product_attention
         self._real: Callable[..., Tensor] = inner.get(real, real)
         self._expanded: dict[int, _Repeat] = {}
@@ -86,51 +116,91 @@ class Attention:
         **options: Any,
     ) -> Tensor:
         attend = functools.partial(self._real, dropout_p=dropout_p, is_causal=is_causal, **options)
+        operands = query, key, value
         if attn_mask is None or is_causal or self._graph.in_branch:
-            return attend(query, key, value, attn_mask)
-        if not _may_drop(attn_mask, query, key, value):
-            return attend(query, key, value, attn_mask)
-        square = _same(query.shape[2:3], key.shape[2:3])
-        pattern = self._pattern(attn_mask, square)
-        if pattern is Pattern.OTHER:
-            return attend(query, key, value, attn_mask)
+            return attend(*operands, attn_mask)
+        if not _is_usual(attn_mask, *operands, grouped=options.get("enable_gqa", False)):
+            return attend(*operands, attn_mask)
+        eager = self._eager(attend, *operands, attn_mask)
+        mask = self._examined(attn_mask, query, key, eager.out.dtype)
+        if mask is None:
+            return attend(*operands, attn_mask)
 
-        heads, grouped = key.shape[1], self._unrepeated(query, key, value)
-        key, value = grouped or (key, value)
+        # Other kernels would make other draws, and `sdpa_kernel` may have ruled ours out.
+        needs_torchs = dropout_p or not (self._ranging and torch.backends.cuda.flash_sdp_enabled())
+        if isinstance(mask.layout, Layout) and (whole := mask.layout.whole):
+            unmasked = self._unmasked(attend, *operands, causal=whole.causal)
+            if needs_torchs or self._eager(unmasked).kernel:
+                return unmasked()
+        if needs_torchs:
+            return attend(*operands, attn_mask)
+        key, value = self._unrepeated(*operands) or (key, value)
+        call = _RangedCall(self._graph, mask, eager, options.get("scale"))
+        out: Tensor = _Forward.apply(call, *(x.to(eager.out.dtype) for x in (query, key, value)))[0]
+        return out
 
-        def masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-            if grouped:  # The kernels that take a mask take no groups.
-                k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
-            return attend(q, k, v, mask)
+    def _unmasked(
+        self, attend: Callable[..., Tensor], query: Tensor, *xs: Tensor, causal: bool
+    ) -> Callable[[], Tensor]:
+        """The call that plain PyTorch would make if it knew that the mask is not needed."""
+        grouped = _has_grouped_kernel(query) and self._unrepeated(query, *xs)
+        key, value = grouped or xs
+        options = {"is_causal": causal, "enable_gqa": bool(key.shape[1] != query.shape[1])}
+        return functools.partial(attend, query, key, value, **options)
 
-        def unmasked(causal: bool, q: Tensor, k: Tensor, v: Tensor, _: Tensor) -> Tensor:
-            return attend(q, k, v, is_causal=causal, **({"enable_gqa": True} if grouped else {}))
+    def _eager(self, attend: Callable[..., Tensor], *args: Tensor) -> _Eager:
+        """Nothing is recorded. This also raises torch's own errors for bad arguments."""
+        kernels = []
 
-        full, causal = (functools.partial(unmasked, flag) for flag in (False, True))
-        branches: list[Callable[..., Tensor]] = [masked, full, causal]  # In the order of `Pattern`.
-        if isinstance(pattern, Pattern):
-            return branches[pattern](query, key, value, attn_mask)
-        return switch(self._graph, pattern, branches[: 2 + square], query, key, value, attn_mask)
+        def noting(op: Any, operands: Any, options: Any) -> Any:
+            if op.__name__.startswith("_scaled_dot_product"):
+                kernels.append(op)
+            return op(*operands, **options)
 
-    def _pattern(self, mask: Tensor, square: bool) -> Pattern | Value:
+        with self._graph.pause(), torch.no_grad(), dispatch.intercept(noting):
+            return _Eager(attend(*args), next(iter(kernels), None))
+
+    def _examined(
+        self, mask: Tensor, query: Tensor, key: Tensor, dtype: torch.dtype
+    ) -> _Mask | None:
         """Layers share a mask, or views of it that look alike, and it is examined only once."""
-        x, known = self._graph.fake(torch_compat.layers(mask)[-1]), self._graph.masks
-        key = torch_compat.storage_id(x), str((x.storage_offset(), x.shape, x.stride())), square
-        if key not in known or self._wrote(x):
-            known[key] = masks.pattern(self._graph, x, square)
-        found: Pattern | Value = known[key]
-        return found
+        graph, sizes = self._graph, (query.shape[0], query.shape[2], key.shape[2])
+        if not (mask.is_floating_point() and _is_autocast(query) and mask.dtype != torch.float64):
+            dtype = mask.dtype
+        x = graph.fake(torch_compat.layers(mask)[-1])
+        form = str((x.storage_offset(), x.shape, x.stride(), dtype, sizes))
+        name = torch_compat.storage_id(x), form, self._wrote(x) and masks.last_change(graph, x)
+        if name not in graph.masks:
+            with torch_compat.no_transforms(), torch_compat.no_autocast(), torch.no_grad():
+                found = masks.formula_of(graph, x, dtype)
+                graph.masks[name] = found and _Mask(*found, self._layout(*found, sizes, x.device))
+        examined: _Mask | None = graph.masks[name]
+        return examined
+
+    def _layout(
+        self, formula: Formula, leaves: Sequence[Tensor], sizes: Sequence[int], device: torch.device
+    ) -> Layout | Value:
+        batch, queries, keys = sizes
+        with torch_compat.no_dispatch_modes():
+            fixed = all(isinstance(n, int) for n in (queries, keys))
+            vectors = masks.constants(self._graph, leaves) if fixed else None
+            if vectors and (found := ranges.prove(formula, vectors, queries, keys)).exact.all():
+                layout = arrange(found, hint(batch), keys, device)
+                # A plainly causal mask is so for any number of rows.
+                if isinstance(batch, int) or layout.whole:
+                    return layout
+        made = Value()
+        find = operators.FindLayout(formula, device, tuple(map(hint, sizes)))
+        _emit(self._graph, find, [*sizes, *leaves], [made])
+        return made
 
     def _unrepeated(self, query: Tensor, *xs: Tensor) -> list[Tensor] | None:
-        """The keys and values before their heads were repeated, if a fused kernel takes those."""
-        fused = query.is_cpu or (_is_narrow(query) and query.shape[-1] <= _WIDEST_FLASH_HEAD)
-        if not fused or not torch.backends.cuda.flash_sdp_enabled():
-            return None
+        """The keys and values before their heads were repeated, if they were."""
         repeats = [self._repeated[id(x)] for x in xs if id(x) in self._repeated]
         if len(repeats) < len(xs) or not all(map(self._is_intact, repeats)):
             return None
-        alike = all(_same(x.shape[1::2], query.shape[1::2]) for x in xs)
-        if not alike or not _same(*(repeat.source.shape for repeat in repeats)):
+        alike = all(same_shape(x.shape[1::2], query.shape[1::2]) for x in xs)
+        if not alike or not same_shape(*(repeat.source.shape for repeat in repeats)):
             return None
         self._bypassed.update(id(x) for repeat in repeats for x in repeat.copies)
         return [repeat.source.squeeze(2) for repeat in repeats]
@@ -148,7 +218,7 @@ class Attention:
 
     def _expand(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         y = x.expand(*args, **kwargs)
-        if y.ndim == 5 and _same(x.shape, (*y.shape[:2], 1, *y.shape[3:])):
+        if y.ndim == 5 and same_shape(x.shape, (*y.shape[:2], 1, *y.shape[3:])):
             self._expanded[id(y)] = _Repeat(x, (y,), _storages(x, y))
         return y
 
@@ -156,26 +226,134 @@ class Attention:
         y = x.reshape(*args, **kwargs)
         if id(x) in self._expanded:
             (batch, heads, repeats, *rest), (source, _, storages) = x.shape, self._expanded[id(x)]
-            if _same(y.shape, (batch, heads * repeats, *rest)):
+            if same_shape(y.shape, (batch, heads * repeats, *rest)):
                 self._repeated[id(y)] = _Repeat(source, (x, y), storages + _storages(y))
         return y
+
+
+@dataclass(frozen=True)
+class _RangedCall:
+    """Records one call of attention as the operators that need no dense mask."""
+
+    graph: GraphBuilder
+    mask: _Mask
+    eager: _Eager
+    scale: float | None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        # The function may rely on the strides that it gets in eager mode.
+        order = dim_order([hint(step) for step in self.eager.out.stride()])
+        out = self._blank((*q.shape[:3], v.shape[3]), order, q.dtype, q.device)
+        lse = self._blank(q.shape[:3], (0, 1, 2), lse_dtype(q.dtype), q.device)
+        save, kernel = self.graph.save, self.eager.kernel
+        saved = bool(save and kernel and save(kernel))  # `remat` knows only torch's operators.
+        return self._record(
+            operators.Forward(*self._settings(), order), (q, k, v), (out, lse), saved
+        )
+
+    def backward(self, *operands: Tensor) -> tuple[Tensor, ...]:
+        order = operators.TOKENS_FIRST
+        grads = tuple(self._blank(x.shape, order, x.dtype, x.device) for x in operands[1:4])
+        return self._record(operators.Backward(*self._settings()), operands, grads, saved=False)
+
+    def _settings(self) -> tuple[Formula, float | None, bool, float]:
+        formula, leaves, layout = self.mask
+        additive = dtype_of(formula, leaves).is_floating_point
+        share = layout.share if isinstance(layout, Layout) else _UNKNOWN_SHARE
+        return formula, self.scale, additive and self.eager.kernel is None, share
+
+    def _blank(
+        self, shape: Sequence[int], order: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        with self.graph.pause():
+            return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+
+    def _record(
+        self, target: Any, operands: Sequence[Tensor], results: tuple[Tensor, ...], saved: bool
+    ) -> tuple[Tensor, ...]:
+        args = [*operands, self.mask.layout, *self.mask.leaves]
+        _emit(self.graph, target, args, list(map(self.graph.define, results)), saved=saved)
+        return results
+
+
+class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(call: _RangedCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        return call.forward(q, k, v)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.call = inputs[0]
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(*inputs[1:], *output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_Backward.apply(ctx.call, grad, *ctx.saved_tensors)
+
+
+class _Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(call: _RangedCall, *operands: Tensor) -> tuple[Tensor, ...]:
+        return call.backward(*operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> NoReturn:
+        raise MaskNeededError
+
+    jvp = vmap = backward  # type: ignore[assignment]
+
+
+def _emit(
+    graph: GraphBuilder, target: Any, args: Sequence[Any], outs: Sequence[Value], **traits: Any
+) -> None:
+    reads: list[Value] = []
+    template = []
+    for x in args:
+        if isinstance(x, Value | Tensor | torch.SymInt):
+            template.append(Ref(len(reads)))
+            reads.append(x if isinstance(x, Value) else graph.value(x))
+        else:
+            template.append(x)
+    unpack = "{}" if len(outs) == 1 else f"[{', '.join(['{}'] * len(outs))}]"
+    graph.emit(target, reads, outs, Call(template, {}, unpack), **traits)
 
 
 def _storages(*xs: Tensor) -> tuple[int, ...]:
     return tuple(torch_compat.storage_id(torch_compat.layers(x)[-1]) for x in xs)
 
 
-def _may_drop(mask: Tensor, *operands: Tensor) -> bool:
-    """A mask of another form gets the math kernel, on which a higher derivative may rely."""
-    usual = mask.dtype == torch.bool and mask.ndim in (2, 4) and all(x.ndim == 4 for x in operands)
-    return usual and torch_compat.only_grad_transforms()
+def _is_usual(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, *, grouped: bool) -> bool:
+    """Whether the mask needs no gradient, and only heads are broadcast among the operands."""
+    operands = query, key, value
+    if not torch_compat.only_grad_transforms() or not 2 <= mask.ndim <= 4:
+        return False
+    if any(x.requires_grad for x in torch_compat.layers(mask)):
+        return False
+    if any(x.ndim != 4 or not all(map(_is_known, x.shape)) for x in operands):
+        return False
+    if key.shape[:3] != value.shape[:3] or query.shape[0] != key.shape[0]:
+        return False
+    heads_fit = grouped or key.shape[1] in (1, query.shape[1])
+    return heads_fit and query.shape[2] != 1 and key.shape[2] != 1
 
 
-def _is_narrow(x: Tensor) -> bool:
-    return x.dtype.itemsize == 2 or (x.is_cuda and torch.is_autocast_enabled("cuda"))
+def _is_known(size: Any) -> bool:
+    """Whether a size is positive, and does not depend on data."""
+    recorded = size.node.hint if isinstance(size, torch.SymInt) else size
+    return bool(recorded)
 
 
-def _same(one: Sequence[Any], other: Sequence[Any]) -> bool:
-    """Whether two shapes are equal for every dynamic size."""
-    pairs = zip(one, other, strict=False)
-    return len(one) == len(other) and all(torch_compat.statically_true(a == b) for a, b in pairs)
+def _is_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def _has_grouped_kernel(query: Tensor) -> bool:
+    """Whether torch has a fused kernel for fewer key heads than query heads."""
+    narrow = query.dtype.itemsize == 2 or _is_autocast(query)
+    fused = query.is_cpu or (narrow and query.shape[-1] <= _WIDEST_FLASH_HEAD)
+    return fused and torch.backends.cuda.flash_sdp_enabled()

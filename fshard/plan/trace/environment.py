@@ -10,7 +10,7 @@ import torch
 from fshard.core.context import recorder, set_context_var
 from fshard.plan.trace import higher_order, refusals, stand_ins
 from fshard.plan.trace.addresses import Addresses
-from fshard.plan.trace.attention import Attention, RepeatsNeededError
+from fshard.plan.trace.attention import Attention, MaskNeededError, RepeatsNeededError
 from fshard.plan.trace.overrides import OverrideMode, patched, replaced
 from fshard.plan.trace.refusals import refusing_printed_symbols
 from fshard.plan.trace.rng import recorded_generators
@@ -28,11 +28,15 @@ class Shortcuts(NamedTuple):
     """Whether `torch.compiler.is_compiling()` is true, so that libraries skip checks of data."""
     grouping: bool = True
     """Whether attention takes key heads from before they were repeated."""
+    ranging: bool = True
+    """Whether masked attention runs as `fshard.plan.attention`'s operators."""
 
     def after(self, error: Exception) -> "Shortcuts":
         """Those for the next try. Raises `error` if none of them can have caused it."""
         if isinstance(error, RepeatsNeededError):
             return self._replace(grouping=False)
+        if isinstance(error, MaskNeededError):
+            return self._replace(ranging=False)
         if self.compiling and refusals.asked_whether_compiling(error):
             return self._replace(compiling=False)
         raise error
@@ -64,19 +68,21 @@ def recording(
             stack.enter_context(torch_compat.python_dispatcher())
         stack.enter_context(graph.fake_mode)
         stack.enter_context(dispatch.intercept(tracer.handle))
-        stack.enter_context(_overriding(f, tracer, grouping=shortcuts.grouping))
+        stack.enter_context(_overriding(f, tracer, shortcuts))
         yield
 
 
 @contextlib.contextmanager
-def _overriding(f: Callable[..., Any], tracer: Tracer, *, grouping: bool) -> Iterator[None]:
+def _overriding(f: Callable[..., Any], tracer: Tracer, shortcuts: Shortcuts) -> Iterator[None]:
     graph, mode = tracer.graph, OverrideMode()
     addresses = Addresses(graph)
     mode.overrides.update({**stand_ins.overrides(), **addresses.overrides()})
     mode.overrides.update(higher_order.overrides(graph, mode))
     if any(world.device.type == "meta" for world in tracer.worlds):
         mode.overrides.update(stand_ins.GPU_KERNELS)
-    attention = Attention(graph, tracer.wrote, mode.overrides, grouping=grouping)
+    attention = Attention(
+        graph, tracer.wrote, mode.overrides, grouping=shortcuts.grouping, ranging=shortcuts.ranging
+    )
     mode.overrides.update(attention.overrides())
 
     def check() -> None:

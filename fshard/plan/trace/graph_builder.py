@@ -35,9 +35,12 @@ class GraphBuilder:
         self.env = torch_compat.ShapeEnv()
         self.fake_mode = torch_compat.fake_mode(self.env)
         self.ops: list[Op] = []
+        self.outer_ops: tuple[Op, ...] = ()
+        """While a subgraph is recorded, those that came before it."""
         self.captured: dict[Value, Tensor] = {}
         """Real tensors that the function closed over, or made from Python data."""
         self._values: dict[int, Value] = {}
+        self._originals: dict[Value, Any] = {}
         self._storages: dict[int, int] = {}
         self._origins = Origins()
         self._lines: dict[Value, str] = {}
@@ -95,7 +98,9 @@ class GraphBuilder:
     def value(self, x: Any) -> Value:
         """The value that a tensor or a symbolic number has at this point."""
         if isinstance(x, SYMBOLIC):
-            return self._number(x.node.expr)
+            number = self._number(x.node.expr)
+            self._originals[number] = x
+            return number
         x = self.fake(x)
         found = self._values.get(id(x))
         if found is None:
@@ -103,6 +108,10 @@ class GraphBuilder:
         if self._storages[id(x)] != torch_compat.storage_id(x):
             return self._reassigned(x)
         return found
+
+    def original(self, value: Value) -> Any:
+        """The fake tensor or symbolic number that `value` was made for."""
+        return self._originals[value]
 
     def _reassigned(self, x: Tensor) -> Value:
         """After `x.data = y`, `x` stands for what `y` does."""
@@ -164,6 +173,7 @@ class GraphBuilder:
         self._alive.append(x)
         self._storages[id(x)] = torch_compat.storage_id(x)
         made = self._values[id(x)] = Value(shape, stride, x.dtype, x.device, offload, symbolic)
+        self._originals[made] = x
         return made
 
     def is_new_symbol(self, x: Any) -> bool:

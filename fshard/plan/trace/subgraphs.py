@@ -44,7 +44,8 @@ def _subgraph(
     graph: GraphBuilder, body: Callable[..., Any], row: Any
 ) -> tuple[Program, list[Value], Any]:
     """`body` as a program of the row's tensors and the outer values it uses; its result."""
-    outer = graph.ops, graph.numbers, graph.masks
+    outer = graph.ops, graph.outer_ops, graph.numbers, graph.masks
+    graph.outer_ops += tuple(graph.ops)
     graph.ops, graph.numbers, graph.masks = [], dict(graph.numbers), dict(graph.masks)
     ranges, graph.ranges = graph.ranges, ()
     try:
@@ -55,7 +56,7 @@ def _subgraph(
         made = [graph.value(x) for x in pytree.leaves(output) if isinstance(x, Tensor)]
         ops = (*graph.ops, Op(RETURN, tuple(made), impure=True, phase=graph.phase))
     finally:
-        graph.ops, graph.numbers, graph.masks = outer
+        graph.ops, graph.outer_ops, graph.numbers, graph.masks = outer
         graph.ranges = ranges
     check_joined(ops)
     inside = {*own, *(v for op in ops for v in op.outs)}

@@ -14,16 +14,9 @@ from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.sharding.autograd import batch_first
 
 
-def switch(
-    graph: GraphBuilder, chosen: Value, branches: Sequence[Callable[..., Tensor]], *operands: Tensor
-) -> Tensor:
-    """`branches[chosen](*operands)`, where `chosen` will be a Python int."""
-    choice = Choice(graph, chosen, len(branches))
-    gated = zip(*(choice.forked(x) for x in operands), strict=True)
-    return choice.joined([branch(*xs) for branch, xs in zip(branches, gated, strict=True)])
-
-
 class Choice:
+    """`chosen` will be a Python int, the number of one of `count` branches."""
+
     def __init__(self, graph: GraphBuilder, chosen: Value, count: int) -> None:
         self._graph, self._chosen, self.count = graph, chosen, count
 

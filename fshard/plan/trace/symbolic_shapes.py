@@ -33,6 +33,12 @@ def hint(size: Any) -> int:
     return int(upper) if upper < 2**62 else 0
 
 
+def same_shape(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether two shapes are equal for every dynamic size."""
+    pairs = zip(one, other, strict=False)
+    return len(one) == len(other) and all(torch_compat.statically_true(a == b) for a, b in pairs)
+
+
 def estimate(size: Any, like: Any) -> None:
     """Has a size that depends on data count as `like` in a plan's figures."""
     if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:

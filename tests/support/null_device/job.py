@@ -1,15 +1,12 @@
 """One process as rank 0 of a job on the null device. Its NCCL process group is real, and needs no
 peers there. Agreement would, so every vote passes."""
 
-from unittest import mock
-
 import torch
 import torch.distributed as dist
 
 import fshard
 from fshard.distributed.agreement import control_plane
 from fshard.distributed.job import make_mesh
-from fshard.plan.trace import masks
 
 
 def rank_zero_of(ranks, axes=None):
@@ -25,8 +22,3 @@ def rank_zero_of(ranks, axes=None):
     if not dist.is_initialized():
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks)
     return fshard.make_mesh(axes, device="cuda")
-
-
-def with_causal_masks():
-    """No mask is computed here. This gives `jit` the answer that an unpadded batch would."""
-    return mock.patch.object(masks, "_classify", lambda *_: masks.Pattern.CAUSAL)
