@@ -1,1 +1,1 @@
-"""Functions from functions to functions, one to a file."""
+"""The public transforms, which take a function and give another, and `debug`."""

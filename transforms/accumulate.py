@@ -138,7 +138,7 @@ def _scales(pieces: Sequence[Tree], weight: Weight | None, mesh: Mesh | None) ->
         invalid = (~(weights >= 0) | weights.isinf()).any().to(mean.dtype)
         both = torch.stack([mean, invalid])
         mean, invalid = (both if mesh is None else pmean(both, mesh)).unbind()
-        effect(_check_weights, torch_compat.layers(invalid)[-1])
+        effect(_check_weights, torch_compat.bare(invalid))
     return list((weights / torch.where(mean > 0, mean, 1)).unbind())
 
 

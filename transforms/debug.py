@@ -52,6 +52,5 @@ def debug(fn: Callable[..., object], *values: Any) -> None:
 def _bare(x: Any) -> Any:
     if not is_array(x):
         return x
-    bare: Tensor = torch_compat.layers(local_tensor(x))[-1]
     with torch_compat.no_transforms():
-        return bare.detach()
+        return torch_compat.bare(local_tensor(x)).detach()

@@ -230,7 +230,7 @@ def _restore(log: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 def _checksums(result: Any) -> list[Tensor]:
     """A few sums for each tensor in `result`, to which every element adds, and then its norm."""
-    bare = [torch_compat.layers(local_tensor(x))[-1] for x in pytree.leaves(result) if is_array(x)]
+    bare = [torch_compat.bare(local_tensor(x)) for x in pytree.leaves(result) if is_array(x)]
     with torch_compat.no_transforms(), torch.no_grad(), torch_compat.no_autocast():
         return [_checksum(x) for x in bare if is_inexact(x) and x.numel()]
 
@@ -268,7 +268,7 @@ class _OpLog:
         self._closed_over: list[list[weakref.ref[Tensor]]] = []
 
     def observer(self, inputs: Sequence[Tensor]) -> _Observer:
-        bare = [torch_compat.layers(x)[-1] for x in inputs]
+        bare = [torch_compat.bare(x) for x in inputs]
         derived = {torch_compat.storage_id(x): True for x in bare if x.layout == torch.strided}
 
         def observe(op: Any, args: Sequence[Any], made: Sequence[Tensor]) -> None:

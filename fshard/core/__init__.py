@@ -1,1 +1,5 @@
-"""Immutable descriptions of meshes, layouts and collectives. Nothing here does I/O."""
+"""What every layer shares: meshes, layouts, descriptions of collectives, and the running context.
+
+Nothing here communicates or does I/O. All is immutable but `World.clock` and `context.py`'s two
+variables.
+"""

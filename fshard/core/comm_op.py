@@ -96,7 +96,8 @@ class CommOp:
     def divisors(self) -> list[int]:
         """What a mean divides each sum by.
 
-        A block's first reduction also counts the ranks that hold other blocks, and add nothing.
+        With `local=`, only the ranks that share a block reduce it, yet the mean is over all ranks.
+        So a gradient's first reduction also divides by the number of blocks.
         """
         scatters, ranks = self.kind == "reduce_scatter", self.mesh.size
         return [

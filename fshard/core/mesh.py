@@ -12,13 +12,14 @@ Axes = tuple[tuple[str, int], ...]
 
 
 class World:
-    """The grid that a mesh shares with its submeshes. An abstract one has no processes."""
+    """All ranks of a job, which a mesh shares with its submeshes. If abstract, none is running."""
 
     def __init__(self, axes: Axes, rank: int, device: torch.device, *, abstract: bool) -> None:
         self.axes, self.rank, self.device, self.abstract = axes, rank, device, abstract
         self.size = math.prod(size for _, size in axes)
         self.clock = 0
-        """Rises, alike on all ranks, with each step. Shards note it when they are made."""
+        """Rises, alike on all ranks, with each step. Every `Sharded` notes it when it is made, so
+        that `save` can refuse ranks that an interrupt has left at different steps."""
         self._meshes: dict[frozenset[str], Mesh] = {}
 
     def mesh(self, names: frozenset[str]) -> "Mesh":
@@ -36,6 +37,7 @@ class World:
 
 
 def _detached_job(axes: Axes, rank: int, device: torch.device) -> World:
+    """Stored pickles hold this name."""
     return World(axes, rank, device, abstract=True)
 
 

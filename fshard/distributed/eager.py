@@ -1,4 +1,4 @@
-"""Carries out collectives: at once, in buckets and after agreement; or by recording them."""
+"""Runs collectives now, in buckets and after the ranks have agreed. Under `jit`, records them."""
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -111,5 +111,6 @@ def _run(calls: Mapping[int, CommCall]) -> dict[int, list[Tensor]]:
 def _by_call(
     calls: Mapping[int, CommCall], bucket: Sequence[int], results: Sequence[Tensor]
 ) -> dict[int, list[Tensor]]:
+    """The results of a bucket, split among its calls."""
     rest = iter(results)
     return {i: [next(rest) for _ in calls[i][1]] for i in bucket}

@@ -76,7 +76,7 @@ def _libc() -> ctypes.CDLL:
 
 def _advise(x: Tensor, advice: int) -> int:
     """Advises the kernel on the pages of `x`, if it is on disk. Returns their size."""
-    storage = torch_compat.layers(x)[-1].untyped_storage()
+    storage = torch_compat.bare(x).untyped_storage()
     # Only a shared map of a file has a name. Dropping the pages of any other memory would zero it.
     if storage.device.type != "cpu" or storage.filename is None:
         return 0

@@ -29,7 +29,11 @@ _SAME_PASSES = (
 
 
 class LazyCall:
-    """Decides what this rank gathers, holds and reduces. `function` names its recorded order."""
+    """Decides what this rank gathers, holds and reduces.
+
+    It holds a window of buckets: the one in use, and the next few in the order that the last call
+    of the same `function` took. With `keep_bytes`, it also keeps recent weights for backward.
+    """
 
     def __init__(self, leaves: Sequence[Sharded], schedule: Schedule, function: object) -> None:
         self.leaves = leaves
@@ -80,14 +84,15 @@ class LazyCall:
 
     def full(self, key: Key) -> Tensor:
         """A gathered weight, which must not be written."""
-        self._check_sound()
+        self._raise_if_failed()
         if self._returned and not torch_compat.in_backward():
             raise FshardError(
                 f"This uses {self.name(key)} after the lazy fsdp call that was given it has ended, "
                 "when the other ranks no longer serve it. Return it from the function, or clone it "
                 "there."
             )
-        if self._returned or torch_compat.graph_task_id() != self._task:
+        is_backward = self._returned or torch_compat.graph_task_id() != self._task
+        if is_backward:
             self._backward = self._backward or self._cursor("backward", self._forward.uses[::-1])
             window = self._backward.window(key)
             self._kept.pop(key, None)
@@ -116,7 +121,8 @@ class LazyCall:
         """Serves the other ranks until all have returned."""
         self._meet("the end of a lazy call")
         self._returned = True
-        self._hold(self._window[:1] if self.differentiable else (), self.differentiable)
+        # Backward will begin with the weights that forward ended with.
+        self._hold(self._window[:1] if self.differentiable else (), keeping=self.differentiable)
         self._exchange.drain()
         self._record("forward", self._forward)
         self._server.awaiting_backward.add(self)
@@ -164,6 +170,7 @@ class LazyCall:
         self._backward = None
 
     def _hold(self, window: tuple[Bucket, ...], keeping: bool = True) -> None:
+        """Asks for what `window` lacks, and frees all else but, if `keeping`, the kept weights."""
         self._window, self._kept = window, self._kept if keeping else {}
         self._exchange.keep_only({*self._kept, *(key for bucket in window for key in bucket)})
         missing = [[key for key in bucket if not self._exchange.has(key)] for bucket in window]
@@ -187,10 +194,10 @@ class LazyCall:
             raise
 
     def _meet(self, what: str) -> None:
-        self._check_sound()
+        self._raise_if_failed()
         agree(self.mesh, [progress(self.mesh), (what, f"call {self._number}")], _SAME_PASSES)
 
-    def _check_sound(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._error is not None:
             raise self._error
         if self._exchange.failure is not None:
@@ -251,7 +258,8 @@ def _end_backward(calls: Sequence[LazyCall]) -> None:
 
 
 def _neighbours(in_tree: Order, key: Key) -> Bucket:
-    """The leaves beside one in its tree. If it is wanted in another dtype, so are its like."""
+    """The bucket for a weight that no order has: the leaves beside it in its tree. If it is wanted
+    in a narrower dtype, so are those that are stored as it is."""
     place, dtype = key
     last = next(bucket for bucket in in_tree.buckets if bucket[-1][0] >= place)
     stored = dict(last)[place]

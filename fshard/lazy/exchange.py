@@ -31,14 +31,14 @@ Wish = tuple[Sequence[Sequence[Key]], Sequence[int]]
 
 
 class _Reduction(NamedTuple):
-    """`work` gives the operands of the first of `stages`, which have not begun."""
+    """`work` gives the operands of the first of `stages`, which have not started."""
 
     places: Sequence[int]
     stages: Sequence[CommOp]
     work: Work
 
 
-Move = _Reduction | list[Key]
+Task = _Reduction | list[Key]
 """A reduction to advance, or weights to gather. Each starts at most one collective."""
 
 
@@ -76,11 +76,11 @@ class Exchange:
 
     def start(self, wishes: Iterable[Wish]) -> None:
         """Starts the union of what the ranks have asked for."""
-        self._carry_out(self._moves(wishes))
+        self._carry_out(self._tasks(wishes))
 
     def totals(self, leaves: Iterable[int]) -> list[Tensor]:
         """Takes the reduced gradients of `leaves`. All ranks call it, just after they agree."""
-        self._carry_out(self._last_moves())
+        self._carry_out(self._last_tasks())
         with _unobserved():
             transfers.synchronize([self._mesh])
             return [self._totals.pop(i) if i in self._totals else self._zeros(i) for i in leaves]
@@ -100,7 +100,7 @@ class Exchange:
         self._fulls, self._arriving, self._reducing = {}, {}, deque()
         self.unreduced, self._totals = {}, {}
 
-    def _moves(self, wishes: Iterable[Wish]) -> Iterator[Move]:
+    def _tasks(self, wishes: Iterable[Wish]) -> Iterator[Task]:
         """Each new reduction first moves the earlier ones on a stage, so few are ever in flight."""
         gathered, reduced = set[Key](), set[int]()
         for buckets, leaves in wishes:
@@ -112,37 +112,37 @@ class Exchange:
                     yield self._reducing.popleft()
                 yield from map(self._reduction, _grouped(leaves, self._reduced_alike))
 
-    def _last_moves(self) -> Iterator[Move]:
+    def _last_tasks(self) -> Iterator[Task]:
         while self._reducing:
             yield self._reducing.popleft()
 
-    def _carry_out(self, moves: Iterator[Move]) -> None:
+    def _carry_out(self, tasks: Iterator[Task]) -> None:
         with _unobserved():
-            for move in moves:
+            for task in tasks:
                 started = self._net.collectives_started
                 try:
-                    self._advance(move) if isinstance(move, _Reduction) else self._gather(move)
+                    self._advance(task) if isinstance(task, _Reduction) else self._gather(task)
                 except BaseException as error:
                     self.failure = f"{type(error).__name__}: {error}"
                     if self._net.collectives_started == started:
-                        moves = itertools.chain([move], moves)
-                    transport.drain_with_zeros(self._mesh, error, self._remaining(moves))
+                        tasks = itertools.chain([task], tasks)
+                    transport.drain_with_zeros(self._mesh, error, self._remaining(tasks))
                     raise
 
-    def _remaining(self, moves: Iterable[Move]) -> Iterator[tuple[CommOp, Sequence[Any]]]:
-        """The collectives of `moves`, after a failure. It first frees what memory it can."""
+    def _remaining(self, tasks: Iterable[Task]) -> Iterator[tuple[CommOp, Sequence[Any]]]:
+        """The collectives of `tasks`, after a failure. It first frees what memory it can."""
         self._wanted, self._fulls, self.unreduced, self._totals = (), {}, {}, {}
-        for move in moves:
-            if not isinstance(move, _Reduction):
-                if (comm := self._all_gather(move)) is not None:
-                    yield comm, self._fetched(move)
+        for task in tasks:
+            if not isinstance(task, _Reduction):
+                if (comm := self._all_gather(task)) is not None:
+                    yield comm, self._fetched(task)
                 continue
-            move.work.drain()
-            if move.stages:
-                comm, *later = move.stages
-                self._reducing.append(_Reduction(move.places, later, Work.ready([])))
+            task.work.drain()
+            if task.stages:
+                comm, *later = task.stages
+                self._reducing.append(_Reduction(task.places, later, Work.ready([])))
                 full = comm.kind == "reduce_scatter"
-                yield comm, [self._gradient_meta(i, full=full) for i in move.places]
+                yield comm, [self._gradient_meta(i, full=full) for i in task.places]
 
     def _all_gather(self, keys: Sequence[Key]) -> CommOp | None:
         layouts = tuple(self._on_device[i] for i, _ in keys)
@@ -172,7 +172,7 @@ class Exchange:
         return self._layouts[i].shards, self._layouts[i].replicas, self._shards[i].dtype
 
     def _reduction(self, places: Sequence[int]) -> _Reduction:
-        """One that has not begun. A rank that has no gradient adds zeros."""
+        """One that has not started. A rank that has no gradient adds zeros."""
         layouts, dtype = tuple(self._on_device[i] for i in places), self._shards[places[0]].dtype
         stages = [comm for stage in REDUCTION_STAGES if (comm := stage(layouts, dtype))]
 

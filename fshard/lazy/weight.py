@@ -24,7 +24,7 @@ _FLAG_VIEWS = (aten._conj.default, aten._neg_view.default)
 
 
 class Meta(NamedTuple):
-    """A tensor without its values."""
+    """A tensor without its values: the arguments of `as_strided`, and a dtype."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]

@@ -217,7 +217,8 @@ class Budgeted:
         return all(size <= most for size, most in zip(sizes, self.sizes, strict=True))
 
     def agree_on_plan(self, meshes: Sequence[Mesh]) -> Planned:
-        """While every rank's recording has been settled on the same rung, only a digest is sent."""
+        """The plan for all ranks. Once they have chosen, and until one records again, this costs
+        only a vote."""
         seconds = [self._search.seconds]
         known = digest([("the rung", str(self._rung))]) if self._settled else None
         for mesh in meshes:

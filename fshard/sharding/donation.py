@@ -1,4 +1,8 @@
-"""What becomes of a tensor whose memory a `jit` call has taken, and of its aliases."""
+"""What becomes of a tensor whose memory a `jit` call has taken, and of its aliases.
+
+The caller still holds the tensor, and would silently read the values of some result. So it is
+marked, and any use raises. An alias cannot be found and marked, so then the call works on a copy.
+"""
 
 import itertools
 import weakref
@@ -14,6 +18,7 @@ from fshard.utils.errors import FshardError, leaf
 _DONATED, _TORN = "_fshard_donated", "_fshard_torn"
 _READS_NO_DATA = {"__get__", "data_ptr", "dim", "numel", "size", "stride", "untyped_storage"}
 _overwritten: list["weakref.ref[Tensor]"] = []
+"""The last call's donated tensors, which still share memory with its results."""
 
 
 class Donated(Tensor):

@@ -25,7 +25,7 @@ def seed(key: Any) -> None:
     if isinstance(key, numbers.Integral):
         effect(functools.partial(_seed, key))
     else:
-        effect(_seed, torch_compat.layers(key)[-1] if isinstance(key, Tensor) else key)
+        effect(_seed, torch_compat.bare(key) if isinstance(key, Tensor) else key)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 around_collectives: ContextVar[Callable[..., list[Tensor]] | None]
 around_collectives = ContextVar("fshard.around_collectives", default=None)
-"""Given the mesh, the collectives, their operands and a function that runs them, in their place."""
+"""Set within the function of `tree.map`, whose mode sees calls of torch but not ours. It is called
+in place of each collective, with the mesh, the ops, the operands and a function that runs them."""
 
 
 class OperandTree(NamedTuple, Generic[T]):

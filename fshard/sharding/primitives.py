@@ -84,16 +84,17 @@ def unshared_mean(layout: Layout, x: Tensor) -> Tensor:
 
 
 def _fresh(xs: Tensors, ys: Tensors) -> list[Tensor]:
+    """`ys`, with a copy of each leaf that needed no collective."""
     with torch.inference_mode(False), torch.no_grad():
         return [y.clone() if y is x else y for x, y in zip(xs, ys, strict=True)]
 
 
-def _divided(layouts: Layouts, xs: Tensors) -> list[Tensor]:
+def _local_adjoint(layouts: Layouts, xs: Tensors) -> list[Tensor]:
     means = _mean_over_replicas(layouts, xs)
     return [x / at.shards.size for at, x in zip(layouts, means, strict=True)]
 
 
-def _multiplied(layouts: Layouts, xs: Tensors) -> list[Tensor]:
+def _from_local_adjoint(layouts: Layouts, xs: Tensors) -> list[Tensor]:
     return [x * at.shards.size for at, x in zip(layouts, xs, strict=True)]
 
 
@@ -106,11 +107,13 @@ Gather: LinearOp = _Primitive(_gather, lambda: Scatter)
 """Local shards to full tensors."""
 Scatter: LinearOp = _Primitive(_scatter, lambda: Gather)
 """Full tensors to the local shards of their mean over ranks."""
-Local: LinearOp = _Primitive(lambda _, xs: list(xs), lambda: _Primitive(_divided, lambda: Local))
+Local: LinearOp = _Primitive(
+    lambda _, xs: list(xs), lambda: _Primitive(_local_adjoint, lambda: Local)
+)
 """A local shard as a plain tensor."""
 FromLocal: LinearOp = _Primitive(lambda _, xs: list(xs), lambda: _FromLocalAdjoint)
 """A plain tensor, the same on all replicas, as a local shard."""
-_FromLocalAdjoint: LinearOp = _Primitive(_multiplied, lambda: _MeanFromLocal)
+_FromLocalAdjoint: LinearOp = _Primitive(_from_local_adjoint, lambda: _MeanFromLocal)
 _MeanFromLocal: LinearOp = _Primitive(_mean_over_replicas, lambda: _FromLocalAdjoint)
 """`FromLocal` for cotangents, which replicas need not agree on."""
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fshard.sharding.sharded import Sharded
 from fshard.utils import torch_compat
-from fshard.utils.errors import FshardError, listing
+from fshard.utils.errors import FshardError, differences
 
 Tree = Any
 Structure = optree.PyTreeSpec
@@ -94,13 +94,8 @@ def flatten_like(tree: Tree, structure: Structure, name: str, like: str) -> list
     if other.num_leaves == structure.num_leaves and other.is_prefix(structure):
         # A dict and an OrderedDict with the same keys.
         return structure.flatten_up_to(tree)
-    ours, theirs = set(paths(structure)), set(paths(other))
-    differences = [
-        f"{words} {listing(repr(path) for path in sorted(some))}"
-        for words, some in (("lacks", ours - theirs), ("has the extra", theirs - ours))
-        if some
-    ]
-    how = " and ".join(differences) or f"is {str(other)[:200]}, not {str(structure)[:200]}"
+    how = differences(dict.fromkeys(paths(structure)), dict.fromkeys(paths(other)))
+    how = how or f"is {str(other)[:200]}, not {str(structure)[:200]}"
     raise FshardError(
         f"{name} does not have the structure of {like}: it {how}. Pass trees with the same leaves."
     )

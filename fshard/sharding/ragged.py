@@ -103,7 +103,7 @@ def _sizes(sizes: Any, mesh: Mesh) -> Tensor:
         )
     if not isinstance(sizes, Tensor):
         sizes = torch.stack([_scalar(n) for n in sizes])
-    return torch_compat.layers(sizes)[-1].to(mesh.device, torch.int64)
+    return torch_compat.bare(sizes).to(mesh.device, torch.int64)
 
 
 def _is_count(n: object, ndim: int = 0) -> bool:
@@ -114,7 +114,7 @@ def _is_count(n: object, ndim: int = 0) -> bool:
 
 def _scalar(n: Any) -> Tensor:
     if isinstance(n, Tensor):
-        return torch_compat.layers(n)[-1].to("cpu", torch.int64)
+        return torch_compat.bare(n).to("cpu", torch.int64)
     return torch.full((), n, dtype=torch.int64, device="cpu")
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fshard.sharding import pytree
-from fshard.sharding.sharded import is_array, local_tensor, with_local
+from fshard.sharding.sharded import is_differentiable, local_tensor, with_local
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
 
@@ -38,10 +38,7 @@ def severed(tree: pytree.Tree, leaves: Sequence[Tensor]) -> pytree.Tree:
     def join(found: list[Any]) -> Iterable[Any]:
         return map(with_local, found, _Severed.apply(list(map(local_tensor, found)), *leaves))
 
-    def is_floating(x: Any) -> bool:
-        return is_array(x) and (x.dtype.is_floating_point or x.dtype.is_complex)
-
-    return pytree.replace(tree, is_floating, join) if leaves else tree
+    return pytree.replace(tree, is_differentiable, join) if leaves else tree
 
 
 def is_only_severed(x: Tensor) -> bool:
@@ -51,8 +48,8 @@ def is_only_severed(x: Tensor) -> bool:
 
 
 def leaves_among(nodes: Iterable[Any]) -> list[Tensor]:
-    of_leaf = torch_compat.AccumulateGrad
-    return [node.variable for node in nodes if type(node) is of_leaf]
+    """The tensors whose gradients these autograd nodes store."""
+    return [node.variable for node in nodes if type(node) is torch_compat.AccumulateGrad]
 
 
 def graph_nodes(

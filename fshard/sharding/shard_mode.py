@@ -29,8 +29,9 @@ from fshard.sharding.collectives import psum
 from fshard.sharding.operands import around_collectives
 from fshard.sharding.primitives import CollectiveOp, FromLocal, Gather
 from fshard.utils import dispatch, torch_compat
-from fshard.utils.elementwise import SIZE_QUERIES, Operand, Work, base_name, size_at, work_of
+from fshard.utils.elementwise import SIZE_QUERIES, CallKind, Operand, base_name, classify, size_at
 from fshard.utils.errors import FshardError, leaf, user_frame
+from fshard.utils.torch_compat import bare
 
 _REFUSED = {
     **dict.fromkeys(
@@ -73,7 +74,7 @@ class _ShardMode(TorchFunctionMode):
 
     def as_shard(self, x: Tensor) -> Tensor:
         if self._split:
-            self._shards[id(_bare(x))] = _bare(x)
+            self._shards[id(bare(x))] = bare(x)
         return x
 
     def shard_of(self, x: Tensor) -> Tensor:
@@ -121,19 +122,22 @@ class _ShardMode(TorchFunctionMode):
         xs: Sequence[Tensor],
         run: Callable[[], list[Tensor]],
     ) -> list[Tensor]:
+        """Refuses a collective of the function's own, unless it is right on shards too."""
         if self._inside:
             return run()
         with self._ours():
             shards = list(map(self._is_shard, xs))
             moves = any(op.kind not in ("all_reduce", "ppermute") for op in ops)
             crosses = bool(mesh.names & self._axes)
-            if (moves or crosses) if any(shards) else (crosses and self._gathered):
+            wrong = (moves or crosses) if any(shards) else (crosses and self._gathered)
+            if wrong:
                 remedy = "It stands for the full tensor, whose sum needs no psum"
                 self.refuse("runs a collective on", remedy)
             return [self.as_shard(y) if was else y for y, was in zip(run(), shards, strict=True)]
 
     @contextlib.contextmanager
     def _ours(self) -> Iterator[None]:
+        """Within, the calls of torch are this mode's own, and not the function's."""
         self._inside, self._drew, self._written = True, False, set()
         try:
             yield
@@ -152,15 +156,15 @@ class _ShardMode(TorchFunctionMode):
         if func in SIZE_QUERIES and args:
             return size_at(self._layout.global_shape(args[0].shape), func, args, kwargs)
         leaves, structure = pytree.flatten((args, kwargs))
-        outlines = list(map(self._outline, leaves))
+        described = list(map(self._described, leaves))
         try:
-            work = work_of(func, structure, *outlines)
+            kind = classify(func, structure, *described)
         except TypeError:  # An argument has no hash, and so is no tensor or number.
-            work = Work.OTHER
-        if work is Work.OTHER:
+            kind = CallKind.OTHER
+        if kind is CallKind.OTHER:
             return self._on_full_tensors(func, leaves, structure, shards)
-        args, kwargs = structure.unflatten(map(self._cut, leaves, outlines))
-        if work is Work.ELEMENTWISE:
+        args, kwargs = structure.unflatten(map(self._cut, leaves, described))
+        if kind is CallKind.ELEMENTWISE:
             result = func(*args, **kwargs)
         else:
             with draws.drawing_from(draws.new_key(self._layout.shards.rank)):
@@ -207,6 +211,8 @@ class _ShardMode(TorchFunctionMode):
         return [full.to(x.device) for full, x in zip(fulls, shards, strict=True)]
 
     def _as_on_first(self, mesh: Mesh, result: Any, given: Sequence[Tensor]) -> Any:
+        """The first rank's `result`. One of the `given` tensors is overwritten with it."""
+
         def first(x: Tensor) -> Tensor:
             is_first = torch.full((), mesh.rank == 0, device=x.device)
             y = psum(torch.where(is_first, x, torch.zeros_like(x)), mesh).to(x.device, x.dtype)
@@ -216,8 +222,8 @@ class _ShardMode(TorchFunctionMode):
             return result
         return pytree.replace(result, torch.is_tensor, lambda xs: map(first, xs))
 
-    def _outline(self, x: Any) -> Any:
-        """An argument, as `work_of` takes it."""
+    def _described(self, x: Any) -> Any:
+        """An argument, as `classify` takes it."""
         if not isinstance(x, Tensor):
             return _FOR_SYMBOLS.get(type(x), x)
         if self._is_shard(x):
@@ -226,16 +232,17 @@ class _ShardMode(TorchFunctionMode):
         split = (dim for dim in self._split if x.ndim >= -dim and x.shape[dim] == tail[dim] != 1)
         return Operand(tuple(x.shape), x.dtype, tuple(split), False)
 
-    def _cut(self, x: Any, outline: Any) -> Any:
-        if isinstance(outline, Operand) and not outline.is_shard:
+    def _cut(self, x: Any, description: Any) -> Any:
+        """The part of a full tensor that lines up with this rank's shard."""
+        if isinstance(description, Operand) and not description.is_shard:
             for dim, start, length in self._layout.shard_bounds(self._layout.global_tail or ()):
-                x = x.narrow(dim, start, length) if dim in outline.split else x
+                x = x.narrow(dim, start, length) if dim in description.split else x
         return x
 
     def _is_shard(self, x: Tensor) -> bool:
         if type(x) is torch.nn.Parameter:  # No mode sees one being made from a shard.
             return _storage(x) in map(_storage, self._shards.values())
-        return id(_bare(x)) in self._shards
+        return id(bare(x)) in self._shards
 
     def refuse(self, cause: str, remedy: str = "Use elementwise functions of torch") -> NoReturn:
         raise FshardError(
@@ -245,12 +252,8 @@ class _ShardMode(TorchFunctionMode):
         )
 
 
-def _bare(x: Tensor) -> Tensor:
-    return torch_compat.layers(x)[-1]
-
-
 def _storage(x: Tensor) -> int | None:
-    return torch_compat.storage_id(_bare(x)) if x.layout is torch.strided else None
+    return torch_compat.storage_id(bare(x)) if x.layout is torch.strided else None
 
 
 def _transform_depth() -> int:

@@ -99,7 +99,7 @@ def made_at(x: Sharded) -> int:
 
 
 def dated_like(new: Sharded, *sources: Any) -> Sharded:
-    """`new`, which was just made from `sources` alone, as old as the newest of them."""
+    """`new`, with the clock of the newest of its `sources`: a copy of an old step is no newer."""
     _set_made_at(new, max(x._made_at for x in sources if isinstance(x, Sharded)))
     return new
 
@@ -111,6 +111,10 @@ def is_array(x: object) -> bool:
 def local_tensor(x: Tensor | Sharded) -> Tensor:
     """The tensor that this rank holds for a leaf."""
     return x.local_tensor if isinstance(x, Sharded) else x
+
+
+def is_differentiable(x: Any) -> bool:
+    return is_array(x) and is_inexact(local_tensor(x))
 
 
 def with_local(like: Tensor | Sharded, x: Tensor) -> Tensor | Sharded:
@@ -156,14 +160,12 @@ torch_compat.register_pytree_node(
     serialized_type_name="fshard.Sharded",
     flatten_with_keys_fn=lambda x: ([(torch_compat.GetAttrKey("local"), x.local_tensor)], x.layout),
 )
-optree.register_pytree_node(
-    Sharded,  # type: ignore[arg-type]
-    lambda x: ([x.local_tensor], x.layout, ["local"]),  # type: ignore[attr-defined]
-    lambda layout, children: Sharded(*children, layout),  # type: ignore
-    path_entry_type=optree.GetAttrEntry,
-    namespace=optree.registry.__dict__["__GLOBAL_NAMESPACE"],
-)
-
-
-def is_differentiable(x: Any) -> bool:
-    return is_array(x) and is_inexact(local_tensor(x))
+# optree has no public way into its global namespace. fshard's own trees do not need this.
+if (_everywhere := vars(optree.registry).get("__GLOBAL_NAMESPACE")) is not None:
+    optree.register_pytree_node(
+        Sharded,  # type: ignore[arg-type]
+        lambda x: ([x.local_tensor], x.layout, ["local"]),  # type: ignore[attr-defined]
+        lambda layout, children: Sharded(*children, layout),  # type: ignore
+        path_entry_type=optree.GetAttrEntry,
+        namespace=_everywhere,
+    )

@@ -19,6 +19,7 @@ from fshard.core.context import recorder
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
 from fshard.utils.tensors import differs
+from fshard.utils.torch_compat import bare
 
 _GROWING = ("resize_", "resize_as_")
 
@@ -83,17 +84,17 @@ def _marking(xs: Sequence[Tensor]) -> Iterator[dict[int, Tensor]]:
     """Marks those of `xs` that allow it, and gives their old values, by position."""
     olds: dict[int, Tensor] = {}
     # A write to marked memory may copy it, and torch would do that on the default stream.
-    aside = (
+    on_side_stream = (
         torch.cuda.is_initialized() and torch.cuda.current_stream() != torch.cuda.default_stream()
     )
-    if recorder.get() is not None or aside:
+    if recorder.get() is not None or on_side_stream:
         yield olds
         return
-    bare = {i: x for i, x in enumerate(map(_bare, xs)) if _is_plain(x)}
-    first = [x for x in bare.values() if not torch_compat.is_copy_on_write(x)]
+    inner = {i: x for i, x in enumerate(map(bare, xs)) if _is_plain(x)}
+    first = [x for x in inner.values() if not torch_compat.is_copy_on_write(x)]
     try:
         with _unseen():
-            for i, x in bare.items():
+            for i, x in inner.items():
                 # Memory that cannot be resized is shared, as with NumPy, and must not move.
                 if x.untyped_storage().resizable():
                     with contextlib.suppress(RuntimeError):  # Its allocator is an unusual one.
@@ -107,29 +108,25 @@ def _marking(xs: Sequence[Tensor]) -> Iterator[dict[int, Tensor]]:
 
 def _unmark(x: Tensor) -> None:
     if _is_marked(x):
-        _bare(x).untyped_storage().data_ptr()
+        bare(x).untyped_storage().data_ptr()
 
 
 def _is_marked(x: Tensor) -> bool:
-    return _is_plain(bare := _bare(x)) and torch_compat.is_copy_on_write(bare)
+    return _is_plain(inner := bare(x)) and torch_compat.is_copy_on_write(inner)
 
 
-def _is_plain(bare: Tensor) -> bool:
-    is_dense = type(bare) in (Tensor, torch.nn.Parameter) and bare.layout is torch.strided
-    return is_dense and not bare.is_meta and not bare.is_conj()
-
-
-def _bare(x: Tensor) -> Tensor:
-    return torch_compat.layers(x)[-1] if torch_compat.is_wrapped(x) else x
+def _is_plain(inner: Tensor) -> bool:
+    is_dense = type(inner) in (Tensor, torch.nn.Parameter) and inner.layout is torch.strided
+    return is_dense and not inner.is_meta and not inner.is_conj()
 
 
 def _stamp(x: Tensor) -> object:
     """Changes with each write that torch or a recording sees, and when `.data` is assigned."""
-    bare, active = _bare(x), recorder.get()
-    version = None if bare.is_inference() else torch_compat.version(bare)
-    if bare.layout is not torch.strided:
+    inner, active = bare(x), recorder.get()
+    version = None if inner.is_inference() else torch_compat.version(inner)
+    if inner.layout is not torch.strided:
         return version
-    return version, bare.untyped_storage(), active is not None and active.wrote(bare)
+    return version, inner.untyped_storage(), active is not None and active.wrote(inner)
 
 
 def _differ(pairs: Sequence[tuple[Tensor | None, Tensor]]) -> list[bool]:
@@ -145,7 +142,7 @@ def _differ(pairs: Sequence[tuple[Tensor | None, Tensor]]) -> list[bool]:
     if not pairs or recorder.get() is not None:
         return [True] * len(pairs)
     with _unseen():
-        flags = [flag(None if old is None else _bare(old), _bare(new)) for old, new in pairs]
+        flags = [flag(None if old is None else bare(old), bare(new)) for old, new in pairs]
         return torch.stack([x.to(flags[0].device) for x in flags]).tolist()
 
 

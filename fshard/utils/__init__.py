@@ -1,1 +1,1 @@
-"""Helpers that know nothing of ranks."""
+"""Errors, the private names of torch, and helpers that use nothing else of fshard."""

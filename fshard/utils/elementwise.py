@@ -41,7 +41,7 @@ class Operand(NamedTuple):
     is_shard: bool
 
 
-class Work(enum.Enum):
+class CallKind(enum.Enum):
     ELEMENTWISE = enum.auto()
     DRAWS = enum.auto()
     """Elementwise, with a draw for each element from torch's default generators."""
@@ -67,7 +67,7 @@ def size_at(shape: Sequence[int], query: Callable[..., Any], args: Any, kwargs: 
 
 
 @functools.lru_cache(4096)
-def work_of(func: Callable[..., Any], structure: optree.PyTreeSpec, *leaves: Any) -> Work:
+def classify(func: Callable[..., Any], structure: optree.PyTreeSpec, *leaves: Any) -> CallKind:
     """What `func(*args, **kwargs)` does. That pair has `structure`, and `Operand`s for tensors."""
     try:
         with (
@@ -77,10 +77,11 @@ def work_of(func: Callable[..., Any], structure: optree.PyTreeSpec, *leaves: Any
         ):
             first, second = (_tried(func, structure, leaves, scale) for scale in (1, 3))
     except Exception:  # The call on real tensors raises again, if the fault is the user's.
-        return Work.OTHER
+        return CallKind.OTHER
     if first != second:
-        return Work.OTHER
-    return Work.DRAWS if any(dispatch.is_random(op) for op, _ in first[0]) else Work.ELEMENTWISE
+        return CallKind.OTHER
+    draws = any(dispatch.is_random(op) for op, _ in first[0])
+    return CallKind.DRAWS if draws else CallKind.ELEMENTWISE
 
 
 def _tried(
@@ -105,7 +106,7 @@ def _tried(
         tensors = dispatch.tensors_in([args, list(kwargs.values())])
         if not is_elementwise(op, args) or kwargs.get("generator") or whole & set(map(id, written)):
             raise ValueError(op)
-        ops.append((op, _less_tensors((args, kwargs))))
+        ops.append((op, _without_tensors((args, kwargs))))
         if written:
             return written[0]
         dtype = kwargs.get("dtype") or next((x.dtype for x in tensors), torch.float32)
@@ -119,10 +120,10 @@ def _tried(
         raise ValueError(result)
     if result is None and id(args[0]) in whole:  # As in `x.data = shard`.
         raise ValueError(result)
-    return ops, _less_tensors(result)
+    return ops, _without_tensors(result)
 
 
-def _less_tensors(tree: Any) -> str:
+def _without_tensors(tree: Any) -> str:
     return repr([x for x in optree.tree_leaves(tree) if not isinstance(x, Tensor)])
 
 

@@ -8,9 +8,6 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-# Our errors, and the words that they share.
-
-
 USE_LAZY = "Or run without jit: fshard.fsdp(f, lazy=True) takes any function, in bounded memory."
 
 
@@ -83,6 +80,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def size(nbytes: float) -> str:
+    """A count of bytes, as in "1.5 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if nbytes < 1024:
             return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
@@ -109,9 +107,6 @@ def differences(wanted: Mapping[str, object], found: Mapping[str, object]) -> st
         ],
     }
     return "; ".join(f"{words} {listing(some, 20)}" for words, some in parts.items() if some)
-
-
-# Which line of the user's code is running.
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))

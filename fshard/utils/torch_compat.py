@@ -128,6 +128,13 @@ def layers(x: Tensor) -> list[Tensor]:
     return found
 
 
+def bare(x: Tensor) -> Tensor:
+    """`x` without the wrappers of `torch.func`."""
+    while _self.is_wrapped(x):
+        x = _self.get_unwrapped(x)
+    return x
+
+
 def batch_dims(x: Tensor) -> list[int]:
     """The dim that each `vmap` has taken out of `x`, counted from the end."""
     found = [(_self.batch_dim(outer), inner.ndim) for outer, inner in itertools.pairwise(layers(x))]
@@ -142,7 +149,7 @@ def storage_users(x: Tensor) -> int:
 
 def version(x: Tensor) -> int:
     """A count that rises when `x` is written in place."""
-    return layers(x)[-1]._version
+    return bare(x)._version
 
 
 def storage_id(x: Tensor) -> int:

@@ -179,7 +179,7 @@ def test_bad_input_names_the_leaf(mesh):
     like = fshard.shard({"w": w}, mesh)
     with refused('"w"', "twice"):
         fshard.shard(like, mesh)
-    with refused("lacks 'w'", "extra 'v'"):
+    with refused('lacks "w"', 'extra "v"'):
         fshard.scatter({"v": w}, like)
     with refused('"w"', r"\(4, 2\)"):
         fshard.scatter({"w": w.t()}, like)

@@ -90,7 +90,7 @@ def test_trees_that_do_not_match_are_refused(mesh):
     moments = adamw.init(p)
     other = fshard.shard({"b": torch.ones(4, 2)}, mesh, rule=lambda path, x: {"shard": 1})
     for grads, words in [
-        ({"a": p["a"]}, ["grads", "lacks 'b'"]),
+        ({"a": p["a"]}, ["grads", 'lacks "b"']),
         (p | {"b": torch.ones(2, 2)}, ['"b"', "plain tensor"]),
         (p | other, ['"b"', "same rule"]),
         (fshard.tree.map(torch.Tensor.half, p), ['"a"', "float16"]),

@@ -71,7 +71,7 @@ def test_mistakes_are_named():
         optim.partition({"a": optim.sgd}, lambda path, x: "a")
     with pytest.raises(fshard.FshardError, match="own init"):
         by_path().step(params, params, sgd.init(params))
-    with pytest.raises(fshard.FshardError, match=r"lacks 'net\.bias'"):
+    with pytest.raises(fshard.FshardError, match=r'lacks "net\.bias"'):
         by_path().step(params, {"net": {}}, by_path().init(params))
     with pytest.raises(fshard.FshardError, match=r'Two leaves have the path "net\.bias"'):
         by_path().init({**params, Path("net.bias"): torch.ones(1)})

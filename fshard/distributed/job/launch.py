@@ -282,7 +282,8 @@ def _outcome(rank: int, ranks: int, folder: str) -> bytes:
 
 
 def _interrupt_once(pipe: Connection, *_: object) -> None:
-    """It must not cut off a save, as one begun at the word of a rank that heard it first."""
+    """Raises `KeyboardInterrupt` for the parent's signal only, and not if a peer's interrupt is
+    being handled already: this rank may then be saving."""
     if pipe.poll():
         signal.signal(signal.SIGINT, _ignore)
         error = sys.exception()

@@ -39,10 +39,12 @@ class _Made:
 
 
 _made: list[_Made] = []
+"""Process groups must be closed by all ranks together, so no garbage collector may do it."""
 _started_on_gpus: list[object] = []
 """The default group, if it has NCCL and is ours to close."""
-# Ranks collect their garbage at different times, so only these can be relied on to be found again.
 _newest: dict[tuple[Axes, str], tuple[Mesh, object]] = {}
+"""The newest mesh of each shape and type of device, with its default group, for a `save` that is
+given none. They are kept alive, since ranks would collect them at different times."""
 _LONGEST_SECONDS = 365 * 86400
 
 
