@@ -12,6 +12,7 @@ import torch
 from fshard.core.context import is_differentiating, recorder
 from fshard.core.mesh import World
 from fshard.distributed.agreement.failure import job_wide, report_failure
+from fshard.distributed.transport.activations import HostPool
 from fshard.plan.call import Budgeted, Forced, Planned, agree_on, prepared, run
 from fshard.plan.planner import make_plan
 from fshard.plan.report.plan import Plan
@@ -52,7 +53,7 @@ class _Cached(NamedTuple):
 
 
 class Jitted(Generic[P, R]):
-    """What `jit` returns. Its state is a cache of plans."""
+    """What `jit` returns. Its state is a cache of plans, and their pinned host memory."""
 
     def __init__(
         self,
@@ -74,6 +75,7 @@ class Jitted(Generic[P, R]):
         """For a plan without forced adjoints, those that its last call went on to need."""
         self._causes = Counter[str]()
         self._warned = False
+        self._pool = HostPool()
 
     def __get__(self, instance: object, _: object = None) -> Any:
         """On a method, binds `self`. Any other function in a class stays as if it were static."""
@@ -118,7 +120,7 @@ class Jitted(Generic[P, R]):
                 if not isinstance(outcome := agree_on(planned, arguments, forced), Forced):
                     if forced.adjoints and first in self._recent:
                         self._forced[first] = forced.dated(meshes)
-                    return cast(R, run(planned, arguments, binding, outcome))
+                    return cast(R, run(planned, arguments, binding, outcome, self._pool))
                 binding.undo()
             forced = outcome
         if arguments.layouts:

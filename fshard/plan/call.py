@@ -14,6 +14,7 @@ from fshard.distributed import eager, host_memory, transport
 from fshard.distributed.agreement.consistency import check_reports, compare, progress, tick
 from fshard.distributed.agreement.rounds import digest
 from fshard.distributed.connections import connections
+from fshard.distributed.transport.activations import HostPool
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.summary import Summary
 from fshard.plan.budget.search import Search, best_rung
@@ -125,7 +126,9 @@ def agree_on(planned: Planned, arguments: Arguments, forced: Forced) -> set[int]
     return stops
 
 
-def run(planned: Planned, arguments: Arguments, binding: Binding, stops: set[int]) -> Any:
+def run(
+    planned: Planned, arguments: Arguments, binding: Binding, stops: set[int], pool: HostPool
+) -> Any:
     """The function's result. Even if it fails, it marks the inputs that it has overwritten."""
     executable, recording, given = planned.executable, planned.recording, arguments.tensors
     closure = recording.closure
@@ -142,7 +145,7 @@ def run(planned: Planned, arguments: Arguments, binding: Binding, stops: set[int
         if len(overwritten) < len(planned.donated):
             donation.mark_donated(given[i] for i in planned.donated if i not in overwritten)
 
-    state = Progress(executable, mesh, stops)
+    state = Progress(executable, mesh, stops, pool)
     try:
         with executor.running(state):
             for at in donation.aliased([given[i] for i in planned.reused]):

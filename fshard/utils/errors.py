@@ -38,7 +38,8 @@ class OverBudgetError(FshardError):
         return (
             f"No plan fits in memory={self.budget:.0f} ({size(self.budget)}). The least that fits "
             f"is memory={self.least} ({size(self.least)}). {self.cause}\nRaise the budget, shorten "
-            "the batch, accumulate, donate or offload the arguments, or shard over more ranks."
+            "the batch, accumulate, donate or offload the arguments, or shard over more ranks. On "
+            "a GPU, you can also give the Schedule more host_memory for activations."
         )
 
 

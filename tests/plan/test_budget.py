@@ -13,7 +13,7 @@ from torch import nn
 
 import fshard
 from fshard.cli import llama
-from fshard.plan.budget.search import fit
+from fshard.plan.budget.fit import fit
 from fshard.plan.ir.equivalence import verify_rewrite
 from fshard.plan.passes import pipeline
 from fshard.plan.trace.capture import record
@@ -113,7 +113,7 @@ def test_the_allocator_stays_within_each_budget(mesh):
     check_budgets(mesh, lambda mesh: decoder(mesh, dropout=0.1), 2)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["decoder", "gpt2", "convolutions"])
 @on(3, "sim 2")
 def test_ten_budgets(mesh, model):
@@ -165,7 +165,7 @@ def test_a_larger_dynamic_size_is_planned_again(mesh):
     assert len(recordings) == 2
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @on_both(2)
 def test_microbatches_and_offload(mesh):
     params, x, expected = wide_mlp(mesh, (800, 800))
@@ -245,7 +245,7 @@ def test_host_memory_needs_a_budget():
         fshard.Schedule(host_memory=2**30)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @on(2)
 def test_a_compiled_step_with_a_chunked_loss_and_a_budget(mesh):
     loss, params, x = decoder(mesh, length=128, dropout=0.1)
@@ -259,7 +259,7 @@ def test_a_compiled_step_with_a_chunked_loss_and_a_budget(mesh):
     assert chosen(step, params, x)["recomputed"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @on_both("2x2")
 def test_a_budget_with_a_local_axis(mesh):
     weights = [randn(2, 7, 16, seed=i) / 4 for i in range(6)]
@@ -284,7 +284,7 @@ def test_a_budget_with_a_local_axis(mesh):
     assert measured <= budget and chosen(step, params, x)["recomputed"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_what_remat_of_every_block_needs_is_enough_with_a_large_tied_head():
     config = llama.Config(vocabulary=32768, width=256, layers=4, heads=4)
     shapes = {name: x for name, x in llama.shapes(config).items() if name != "head"}

@@ -11,8 +11,9 @@ BUCKET = 2**14
 SCHEDULE = fshard.Schedule(bucket_bytes=BUCKET)
 
 
-def within(f, memory, schedule=SCHEDULE, **options):
-    return fshard.jit(f, schedule=dataclasses.replace(schedule, memory=memory), **options)
+def within(f, memory, schedule=SCHEDULE, host_memory=None, **options):
+    schedule = dataclasses.replace(schedule, memory=memory, host_memory=host_memory)
+    return fshard.jit(f, schedule=schedule, **options)
 
 
 def chosen(step, *args):

@@ -74,25 +74,34 @@ def _copy_async(comm: CommOp, pairs: Sequence[tuple[Tensor, Tensor]]) -> Work:
                 result = staged
         copies.append((result, x))
 
-    # The results belong to the current stream. The side stream starts after it and is awaited by
-    # it, and the operands live until then, so no block is reused while a copy is in flight.
-    side = _side_stream(device, comm.kind)
-    side.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(side):
-        for result, x in copies:
-            result.copy_(x, non_blocking=True)
-    done = side.record_event()
-
     def finish() -> list[Tensor]:
-        current = torch.cuda.current_stream(device)
-        current.wait_event(done)
-        copies.clear()
         pending = connections(comm.mesh).transfers
-        pending.done = current.record_event()
+        pending.done = torch.cuda.current_stream(device).record_event()
         pending.writes += writes
         pending.staged_bytes += staged_bytes
         if pending.staged_bytes > STAGED_BYTES:
             synchronize([comm.mesh])
+        return []
+
+    return copy_aside(device, comm.kind, copies).then(finish)
+
+
+def copy_aside(device: torch.device, kind: str, pairs: list[tuple[Tensor, Tensor]]) -> Work:
+    """Copies each source to its destination on the side stream of a `kind` of transfer.
+
+    The GPU's tensors belong to the current stream. The side stream starts after it and is awaited
+    by it, and the tensors live until then, so no block is reused while a copy is in flight.
+    """
+    side = _side_stream(device, kind)
+    side.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(side):
+        for result, x in pairs:
+            result.copy_(x, non_blocking=True)
+    done = side.record_event()
+
+    def finish() -> list[Tensor]:
+        torch.cuda.current_stream(device).wait_event(done)
+        pairs.clear()
         return []
 
     return Work(finish)

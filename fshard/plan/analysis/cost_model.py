@@ -9,7 +9,7 @@ import torch
 from fshard.core.comm_op import CommOp
 from fshard.core.layout import Layout, overlap
 from fshard.distributed import transport
-from fshard.distributed.transport import c10d
+from fshard.distributed.transport import activations, c10d
 from fshard.plan.attention.operators import RangedAttention
 from fshard.plan.ir.aten_ops import is_rearrangement
 from fshard.plan.ir.graph import Op, Start, Value, Wait
@@ -54,7 +54,8 @@ def with_workspace(nbytes: Callable[[Op], int]) -> Callable[[Kernel], Kernel]:
 def work(op: Op) -> KernelCost:
     if isinstance(op.target, Start):  # Packing a bucket, or unpacking it.
         return KernelCost(nbytes=2 * transport.scratch_bytes(op.comm, op.reads), strided=True)
-    if isinstance(op.target, Wait) or op.base is not None or not (op.outs or op.writes):
+    waits = isinstance(op.target, Wait) or op.target is activations.wait
+    if waits or op.base is not None or not (op.outs or op.writes):
         return KernelCost()
     name = op.aten.__name__ if op.aten else ""
     given, read = sum(v.nbytes for v in (*op.outs, *op.written)), sum(v.nbytes for v in op.reads)

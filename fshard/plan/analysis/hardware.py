@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fshard.core.mesh import Axes, members
-from fshard.plan.analysis.summary import Collective, Step
+from fshard.plan.analysis.summary import FROM_HOST, TO_HOST, TRANSFERS, Collective, Step
 
 
 class Gpu(NamedTuple):
-    """An SXM card in a host of eight. Rates are per second, and the first five are its maker's."""
+    """An SXM card in a host of eight. Rates are per second, and the first six are its maker's."""
 
     half_flops: float
     float_flops: float
@@ -18,6 +18,8 @@ class Gpu(NamedTuple):
     """In one direction."""
     network_bytes: float
     """Of the one adapter that each GPU has."""
+    host_bytes: float
+    """Over PCIe, in each direction."""
     product_share: float
     """What large matrix products sustain of the peak."""
     attention_share: float
@@ -25,9 +27,9 @@ class Gpu(NamedTuple):
 
 
 GPUS = {
-    "a100": Gpu(312e12, 19.5e12, 2.04e12, 300e9, 25e9, 0.8, 0.6),
-    "h100": Gpu(989e12, 67e12, 3.35e12, 450e9, 50e9, 0.7, 0.35),
-    "h200": Gpu(989e12, 67e12, 4.8e12, 450e9, 50e9, 0.7, 0.35),
+    "a100": Gpu(312e12, 19.5e12, 2.04e12, 300e9, 25e9, 32e9, 0.8, 0.6),
+    "h100": Gpu(989e12, 67e12, 3.35e12, 450e9, 50e9, 64e9, 0.7, 0.35),
+    "h200": Gpu(989e12, 67e12, 4.8e12, 450e9, 50e9, 64e9, 0.7, 0.35),
 }
 
 _PER_HOST = 8
@@ -38,6 +40,8 @@ NCCL_SHARE = 16 / 132
 _LAUNCH_SECONDS = 5e-6
 _NVLINK_SHARE = 390 / 450
 """Eight H100s gather at about 390 GB/s."""
+_HOST_SHARE = 0.8
+"""A round figure for copies to and from pinned memory."""
 _NETWORK_SHARE = 0.78
 """A ring that crosses hosts reaches 0.68 to 0.87 of its slowest link."""
 
@@ -82,9 +86,12 @@ class Cluster:
         return max(work.flops / rate, moving, _LAUNCH_SECONDS) if work.nbytes else 0
 
     def link(self, comm: Collective) -> object:
-        return comm.axes
+        """The host's link carries both directions at once."""
+        return next((way for way in (TO_HOST, FROM_HOST) if comm.kind in way), comm.axes)
 
     def sending(self, comm: Collective) -> float:
+        if comm.kind in TRANSFERS:
+            return _LAUNCH_SECONDS + comm.sent_bytes / (self.gpu.host_bytes * _HOST_SHARE)
         rounds = 2 if comm.kind == "all_reduce" else 1
         return min(delay + comm.sent_bytes / rate for delay, rate in self.rings(comm.axes, rounds))
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fshard.distributed.transport import activations
 from fshard.plan.analysis import cost_model
 from fshard.plan.analysis.memory import Usage, usage
 from fshard.plan.ir import branches
-from fshard.plan.ir.graph import FREE, Program, Start, Value, Wait
+from fshard.plan.ir.graph import FREE, Op, Program, Start, Value, Wait
 from fshard.plan.ir.row_loop import RowLoop
 
 
@@ -33,6 +34,11 @@ class Collective:
     line: str = field(compare=False)
 
 
+TO_HOST, FROM_HOST = ("store", "offload"), ("fetch", "reload")
+"""The kinds of transfer: of a shard, and of an activation."""
+TRANSFERS = (*TO_HOST, *FROM_HOST)
+
+
 class Step(NamedTuple):
     """One operation of a plan: a computation, a start or a wait."""
 
@@ -54,6 +60,10 @@ class Choice(NamedTuple):
     """How many operations of each name run again in backward."""
     seconds: float
     """The estimate by which it was chosen."""
+    offloaded: tuple[tuple[str, int], ...] = ()
+    """How many results of each operation go to the host."""
+    host_bytes: int = 0
+    """The host memory that those take."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +96,14 @@ def summarize(program: Program) -> Summary:
             axes = tuple(name for name, _ in comm.mesh.axes)
             what = comm.kind, paths, comm.dtype, sum(comm.sizes(op.reads)), axes, op.backward
             found.append(Collective(*what, cost_model.sent_bytes(comm, op.reads), step, 0, op.line))
-        elif isinstance(op.target, Wait):
+        elif isinstance(op.target, activations.Offload) or op.target is activations.reload:
+            flying[op.outs[0]] = len(found)
+            found.append(_activation_transfer(op, step))
+        elif isinstance(op.target, Wait) or op.target is activations.wait:
             place = flying.pop(op.reads[0])
             found[place] = replace(found[place], wait=step)
-    transfers = tuple(c for c in found if c.kind in ("fetch", "store"))
-    collectives = tuple(c for c in found if c.kind not in ("fetch", "store"))
+    transfers = tuple(c for c in found if c.kind in TRANSFERS)
+    collectives = tuple(c for c in found if c.kind not in TRANSFERS)
     last = max((op.phase for op in ops if op.backward), default=ops[-1].phase)
     phases = ("backward" if x.backward else "update" if x.phase > last else "forward" for x in ops)
     cases = branches.cases(ops)
@@ -103,6 +116,15 @@ def summarize(program: Program) -> Summary:
     peak = max(sum(step.memory) for step in steps)
     return Summary(
         collectives, transfers, peak, steps, program, tuple(dict.fromkeys(_chunks(program)))
+    )
+
+
+def _activation_transfer(start: Op, step: int) -> Collective:
+    is_reload = start.target is activations.reload
+    kind, x = ("reload", start.outs[1]) if is_reload else ("offload", start.reads[1])
+    assert x.dtype is not None
+    return Collective(
+        kind, (), x.dtype, x.nbytes, (), start.backward, x.nbytes, step, 0, start.line
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple, Protocol
 
-from fshard.plan.analysis.summary import Collective, Step, Summary, comms
+from fshard.plan.analysis.summary import TRANSFERS, Collective, Step, Summary, comms
 from fshard.utils.errors import FshardError
 
 
@@ -48,7 +48,7 @@ class Rates(NamedTuple):
         return self.latency + comm.sent_bytes / self.bandwidth
 
     def link(self, comm: Collective) -> object:
-        return comm.kind in ("fetch", "store")
+        return comm.kind in TRANSFERS
 
 
 def estimate(plan: Summary, flops: Any, bandwidth: Any, latency: Any) -> Timeline:
@@ -68,7 +68,8 @@ def simulate(plan: Summary, machine: Machine, crowding: float = 0) -> Timeline:
             begin = max(now, free.get(link, 0))
             free[link] = begin + (machine.sending(comm) if comm.sent_bytes else 0)
             line.flights[i] = begin, free[link]
-            now += crowding * (free[link] - begin)
+            if comm.kind not in TRANSFERS:
+                now += crowding * (free[link] - begin)
         elif i in waits and (end := line.flights[waits[i]][1]) > now:
             line.stalls[i], now = end - now, end
         line.times.append(now)

@@ -15,11 +15,14 @@ from fshard.plan.passes.insert_frees import insert_frees
 
 aten = torch.ops.aten
 
+Needs = NDArray[np.int64]
+"""The bytes that a program needs at each position."""
+
 _SCALARS = 1024
 """Python numbers that kernels wrap, and the like."""
 
 
-def footprint(program: Program) -> NDArray[np.int64]:
+def footprint(program: Program) -> Needs:
     """For a program that has no frees yet. An operation with bodies counts at their peak."""
     freed, needs = insert_frees(program), list[int]()
     rows = usage(freed)

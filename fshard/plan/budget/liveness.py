@@ -6,14 +6,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.budget.footprint import Needs
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait
-
-# What forward computes that backward could compute again, and which weights it would find.
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,14 +117,8 @@ def is_late(op: Op) -> bool:
 
 def statistics(op: Op) -> tuple[int, ...]:
     """The running statistics of a batch norm, which its results do not depend on."""
-    return (
-        op.writes
-        if op.writes
-        and op.aten
-        and "batch_norm" in op.aten.__name__
-        and "legit" not in op.aten.__name__
-        else ()
-    )
+    name = op.aten.__name__ if op.writes and op.aten else ""
+    return op.writes if "batch_norm" in name and "legit" not in name else ()
 
 
 def _is_repeatable(op: Op) -> bool:
@@ -158,9 +148,6 @@ def _copies(ops: Sequence[Op], flow: Flow) -> dict[Value, list[Copy]]:
     }
 
 
-# What each position of a program needs, as more and more of it is recomputed.
-
-
 Span = tuple[int, int]
 
 
@@ -174,16 +161,17 @@ class Burst(NamedTuple):
 class Trial(NamedTuple):
     """The `needs` after a move, and what else it changes."""
 
-    needs: NDArray[np.int64]
+    needs: Needs
     when: Mapping[Unit, int]
     spans: Mapping[Value, list[Span]]
     bursts: Mapping[int, Burst]
 
 
 class Lifetimes:
-    """`when` says before which position each unit is repeated."""
+    """What each position `needs`, as more and more is recomputed. `when` says before which
+    position each unit is repeated."""
 
-    def __init__(self, graph: Graph, needs: NDArray[np.int64]) -> None:
+    def __init__(self, graph: Graph, needs: Needs) -> None:
         self._graph, self.needs = graph, needs.copy()
         self.when: dict[Unit, int] = {}
         self._known: dict[Value, list[Span]] = {}

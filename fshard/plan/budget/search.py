@@ -1,13 +1,34 @@
-"""Plans a step for each way of gathering its weights, and picks the fastest that fits.
+"""The search for the fastest plan within a memory budget.
 
-How far to prefetch and which weights to keep change the collectives, so all ranks must use the same
-rung of one short ladder. Prefetching further also lets backward recompute products, whose weights
-are then at hand.
+A step can save memory in four ways, and each costs time: it can gather weights later or keep fewer
+of them, recompute activations, run blocks in tiles of rows, or offload activations to the host.
+Gathering changes the collectives, so all ranks must do it alike. The rest is each rank's own
+business, and depends on its batch. So the search has two levels.
+
+**The ladder** has ten pairs of `prefetch` and `keep_bytes`, which are called rungs. For each rung,
+`Search` places the collectives, fits the result into the budget, and estimates its time on a model
+of the hardware. Ranks exchange those ten times, and take the rung on which the slowest is fastest.
+Prefetching far ahead is on the ladder because a product is cheap to recompute only if its weight
+has already been gathered.
+
+**`fit`** works on one rung. `footprint` gives the bytes that are needed at each operation. `greedy`
+lowers the peak by one move at a time, the cheapest per byte first, on `liveness`'s model of what a
+move frees. `rewrite` writes the moves into the program, `offloading` sends what is still too much
+to the host, and the result is measured again.
+
+Say that backward reads `g = x @ w`, `s = silu(g)` and `x` of each of 10 layers, that each is 1 GiB,
+and that nothing else counts:
+
+    budget    the plan
+    30 GiB    keeps everything
+    25 GiB    recomputes `s` in the first layers, which moves about two bytes for each that it frees
+    15 GiB    recomputes every `s`, and `g` in some layers. With `host_memory`, it offloads instead
+              as many of those as can cross while forward computes.
+     6 GiB    fits only with `host_memory`, since the ten `x` alone take more
 """
 
 import dataclasses
 import math
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -17,13 +38,9 @@ from fshard.plan.analysis import timeline
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.hardware import GPUS, NCCL_SHARE, Cluster, Cores
 from fshard.plan.analysis.summary import Choice, Summary, summarize
-from fshard.plan.budget.footprint import footprint
-from fshard.plan.budget.greedy import Greedy
-from fshard.plan.budget.liveness import Graph
-from fshard.plan.budget.rewrite import replayed
+from fshard.plan.budget.fit import fit
 from fshard.plan.ir.graph import Program, Start, Value, rearranged
 from fshard.plan.ir.row_loop import RowLoop
-from fshard.plan.ir.verify import name
 from fshard.plan.passes import pipeline
 from fshard.plan.schedule import Schedule, with_defaults
 from fshard.utils.errors import FshardError
@@ -81,22 +98,29 @@ class Search:
         placed = pipeline.run(
             pipeline.PLACING, self._shared, *self._options._replace(schedule=schedule)
         )
-        fitted = fit(
-            delay_prefetch_past_loss(placed) if prefetch > _FOR_OVERLAP else placed,
-            self._budget,
-        )
+        if prefetch > _FOR_OVERLAP:
+            placed = delay_prefetch_past_loss(placed)
+        fitted = fit(placed, self._budget, schedule.host_memory or 0)
         program = pipeline.finished(fitted.program)
         summary = summarize(program)
         seconds = timeline.simulate(summary, *self._machine).times[-1]
-        recomputed = tuple(fitted.recomputed.most_common())
-        choice = Choice(self._budget, fitted.needs, prefetch, keep_bytes, recomputed, seconds)
+        choice = Choice(
+            self._budget,
+            fitted.needs,
+            prefetch,
+            keep_bytes,
+            tuple(fitted.recomputed.most_common()),
+            seconds,
+            tuple(fitted.offloaded.most_common()),
+            fitted.host_bytes,
+        )
         summary = dataclasses.replace(summary, _choice=choice)
         return Candidate(
             program, summary, fitted.needs, seconds if fitted.needs <= self._budget else math.inf
         )
 
     def _schedule_at(self, rung: int) -> Schedule:
-        """What the user has set stays."""
+        """What the user has given stays."""
         (prefetch, share), given = LADDER[rung], self._schedule
         keep = math.inf if share == 1 else int(share * self._weights)
         if not self._weights:
@@ -142,61 +166,12 @@ def _machine(program: Program) -> tuple[timeline.Machine, float]:
     return Cluster(GPUS["h100"], tuple(axes.items())), NCCL_SHARE
 
 
-# Fits one program into a budget, by choices that are this rank's own: no collective changes.
-
-
-class Fitted(NamedTuple):
-    """The program that was found. If it `needs` more than the budget, it is the smallest."""
-
-    program: Program
-    needs: int
-    recomputed: Counter[str]
-
-
-def fit(program: Program, budget: float) -> Fitted:
-    needs, recomputed = footprint(program), Counter[str]()
-    for subgraph in dict.fromkeys(op.target for op in program.ops if type(op.target) is Program):
-        calls = [i for i, op in enumerate(program.ops) if op.target is subgraph]
-        if (excess := needs[calls].max() - budget) > 0:
-            inner = fit(subgraph, footprint(subgraph).max() - excess)
-            swapped = (
-                op._replace(target=inner.program) if op.target is subgraph else op
-                for op in program.ops
-            )
-            program = program.running(swapped)
-            needs = footprint(program)
-            recomputed += inner.recomputed
-    best = Fitted(program, int(needs.max()), recomputed)
-    if best.needs <= budget:
-        return best
-
-    graph = Graph(program)
-    greedy, target = Greedy(graph, needs), budget
-
-    def so_far() -> Fitted:
-        ops = list(program.ops)
-        for i, loop in greedy.loops.items():
-            ops[i] = ops[i]._replace(target=loop)
-        result = replayed(program.running(ops), graph, greedy.when)
-        repeated = (ops[i] for unit in greedy.when for i in unit.places if ops[i].base is None)
-        names = Counter(name(op).partition(".")[0] for op in repeated)
-        return Fitted(result, int(footprint(result).max()), recomputed + names)
-
-    for _ in greedy.moves():
-        if greedy.peak <= target:
-            if (found := so_far()).needs <= budget:
-                return found
-            target = greedy.peak - (found.needs - budget)  # Its model of memory was too low.
-    return min(best, so_far(), key=lambda found: found.needs)
-
-
-# Keeps deep prefetch out of the loss, which is where memory peaks.
-
-
 def delay_prefetch_past_loss(program: Program) -> Program:
-    """Of the gathers that would be in flight during a loop, all but the first start after it.
+    """Memory peaks in the tiled loss. Keeps one gather in flight there, and starts the others
+    afterwards. They were the last to start, so the order of collectives stays as it is.
 
-    They are the last to have started, so the order of collectives stays as it is.
+        before: all_gather.start(b) all_gather.start(a) row_loop
+        after:  all_gather.start(b) row_loop all_gather.start(a)
     """
     subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
     done: dict[object, Program] = {one: delay_prefetch_past_loss(one) for one in subgraphs}

@@ -12,7 +12,8 @@ class Plan(Summary):
     """A recorded step with its communication placed. Made by `jit(f).plan(*args)`.
 
     `collectives` are in the order that they start. `transfers` are the fetches and stores of
-    offloaded shards. `peak_bytes` is the most that tensors take on one rank's device.
+    offloaded shards, and the offloads and reloads of activations. `peak_bytes` is the most that
+    tensors take on one rank's device.
     """
 
     def __str__(self) -> str:

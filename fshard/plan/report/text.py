@@ -50,6 +50,8 @@ def over_budget(smallest: Summary) -> OverBudgetError:
     assert choice is not None
     workspace = size(choice.needs - smallest.peak_bytes)
     cause = f"That plan has its {peak(smallest)}. Room for kernels' own workspace adds {workspace}."
+    if choice.host_bytes:
+        cause += f" It offloads activations to {size(choice.host_bytes)} of host memory."
     return OverBudgetError(choice.memory, choice.needs, "\n".join([cause, *tensors(smallest)]))
 
 
@@ -75,7 +77,12 @@ def choices(plan: Summary) -> list[str]:
     if (choice := plan._choice) is None:
         return lines
     kept = {0: "no", math.inf: "all"}.get(choice.keep_bytes, f"up to {size(choice.keep_bytes)} of")
-    again = ", ".join(f"{count} {name}" for name, count in choice.recomputed)
+    again, away = (
+        ", ".join(f"{count} {name}" for name, count in counts)
+        for counts in (choice.recomputed, choice.offloaded)
+    )
+    if away:
+        lines.insert(0, f"  offloads {away} to {size(choice.host_bytes)} of host memory")
     return [
         f"  needs {size(choice.needs)} of memory={choice.memory:.0f}, with room for kernels",
         f"  prefetches {choice.prefetch:g}, and keeps {kept} gathered weights for backward",
@@ -145,7 +152,8 @@ def as_json(plan: Summary) -> str:
     chosen: dict[str, Any] = {"loss_chunks": plan._chunks} if plan._chunks else {}
     if plan._choice is not None:
         numbers = plan._choice._asdict()
-        chosen["budget"] = {"recomputed": dict(numbers.pop("recomputed"))} | finite(numbers)
+        counts = {name: dict(numbers.pop(name)) for name in ("recomputed", "offloaded")}
+        chosen["budget"] = counts | finite(numbers)
     return json.dumps(totals(plan) | {"largest": largest(plan)} | chosen | listed)
 
 

@@ -18,7 +18,7 @@ from fshard.distributed import transport
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.rounds import already_broadcast, digest
 from fshard.distributed.eager import REMEDY
-from fshard.distributed.transport import transfers
+from fshard.distributed.transport import activations, transfers
 from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
@@ -102,6 +102,8 @@ class Executable:
             return op._replace(target=Work.wait, reads=op.reads[:1])
         if op.target is transfers.synchronize:
             return with_progress(Progress.synchronize)
+        if isinstance(borrow := op.target, activations.Borrow):
+            return with_progress(lambda progress: borrow(progress.pool))
         if isinstance(op.target, Program):
             return with_progress(self._subgraphs[op.target])
         if isinstance(op.target, RowLoop):
@@ -117,8 +119,14 @@ class Progress:
     `stops`, and at the end. So nothing is kept that was computed from a failed rank's zeros.
     """
 
-    def __init__(self, plan: Executable, mesh: Mesh | None, stops: Collection[int]) -> None:
-        self.plan, self._mesh, self._stops = plan, mesh, set(stops)
+    def __init__(
+        self,
+        plan: Executable,
+        mesh: Mesh | None,
+        stops: Collection[int],
+        pool: activations.HostPool,
+    ) -> None:
+        self.plan, self._mesh, self._stops, self.pool = plan, mesh, set(stops), pool
         self._started = 0
         self.written: set[str] = set()
         """The kinds of input that may have been written."""
@@ -147,12 +155,15 @@ class Progress:
 
     def abort(self, error: BaseException) -> None:
         """Ends what is in flight. On CPUs, the rank that failed hangs up instead."""
+        with contextlib.suppress(Exception):  # After a device-side assert, every call raises.
+            for loan in (work for work in self.in_flight if isinstance(work, activations.Loan)):
+                loan.drain()  # It depends on no other rank.
         meshes = self.plan.meshes
         failed_here = bool(meshes) and not already_broadcast(error)
         on_cpus = all(mesh.device.type == "cpu" for mesh in meshes)
         if isinstance(error, PeerLostError) or (failed_here and on_cpus):
             return
-        with contextlib.suppress(Exception):  # After a device-side assert, every call raises.
+        with contextlib.suppress(Exception):
             while self.in_flight:
                 self.in_flight.pop().drain()
         if failed_here:

@@ -34,6 +34,9 @@ class Copy:
     def __init__(self, target, source):
         self.target, self.source, self.data = target, source, host(source, writes=False).clone()
         self.caller, self.hidden = _caller(), False
+        self.is_download, pinned = source.is_cuda, target if source.is_cuda else source
+        self.pinned = range(pinned.data_ptr(), pinned.data_ptr() + pinned.nbytes)
+        self.aside = current_stream() is not default
         # torch's FSDP orders its streams in ways that are not modelled.
         self.checked = not any("/torch/distributed/fsdp/" in name for name, _ in _files())
 
@@ -55,10 +58,18 @@ class Copy:
         self.show()
         self.target, self.checked = self.target.new_empty(0), False
 
+    def depart(self):
+        """The default stream is past the download, so its source may be changed or freed."""
+        source, self.source, self.aside = self.source, None, False
+        if not same_bits(source, self.data):
+            raise RuntimeError(
+                f"RACE: a kernel overwrote what the copy at {self.caller} was reading"
+            )
+
     def finish(self):
         """Whether the host has left the source alone meanwhile."""
         self.show()
-        intact = self.source.is_cuda or same_bits(self.source, self.data)
+        intact = self.is_download or same_bits(self.source, self.data)
         self.target = self.source = self.data = None
         return intact
 
@@ -92,8 +103,10 @@ class Stream(Event):
         self.after = {copy for copy in self.after | event.after if copy.running}
         with unobserved():
             for copy in event.after:
-                if copy.running and copy.target.is_cuda:
+                if copy.running and not copy.is_download:
                     copy.arrive() if self is default else copy.show()
+                elif copy.running and copy.aside and copy.checked and self is default:
+                    copy.depart()
 
     wait_stream = wait_event
 
@@ -135,6 +148,20 @@ def set_sync_debug_mode(mode):
 
 def _finish(copies):
     syncs[_caller()] += 1
+    _retire(copies)
+
+
+def _follow(stream, pinned, writes):
+    """Ends the copies on the memory of `pinned` that the next one on `stream` must come after.
+
+    Any other is still in flight. A download then reads as NaN, and an upload finds a race.
+    """
+    start, stop = pinned.data_ptr(), pinned.data_ptr() + pinned.nbytes
+    clashing = (copy for copy in stream.after if copy.running and (writes or copy.is_download))
+    _retire([copy for copy in clashing if copy.pinned.start < stop and start < copy.pinned.stop])
+
+
+def _retire(copies):
     with unobserved(), torch._C.DisableTorchFunction():  # A source may have been donated.
         raced = [copy for copy in list(copies) if copy.running and not copy.finish()]
     if raced:
@@ -148,7 +175,8 @@ def copy_(target, source, non_blocking=False):
     with unobserved():
         source = torch.zeros_like(source) if source._is_zerotensor() else source
         if target.is_cuda != source.is_cuda and target.numel():
-            if non_blocking and (target if source.is_cuda else source).is_pinned():
+            if non_blocking and (pinned := target if source.is_cuda else source).is_pinned():
+                _follow(current_stream(), pinned, writes=source.is_cuda)
                 current_stream().after.add(copy := Copy(target, source))
                 if source.is_cuda:
                     copy.hide()
