@@ -80,6 +80,7 @@ RANGES = {
     "not triu": lambda t: t.ones().triu_(1).logical_not(),
     "transposed": lambda t: t.ones().triu().T.repeat(len(t.real), 1, 1).unsqueeze(1),
     "cut from a larger one": lambda t: t.real.new_ones(t.n + 9, t.n + 9).tril()[9:, 9:].bool(),
+    "one row's": lambda t: same(t)[1] & (t.j <= t.i),
     "future only": lambda t: t.ones().triu(1),
     "band": lambda t: t.ones().tril().triu(-4),
     "window": lambda t: (t.i - t.j >= 0) & (t.i - t.j < 6),
@@ -120,6 +121,8 @@ OTHERS = {
 }
 MATRICES = {
     "written in part": lambda t: t.ones().tril().index_fill_(0, t.j[3:5], False),
+    "rolled and transposed": lambda t: same(t).roll(1, -1).mT,
+    "numbers from other dims": lambda t: (t.i - t.j).abs()[..., None].permute(2, 0, 1)[0] < 3,
     "rolled": lambda t: same(t).roll(1, -1),
     "written through a view": lambda t: (mask := t.ones().tril(), mask[:4, :4].fill_(True))[0],
 }
@@ -208,6 +211,32 @@ def test_random_masks_match_eager_mode_on_ranks_whose_lengths_differ(mesh, seeds
             mean = lambda w: sum(loss(make, w, x) for x in batches) / 2  # noqa: E731
             close(grad, autograd(mean, w)[1], 1e-9)
         assert is_built or not squares(step.plan(*args), (29, 37)[mesh.rank]), seed
+
+
+def test_sequences_show_exactly_what_the_ranges_do():
+    def shown(group, row, box):
+        """By flash attention's definition."""
+        ahead = j - (j[:, None] + box.key_end - box.query_end)
+        inside = torch.zeros(2, n, n, dtype=torch.bool)
+        inside[row, box.queries, box.keys] = True
+        window = n if group.window is None else group.window
+        return inside & (ahead <= (0 if group.causal else n)) & (ahead >= -window)
+
+    n, found = 7, 0
+    j, rng = torch.arange(n), random.Random(0)
+    for _ in range(300):
+        steps = [rng.choice([(0, 0, 0, 1), (0, 1, 1, 1, 1, 1, 1, 3), (0,), (1,)]) for _ in range(2)]
+        low, high = (torch.tensor(rng.choices(x, k=2 * n)).view(2, n).cumsum(1) for x in steps)
+        low, high = (low - rng.randrange(4)).clamp(0, n), (high + rng.randrange(4)).clamp(max=n)
+        mask = (low[..., None] <= j) & (j < high[..., None])
+        bounds = (x.where(low < high, 0) for x in (low, high))
+        given = ranges.Ranges(*bounds, exact=torch.ones(2, n, dtype=torch.bool))
+        if groups := layout.arrange(given, 2, n, torch.device("cpu")).sequences:
+            found += 1
+            assert torch.equal(
+                sum(shown(x, *one) for x in groups for one in x.members), mask.long()
+            )
+    assert found > 100
 
 
 VARIABLE_LENGTH = (
@@ -323,6 +352,17 @@ def test_a_mask_from_outside_a_microbatch_is_not_built():
 
     args = planned(randn(8, 8, seed=0)), operands(29), example()
     assert not squares(fshard.jit(gradient).plan(*args), 29)
+
+
+def test_a_constant_mask_that_each_layer_builds_is_proved_once():
+    def loss(qkv, t):
+        windows = (lambda t, w=w: t.ones().tril().triu(-w) for w in (3, 5, 3, 5, 3))
+        return sum(attend(make, qkv, t) for make in windows)
+
+    qkv, t = operands(29), example()
+    with mock.patch.object(ranges, "prove", wraps=ranges.prove) as prove:
+        close(fshard.jit(loss)(qkv, t), loss(qkv, t))
+    assert prove.call_count == 2
 
 
 def test_a_learned_bias_gets_its_gradient():

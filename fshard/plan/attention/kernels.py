@@ -5,10 +5,11 @@ heads, tokens, size). Keys and values may have fewer heads than queries. `lse` i
 log-sum-exp of scores, with the dims (batch, heads, tokens).
 """
 
+import abc
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,10 +25,15 @@ _BIAS_ALIGNMENT = 16
 _LSE_ALIGNMENT = 32
 
 
-class Kernel(Protocol):
+@dataclass(frozen=True)
+class Kernel(abc.ABC):
+    scale: float
+
+    @abc.abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
         """The output and `lse`."""
 
+    @abc.abstractmethod
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> Sequence[Tensor]:
@@ -35,25 +41,18 @@ class Kernel(Protocol):
 
 
 @dataclass(frozen=True)
-class Dense:
+class Dense(Kernel):
     """A kernel for one rectangle of scores. If it is `causal`, that is a square."""
 
-    scale: float
     causal: bool = False
     mask: Tensor | None = None
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
-        raise NotImplementedError
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
-    ) -> Sequence[Tensor]:
-        raise NotImplementedError
-
     def _bias(self, dtype: torch.dtype) -> Tensor | None:
-        if self.mask is None or self.mask.is_floating_point():
-            return self.mask if self.mask is None else self.mask.to(dtype)
-        return self.mask.new_zeros((), dtype=dtype).where(self.mask, -torch.inf)
+        if self.mask is None:
+            return None
+        if self.mask.is_floating_point():
+            return self.mask.to(dtype).contiguous()
+        return self.mask.new_zeros((), dtype=dtype).where(self.mask, -torch.inf).contiguous()
 
 
 class CpuFlash(Dense):
@@ -149,15 +148,16 @@ class Unfused(Dense):
     def _weights(self, q: Tensor, k: Tensor) -> Tensor:
         wide = lse_dtype(q.dtype)
         scores = (q.to(wide) @ _repeated(k, q).to(wide).mT).mul_(self.scale)
-        weights: Tensor = aten._safe_softmax(scores.add_(self._bias(wide)), -1)  # type: ignore[arg-type]
+        bias = self._bias(wide)
+        assert bias is not None
+        weights: Tensor = aten._safe_softmax(scores.add_(bias), -1)
         return weights
 
 
 @dataclass(frozen=True)
-class VariableLength:
+class VariableLength(Kernel):
     """Flash attention on `sequences`, whose tokens are all the operands', row after row."""
 
-    scale: float
     sequences: Sequences
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:

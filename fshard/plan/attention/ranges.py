@@ -73,9 +73,9 @@ def prove(formula: Formula, leaves: Sequence[Tensor], queries: int, keys: int) -
 
 def scan(formula: Formula, leaves: Sequence[Tensor], bounds: Ranges, size: int) -> Ranges:
     """Tightens each block of `size` queries that is not exact. This waits for the device once."""
-    unsure = [(q, k) for q, k in blocks(bounds, size) if not bounds.exact[:, q].all()]
-    if not unsure:
+    if bounds.exact.all():
         return bounds
+    unsure = [(q, k) for q, k in blocks(bounds, size) if not bounds.exact[:, q].all()]
     found = [_scanned(rectangle(formula, leaves, q, k), k.start) for q, k in unsure]
     places = torch.cat([torch.arange(q.start, q.stop, device="cpu") for q, _ in unsure])
     merged = torch.stack(bounds)
@@ -110,13 +110,18 @@ def _hull(ranges: Ranges, dim: int) -> Ranges:
     """The least range that holds all those along `dim`. An empty one is [0, 0)."""
     empty = ranges.low >= ranges.high
     high = ranges.high.masked_fill(empty, 0).amax(dim)
-    low = ranges.low.masked_fill(empty, torch.iinfo(torch.long).max).amin(dim).minimum(high)
+    low = _least(ranges.low.masked_fill(empty, torch.iinfo(torch.long).max), dim).minimum(high)
     return Ranges(low, high, (ranges.exact | empty).all(dim))
+
+
+def _least(x: Tensor, dim: int) -> Tensor:
+    """The CPU's `amin` of integers is many times slower than its `amax`."""
+    return -(-x).amax(dim)
 
 
 def _across_heads(ranges: Ranges) -> Ranges:
     low, high, exact = _hull(ranges, 1)
-    alike = (ranges.high - ranges.low).amin(1) == high - low
+    alike = _least(ranges.high - ranges.low, 1) == high - low
     return Ranges(low, high, exact & alike)
 
 
@@ -197,8 +202,9 @@ def _conditions(
 
 
 def _vector(formula: Formula, leaves: Mapping[Formula, Tensor]) -> Tensor | None:
-    shape = torch.broadcast_shapes(*(leaves[x].shape for x in leaves_of(formula)))
-    return None if is_matrix(shape) else evaluate(formula, leaves)
+    shapes = [leaves[x].shape for x in leaves_of(formula) if leaves[x].ndim]
+    broadcast = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    return None if is_matrix(broadcast) else evaluate(formula, leaves)
 
 
 def _truths(*, negated: bool = False) -> Tensor:

@@ -6,6 +6,7 @@ undoes both. `fshard.plan.attention` says what runs instead.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -83,6 +84,7 @@ class Attention:
         self._grouping, self._ranging = grouping, ranging
         real = F.scaled_dot_product_attention
         self._real: Callable[..., Tensor] = inner.get(real, real)
+        self._proved: dict[object, list[tuple[list[Tensor], Layout | None]]] = defaultdict(list)
         self._expanded: dict[int, _Repeat] = {}
         self._repeated: dict[int, _Repeat] = {}
         self._bypassed: set[int] = set()
@@ -118,6 +120,8 @@ class Attention:
         attend = functools.partial(self._real, dropout_p=dropout_p, is_causal=is_causal, **options)
         operands = query, key, value
         if attn_mask is None or is_causal or self._graph.in_branch:
+            return attend(*operands, attn_mask)
+        if dropout_p and attn_mask.is_floating_point():
             return attend(*operands, attn_mask)
         if not _is_usual(attn_mask, *operands, grouped=options.get("enable_gqa", False)):
             return attend(*operands, attn_mask)
@@ -180,19 +184,32 @@ class Attention:
     def _layout(
         self, formula: Formula, leaves: Sequence[Tensor], sizes: Sequence[int], device: torch.device
     ) -> Layout | Value:
-        batch, queries, keys = sizes
         with torch_compat.no_dispatch_modes():
-            fixed = all(isinstance(n, int) for n in (queries, keys))
-            vectors = masks.constants(self._graph, leaves) if fixed else None
-            if vectors and (found := ranges.prove(formula, vectors, queries, keys)).exact.all():
-                layout = arrange(found, hint(batch), keys, device)
-                # A plainly causal mask is so for any number of rows.
-                if isinstance(batch, int) or layout.whole:
-                    return layout
+            layout = self._constant_layout(formula, leaves, sizes, device)
+        # A plainly causal mask is so for any number of rows.
+        if layout and (isinstance(sizes[0], int) or layout.whole):
+            return layout
         made = Value()
         find = operators.FindLayout(formula, device, tuple(map(hint, sizes)))
         _emit(self._graph, find, [*sizes, *leaves], [made])
         return made
+
+    def _constant_layout(
+        self, formula: Formula, leaves: Sequence[Tensor], sizes: Sequence[int], device: torch.device
+    ) -> Layout | None:
+        """Many models build the same mask anew in each layer, and that is proved only once."""
+        batch, queries, keys = hint(sizes[0]), sizes[1], sizes[2]
+        fixed = isinstance(queries, int) and isinstance(keys, int)
+        vectors = masks.constants(self._graph, leaves) if fixed else None
+        if vectors is None:
+            return None
+        alike = self._proved[formula, batch, queries, keys, device, *(x.dtype for x in vectors)]
+        for earlier, layout in alike:
+            if all(map(torch.equal, earlier, vectors)):
+                return layout
+        found = ranges.prove(formula, vectors, queries, keys)
+        alike.append((vectors, arrange(found, batch, keys, device) if found.exact.all() else None))
+        return alike[-1][1]
 
     def _unrepeated(self, query: Tensor, *xs: Tensor) -> list[Tensor] | None:
         """The keys and values before their heads were repeated, if they were."""
@@ -305,7 +322,7 @@ class _Backward(torch.autograd.Function):
     def backward(ctx: Any, *_: Any) -> NoReturn:
         raise MaskNeededError
 
-    jvp = vmap = backward  # type: ignore[assignment]
+    jvp = vmap = backward
 
 
 def _emit(

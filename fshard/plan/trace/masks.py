@@ -31,9 +31,9 @@ _FILLED_WITH = {"ones": 1, "zeros": 0, "empty": 0}
 _SAME_VALUES = ("expand", "alias", "detach", "clone")
 _RESHAPES = ("view", "_unsafe_view", "unsqueeze", "squeeze")
 _TRANSPOSES = ("t", "transpose", "permute")
-_OTHERS = ("tril", "triu", "_to_copy", "repeat", "slice")
+_OTHERS = ("tril", "triu", "_to_copy", "repeat", "slice", "select")
 """With the three above, the operators that `_rearranged` follows."""
-_ALSO_ELEMENTWISE = ("masked_fill", "copy", "fill", "zero")
+_ALSO_ELEMENTWISE = ("masked_fill", "masked_fill_", "copy_", "fill_", "zero_")
 
 
 def formula_of(
@@ -98,7 +98,8 @@ class _Walk:
         """What `value` held just before position `at`. Leaves have its dims, or are scalars."""
         if (value, at) not in self._known:
             found = self._opened(value, at, depth - 1) if depth and is_matrix(value.shape) else None
-            if found is None or len(list(_leaves(found))) > _MOST_LEAVES:
+            leaves = list(_leaves(found))
+            if not 0 < len(leaves) <= _MOST_LEAVES or not all(map(_may_be_leaf, leaves)):
                 found = self._leaf(value, at)
             self._known[value, at] = found
         return self._known[value, at]
@@ -107,11 +108,10 @@ class _Walk:
         x = self._graph.original(value)
         if isinstance(x, torch.SymInt):
             return torch.full((), x, dtype=torch.long, device="cpu")  # type: ignore[call-overload,no-any-return]
-        if not isinstance(x, Tensor) or self._graph.value(x) is not value or x.is_complex():
+        if not isinstance(x, Tensor) or self._graph.value(x) is not value:
             return None
-        if self._flow.is_written(value, at - 1) or (is_matrix(x.shape) and x.dtype != torch.bool):
-            return None
-        return x.detach()
+        is_intact = not self._flow.is_written(value, at - 1)
+        return x.detach() if is_intact and _may_be_leaf(x) else None
 
     def _opened(self, value: Value, at: int, depth: int) -> _Tree | None:
         """The tree of a matrix, from the operation that last gave it its values."""
@@ -150,6 +150,11 @@ class _Walk:
         return self._graph.original(x) if is_size else x
 
 
+def _may_be_leaf(x: Tensor) -> bool:
+    """Of a matrix of numbers, it takes less memory to keep the booleans that are made from it."""
+    return x.dtype == torch.bool or not (is_matrix(x.shape) or x.is_complex())
+
+
 def _last_change(flow: Flow, value: Value, at: int) -> int:
     """The last position before `at` that made `value` or wrote to its storage; else -1."""
     return flow.ready(Op(aten.alias.default, (value,)), at) - 1
@@ -164,7 +169,7 @@ def _is_elementwise(op: Op) -> bool:
     assert op.aten is not None
     name, _, overload = op.aten.__name__.partition(".")
     twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, op.aten)
-    return torch.Tag.pointwise in twin.tags or name.removesuffix("_") in _ALSO_ELEMENTWISE
+    return torch.Tag.pointwise in twin.tags or name in _ALSO_ELEMENTWISE
 
 
 def _source(name: str, args: Sequence[Any], out: Tensor) -> _Tree | None:
@@ -206,6 +211,9 @@ def _rearranged(
     if name == "slice":
         dim = args[0] if args else 0
         return _viewed(lambda x: x if x.shape[dim] == 1 else aten.slice(x, *args), tree)
+    if name == "select" and args[0] % before.ndim < before.ndim - 2:
+        dim, index = args
+        return _viewed(lambda x: x.select(dim, 0 if x.shape[dim] == 1 else index), tree)
     if name in _TRANSPOSES:
         return _viewed(lambda x: getattr(aten, name)(x, *args), tree)
     return None
