@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fshard
 from fshard.plan.attention import kernels, layout, operators, ranges
@@ -363,6 +363,31 @@ def test_a_constant_mask_that_each_layer_builds_is_proved_once():
     with mock.patch.object(ranges, "prove", wraps=ranges.prove) as prove:
         close(fshard.jit(loss)(qkv, t), loss(qkv, t))
     assert prove.call_count == 2
+
+
+@on(slow("sim 1"))
+def test_a_causal_mask_is_dropped_before_a_kernel_that_takes_no_mask_can_refuse_it(mesh):
+    qkv, t = operands(29, dtype=torch.bfloat16), example(mesh.device)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        ours = fshard.jit(functools.partial(attend, MASKS["tril"]))(qkv, t)
+    assert ours == attend(lambda _: None, qkv, t, is_causal=True)
+
+
+def test_attention_keeps_to_the_kernel_that_the_user_chose():
+    step, args = fshard.jit(functools.partial(attend, same)), (operands(29), example())
+    with sdpa_kernel(SDPBackend.MATH):
+        step(*args)
+        with AttentionCalls() as seen:
+            close(step(*args), attend(same, *args))
+    assert not seen.calls
+
+
+@pytest.mark.parametrize("make", [lambda t: t.ones()[1:].tril(), lambda t: t.ones(torch.long)])
+def test_a_mask_that_torch_refuses_is_refused(make):
+    with pytest.raises(RuntimeError):
+        attend(make, operands(29), example())
+    with pytest.raises(RuntimeError):
+        fshard.jit(functools.partial(attend, make))(operands(29), example())
 
 
 def test_a_learned_bias_gets_its_gradient():

@@ -125,8 +125,7 @@ class Attention:
             return attend(*operands, attn_mask)
         if not _is_usual(attn_mask, *operands, grouped=options.get("enable_gqa", False)):
             return attend(*operands, attn_mask)
-        eager = self._eager(attend, *operands, attn_mask)
-        mask = self._examined(attn_mask, query, key, eager.out.dtype)
+        mask = self._examined(attn_mask, query, key)
         if mask is None:
             return attend(*operands, attn_mask)
 
@@ -138,6 +137,7 @@ class Attention:
                 return unmasked()
         if needs_torchs:
             return attend(*operands, attn_mask)
+        eager = self._eager(attend, *operands, attn_mask)
         key, value = self._unrepeated(*operands) or (key, value)
         call = _RangedCall(self._graph, mask, eager, options.get("scale"))
         out: Tensor = _Forward.apply(call, *(x.to(eager.out.dtype) for x in (query, key, value)))[0]
@@ -164,13 +164,11 @@ class Attention:
         with self._graph.pause(), torch.no_grad(), dispatch.intercept(noting):
             return _Eager(attend(*args), next(iter(kernels), None))
 
-    def _examined(
-        self, mask: Tensor, query: Tensor, key: Tensor, dtype: torch.dtype
-    ) -> _Mask | None:
+    def _examined(self, mask: Tensor, query: Tensor, key: Tensor) -> _Mask | None:
         """Layers share a mask, or views of it that look alike, and it is examined only once."""
         graph, sizes = self._graph, (query.shape[0], query.shape[2], key.shape[2])
-        if not (mask.is_floating_point() and _is_autocast(query) and mask.dtype != torch.float64):
-            dtype = mask.dtype
+        is_cast = _is_autocast(mask) and mask.dtype not in (torch.bool, torch.float64)
+        dtype = torch.get_autocast_dtype(mask.device.type) if is_cast else mask.dtype
         x = graph.fake(torch_compat.layers(mask)[-1])
         form = str((x.storage_offset(), x.shape, x.stride(), dtype, sizes))
         name = torch_compat.storage_id(x), form, self._wrote(x) and masks.last_change(graph, x)
@@ -345,18 +343,24 @@ def _storages(*xs: Tensor) -> tuple[int, ...]:
 
 
 def _is_usual(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, *, grouped: bool) -> bool:
-    """Whether the mask needs no gradient, and only heads are broadcast among the operands."""
-    operands = query, key, value
-    if not torch_compat.only_grad_transforms() or not 2 <= mask.ndim <= 4:
+    """Whether a call has the form that this module handles. torch runs or refuses the rest."""
+    if not torch_compat.only_grad_transforms():
         return False
-    if any(x.requires_grad for x in torch_compat.layers(mask)):
+    if any(x.ndim != 4 or not all(map(_is_known, x.shape)) for x in (query, key, value)):
         return False
-    if any(x.ndim != 4 or not all(map(_is_known, x.shape)) for x in operands):
+    batch, heads, queries, _ = query.shape
+    if key.shape[:3] != value.shape[:3] or key.shape[0] != batch or 1 in (queries, key.shape[2]):
         return False
-    if key.shape[:3] != value.shape[:3] or query.shape[0] != key.shape[0]:
+    heads_fit = grouped or key.shape[1] in (1, heads)
+    return heads_fit and _is_mask_for(mask, (batch, heads, queries, key.shape[2]), query.device)
+
+
+def _is_mask_for(mask: Tensor, scores: Sequence[int], device: torch.device) -> bool:
+    if not 2 <= mask.ndim <= 4 or mask.device != device or not all(map(_is_known, mask.shape)):
         return False
-    heads_fit = grouped or key.shape[1] in (1, query.shape[1])
-    return heads_fit and query.shape[2] != 1 and key.shape[2] != 1
+    fits = all(n in (1, full) for n, full in zip(mask.shape, scores[-mask.ndim :], strict=True))
+    is_learned = any(x.requires_grad for x in torch_compat.layers(mask))
+    return fits and not is_learned and (mask.dtype == torch.bool or mask.is_floating_point())
 
 
 def _is_known(size: Any) -> bool:
