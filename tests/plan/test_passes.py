@@ -153,7 +153,7 @@ EXAMPLES = {
     ),
     "stack_on_arrival": case(STACKED, STACK, X),
     "eliminate_copies": case(lambda x: (x**1 + torch.zeros_like(x)).sin(), X),
-    "chunk_loss": case(fshard.grad(cross_entropy), torch.ones(4, 4096), torch.ones(512, 4)),
+    "tile_rows": case(fshard.grad(cross_entropy), torch.ones(4, 4096), torch.ones(512, 4)),
     "fold_gradient_casts": case(
         fshard.grad(IN_BF16), weights("a", device="meta"), X.bfloat16().to("meta")
     ),

@@ -18,7 +18,7 @@ from fshard.utils.tensors import summable
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
-_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0}
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "matmul": 0, "_grouped_mm": 0}
 _PRODUCTS |= {"addmm": 1, "addmm_": 1, "baddbmm": 1, "addmv": 1}
 """Which of its reads is each product's left factor."""
 

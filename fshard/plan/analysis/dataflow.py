@@ -85,7 +85,7 @@ def regions(program: Program) -> list[range]:
 def _is_fusible(op: Op) -> bool:
     if op.target is FREE:
         return True
-    if not op.aten or op.impure or flops(op) >= _LARGE:
+    if not op.aten or op.target is aten.addmm.dtype_out or op.impure or flops(op) >= _LARGE:
         return False
     if op.target is aten.embedding_dense_backward.default:
         return False  # Inductor would fill and cast a second table, in float32.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -10,8 +10,7 @@ from fshard.distributed.transport import activations
 from fshard.plan.analysis import cost_model
 from fshard.plan.analysis.memory import Usage, usage
 from fshard.plan.ir import branches
-from fshard.plan.ir.graph import FREE, Op, Program, Start, Value, Wait
-from fshard.plan.ir.row_loop import RowLoop
+from fshard.plan.ir.graph import FREE, Loop, Op, Program, Start, Value, Wait
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ TRANSFERS = (*TO_HOST, *FROM_HOST)
 
 
 class Step(NamedTuple):
-    """One operation of a plan: a computation, a start or a wait."""
+    """One operation of a plan: a computation, a start or a wait. In a loop, all its turns."""
 
     phase: str
     flops: int
@@ -108,15 +107,12 @@ def summarize(program: Program) -> Summary:
     phases = ("backward" if x.backward else "update" if x.phase > last else "forward" for x in ops)
     cases = branches.cases(ops)
     steps = tuple(
-        Step(phase, 0, held)
-        if any(map(cases.get, op.outs))
-        else Step(phase, cost_model.flops(op), held, cost_model.work(op))
-        for op, phase, held in zip(ops, phases, usage(program), strict=True)
+        Step(phase, 0, held) if any(map(cases.get, op.outs)) else _step(op, phase, held, turns)
+        for op, phase, held, turns in zip(ops, phases, usage(program), _turns(program), strict=True)
     )
     peak = max(sum(step.memory) for step in steps)
-    return Summary(
-        collectives, transfers, peak, steps, program, tuple(dict.fromkeys(_chunks(program)))
-    )
+    losses = dict.fromkeys(chunks(loop) for loop in loops(program) if loop.is_head)
+    return Summary(collectives, transfers, peak, steps, program, tuple(losses))
 
 
 def _activation_transfer(start: Op, step: int) -> Collective:
@@ -128,9 +124,29 @@ def _activation_transfer(start: Op, step: int) -> Collective:
     )
 
 
-def _chunks(program: Program) -> Iterator[tuple[int, int]]:
+def _step(op: Op, phase: str, held: Usage, turns: int) -> Step:
+    work = cost_model.work(op)
+    work = work._replace(flops=turns * work.flops, nbytes=turns * work.nbytes)
+    return Step(phase, turns * cost_model.flops(op), held, work)
+
+
+def _turns(program: Program) -> Iterator[int]:
+    """How often each of the unrolled operations runs, frees aside."""
+    for op in program.ops:
+        for body in op.bodies:
+            yield from _turns(body)
+        if not op.bodies and op.target is not FREE:
+            yield program.turns
+
+
+def loops(program: Program) -> Iterator[Loop]:
     for op in program.ops:
         if isinstance(op.target, Program):
-            yield from _chunks(op.target)
-        elif isinstance(op.target, RowLoop):
-            yield len(op.bodies), min(op.target.rows, op.target.count)
+            yield from loops(op.target)
+        elif op.bodies:
+            yield cast(Loop, op.target)
+
+
+def chunks(loop: Loop) -> tuple[int, int]:
+    """How many tiles a loop has, and the rows of the largest."""
+    return sum(body.turns for body in loop.bodies), min(loop.rows, loop.count)

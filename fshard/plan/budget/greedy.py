@@ -15,8 +15,8 @@ from fshard.plan.analysis.cost_model import work
 from fshard.plan.budget.footprint import Needs, own_peak
 from fshard.plan.budget.liveness import Graph, Lifetimes, Trial, Unit
 from fshard.plan.ir.graph import Op, Value
-from fshard.plan.ir.row_loop import RowLoop
-from fshard.plan.passes.chunk_loss import FEWEST_ROWS
+from fshard.plan.passes.tiling.loop import RowLoop
+from fshard.plan.passes.tiling.tile_rows import FEWEST_ROWS
 
 _FLOPS_PER_BYTE = {False: 16, True: 256}
 """About how many operations of a product take as long as moving one byte, by 16-bit or not."""
@@ -29,7 +29,7 @@ def cost(ops: Iterable[Op]) -> float:
     total = 0.0
     for op in ops:
         if op.bodies:
-            total += sum(cost(body.ops) for body in op.bodies)
+            total += sum(body.turns * cost(body.ops) for body in op.bodies)
         else:
             kernel = work(op)
             flops = 2 * kernel.flops if kernel.attention else kernel.flops
@@ -184,6 +184,6 @@ class Greedy:
 def _halved(loop: RowLoop) -> _Halving:
     rows = -(-min(loop.rows, loop.count) // 2)
     smaller = loop.in_chunks_of(rows) if rows >= FEWEST_ROWS else loop
-    old, new = (own_peak(x.bodies[0]) for x in (loop, smaller))
-    before, after = (sum(cost(body.ops) for body in x.bodies) for x in (loop, smaller))
+    old, new = (max(map(own_peak, x.bodies)) for x in (loop, smaller))
+    before, after = (sum(body.turns * cost(body.ops) for body in x.bodies) for x in (loop, smaller))
     return _Halving(smaller, old - new, after - before)

@@ -40,8 +40,8 @@ from fshard.plan.analysis.hardware import GPUS, NCCL_SHARE, Cluster, Cores
 from fshard.plan.analysis.summary import Choice, Summary, summarize
 from fshard.plan.budget.fit import fit
 from fshard.plan.ir.graph import Program, Start, Value, rearranged
-from fshard.plan.ir.row_loop import RowLoop
 from fshard.plan.passes import pipeline
+from fshard.plan.passes.tiling.loop import RowLoop
 from fshard.plan.schedule import Schedule, with_defaults
 from fshard.utils.errors import FshardError
 

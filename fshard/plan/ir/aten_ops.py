@@ -97,13 +97,21 @@ def check_plain_dense(x: Tensor, subject: str) -> None:
 
 def arguments(op: Op) -> list[Any]:
     """The positional arguments of `op`, with its values in their places."""
+    return [_resolved(op, x) for x in (op.reads if op.call is None else op.call.args)]
 
-    def resolved(x: Any) -> Any:
-        if isinstance(x, Ref):
-            return op.reads[x.place]
-        return list(map(resolved, x)) if isinstance(x, list | tuple) else x
 
-    return list(map(resolved, op.reads if op.call is None else op.call.args))
+def named_arguments(op: Op) -> dict[str, Any]:
+    """All the arguments that one of torch's operators was given, by name."""
+    assert op.call is not None
+    names = (name for name, _ in torch_compat.parameters(op.aten))
+    given = dict(zip(names, op.call.args, strict=False), **op.call.kwargs)
+    return {name: _resolved(op, x) for name, x in given.items()}
+
+
+def _resolved(op: Op, x: Any) -> Any:
+    if isinstance(x, Ref):
+        return op.reads[x.place]
+    return [_resolved(op, member) for member in x] if isinstance(x, list | tuple) else x
 
 
 def calling(

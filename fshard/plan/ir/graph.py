@@ -116,7 +116,7 @@ class Op(NamedTuple):
 
     @property
     def bodies(self) -> Sequence["Program"]:
-        """The programs that it runs, in order: a subgraph, or the body of a loop for each turn."""
+        """The programs that it runs, in order: a subgraph, or each distinct body of a loop."""
         return [self.target] if type(self.target) is Program else getattr(self.target, "bodies", ())
 
     @property
@@ -178,6 +178,8 @@ class Program:
 
     inputs: tuple[Value, ...]
     ops: tuple[Op, ...]
+    turns: int = 1
+    """How often it runs, as the body of a loop."""
 
     @property
     def outputs(self) -> tuple[Value, ...]:
@@ -187,7 +189,10 @@ class Program:
         return dataclasses.replace(self, ops=tuple(ops))
 
     def unrolled(self) -> Iterator[Op]:
-        """Every operation in the order that it runs, with subgraphs and loops expanded."""
+        """Every operation in the order that it runs, with subgraphs expanded.
+
+        Each body of a loop comes once, however many `turns` it has.
+        """
         for op in self.ops:
             for body in op.bodies:
                 yield from body.unrolled()
@@ -196,10 +201,19 @@ class Program:
 
 
 class Loop(Hashable, Protocol):
-    """A target that runs programs of its own."""
+    """A target that runs programs of its own on tiles of at most `rows` of its `count` rows."""
 
     @property
     def bodies(self) -> Sequence[Program]: ...
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def is_head(self) -> bool: ...
 
 
 Target = OpOverload | CommOp | Start | Wait | Program | Loop | Control | Callable[..., Any]

@@ -23,13 +23,13 @@ from fshard.plan.ir.verify import (
     verify,
 )
 from fshard.plan.passes import fusion, overlap, reductions, simplify, unstack, updates
-from fshard.plan.passes.chunk_loss import chunk_loss
 from fshard.plan.passes.copies import eliminate_copies
 from fshard.plan.passes.gathers import fold_casts, fold_gradient_casts, place_gathers
 from fshard.plan.passes.insert_frees import insert_frees
 from fshard.plan.passes.offload import defer_host_work, insert_fetches
 from fshard.plan.passes.reductions import place_reductions
 from fshard.plan.passes.remat import recompute
+from fshard.plan.passes.tiling.tile_rows import tile_rows
 from fshard.plan.passes.updates import batch_updates, optimizer_in_backward, rescale_on_use
 from fshard.plan.schedule import Schedule, with_defaults
 
@@ -129,7 +129,7 @@ PLACING = (
     # These move no collective past another, so they may depend on the batch.
     Pass(unstack.stack_on_arrival, ASYNC, ASYNC),
     Pass(eliminate_copies, ASYNC, ASYNC),
-    Pass(chunk_loss, ASYNC, ASYNC, ("schedule",)),
+    Pass(tile_rows, ASYNC, ASYNC, ("schedule",)),
     Pass(fold_gradient_casts, ASYNC, ASYNC),
     Pass(batch_updates, ASYNC, ASYNC),
     Pass(fusion.widen_fusion_regions, ASYNC, ASYNC, ("compiled",)),

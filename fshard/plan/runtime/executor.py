@@ -23,11 +23,12 @@ from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
-from fshard.plan.ir.row_loop import RowLoop
-from fshard.plan.runtime import codegen, row_loop
+from fshard.plan.passes.tiling.loop import RowLoop
+from fshard.plan.runtime import codegen
 from fshard.plan.runtime.codegen import Source
 from fshard.plan.runtime.inductor import compile_regions
 from fshard.plan.runtime.profiling import Ranges, profiled
+from fshard.plan.runtime.row_loop import LoopRunner
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, PeerLostError
 
@@ -39,14 +40,23 @@ class Executable:
     """A program as a Python function. With `compiled`, Inductor does the computation.
 
     `kinds` labels the inputs whose loss a caller must know of, such as donated ones. The run's
-    `Progress` is told before the first write to each kind.
+    `Progress` is told before the first write to each kind. `cache` has what Inductor has compiled,
+    which the bodies of a plan's loops share.
     """
 
-    def __init__(self, program: Program, kinds: Mapping[Value, str], *, compiled: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        kinds: Mapping[Value, str],
+        *,
+        compiled: bool,
+        cache: dict[object, Any] | None = None,
+    ) -> None:
         flow, source, self.compiled = Flow(program), Source(), compiled
+        self._cache = {} if cache is None else cache
         subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
         self._subgraphs = {p: Executable(p, {}, compiled=compiled) for p in subgraphs}
-        self._ops = compile_regions(program) if compiled else program.ops
+        self._ops = compile_regions(program, self._cache) if compiled else program.ops
         firsts: dict[str, int] = {}
         self.written: set[Value] = set()
         for i, op in enumerate(self._ops):
@@ -107,8 +117,8 @@ class Executable:
         if isinstance(op.target, Program):
             return with_progress(self._subgraphs[op.target])
         if isinstance(op.target, RowLoop):
-            body = Executable(op.bodies[0], {}, compiled=self.compiled)
-            return with_progress(functools.partial(_loop, op, body))
+            body = functools.partial(Executable, kinds={}, cache=self._cache)
+            return with_progress(LoopRunner(op.target, body, compiled=self.compiled))
         return op
 
 
@@ -222,10 +232,6 @@ def _start(comm: CommOp, compare_sizes: bool, progress: Progress, *xs: Tensor) -
     if comm.is_transfer:
         return [transport.start(comm, xs)]
     return [progress.start(comm, xs, compare_sizes=compare_sizes)]
-
-
-def _loop(op: Op, body: Executable, progress: Progress, *operands: Any) -> list[Tensor]:
-    return row_loop.run(op.target, functools.partial(body, progress), op.outs, *operands)
 
 
 @contextlib.contextmanager

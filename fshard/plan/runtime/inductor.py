@@ -15,8 +15,8 @@ _BULKY = 2**20
 """Two operations with results of so many bytes are enough."""
 
 
-def compile_regions(program: Program) -> list[Op]:
-    flow, cache = Flow(program), dict[object, Any]()
+def compile_regions(program: Program, cache: dict[object, Any]) -> list[Op]:
+    flow = Flow(program)
     runs = {span: program.ops[span.start : span.stop] for span in regions(program)}
     runs = {span: run for span, run in runs.items() if _pays(run)}
     calls = {span.start: _fused(run, flow, span.stop, cache) for span, run in runs.items()}

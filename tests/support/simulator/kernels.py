@@ -172,10 +172,17 @@ def _histc(x, bins=100, min=0, max=0):
     return x.new_zeros(bins).index_add(0, places, ((x >= min) & (x <= max)).flatten().to(x.dtype))
 
 
+def _addmm_into(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    """A product of 16-bit factors that is never rounded to 16 bits."""
+    assert left.dtype == right.dtype and total.dtype == out.dtype == out_dtype
+    return out.copy_(total.addmm(left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha))
+
+
 def install():
     reading = ("_local_scalar_dense", "equal", "nonzero", "masked_select")
     kernels = {name: _synchronizing(getattr(aten, name).default) for name in reading} | {
         "copy_": streams.copy_,
+        "addmm.dtype_out": _addmm_into,
         "histc": _histc,
         "record_stream": lambda *_: None,
         "_scaled_dot_product_flash_attention": _flash,

@@ -1,0 +1,303 @@
+"""The pass that tiles rows: which regions are worth a loop, and how many rows a tile has."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.ir import branches
+from fshard.plan.ir.graph import FREE, Op, Program, Value
+from fshard.plan.passes.tiling import rules
+from fshard.plan.passes.tiling.loop import RowLoop
+from fshard.plan.passes.tiling.region import Region, find_region, seed_rows, spreads
+from fshard.plan.passes.tiling.rewrites import rewritten
+from fshard.plan.passes.tiling.rules import PRODUCTS, Shared, kind
+from fshard.plan.passes.tiling.stages import Stages, looped, with_factor_last
+from fshard.plan.schedule import Schedule
+
+FEWEST_ROWS = 16
+"""A budget may halve tiles down to this."""
+_CPU_ROWS, _GPU_ROWS = 256, 2048
+"""With fewer rows, reading the weight again for each tile slows its products."""
+_LEAST_BYTES = 2**22
+"""A tile has more rows than those if it would be smaller than this."""
+_WIDE = 8192
+"""So many classes are tiled for a dynamic batch, however small it was when recorded."""
+_COPIES = 3
+"""About how many tensors like the logits a loss holds in backward."""
+_LONG = 16
+"""With no budget, an MLP or a norm is tiled only if it has so many tiles."""
+_MOST_LOOPS = 4
+"""Each loop computes the wide values again. A softmax that is split over ranks takes three."""
+_REACH = 16
+"""How far past a region's end to look for the operations that add up its results."""
+
+
+def tile_rows(program: Program, schedule: Schedule) -> Program:
+    """Runs each head with its loss as a loop over tiles of rows, and each long block that is
+    computed for one pass alone, as under `remat`. A budget decides on blocks itself.
+
+    before: mm nll_loss_forward nll_loss_backward mm
+    after:  row_loop
+    """
+    has_budget = schedule.memory is not None
+    softmaxes = {op.outs[0].shape[-1:] for op in program.ops if kind(op) == "_log_softmax"}
+
+    def is_seed(op: Op) -> bool:
+        if kind(op) in PRODUCTS and op.outs[0].shape[-1:] in softmaxes:
+            return True
+        large = op.outs[0].nbytes > _LEAST_BYTES // 2 or op.outs[0].symbolic
+        return large and _widens(op)
+
+    def most_loops(found: _Found) -> int:
+        if found.is_head:
+            return _loops_for_head(found, has_budget=has_budget)
+        long = found.count >= _LONG * found.rows and not has_budget
+        return _MOST_LOOPS if long and found.is_block and found.is_one_pass else 0
+
+    return _tiled(program, is_seed, most_loops)
+
+
+def tile_blocks(program: Program, *, repeat: bool = False) -> Program:
+    """Tiles each MLP, and each norm that widens its input, that is longer than one tile.
+
+    A block whose backward reads what its forward saved is tiled only with `repeat`. Its backward
+    loop then computes that again, from the block's input and the weights that forward had.
+    """
+
+    def most_loops(found: _Found) -> int:
+        wanted = (found.is_block or found.is_head) and (repeat or found.is_one_pass)
+        return _MOST_LOOPS if wanted and found.count > found.rows else 0
+
+    return _tiled(program, _widens, most_loops)
+
+
+def _widens(op: Op) -> bool:
+    return kind(op) not in PRODUCTS or op.outs[0].shape[-1] > op.reads[-1].shape[-2]
+
+
+@dataclass(frozen=True)
+class _Found:
+    """A region, and the operation that makes its seed."""
+
+    region: Region
+    maker: Op
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.region.seed.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        floats = (v.dtype for v in self.region.wide if v.dtype and v.dtype.is_floating_point)
+        return self.region.seed.shape[-1] * max((x.itemsize for x in floats), default=1)
+
+    @property
+    def rows(self) -> int:
+        on_cpu = self.region.seed.device == torch.device("cpu")
+        return max(_CPU_ROWS if on_cpu else _GPU_ROWS, _LEAST_BYTES // self.row_bytes)
+
+    @property
+    def has_softmax(self) -> bool:
+        return any(kind(op) == "_log_softmax" for op in self.region.ops)
+
+    @property
+    def is_head(self) -> bool:
+        """Whether it starts at a product, and forward takes its wide values to no other."""
+        forward = [op for op in self.region.ops if not op.backward]
+        reads = (v for op in forward if kind(op) in PRODUCTS and kind(op) != "mv" for v in op.reads)
+        ends = not any(v in self.region.wide for v in reads) and (bool(forward) or self.has_softmax)
+        return spreads(self.maker) or (kind(self.maker) in PRODUCTS and ends)
+
+    @property
+    def is_block(self) -> bool:
+        """Whether it is an MLP, or a norm: a cast, and then some statistic of each row."""
+        if kind(self.maker) in PRODUCTS:
+            return _widens(self.maker)
+        statistics = {"mean", "var", "var_mean", "linalg_vector_norm", *rules.NORMS}
+        return any(kind(op) in statistics for op in self.region.ops)
+
+    @property
+    def is_one_pass(self) -> bool:
+        return len({op.phase for op in self.region.ops}) == 1
+
+
+def _loops_for_head(found: _Found, *, has_budget: bool) -> int:
+    """The most loops that a head is worth. A second one costs a product."""
+    seed, count, row_bytes = found.region.seed, found.count, found.row_bytes
+    sums = (
+        x.value for step in found.region.steps.values() for x in step.outs if x.role is Shared.SUM
+    )
+    in_float32 = sum(2 * v.nbytes for v in sums if v.dtype and v.dtype.itemsize < 4)
+    may_grow = seed.symbolic and seed.shape[-1] >= _WIDE and not has_budget
+    if may_grow or _COPIES * (count - found.rows) * row_bytes > in_float32:
+        return _MOST_LOOPS if _widens(found.maker) else int(found.has_softmax)
+    may_shrink = has_budget and _COPIES * (count - FEWEST_ROWS) * row_bytes > in_float32
+    in_place = not in_float32 and count * row_bytes > _LEAST_BYTES  # Even one tile is a gain.
+    return int(found.has_softmax and (may_shrink or in_place))
+
+
+def _tiled(
+    program: Program,
+    is_seed: Callable[[Op], bool],
+    most_loops: Callable[[_Found], int],
+) -> Program:
+    """The program with loops for the regions that `most_loops` allows any."""
+    if not any(kind(op) in PRODUCTS or seed_rows(op) for op in program.ops):
+        return program
+    # Regions are found twice, so that no operation outside them is rewritten.
+    tried, origins = rewritten(program)
+    flow = Flow(tried)
+    seeds = [op.outs[0] for op in tried.ops if seed_rows(op) and is_seed(op)]
+    chosen = _regions(tried, flow, seeds, most_loops)
+    if not chosen:
+        return program
+    starts = {found.region.seed for found in chosen}
+    touched = set[int]()
+    for found in chosen:
+        places = [origins[flow.made[value]] for value in found.region.steps]
+        between = range(places[0], places[-1])  # Writes to a number a row would end a loop.
+        touched.update(places, (i for i in between if _writes_few(program.ops[i], found.count)))
+    tried, _ = rewritten(program, touched)
+    flow = Flow(tried)
+    chosen = _regions(
+        tried,
+        flow,
+        [op.outs[0] for op in tried.ops if op.outs and op.outs[0] in starts],
+        most_loops,
+    )
+
+    reserved = {v for found in chosen for op in found.region.ops for v in op.outs}
+    reserved.update(branches.cases(tried.ops))
+    ops, changed = list(tried.ops), False
+    for found in chosen:
+        places = [i for i, op in enumerate(ops) if op.outs and op.outs[0] in found.region.steps]
+        stretch = slice(places[0], min(places[-1] + 1 + _REACH, len(ops) - 1))
+        stages = Stages(ops[stretch], flow, found.region, reserved)
+        if len(stages.sinks()) == 2 and (scaled := with_factor_last(stages)):
+            stages = min(stages, Stages(scaled[0], flow, scaled[1], reserved), key=_loop_count)
+        new_loop = functools.partial(RowLoop, rows=found.rows, is_head=found.is_head)
+        if 0 < _loop_count(stages) <= most_loops(found) and (new := looped(stages, new_loop)):
+            ops[stretch], changed = new, True
+    return _pruned(tried.running(ops), program) if changed else program
+
+
+def _writes_few(op: Op, most: int) -> bool:
+    return any(math.prod(value.shape) <= most for value in op.written)
+
+
+def _loop_count(stages: Stages) -> int:
+    return len(stages.sinks())
+
+
+def _regions(
+    program: Program, flow: Flow, seeds: Sequence[Value], most_loops: Callable[[_Found], int]
+) -> list[_Found]:
+    """The regions that are worth a loop and share no operation, the widest first."""
+    gated, chosen, seen, taken = (
+        branches.cases(program.ops),
+        list[_Found](),
+        set[Value](),
+        set[Value](),
+    )
+    for seed in sorted(seeds, key=lambda v: (-v.shape[-1], flow.made[v])):
+        maker, widths = (
+            program.ops[flow.made[seed]],
+            (x.region.seed.shape[-1] for x in chosen if x.is_head),
+        )
+        if seed in seen or (spreads(maker) and seed.shape[-1] not in widths):
+            continue
+        if isinstance(region := find_region(program.ops, flow, gated, seed), Region):
+            seen.update(region.wide)
+            found = _Found(region, maker)
+            if most_loops(found) and taken.isdisjoint(region.steps):
+                taken.update(region.steps)
+                chosen.append(found)
+    return chosen
+
+
+def _pruned(program: Program, original: Program) -> Program:
+    """Drops the results of loops, and the operations, that have lost their readers.
+
+    What had none stays. So does every collective, since another rank may not have tiled.
+    """
+    read, old = (
+        {v for op in original.ops for v in op.reads},
+        {op.target for op in original.ops if op.bodies},
+    )
+    needed = {v for op in original.ops if read.isdisjoint(op.outs) for v in op.outs}
+    ops = []
+    for op in reversed(program.ops):
+        is_new_loop = isinstance(op.target, RowLoop) and op.target not in old
+        droppable = is_new_loop or (op.call is not None and not op.impure and not op.writes)
+        if droppable and op.outs and needed.isdisjoint(op.outs):
+            continue
+        if is_new_loop:
+            assert isinstance(op.target, RowLoop)
+            outs = {
+                x.value: v for x, v in zip(op.target.results, op.outs, strict=True) if v in needed
+            }
+            loop = op.target.giving(outs).in_chunks_of(op.target.rows)
+            op = op.sibling(loop, (slot.value for slot in loop.operands), outs.values())
+        needed.update(op.reads)
+        ops.append(op)
+    return program.running(reversed(ops))
+
+
+def why_not_tiled(program: Program, value: Value) -> str:
+    """Why a value of a planned program exists whole, as a clause such as "it is returned".
+
+    It is empty for what is not computed whole by one of torch's operators, such as an argument, a
+    gathered weight or a tile.
+    """
+    owner = next((x for x in _programs(program) if any(value in op.outs for op in x.ops)), None)
+    if owner is None:
+        return ""
+    tried, _ = rewritten(owner.running(op for op in owner.ops if op.target is not FREE))
+    ops, flow = tried.ops, Flow(tried)
+    if not ops[flow.made[flow.root(value)]].aten if flow.root(value) in flow.made else True:
+        return ""
+    seed = next((v for v in _like_it(value, ops, flow) if _could_seed(ops[flow.made[v]])), None)
+    if seed is None:
+        return "it is not inside a head, an MLP or a norm"
+    region = find_region(ops, flow, branches.cases(ops), seed)
+    if isinstance(region, str):
+        return region
+    found = _Found(region, ops[flow.made[seed]])
+    if value not in region.wide or not (found.is_head or found.is_block):
+        return "it is not inside a head, an MLP or a norm"
+    if found.count <= found.rows or (
+        found.is_head and _loops_for_head(found, has_budget=False) < 2
+    ):
+        return "it has too few rows for tiles to save memory"
+    if not found.is_head and not found.is_one_pass:
+        return "backward reads it, and would have to compute it again: use remat or a memory budget"
+    if not found.is_head and found.count < _LONG * found.rows:
+        return f"with no memory budget, a block is tiled only from {_LONG * found.rows:,} rows"
+    return f"it would take more than {_MOST_LOOPS} loops, or an operand is overwritten too early"
+
+
+def _programs(program: Program) -> Iterator[Program]:
+    yield program
+    for op in program.ops:
+        if isinstance(op.target, Program):
+            yield from _programs(op.target)
+
+
+def _like_it(value: Value, ops: Sequence[Op], flow: Flow) -> list[Value]:
+    """`value`, and the values of about its size that it is computed from, the earliest first."""
+    found, due = {value}, [value]
+    while due:
+        op = ops[flow.made[due.pop()]]
+        large = (v for v in op.reads if 2 * math.prod(v.shape) >= math.prod(value.shape))
+        new = {v for v in large if v in flow.made and op.aten and kind(op) not in PRODUCTS} - found
+        found |= new
+        due += new
+    return sorted(found, key=flow.made.__getitem__)
+
+
+def _could_seed(op: Op) -> bool:
+    return seed_rows(op) is not None and _widens(op)
