@@ -31,6 +31,7 @@ class Pending:
 
 
 _unawaited: list[Pending] = []
+"""Of any mesh, since the next save or load, and the end of the process, wait for them all."""
 
 
 def start(mesh: Mesh, work: Callable[[Mesh], None]) -> Pending:
@@ -50,10 +51,6 @@ def start(mesh: Mesh, work: Callable[[Mesh], None]) -> Pending:
     else:
         check_reports(ConsistencyCheck(connections(mesh), step, digest(step), begin).result())
     return started[0]
-
-
-def is_done(pending: Pending) -> bool:
-    return pending._job.done
 
 
 @atexit.register
