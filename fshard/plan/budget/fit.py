@@ -28,6 +28,8 @@ class Fitted(NamedTuple):
     host_bytes: int = 0
     delay: float = 0
     """The time that it loses, as `greedy.cost` counts time."""
+    could_improve: bool = False
+    """Whether to offload less and recompute more might be better."""
 
 
 def fit(program: Program, budget: float, host_bytes: float = 0) -> Fitted:
@@ -55,7 +57,7 @@ def fit(program: Program, budget: float, host_bytes: float = 0) -> Fitted:
 def _fit_flat(program: Program, needs: Needs, budget: float, host_bytes: float) -> Fitted:
     """Recomputes until the program fits, or until offloading the rest looks cheaper than going on.
 
-    If such a try fails or stalls, it recomputes some more and tries again.
+    If such a try fills the host or stalls, it recomputes some more and tries again.
     """
     best = Fitted(program, int(needs.max()), Counter(), Counter())
     if best.needs <= budget:
@@ -79,7 +81,7 @@ def _fit_flat(program: Program, needs: Needs, budget: float, host_bytes: float) 
             # A try that fails is forgotten, so that the least budget does not depend on this one.
             if (found := _attempt(program, greedy, budget, host_bytes)).needs <= budget:
                 best = min(best, found, key=rank)
-            most = excess * next(retreats, 0)
+            most = excess * next(retreats, 0) if found.could_improve else 0
     return min(best, _attempt(program, greedy, budget, host_bytes), key=rank)
 
 
@@ -103,4 +105,6 @@ def _attempt(program: Program, greedy: Greedy, budget: float, host_bytes: float)
         return Fitted(program, int(needs.max()), recomputed, Counter(), delay=greedy.spent)
     away = offloaded(program, needs, budget, host_bytes)
     delay = greedy.spent + away.stall
-    return Fitted(away.program, away.needs, recomputed, away.names, away.host_bytes, delay)
+    return Fitted(
+        away.program, away.needs, recomputed, away.names, away.host_bytes, delay, away.could_improve
+    )

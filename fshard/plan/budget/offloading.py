@@ -41,6 +41,8 @@ LINK_COST = 52
 """How many bytes an H100 moves in its own memory while one crosses to or from the host."""
 _LEAST_SHARE = 1 / 256
 """A tensor that is smaller than this share of the largest is not worth its two copies."""
+_NOTABLE = 0.05
+"""A stall is notable from this share of the step's time."""
 _LEAST_IDLE = 0.1
 """However much offloaded shards use the link, activations are taken to get this share of it."""
 
@@ -53,6 +55,8 @@ class Offloaded(NamedTuple):
     """How many results of each operation are offloaded."""
     stall: float
     """How long computation waits for the copies."""
+    could_improve: bool
+    """Whether to recompute more might help: the host is full, or the stall is notable."""
 
 
 class _Clock(NamedTuple):
@@ -66,6 +70,7 @@ class _Gap(NamedTuple):
     """No operation between positions `before` and `after` touches `root`."""
 
     root: Value
+    nbytes: int
     before: int
     after: int
 
@@ -94,23 +99,24 @@ def offloaded(program: Program, needs: Needs, budget: float, host_bytes: float) 
     flow, needs = Flow(program), needs.copy()
     times = np.cumsum([0, *(cost([op]) for op in program.ops)])
     clock = _Clock(times, _link_cost(program, times[-1]))
-    trips = _chosen(_gaps(program, flow), clock, needs, budget, host_bytes)
+    trips, is_full = _chosen(_gaps(program, flow), clock, needs, budget, host_bytes)
     trips, stall = _relaxed(trips, clock, needs, budget)
+    could_improve = is_full or bool(stall > _NOTABLE * times[-1])
     if not trips:
-        return Offloaded(program, int(needs.max()), 0, Counter(), 0)
-    taken = max(trip.offset + _aligned(trip.gap.root) for trip in trips)
+        return Offloaded(program, int(needs.max()), 0, Counter(), 0, could_improve)
+    taken = max(trip.offset + _aligned(trip.gap.nbytes) for trip in trips)
     makers = (program.ops[flow.made[trip.gap.root]] for trip in trips)
     names = Counter(op.kind or name(op).partition(".")[0] for op in makers)
     device = trips[0].gap.root.device
     assert device is not None
     rewritten = _rewritten(program, flow, trips, Borrow(device, taken))
-    return Offloaded(rewritten, int(needs.max()), taken, names, stall)
+    return Offloaded(rewritten, int(needs.max()), taken, names, stall, could_improve)
 
 
 def hidden_bytes(program: Program) -> float:
     """About how much can cross to the host while forward computes."""
     forward = cost(itertools.takewhile(lambda op: not op.backward, program.ops))
-    return forward / _link_cost(program, cost(program.ops))
+    return forward / _link_cost(program, 3 * forward)  # Backward takes about twice as long.
 
 
 def _link_cost(program: Program, duration: float) -> float:
@@ -131,13 +137,15 @@ def _gaps(program: Program, flow: Flow) -> list[_Gap]:
         for root in dict.fromkeys(map(flow.root, (*op.reads, *op.outs))):
             uses[root].append(i)
 
+    waiting = {i for i, op in enumerate(ops) if isinstance(op.target, Wait)}
+
     def of(root: Value) -> Iterator[_Gap]:
         places = uses[root]
-        waits = (i for i in places[1:] if isinstance(ops[i].target, Wait))
+        waits = waiting.intersection(places[1:])
         flights = [range(flow.made[ops[i].reads[0]], i) for i in waits]
         for before, after in itertools.pairwise(places):
             if after > before + 1 and not any(before in flight for flight in flights):
-                yield _Gap(root, before, after)
+                yield _Gap(root, root.nbytes, before, after)
 
     def can_leave(root: Value) -> bool:
         if root not in flow.made or root in gated or not _is_dense_on_gpu(root):
@@ -145,9 +153,11 @@ def _gaps(program: Program, flow: Flow) -> list[_Gap]:
         views = (ops[i] for i in uses[root] if ops[i].base is not None)
         return all(op.is_view and sum(v.dtype is not None for v in op.reads) == 1 for op in views)
 
-    gaps = [gap for root in filter(can_leave, uses) for gap in of(root)]
-    least = _LEAST_SHARE * max((gap.root.nbytes for gap in gaps), default=0)
-    large = (gap for gap in gaps if gap.root.nbytes >= least)
+    gaps = [gap for root in uses for gap in of(root)]
+    movable = set(filter(can_leave, {gap.root for gap in gaps}))
+    gaps = [gap for gap in gaps if gap.root in movable]
+    least = _LEAST_SHARE * max((gap.nbytes for gap in gaps), default=0)
+    large = (gap for gap in gaps if gap.nbytes >= least)
     return sorted(large, key=lambda gap: gap.before - gap.after)
 
 
@@ -157,17 +167,17 @@ def _is_dense_on_gpu(value: Value) -> bool:
     return 0 < value.nbytes == activations.extent(value.shape, value.stride) * value.dtype.itemsize
 
 
-def _aligned(value: Value) -> int:
-    return -(-value.nbytes // ALIGNMENT) * ALIGNMENT
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def _chosen(
     gaps: Sequence[_Gap], clock: _Clock, needs: Needs, budget: float, host_bytes: float
-) -> list[_Trip]:
-    """Step 1. It lowers `needs` in place."""
+) -> tuple[list[_Trip], bool]:
+    """Step 1: the trips, and whether any found no room. It lowers `needs` in place."""
     earliest = np.array([gap.before + 1 for gap in gaps], dtype=int)
     latest = np.array([gap.after for gap in gaps], dtype=int)
-    times, durations = clock.times, clock.per_byte * np.array([gap.root.nbytes for gap in gaps])
+    times, durations = clock.times, clock.per_byte * np.array([gap.nbytes for gap in gaps])
     arrivals = np.searchsorted(times, times[earliest] + durations)
     departures = np.searchsorted(times, times[latest] - durations, side="right") - 1
     hidden, stalling = (arrivals, departures), (earliest, latest)
@@ -184,24 +194,24 @@ def _chosen(
             break
         gap = gaps[number := int(spanning.argmax())]
         offset = trips[number].offset if number in trips else _first_fit(gap, trips.values())
-        if offset + _aligned(gap.root) > host_bytes:
+        if offset + _aligned(gap.nbytes) > host_bytes:
             has_room[number] = False
             continue
-        needs[first[number] : end[number]] += gap.root.nbytes
+        needs[first[number] : end[number]] += gap.nbytes
         first[number], end[number] = firsts[number], ends[number]
-        needs[first[number] : end[number]] -= gap.root.nbytes
+        needs[first[number] : end[number]] -= gap.nbytes
         trips[number] = _Trip(gap, offset, int(first[number]), int(end[number]))
-    return list(trips.values())
+    return list(trips.values()), not has_room.all()
 
 
 def _first_fit(gap: _Gap, trips: Iterable[_Trip]) -> int:
     """The lowest offset in the arena that no other trip uses meanwhile."""
     meanwhile = (x for x in trips if x.gap.before < gap.after and gap.before < x.gap.after)
-    offset, nbytes = 0, _aligned(gap.root)
+    offset, nbytes = 0, _aligned(gap.nbytes)
     for other in sorted(meanwhile, key=lambda trip: trip.offset):
         if offset + nbytes <= other.offset:
             break
-        offset = max(offset, other.offset + _aligned(other.gap.root))
+        offset = max(offset, other.offset + _aligned(other.gap.nbytes))
     return offset
 
 
@@ -210,14 +220,14 @@ def _relaxed(
 ) -> tuple[list[_Trip], float]:
     """Step 2: the trips that still leave the device, and how long computation waits for them."""
     trips = sorted(trips, key=lambda trip: trip.gap.before)
-    offloads = [_Copy(x.gap.before + 1, x.first, x.end, x.gap.root.nbytes) for x in trips]
+    offloads = [_Copy(x.gap.before + 1, x.first, x.end, x.gap.nbytes) for x in trips]
     waits, stall_out = _later_waits(offloads, clock, needs, budget)
     trips = [x._replace(first=wait) for x, wait in zip(trips, waits, strict=True) if wait < x.end]
 
     # A reload is an offload with time running backward, in which position i becomes n - i.
     n, backward = len(needs), clock._replace(times=clock.times[-1] - clock.times[::-1])
     trips.sort(key=lambda trip: -trip.gap.after)
-    reloads = [_Copy(n - x.gap.after, n - x.end, n - x.first, x.gap.root.nbytes) for x in trips]
+    reloads = [_Copy(n - x.gap.after, n - x.end, n - x.first, x.gap.nbytes) for x in trips]
     waits, stall_in = _later_waits(reloads, backward, needs[::-1], budget)
     trips = [x._replace(end=n - wait) for x, wait in zip(trips, waits, strict=True)]
     return [trip for trip in trips if trip.first < trip.end], stall_out + stall_in
@@ -252,11 +262,13 @@ def _rewritten(program: Program, flow: Flow, trips: Iterable[_Trip], borrow: Bor
         defaultdict[int, list[Op]](list) for _ in range(4)
     )
     twins: dict[Value, Value] = {}
-    for (root, before, after), offset, first, back in sorted(trips, key=lambda x: x.gap.after):
+    for (root, nbytes, before, after), offset, first, back in sorted(
+        trips, key=lambda x: x.gap.after
+    ):
         like = ops[flow.made[root]].sibling
         sending, ticket, stored, receiving = (Value() for _ in range(4))
         filling, twin = root.twin(), root.twin()
-        start = like(activations.Offload(offset, root.nbytes), [loan, root], [sending, ticket])
+        start = like(activations.Offload(offset, nbytes), [loan, root], [sending, ticket])
         offloads[before + 1].append(start)
         offload_waits[first].append(like(activations.wait, [sending, ticket, root], [stored]))
         reloads[back].append(like(activations.reload, [loan, stored], [receiving, filling]))

@@ -39,6 +39,8 @@ class Value:
     def nbytes(self) -> int:
         if self.dtype is None:
             return 0
+        if 0 not in self.stride:
+            return math.prod(self.shape) * self.dtype.itemsize
         sizes = (min(n, 1) if s == 0 else n for n, s in zip(self.shape, self.stride, strict=True))
         return math.prod(sizes) * self.dtype.itemsize
 
