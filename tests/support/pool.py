@@ -35,12 +35,14 @@ from multiprocessing.connection import wait
 from typing import NamedTuple
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 import fshard
 from fshard.distributed import groups
+from fshard.distributed.connections import by_world
 from fshard.distributed.job import make_mesh
 from fshard.distributed.transport import c10d
 
@@ -146,10 +148,18 @@ def run(world, fn, *args, **kwargs):
         try:
             for rank, pipe in enumerate(pipes):
                 pipe.send_bytes(pickle.dumps((rank, *job)))
-            return _collect(processes, pipes)
+            results = _collect(processes, pipes)
         except BaseException:  # Ranks that failed, or are still busy, must not meet the next test.
             _stop(places)
             raise
+    _stop(list(filter(_costs_more_than_a_new_one, places)))
+    return results
+
+
+def _costs_more_than_a_new_one(place):
+    """Idle gloo groups poll. Few tests need a fifth rank, and torch's caches keep some groups."""
+    (_, rank), (process, _) = place, _workers[place]
+    return rank >= 4 or psutil.Process(process.pid).num_threads() > 60
 
 
 @contextlib.contextmanager
@@ -250,7 +260,12 @@ def _serve(pipe, hardware, rank, backend):
 
 
 def _drop_last_run():
-    """A gloo group polls until it is collected. Hundreds would pile up, and slow every test."""
+    """A gloo group polls until it is collected, and a cache may keep its mesh for good."""
+    for net in list(by_world.values()):
+        groups.destroy(net)
+        net.rounds.stop()
+        net.waits.stop()
+    by_world.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
     make_mesh._newest.clear()
