@@ -121,3 +121,11 @@ def test_a_budget_that_nothing_fits_lists_the_largest_tensors():
     step = fshard.jit(fshard.grad(sorted_products), schedule=fshard.Schedule(memory=2**20))
     with refused("largest at the peak", "int64 \\(300, 1000\\)", "sort at test_origins.py"):
         step.plan(torch.ones(2, 1000), torch.ones(300, 2))
+
+
+def test_a_plan_says_why_its_logits_were_not_tiled():
+    def loss(w, x):
+        return (x @ w).cumsum(0).logsumexp(-1).sum()
+
+    plan = fshard.jit(fshard.grad(loss)).plan(torch.ones(8, 8192), torch.ones(4096, 8))
+    assert re.search(rf"not tiled: cumsum at \S*{os.path.basename(line(loss, 1))}", str(plan))

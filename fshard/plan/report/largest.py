@@ -8,9 +8,14 @@ from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.summary import Summary
 from fshard.plan.ir.graph import FREE, Op, Program, Value, Wait
 from fshard.plan.ir.verify import name
+from fshard.plan.passes.tiling.tile_rows import why_not_tiled
 from fshard.utils.errors import dtype_name
 
 _LISTED = 5
+_EXPLAINED = 0.1
+"""A group with this share of the peak says why it was not tiled."""
+_Group = list[tuple[Value, Op]]
+"""Tensors of one shape from one line, as in each layer, and the operations that made them."""
 
 
 def largest(plan: Summary) -> list[dict[str, Any]]:
@@ -18,16 +23,22 @@ def largest(plan: Summary) -> list[dict[str, Any]]:
     if plan._program is None:  # It was pickled.
         return list(plan._largest)
     bytes_held = [sum(step.memory) for step in plan._steps]
-    groups: dict[object, list[tuple[Value, Op]]] = defaultdict(list)
-    for value, maker in _held(plan._program, bytes_held.index(plan.peak_bytes)):
-        groups[value.shape, value.dtype, _title(maker), maker.line].append((value, maker))
     on_gpu = any(v.device and v.device.type != "cpu" for v in plan._program.inputs)
-    found = [
-        _described(group)
-        for group in groups.values()
-        if not (on_gpu and str(group[0][0].device) == "cpu")
-    ]
-    return sorted(found, key=lambda entry: -entry["nbytes"])[:_LISTED]
+    groups: dict[object, _Group] = defaultdict(list)
+    for value, maker in _held(plan._program, bytes_held.index(plan.peak_bytes)):
+        if not (on_gpu and str(value.device) == "cpu"):
+            groups[value.shape, value.dtype, _title(maker), maker.line].append((value, maker))
+    entries = []
+    for group in sorted(groups.values(), key=_nbytes, reverse=True)[:_LISTED]:
+        entries.append(_described(group))
+        matters = _nbytes(group) >= _EXPLAINED * plan.peak_bytes
+        if matters and (why := why_not_tiled(plan._program, group[0][0])):
+            entries[-1]["not_tiled"] = why
+    return entries
+
+
+def _nbytes(group: _Group) -> int:
+    return sum(value.nbytes for value, _ in group)
 
 
 def _held(program: Program, step: int) -> Iterator[tuple[Value, Op]]:
@@ -61,12 +72,12 @@ def _title(maker: Op) -> str:
     return maker.kind or name(maker).partition(".")[0].lstrip("_")
 
 
-def _described(group: list[tuple[Value, Op]]) -> dict[str, Any]:
+def _described(group: _Group) -> dict[str, Any]:
     value, maker = group[0]
     assert value.dtype is not None
     modules = {op.modules[-1] if op.modules else "" for _, op in group}
     return {
-        "nbytes": sum(v.nbytes for v, _ in group),
+        "nbytes": _nbytes(group),
         "count": len(group),
         "dtype": dtype_name(value.dtype),
         "shape": list(value.shape),

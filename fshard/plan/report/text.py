@@ -57,15 +57,19 @@ def over_budget(smallest: Summary) -> OverBudgetError:
 
 def tensors(plan: Summary) -> list[str]:
     """The largest tensors at the peak, with where each was made."""
-    rows = []
-    for entry in largest(plan):
+    entries, rows = largest(plan), []
+    for entry in entries:
         count = f"{entry['count']} x " if entry["count"] > 1 else ""
         place = f" at {os.path.basename(entry['line'])}" if entry["line"] else ""
         module = f", in {entry['module']}" if entry["module"] else ""
         what = f"{count}{entry['dtype']} {tuple(entry['shape'])}"
         rows.append([size(entry["nbytes"]), what, f"{entry['operation']}{place}{module}"])
-    lines = [f"    {line}" for line in _table(rows, right=(0,))]
-    return ["  largest at the peak, besides the arguments:", *lines] if rows else []
+    lines = ["  largest at the peak, besides the arguments:"] if rows else []
+    for entry, line in zip(entries, _table(rows, right=(0,)), strict=True):
+        lines.append(f"    {line}")
+        if "not_tiled" in entry and (why := f"      not tiled: {entry['not_tiled']}") not in lines:
+            lines.append(why)
+    return lines
 
 
 def choices(plan: Summary) -> list[str]:
