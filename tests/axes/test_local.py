@@ -63,7 +63,7 @@ def steps(f):
 
 
 @pytest.mark.parametrize("hidden", [5, slow(1)])
-@on_both("2x2", "2x1")
+@on_both(slow("2x2"), "2x1")
 def test_uneven_blocks_get_one_processs_gradients_under_every_transform(mesh, hidden):
     whole, f, x, objective = problem(mesh, hidden)
     params, expected = sharded(whole, mesh), autograd(objective, whole)
@@ -83,6 +83,7 @@ def test_blocks_are_cast_and_offloaded(mesh):
         close(mode(fshard.accumulate(narrow, 2, reduce="once"))(params, x)[1], expected[1], 1e-4)
 
 
+@pytest.mark.slow
 @on_both("2x2")
 def test_torch_func_nests_through_blocks(mesh):
     whole, f, x, objective = problem(mesh)

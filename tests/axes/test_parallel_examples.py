@@ -9,7 +9,7 @@ import fshard
 
 from support.examples import example
 from support.oracle import MODES, autograd, close, dot
-from support.pool import on, on_both
+from support.pool import on, on_both, slow_except
 
 
 def transformer(w, tokens):
@@ -74,7 +74,7 @@ def check_gradients(name, mesh, axes=None, edit=lambda weights: None):
     return step.plan(*arguments)
 
 
-@pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.parametrize("name", slow_except(ORACLES, "pipeline", "tensor_parallel"))
 @on_both("2x2")
 def test_an_example_has_one_processs_loss_and_gradients(mesh, name):
     check_gradients(name, mesh)
@@ -116,6 +116,7 @@ def test_second_derivatives_through_an_example(mesh, name):
             close(mode(product)(params, v, module.own_batch(tokens, mesh)), expected)
 
 
+@pytest.mark.slow
 @on_both("2x2")
 def test_the_ring_hides_each_send_behind_a_block(mesh):
     plan = check_gradients("ring_attention", mesh, {"shard": 1, "cp": 4})

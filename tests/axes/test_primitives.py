@@ -92,6 +92,7 @@ def test_ragged_rows_arrive_in_rank_order_and_can_be_sent_back(mesh):
         close(mode(fshard.ragged_all_to_all)(rows, received, mesh)[0], x)
 
 
+@pytest.mark.slow
 @on_both("sockets 3")
 def test_ragged_rows_are_differentiated_and_batched(mesh):
     xs, w = [randn(sum(sizes), 2, seed=r) for r, sizes in enumerate(SIZES)], randn(2, 2, seed=9)

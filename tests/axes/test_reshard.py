@@ -19,7 +19,7 @@ def assert_same_shards(ours, expected):
 
 
 @pytest.mark.parametrize("seeds", [range(2), slow(range(2, 30))])
-@on_both("sockets 3", "2x2")
+@on_both("sockets 3", slow("2x2"))
 def test_resharding_gives_what_shard_would(mesh, seeds):
     for seed in seeds:
         tree, rule = random_tree(seed), random_rule(seed + 100, mesh)
@@ -31,6 +31,7 @@ def test_resharding_gives_what_shard_would(mesh, seeds):
     assert_same_shards(hosted, fshard.to_host(moved))
 
 
+@pytest.mark.slow
 @on_both("2x2")
 def test_resharding_is_differentiated_and_batched(mesh):
     whole, xs = mlp(), batches(mesh)

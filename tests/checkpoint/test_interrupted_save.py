@@ -10,7 +10,7 @@ import torch
 import fshard
 from fshard.distributed.worker import Job
 
-from support.pool import PATIENCE, on_both
+from support.pool import PATIENCE, on_both, slow
 
 
 def interrupting(wait, struck):
@@ -27,7 +27,7 @@ def interrupting(wait, struck):
     return mock.patch.object(Job, "result", interrupted)
 
 
-@on_both(2, "sockets 3")
+@on_both(2, slow("sockets 3"))
 def test_every_rank_writes_or_none_does_and_the_next_save_works(mesh, tmp_path):
     for wait in itertools.count():
         fresh, struck = fshard.make_mesh(device=mesh.device, timeout=PATIENCE / 4), []

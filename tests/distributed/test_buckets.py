@@ -1,4 +1,4 @@
-"""A bucket on GPUs, whose large tensors travel alone and whose others are packed."""
+"""A bucket as GPUs send it, whose large tensors travel alone and whose others are packed."""
 
 import random
 from unittest import mock
@@ -20,7 +20,7 @@ def chunk(x, mesh, dim):
     return [*x.chunk(mesh.size, dim), *[x.narrow(dim, 0, 0)] * mesh.size][mesh.rank]
 
 
-@on("sim 2", "sim 3", slow("sim 1"), slow("sim 4"))
+@on("sim 2", "c10d 2", *map(slow, ["sim 1", "sim 3", "sim 4", "c10d 3", "c10d 4"]))
 def test_any_bucket_gives_the_values_of_one_process(mesh):
     transport.connect([mesh])
     pick, own = random.Random(0), random.Random(mesh.rank)

@@ -179,6 +179,7 @@ print("found", fshard.psum(1, mesh).item(), *listeners)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variables",
     [
@@ -219,6 +220,7 @@ def test_a_step_meets_on_its_first_node_at_a_port_of_its_own():
         url()
 
 
+@pytest.mark.slow
 def test_importing_needs_no_fcntl(tmp_path):
     code = "import sys, torch; sys.modules['fcntl'] = None; import fshard; fshard.save('x', [1])"
     done = subprocess.run(

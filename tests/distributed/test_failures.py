@@ -23,7 +23,7 @@ from fshard.plan import call as call_module
 
 from support import pool
 from support.oracle import autograd, close, eager, lazy, randn, refused
-from support.pool import on, on_both, slow
+from support.pool import on, on_both, slow, slow_except
 from support.waiting import until
 
 UNBUCKETED = fshard.Schedule(bucket_bytes=0)
@@ -47,7 +47,7 @@ def model():
 
 
 @pytest.mark.parametrize("way", WAYS)
-@on_both(slow(2), "sockets 3", "2x2", quick=2)
+@on_both(2, slow("sockets 3"), slow("2x2"))
 def test_a_loop_can_skip_a_batch_that_is_bad_on_one_rank(mesh, way, tmp_path):
     (mode, fsdp), sgd = WAYS[way], fshard.optim.sgd(0.1)
     step = mode(lambda p, m, *batch: sgd.step(p, fshard.grad(fsdp(loss))(p, *batch), m))
@@ -79,7 +79,7 @@ def out_of_memory(mesh, victim, at):
         yield calls
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", slow_except(WAYS, "jit"))
 @on("sim 2", slow("sim 2x2"))
 def test_running_out_of_memory_in_any_collective_leaves_the_gpus_in_step(mesh, way):
     mode, fsdp = WAYS[way]
@@ -166,7 +166,7 @@ def test_state_that_a_failure_has_left_uneven_is_never_saved(mesh, tmp_path):
     fshard.save(tmp_path, fshard.from_local(p.local * 2, p) if mesh.rank else p)
 
 
-@on(2, "sockets 3")
+@on(2, slow("sockets 3"))
 def test_a_wait_for_a_busy_rank_can_be_interrupted(mesh, tmp_path):
     def busy(_):
         if mesh.rank == 0:

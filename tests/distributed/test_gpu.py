@@ -147,6 +147,7 @@ def test_seeding_the_gpu_under_jit_is_repeated_on_every_call(mesh, name):
         fshard.jit(lambda x: (unseen(), torch.rand_like(x)))(x)
 
 
+@pytest.mark.slow
 @on_gpus
 def test_a_hugging_face_model_gets_plain_pytorchs_attention_kernel_unless_it_is_padded(mesh):
     sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -215,6 +216,7 @@ def test_peak_bytes_is_what_the_allocator_holds(mesh):
     assert measured == pytest.approx(planned, rel=0.1 if over_nccl() else 0.5), (measured, planned)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["built in", "pretrained"])
 @pytest.mark.parametrize("world", WORLDS)
 def test_fshard_train_has_the_losses_of_the_cpu(world, model, tmp_path):

@@ -29,6 +29,7 @@ def report(mesh, offset):
     return fshard.psum(mesh.rank + offset, mesh["shard"]).item(), part, listening
 
 
+@pytest.mark.slow
 def test_two_jobs_run_at_once_on_loopback_and_return_results_by_rank():
     with concurrent.futures.ThreadPoolExecutor() as threads:
         plain = threads.submit(fshard.launch, report, 10, ranks=2)
@@ -72,7 +73,7 @@ def is_zombie(pid):
     ("how", "words"),
     [
         ("raise", ["Rank 1 raised", "Traceback", "in misbehave", "own words"]),
-        ("kill", ["Rank 1 was killed by SIGKILL"]),
+        slow("kill", ["Rank 1 was killed by SIGKILL"]),
         slow("return", ["Rank 1 has returned"]),
     ],
 )
@@ -121,6 +122,7 @@ def saving_at_last(mesh, ending, folder):
             time.sleep(300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("send", "ending"),
     [(os.killpg, "save while busy"), slow(os.kill, "save"), slow(os.killpg, "save alone")],
@@ -135,6 +137,7 @@ def test_ctrl_c_lets_every_rank_finish_its_finally(send, ending, tmp_path):
         assert fshard.load(tmp_path / "checkpoint", torch.empty(4)).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blow", [signal.SIGINT, slow(signal.SIGKILL)])
 def test_no_rank_or_shard_outlives_a_second_ctrl_c_or_the_launcher(blow, tmp_path):
     with launching(saving_at_last, "hang", tmp_path) as launcher:

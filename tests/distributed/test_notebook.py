@@ -45,6 +45,7 @@ def cell(tmp_path_factory):
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_the_readmes_example_trains(cell):
     printed, error = cell(python_blocks(ROOT / "README.md")[0])
     assert error is None

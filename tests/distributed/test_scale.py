@@ -132,12 +132,14 @@ def agreeing(mesh, pipes):
     return opened, send.call_count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pipes", [False, True])
 def test_a_rank_agrees_with_three_others_at_most(pipes):
     most = [tuple(map(max, *run(ranks, agreeing, pipes))) for ranks in (2, 4, 8, 16)]
     assert most == [(1, 1), (3, 6), (3, 6), (3, 6)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [slow(0), 2, slow(7)])
 @pytest.mark.parametrize("pipes", [False, slow(True)])
 @on(8)
@@ -161,6 +163,7 @@ def surviving(mesh, folder):
     (folder / str(mesh.rank)).write_text(str(raised.value))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [8, slow("sim 8")])
 def test_a_dead_rank_is_named_by_all(world, tmp_path):
     with expecting_a_death(rank=2):

@@ -156,6 +156,7 @@ def halting(mesh, halt):
     return step(fshard.shard([torch.eye(3), torch.eye(3)], mesh), torch.ones(3))
 
 
+@pytest.mark.slow
 @on(4)
 def test_a_rank_that_stalls_within_a_plan_is_named(mesh):
     halting(mesh, lambda _: None)  # A first recording is slow.
@@ -206,6 +207,7 @@ def dying(mesh, file):
         file.write_text(str(error))
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_killed_within_a_plan_is_named(tmp_path):
     def wait_for_rank_0(*args):
         until(lambda: file.exists() and file.read_text())

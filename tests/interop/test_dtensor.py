@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 import fshard
 from fshard import FshardError
 
-from support.pool import on, run
+from support.pool import on, run, slow
 
 
 def model(seed):
@@ -24,7 +24,7 @@ def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@on(1, "sockets 3", "2x2")
+@on(slow(1), "sockets 3", slow("2x2"))
 def test_weights_and_gradients_pass_between_fsdp2_and_fshard(mesh):
     names, sizes = zip(*mesh.axes, strict=True)
     grid = init_device_mesh("cpu", sizes, mesh_dim_names=names if len(names) > 1 else None)

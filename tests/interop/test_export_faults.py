@@ -10,6 +10,7 @@ import transformers as hf
 
 import fshard
 
+from support.pool import slow
 from support.training import save_tiny_llama
 
 ONE_FILE, SEVERAL = "1GB", 40_000
@@ -57,11 +58,11 @@ def found_in(folder):
 @pytest.mark.parametrize(
     ("before", "after", "mark"),
     [
-        (SEVERAL, SEVERAL, 2),
+        slow(SEVERAL, SEVERAL, 2),
         (ONE_FILE, ONE_FILE, 1),
-        pytest.param(ONE_FILE, ONE_FILE, 2, marks=pytest.mark.slow),
-        pytest.param(ONE_FILE, SEVERAL, 2, marks=pytest.mark.slow),
-        pytest.param(SEVERAL, ONE_FILE, 2, marks=pytest.mark.slow),
+        slow(ONE_FILE, ONE_FILE, 2),
+        slow(ONE_FILE, SEVERAL, 2),
+        slow(SEVERAL, ONE_FILE, 2),
     ],
 )
 def test_a_stopped_export_leaves_the_old_model_the_new_or_none(

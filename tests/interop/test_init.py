@@ -10,7 +10,7 @@ from torch import nn
 import fshard
 from fshard import FshardError, optim
 
-from support.pool import on, run
+from support.pool import on, run, slow
 
 IDS = torch.tensor([0, 3, 6, 5])
 
@@ -33,7 +33,7 @@ def normal(path, x):
     return x.normal_()
 
 
-@on(2, "sockets 3")
+@on(2, slow("sockets 3"))
 def test_a_tied_model_built_on_meta_and_loaded_trains_as_the_whole_one(mesh, tmp_path):
     reference = Tied()
     fshard.save(tmp_path, fshard.from_module(reference)[1:3], mesh=mesh)

@@ -117,8 +117,8 @@ MODELS = {
     "lstm": (functools.partial(Wrapped, "lstm"), text),
     "encoder": (functools.partial(Wrapped, "encoder"), text),
 }
-MARKS = {"whisper": pytest.mark.skipif(OLD_TRANSFORMERS, reason="it branches on a layerdrop of 0")}
-MARKS |= dict.fromkeys(["qwen3", "bert", "vit", "encoder"], pytest.mark.slow)
+MARKS = {name: [pytest.mark.slow] for name in MODELS if name not in ("llama", "resnet")}
+MARKS["whisper"] += [pytest.mark.skipif(OLD_TRANSFORMERS, reason="it branches on a layerdrop of 0")]
 OTHERS = [
     *("mistral", "gemma2", "gemma3_text", "phi", "phi3", "opt", "gpt_neox", "falcon", "bloom"),
     *("olmo2", "qwen2_moe", "qwen3_moe", "starcoder2", "gptj", "mamba", "cohere", "granite"),
@@ -187,6 +187,7 @@ def test_other_architectures(mesh, kind):
     assert check(mesh, model, paddings(text)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "reentrant"), [("gpt2", False), slow("lora", False), ("llama", True)]
 )
@@ -197,6 +198,7 @@ def test_a_models_own_gradient_checkpointing_with_dropout(mesh, name, reentrant)
     check(mesh, model, paddings(text)[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", slow("mixtral"), slow("t5")])
 @on(2)
 def test_remat_of_a_models_blocks(mesh, name):

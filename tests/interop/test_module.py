@@ -71,7 +71,8 @@ def train_ours(mesh, mode, model, data):
     return torch.stack(losses), params | frozen, moments, plan
 
 
-@on(slow(2), slow("sockets 3"), "2x2")
+@pytest.mark.slow
+@on(2, "sockets 3", "2x2")
 def test_twenty_steps_on_a_tied_transformer_follow_fsdp2_and_one_process(mesh):
     model, data = Transformer().double(), torch.randint(7, (20, mesh.size, 2, 6))
     single, hooked = copy.deepcopy(model), copy.deepcopy(model)
@@ -102,6 +103,7 @@ class Adapted(nn.Module):
         return x.square().mean()
 
 
+@pytest.mark.slow
 @on("sockets 3")
 def test_a_frozen_base_is_sharded_unchanged_and_never_reduced(mesh):
     model, data = Adapted().double(), randn(4, 3, 2, 5, seed=0)
@@ -198,6 +200,7 @@ def live_tensors():
     return sum(type(x) is torch.Tensor for x in gc.get_objects())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [200, slow(2000)])
 @on(2)
 def test_nothing_piles_up_over_many_steps(mesh, steps):

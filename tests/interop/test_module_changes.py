@@ -153,6 +153,7 @@ UNUSUAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", UNUSUAL)
 @on(2)
 def test_unusual_submodules_train(mesh, kind):

@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fshard
 
 from support.oracle import F64, close, eager, lazy, randn, refused
-from support.pool import on, on_both, slow
+from support.pool import on, on_both, slow, slow_except
 from support.versions import RECORDABLE_EXPERTS
 
 WAYS = [(eager, fshard.fsdp), (fshard.jit, fshard.fsdp), (eager, lazy)]
@@ -123,7 +123,7 @@ def follows(mesh, module, ways=WAYS, **options):
             close(grads, {name: w.grad for name, w in reference.named_parameters()})
 
 
-@pytest.mark.parametrize("update", UPDATES)
+@pytest.mark.parametrize("update", slow_except(UPDATES, none_then_tensor, counter, attribute))
 @on(2, slow("sim 2"))
 def test_state_of_every_kind_is_carried(mesh, update):
     ways = WAYS[::2] if update is resized else WAYS
@@ -307,6 +307,7 @@ def test_method_takes_a_function_of_the_module_or_a_dotted_name(mesh):
     assert not any(map(vars, params.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [False, True])
 @on(2)
 def test_lora_on_experts(mesh, remat):
@@ -370,12 +371,14 @@ class Lookup(nn.Module):
         return (self.rows(ids) * self.bags(ids + 2)).sin()
 
 
+@pytest.mark.slow
 @on_both(2)
 def test_an_inner_backward_counts(mesh):
     check_accumulated(mesh, Chunked(2, 2))
     check_accumulated(mesh, Reversible(nn.Linear(2, 2) for _ in range(3)))
 
 
+@pytest.mark.slow
 @on(2)  # The simulated GPU has no sparse tensors.
 def test_sparse_gradients_count(mesh):
     check_accumulated(mesh, Lookup())

@@ -116,7 +116,6 @@ CASES = {
     "qwen3_moe": ["an axis each", "expert", "one axis for both"],
 }
 QUICK = [("llama", "tensor", "eager"), ("mixtral", "one axis for both", "eager")]
-QUICK += [("qwen3_moe", "an axis each", "jit")]
 
 
 @pytest.mark.parametrize(
@@ -136,6 +135,7 @@ def test_three_steps_match_one_process_and_export(mesh, models, tmp_path, kind, 
     assert_close(reference(tmp_path).state_dict(), model.state_dict(), **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["eager", slow("jit"), slow("lazy")])
 @pytest.mark.parametrize(
     "kind, setup, options",
@@ -181,6 +181,7 @@ def test_generation_matches_and_a_rank_reads_only_its_own_experts(mesh, models):
     assert_close(generate(params, buffers, ids, **options)[0], expected)
 
 
+@pytest.mark.slow
 @on(4)
 def test_llama_agrees_with_fsdp2_and_parallelize_module_and_sends_no_more(mesh, tmp_path):
     with mock.patch.object(sys, "path", [str(ROOT), *sys.path]):
@@ -243,6 +244,7 @@ def save_or_load(mesh, folder, checkpoint, *, split, saving):
     return fshard.gather(fshard.load(checkpoint, params))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_split_and_plain_ranks(models, tmp_path):
     folder = models / "qwen3_moe"
     expected = {name: -x for name, x in reference(folder).named_parameters()}

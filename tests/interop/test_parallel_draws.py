@@ -11,7 +11,7 @@ from torch import nn
 import fshard
 
 from support.oracle import close
-from support.pool import on, slow
+from support.pool import on
 
 SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
@@ -38,7 +38,8 @@ def agreement(a, b):
     return (a == b).float().mean().item()
 
 
-@on(2, slow("sim 2"))
+@pytest.mark.slow
+@on(2, "sim 2")
 def test_hidden_states_are_equal_and_heads_drop_independently(mesh, folder):
     apply, params, _, buffers, batch = loaded(mesh, folder)
 
@@ -60,6 +61,7 @@ def test_hidden_states_are_equal_and_heads_drop_independently(mesh, folder):
     close(results[2:], 2 * results[:2], 1e-5)
 
 
+@pytest.mark.slow
 @on(2)
 def test_adapters_drop_by_their_inputs_and_recomputation_repeats_it(mesh, folder):
     lora = peft.LoraConfig(

@@ -23,6 +23,7 @@ def trained(mesh, name, folder, steps):
     return example(name).main(mesh, folder, steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", WORLDS)
 def test_dpo_has_the_losses_of_peft_with_a_separate_reference_model(tmp_path, world):
     dpo = example("dpo")
@@ -71,6 +72,7 @@ def plain_grpo(grpo, folder, steps):
     return means
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", WORLDS)
 def test_grpo_samples_and_learns_as_one_process_does(tmp_path, world):
     grpo = example("grpo")

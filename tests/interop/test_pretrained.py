@@ -221,6 +221,7 @@ def save_adapters(base, folder, **options):
     return model.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["its own name", "lora="])
 def test_training_continues_from_pefts_adapters(saved, tmp_path, by):
     base, first = model_class("llama").from_pretrained(saved("llama")), tmp_path / "first"
@@ -309,6 +310,7 @@ def export_scaled(mesh, folder, out, scale, size):
         fshard.export_pretrained(out, params | buffers, like=folder, max_shard_size="large")
 
 
+@pytest.mark.slow
 def test_a_large_export_is_split_and_replaces_the_files_of_the_last(saved, tmp_path):
     cls, counts = model_class("mixtral"), []
     original = cls.from_pretrained(saved("mixtral")).state_dict()
@@ -338,6 +340,7 @@ def trained(mesh, folder, **options):
     return results
 
 
+@pytest.mark.slow
 def test_train_mode_with_remat_has_the_dropout_and_gradients_of_transformers(saved):
     reference = model_class("gpt2").from_pretrained(saved("gpt2")).train()
     torch.manual_seed(2)

@@ -42,7 +42,7 @@ def test_shard_names_the_leaf_that_differs(mesh):
         fshard.shard(same, mesh, rule=lambda path, x: {"shard": 5 if odd else 0})
 
 
-@on_both(2, 4)
+@on_both(2, slow(4))
 def test_reordered_and_skipped_layers_of_equal_size_are_caught(mesh):
     x, odd = batches(mesh)[mesh.rank], mesh.rank == 1
     together = fshard.shard(mlp()["layers"], mesh)
@@ -79,7 +79,7 @@ def test_plain_collectives_compare_kind_group_dtype_and_shape(mesh):
                 mode(other if odd else lambda x, m: fshard.psum(x, m["shard"]))(x, mesh)
 
 
-@on_both("sockets 3", 4)
+@on_both("sockets 3", slow(4))
 def test_plans_are_compared_on_every_call(mesh):
     p, x, odd = fshard.shard(mlp(), mesh), batches(mesh)[mesh.rank], mesh.rank == 2
     gradient = fshard.grad(fshard.fsdp(mlp_loss))
@@ -93,7 +93,7 @@ def test_plans_are_compared_on_every_call(mesh):
     close(train(p, x), expected)
 
 
-@on_both("sockets 3", 4)
+@on_both("sockets 3", slow(4))
 def test_one_ranks_failure_to_record_reaches_all(mesh):
     def loss(p, x):
         if mesh.rank == 1 and x.sum() > 0:
@@ -115,7 +115,7 @@ def test_symbolic_sizes_of_a_collective_are_compared_as_it_runs(mesh):
         f(torch.ones(4 + mesh.rank))
 
 
-@on_both("sockets 3", 4)
+@on_both("sockets 3", slow(4))
 def test_a_rank_that_never_arrives_is_named(mesh):
     hasty = fshard.make_mesh(timeout=5)
     if mesh.rank != 1:
@@ -125,7 +125,7 @@ def test_a_rank_that_never_arrives_is_named(mesh):
 
 
 @pytest.mark.parametrize("then", ["save", slow("the same again")])
-@on_both(2, "sockets 3", 4)
+@on_both(2, slow("sockets 3"), slow(4))
 def test_ranks_that_were_interrupted_while_waiting_for_another_go_on(mesh, then, tmp_path):
     def alarmed(vote, finish=control_plane._Vote.finish):
         if not rang:

@@ -9,7 +9,7 @@ import fshard
 from fshard import optim
 
 from support.oracle import MODES, autograd, batches, close, dot, mlp, mlp_loss, over, randn, refused
-from support.pool import WORLDS, on_both
+from support.pool import WORLDS, on_both, slow
 
 
 def setting(mesh):
@@ -17,7 +17,7 @@ def setting(mesh):
     return params, direction, xs, *fshard.shard((params, direction), mesh)
 
 
-@on_both(*WORLDS)
+@on_both(1, slow(2), slow("sockets 3"), slow("c10d 3"), slow(4), slow("2x2"))
 def test_hessian_vector_products_by_every_route(mesh):
     params, direction, xs, p, v = setting(mesh)
     expected = func.jvp(func.grad(over(mlp_loss, xs)), (params,), (direction,))[1]
@@ -37,7 +37,7 @@ def test_hessian_vector_products_by_every_route(mesh):
         close(mode(routes)(p, v), [expected] * 9)
 
 
-@on_both("sockets 3", "2x2")
+@on_both("sockets 3", slow("2x2"))
 def test_third_derivatives(mesh):
     params, direction, xs, p, v = setting(mesh)
 
@@ -53,7 +53,7 @@ def test_third_derivatives(mesh):
 
 
 @pytest.mark.parametrize("gradient", [func.grad, fshard.grad])
-@on_both(*WORLDS, quick=3)
+@on_both(*WORLDS)
 def test_a_maml_step_with_a_learned_rate(mesh, gradient):
     params, _, support, p, _ = setting(mesh)
     query, rate = batches(mesh, seed=1), torch.tensor(0.2, dtype=torch.float64)
@@ -113,6 +113,7 @@ def test_per_sample_gradients(mesh):
         close(mode(private)(p, xs[mesh.rank]), expected)
 
 
+@pytest.mark.slow
 @on_both("sockets 3", "2x2")
 def test_an_ensemble_of_sharded_models(mesh):
     members, xs = [mlp(seed=seed) for seed in range(3)], batches(mesh)
@@ -143,7 +144,7 @@ def test_jacobians_work_over_plain_outputs_and_otherwise_raise(mesh):
         func.vmap(f, in_dims=(0, None))(p, x)
 
 
-@on_both(2, "sockets 3")
+@on_both(2, slow("sockets 3"))
 def test_ranks_may_take_different_branches(mesh):
     experts = [randn(5, 5, seed=i) for i in range(4)]
     direction, xs = [randn(5, 5, seed=9 + i) for i in range(4)], batches(mesh)

@@ -13,7 +13,7 @@ from support.pool import WORLDS, on_both, slow
 from support.samples import COLLECTIVES, random_rule
 
 
-@on_both(*WORLDS, quick="2x2")
+@on_both(*WORLDS, quick=2)
 def test_gradients_are_those_of_the_mean_over_ranks(mesh):
     for seed in range(3):
         params, xs = mlp(seed=seed), batches(mesh, seed=seed)
@@ -63,7 +63,7 @@ def test_local_parts_are_scaled_so_that_whole_values_come_out_right(mesh):
         close((fshard.pmean(by_rate, mesh), by_params), autograd(reference, (rate, params))[1])
 
 
-@on_both(*WORLDS, quick=3)
+@on_both(*WORLDS)
 def test_each_collective_has_its_value_adjoint_tangent_and_batching(mesh):
     for group in dict.fromkeys([mesh, *(mesh[axis] for axis, _ in mesh.axes)]):
         for ours, reference in COLLECTIVES.values():
@@ -104,7 +104,7 @@ def test_integers_and_booleans_are_summed_exactly(mesh):
         fshard.ppermute(torch.ones(4), mesh, [(0, 1), (2, 1)])
 
 
-@on_both("sockets 3", 4, quick=4)
+@on_both("sockets 3", slow("c10d 3"), slow(4))
 def test_every_dtype_is_summed_by_one_rule_on_every_backend(mesh):
     """Adding 1 to 256 in bfloat16, or to 2048 in float16, would change nothing."""
     terms = {

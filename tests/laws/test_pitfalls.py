@@ -24,7 +24,7 @@ from support.oracle import (
     planned,
     randn,
 )
-from support.pool import on_both, run, slow
+from support.pool import on_both, run, slow, slow_except
 
 
 def with_frozen_trunk(params, x):
@@ -35,7 +35,7 @@ def with_frozen_trunk(params, x):
     return layer(last, x + features).square().mean() * params["gain"]
 
 
-@pytest.mark.parametrize("prefetch", [0, 1, 2, math.inf])
+@pytest.mark.parametrize("prefetch", slow_except([0, 1, 2, math.inf], 1))
 @on_both(2, quick=2)
 def test_prefetching_across_no_grad_cuts_no_weight_off_from_its_gradient(mesh, prefetch):
     params, xs = mlp(4), batches(mesh)
@@ -113,7 +113,7 @@ def test_recomputed_blocks_compile_and_share_one_gather_with_their_backward(mesh
     assert compile or events.count("aten::tanh") == 12 * kernels
 
 
-@on_both(2, quick=2)
+@on_both(2)
 def test_casting_inputs_keeps_their_gradients(mesh):
     params, stem = mlp(dtype=torch.float32), randn(5, 5, seed=3, dtype=torch.float32)
     xs, ids = batches(mesh, dtype=torch.float32), torch.tensor([257, 258, 259, 256])
@@ -163,7 +163,7 @@ def accumulating(cast, reduce):
 
 @pytest.mark.parametrize("cast", [slow("none"), "inside", slow("outside")])
 @pytest.mark.parametrize("reduce", ["each", "once"])
-@pytest.mark.parametrize("rest", ["none", "host", "disk"])
+@pytest.mark.parametrize("rest", slow_except(["none", "host", "disk"], "disk"))
 @on_both(2)
 def test_accumulation_is_right_under_every_offload_cast_and_schedule(
     mesh, rest, reduce, cast, tmp_path
@@ -198,7 +198,7 @@ def test_accumulation_is_right_under_every_offload_cast_and_schedule(
 
 @pytest.mark.parametrize("cast", [slow("none"), slow("inside"), "outside"])
 @pytest.mark.parametrize("reduce", ["each", "once"])
-@pytest.mark.parametrize("rest", ["host", "disk"])
+@pytest.mark.parametrize("rest", slow_except(["host", "disk"], "host"))
 def test_offloaded_shards_cross_to_a_distinct_device_and_back(rest, reduce, cast, tmp_path):
     p = rested(planned(mlp(dtype=torch.float32), device="meta"), rest, tmp_path)
     for keep in (0, math.inf):

@@ -153,7 +153,7 @@ def right_of(mesh, seeds):
     return right
 
 
-@on_both(2, quick=2)
+@on_both(2)
 def test_a_few_programs_are_right_or_refused(mesh):
     assert right_of(mesh, range(20)) >= 8
 

@@ -16,6 +16,8 @@ from support.oracle import MODES, autograd, close, randn, refused
 from support.pool import WORLDS, on_both, run, slow
 from support.samples import random_rule, random_tree
 
+WIRES = ["shared", "packed", "direct"]
+
 
 def same_bits(ours, expected):
     for name, x in expected.items():
@@ -26,10 +28,11 @@ def same_bits(ours, expected):
 @pytest.mark.parametrize(
     ("world", "wire"),
     [
-        *itertools.product([1, 2, 3, "2x2"], ["shared", "packed", "direct"]),
-        *(slow(4, wire) for wire in ["shared", "packed", "direct"]),
-        *((f"sim {world}", "native") for world in (1, 3, "2x2")),
-        *(slow(f"sim {world}", "native") for world in (2, 4, "3x3")),
+        *itertools.product([1, 2], WIRES),
+        *itertools.starmap(slow, itertools.product([3, 4, "2x2"], WIRES)),
+        ("sim 3", "native"),
+        *(slow(f"sim {world}", "native") for world in (1, 2, 4, "2x2", "3x3")),
+        *(slow(f"c10d {world}", "native") for world in (2, 3, "2x2")),
     ],
 )
 def test_gather_undoes_shard_and_scatter_is_the_mean(world, wire):
@@ -61,7 +64,7 @@ def round_trips(mesh, wire):
             assert [x._version for x in operands] == versions
 
 
-@on_both(slow(2), "sockets 3", "2x2")
+@on_both(slow(2), "sockets 3", slow("2x2"))
 def test_a_bucket_of_small_even_tensors_takes_the_same_values(mesh):
     def rule(path, x):
         return {axis: int(path) - 1 for axis, _ in mesh.axes}

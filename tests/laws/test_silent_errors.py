@@ -16,14 +16,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fshard
 
 from support.oracle import MODES, close, counted, randn, refused
-from support.pool import on, on_both
+from support.pool import on, on_both, slow
 
 
 def warned(words):
     return pytest.warns(fshard.FshardWarning, match=words)
 
 
-@on_both(1, 2)
+@on_both(slow(1), 2)
 def test_each_microbatch_reads_its_own_python_state(mesh):
     def step(p, x, keys):
         keys = iter(keys)
@@ -173,7 +173,7 @@ def test_check_finds_each_kind_of_state_in_a_file(mesh, tmp_path):
     close(step(p, x)[1], fshard.gather(plain(p, x)[1]))
 
 
-@on_both(2, "sockets 3", quick=2)
+@on_both(2, slow("sockets 3"), quick=2)
 def test_ranks_whose_losses_use_different_collectives_get_the_reference(mesh):
     def f(w, x):
         a, b = fshard.psum(w * x, mesh), fshard.psum(10 * w * x, mesh)

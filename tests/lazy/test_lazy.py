@@ -37,7 +37,7 @@ def by_backward(f, p, *args):
     return optree.tree_map(lambda x: torch.zeros_like(x) if x.grad is None else x.grad, leaves)
 
 
-@on_both(1, slow(2), "sockets 3", "2x2", quick="2x2")
+@on_both(slow(1), slow(2), "sockets 3", slow("2x2"), quick="2x2")
 def test_no_schedule_or_rule_changes_a_result(mesh):
     params, xs = mlp(4), batches(mesh)
     expected, x = autograd(over(mlp_loss, xs), params), xs[mesh.rank]
@@ -133,7 +133,7 @@ def test_a_narrower_cast_is_gathered_narrow(mesh):
     assert sent == {("all_gather", torch.bfloat16), ("reduce_scatter", torch.float32)}
 
 
-@on_both(2, "sockets 3")
+@on_both(2, slow("sockets 3"))
 def test_remat_inside_and_outside_makes_the_same_draws(mesh):
     params, xs = mlp(), batches(mesh)
     p, x = fshard.shard(params, mesh), xs[mesh.rank]

@@ -66,7 +66,7 @@ def try_random_paths(mesh, seed, folder):
 
 
 @pytest.mark.parametrize("seeds", [range(6), slow(range(6, 112))])
-@on_both(slow(2), "sockets 3", "2x2")
+@on_both(slow(2), "sockets 3", slow("2x2"))
 def test_each_rank_takes_a_random_path(mesh, seeds, tmp_path):
     for seed in seeds:
         try:
@@ -82,7 +82,7 @@ def test_random_paths_on_simulated_gpus(mesh, tmp_path):
         try_random_paths(mesh, seed, tmp_path)
 
 
-@on_both(2, "sockets 3")
+@on_both(2, slow("sockets 3"))
 def test_the_users_collectives_may_come_after_different_paths(mesh):
     params, xs = mlp(DEPTH), batches(mesh)
 
@@ -134,7 +134,7 @@ class Fails(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("where", ["first", "forward", "caught", "after", "backward"])
-@on_both(2, "sockets 3", quick=3)
+@on_both(2, slow("sockets 3"), quick=3)
 def test_an_exception_on_one_rank_reaches_all_and_the_mesh_stays_usable(mesh, where):
     params, x = mlp(DEPTH), randn(4, 5, seed=0)
 

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fshard
 from fshard import optim
 
-from support.pool import WORLDS, on_both
+from support.pool import WORLDS, on_both, slow
 
 SHAPES = {"tall": (7, 5), "wide": (5, 9), "row": (1, 5), "few": (2, 6), "empty": (0, 4)}
 RULES = {
@@ -88,7 +88,7 @@ def test_shards_on_disk_are_updated_and_stay_there(mesh, jit, tmp_path):
         assert x.local.untyped_storage().filename.startswith(str(tmp_path))
 
 
-@on_both("sockets 3", "2x2")
+@on_both("sockets 3", slow("2x2"))
 def test_ranks_share_the_orthogonalisation_equally(mesh):
     def flops(params):
         muon = optim.muon()
@@ -100,7 +100,7 @@ def test_ranks_share_the_orthogonalisation_equally(mesh):
     assert flops(fshard.shard(whole, mesh)) * mesh.size == flops(whole) > 0
 
 
-@on_both("sockets 3", "2x2")
+@on_both("sockets 3", slow("2x2"))
 def test_a_step_can_be_differentiated_though_some_ranks_own_no_matrix(mesh):
     muon, start, grads, aim = optim.muon(0.5, ns_steps=1), *(draw({"w": (7, 5)}) for _ in range(3))
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import fshard
 from fshard import optim
 
-from support.pool import on_both
+from support.pool import on_both, slow
 
 SHAPES = {"embed": (7, 4), "hidden": (7, 5), "bias": (5,), "scale": ()}
 LABELS = {"net.embed": "decay", "net.hidden": "muon"}
@@ -28,7 +28,7 @@ def by_path():
 
 
 @pytest.mark.parametrize("jit", [False, True])
-@on_both("sockets 3", "2x2")
+@on_both("sockets 3", slow("2x2"))
 def test_groups_follow_torchs_optimizers_and_parameter_groups(mesh, jit):
     start = draw()
     theirs = {name: x.clone().requires_grad_() for name, x in start["net"].items()}

@@ -22,7 +22,7 @@ from support.oracle import (
     randn,
     refused,
 )
-from support.pool import on, on_both
+from support.pool import on, on_both, slow
 from support.samples import random_rule, random_tree
 from support.training import ROOT, python_blocks
 
@@ -33,7 +33,7 @@ def tree_of(seed):
     return optree.tree_map(lambda x: x - 2, random_tree(seed, [F64]))
 
 
-@on_both("sockets 3", "2x2")
+@on_both("sockets 3", slow("2x2"))
 def test_the_pages_lamb_follows_the_formula_on_full_tensors(mesh):
     scope = {"mesh": mesh}
     blocks = python_blocks(ROOT / "docs" / "optimizers.md")
@@ -77,7 +77,7 @@ def test_a_schedulers_rate_reaches_one_recording_through_a_tensor(schedule):
 
 
 @pytest.mark.parametrize("order", [1, 3.5, math.inf])
-@on_both("sockets 3", "2x2")
+@on_both("sockets 3", slow("2x2"))
 def test_clipping_by_another_norm_follows_torch_and_has_its_gradient(mesh, order):
     def norm_of(tree):
         return torch.cat([x.reshape(-1) for x in tree.values()]).norm(order)

@@ -23,7 +23,7 @@ from fshard.plan.analysis import timeline
 from fshard.sharding import pytree
 from fshard.sharding.sharded import local_tensor as stored
 
-from support.pool import on
+from support.pool import on, slow
 
 CONFIG = llama.Config(vocabulary=37, width=8, layers=1, heads=2)
 
@@ -36,7 +36,7 @@ def over_sockets():
     return mock.patch.object(shared_memory, "MOST_BYTES", -1)
 
 
-@on("sockets 3", "2x2")
+@on("sockets 3", slow("2x2"))
 def test_planned_bytes_are_those_handed_to_the_wire(mesh):
     def work(params, tokens):
         mixed = fshard.fsdp(fshard.cast(loss, torch.bfloat16))
@@ -86,7 +86,7 @@ def test_planned_bytes_are_those_handed_to_the_wire(mesh):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="counts writes through /proc")
-@on("sockets 2", "sockets 3")
+@on("sockets 2", slow("sockets 3"))
 def test_an_all_reduce_writes_its_planned_bytes_to_the_sockets(mesh):
     """The test above sees what the backend is handed. This one has Linux count what it sends."""
     step, x = fshard.jit(lambda x: fshard.psum(x, mesh)), torch.ones(3 * 2**18)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import fshard
 
 from support.oracle import autograd, batches, close, over, paths, randn
-from support.pool import on, on_both
+from support.pool import on, on_both, slow
 
 LAYERS = 4
 
@@ -52,7 +52,7 @@ def recomputed(p, x):
     return x.square().mean()
 
 
-@on_both("sockets 3", "2x2")
+@on_both("sockets 3", slow("2x2"))
 def test_stacked_weights_go_layer_by_layer(mesh):
     xs, params = batches(mesh), fshard.shard(stacked(), mesh, rule=by_columns)
     for loss in (indexed, iterated, irregular, partly_whole, recomputed):

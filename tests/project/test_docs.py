@@ -5,15 +5,14 @@ import re
 
 import pytest
 
-from support.pool import on_both
+from support.pool import on_both, slow_except
 from support.training import ROOT, python_blocks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
+WITH_CODE = [page for page in PAGES if python_blocks(page)]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if python_blocks(page)], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", slow_except(WITH_CODE, PAGES[0]), ids=lambda page: page.name)
 @on_both(2)
 def test_the_code_on_a_page_runs(mesh, page, tmp_path):
     scope = {"mesh": mesh, "__name__": "page"}

@@ -3,10 +3,12 @@ import torch
 from torch.testing import assert_close
 
 from support.examples import example
-from support.pool import on_both
+from support.pool import on_both, slow_except
 
 
-@pytest.mark.parametrize("name", ["functional_loop", "lora", "maml"])
+@pytest.mark.parametrize(
+    "name", slow_except(["functional_loop", "lora", "maml"], "functional_loop")
+)
 @on_both(2)
 def test_training_examples_learn(mesh, name):
     losses = example(name).main(mesh)
@@ -29,6 +31,7 @@ def test_per_sample_clipping_equals_a_loop_over_samples(mesh):
     assert_close(module.main(mesh), expected, check_device=False)
 
 
+@pytest.mark.slow
 @on_both("sockets 3")
 def test_power_iteration_finds_the_dense_hessians_eigenvalue(mesh):
     module = example("hessian_eigenvalue")

@@ -74,7 +74,13 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
-WORLDS = (1, slow(2), "sockets 3", slow("c10d 3"), slow(4), "2x2")
+def slow_except(cases, *quick):
+    """The values of one parameter, of which `make test` runs only those in `quick`."""
+    assert all(case in cases for case in quick)
+    return [case if case in quick else slow(case) for case in cases]
+
+
+WORLDS = slow_except([1, 2, "sockets 3", "c10d 3", 4, "2x2"], "sockets 3")
 
 
 class World(NamedTuple):

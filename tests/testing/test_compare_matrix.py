@@ -10,7 +10,7 @@ from fshard.cli.diff.models import Data, stack
 from fshard.cli.diff.search import AXES, USUAL_AXES, matrix
 from fshard.testing import assert_matches, compare
 
-from support.pool import on
+from support.pool import on, slow_except
 
 BF16 = {"dtype": torch.bfloat16}
 
@@ -27,6 +27,7 @@ def nbytes(report, side, kind):
     return sum(one.nbytes for one in report.collectives[side] if one.kind == kind)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "peer, cell",
     [
@@ -42,7 +43,7 @@ def test_each_peer_agrees_with_options_combined(mesh, peer, cell):
     assert assert_matches(*subject(mesh), mesh, peer=peer, jit=True, **cell).steps == 2
 
 
-@pytest.mark.parametrize("peer", ["fsdp2", "fsdp1"])
+@pytest.mark.parametrize("peer", slow_except(["fsdp2", "fsdp1"], "fsdp2"))
 @on("2x2")
 def test_hybrid_mesh_agrees_and_both_sides_reduce_across_replicas(mesh, peer):
     report = assert_matches(*stack(["linear"], 5, Data(2), mesh), mesh, peer=peer, clip=0.1)

@@ -85,6 +85,7 @@ def hooks_with_side_effects():
     return wrapping(f"{FSDP1}.fully_shard", shard)
 
 
+@pytest.mark.slow
 @on(2)
 def test_hooks_that_stop_remat_from_compiling_are_caught(mesh):
     with hooks_with_side_effects():

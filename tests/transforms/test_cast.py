@@ -49,7 +49,7 @@ def test_the_order_of_cast_and_fsdp_decides_the_dtype_of_the_reduction():
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
-@on_both(1, "sockets 3", "2x2")
+@on_both(slow(1), "sockets 3", slow("2x2"))
 def test_narrow_gradients_are_those_of_one_process(mesh, dtype):
     params, xs = mlp(dtype=F32), batches(mesh, dtype=F32)
 

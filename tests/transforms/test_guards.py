@@ -35,7 +35,7 @@ def outcomes(loop, jit, mesh):
     return [(hash(structure), list(map(copied, leaves))) for leaves, structure in found]
 
 
-@on_both(1, 2)
+@on_both(slow(1), 2)
 def test_every_loop_matches_eager_mode_with_few_recordings(mesh):
     warnings.filterwarnings("ignore", "jit keeps recording")
     failures = []

@@ -12,14 +12,14 @@ import fshard
 
 from support.live import Allocations
 from support.oracle import MODES, autograd, batches, close, eager, layer, mlp, over, randn, refused
-from support.pool import on_both
+from support.pool import on_both, slow
 from support.samples import noisy_block, stacked
 
 GRADIENTS = (func.grad, fshard.grad)
 WAYS = list(itertools.product(MODES, GRADIENTS))
 
 
-@on_both(1, "sockets 3", "2x2")
+@on_both(slow(1), "sockets 3", slow("2x2"))
 def test_masks_gradients_and_later_draws_are_unchanged(mesh):
     params, xs = mlp(), batches(mesh)
 
