@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from fshard.cli import llama
 from fshard.plan.budget.fit import fit
 from fshard.plan.ir.equivalence import verify_rewrite
 from fshard.plan.passes import pipeline
+from fshard.plan.passes.tiling import tile_rows
 from fshard.plan.trace.capture import record
 from fshard.plan.trace.inputs import Arguments
 
@@ -33,7 +35,7 @@ from support.oracle import (
     randn,
     refused,
 )
-from support.pool import on, on_both
+from support.pool import on, on_both, slow
 
 
 def anywhere(mesh, number):
@@ -197,6 +199,30 @@ def test_second_derivatives_and_updates_in_place(mesh):
     tight = within(step, least(step, params, state, x, donate=0), donate=0)
     assert chosen(tight, params, state, x)["recomputed"]
     close(tight(params, state, x), expected)
+
+
+def wide_blocks(params, x):
+    for up, down in params:
+        x = x + (x @ up).sin().square() @ down.T
+    return x.square().mean()
+
+
+@pytest.mark.parametrize("microbatches", [1, slow(2)])
+@on_both(2)
+def test_blocks_run_in_tiles_where_that_alone_fits(mesh, microbatches):
+    """The second rank has too few rows to tile."""
+    weights = [[randn(8, 256, seed=2 * i + j) / 8 for j in range(2)] for i in range(4)]
+    xs = [batches(mesh, rows, 8)[rank] for rank, rows in enumerate((400 * microbatches, 12))]
+    params, x = fshard.shard(weights, mesh), xs[mesh.rank]
+    gradient = fshard.accumulate(fshard.fsdp(wide_blocks), microbatches)
+    options = {"schedule": fshard.Schedule(prefetch=2, keep_bytes=0), "host_memory": math.inf}
+    with mock.patch.multiple(tile_rows, _CPU_ROWS=64, _GPU_ROWS=64, _LEAST_BYTES=0):
+        budget = anywhere(mesh, least(gradient, params, x, **options))
+        step = within(gradient, budget, **options)
+        result, measured = allocator.peak(step, params, x)
+    close(result, autograd(over(wide_blocks, xs), weights))
+    assert measured <= budget < 400 * 256 * 8, "less than one hidden layer takes"
+    assert ("MLPs and norms run in tiles" in str(step.plan(params, x))) == (mesh.rank == 0)
 
 
 def test_recomputation_faces_the_check_of_a_users_pass():

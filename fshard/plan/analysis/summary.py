@@ -63,6 +63,8 @@ class Choice(NamedTuple):
     """How many results of each operation go to the host."""
     host_bytes: int = 0
     """The host memory that those take."""
+    block_loops: int = 0
+    """How many loops run an MLP or a norm in tiles."""
 
 
 @dataclass(frozen=True)

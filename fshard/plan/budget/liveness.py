@@ -10,6 +10,7 @@ from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.budget.footprint import Needs
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait
+from fshard.plan.passes.tiling.loop import RowLoop
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +124,8 @@ def statistics(op: Op) -> tuple[int, ...]:
 
 def _is_repeatable(op: Op) -> bool:
     on_device = all(v.offload is None for v in (*op.reads, *op.outs))
-    return op.call is not None and not op.backward and (op.is_random or not op.impure) and on_device
+    computes = op.call is not None or isinstance(op.target, RowLoop)
+    return computes and not op.backward and (op.is_random or not op.impure) and on_device
 
 
 def _copies(ops: Sequence[Op], flow: Flow) -> dict[Value, list[Copy]]:

@@ -9,7 +9,7 @@ business, and depends on its batch. So the search has two levels.
 `Search` places the collectives, fits the result into the budget, and estimates its time on a model
 of the hardware. Ranks exchange those ten times, and take the rung on which the slowest is fastest.
 Prefetching far ahead is on the ladder because a product is cheap to recompute only if its weight
-has already been gathered.
+has already been gathered. Two rungs are also fitted with every MLP and norm in tiles.
 
 **`fit`** works on one rung. `footprint` gives the bytes that are needed at each operation. `greedy`
 lowers the peak by one move at a time, the cheapest per byte first, on `liveness`'s model of what a
@@ -29,7 +29,7 @@ and that nothing else counts:
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from fshard.core.comm_op import CommOp
@@ -37,11 +37,12 @@ from fshard.core.mesh import Mesh
 from fshard.plan.analysis import timeline
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.hardware import GPUS, NCCL_SHARE, Cluster, Cores
-from fshard.plan.analysis.summary import Choice, Summary, summarize
-from fshard.plan.budget.fit import fit
+from fshard.plan.analysis.summary import Choice, Summary, loops, summarize
+from fshard.plan.budget.fit import Fitted, fit
 from fshard.plan.ir.graph import Program, Start, Value, rearranged
 from fshard.plan.passes import pipeline
 from fshard.plan.passes.tiling.loop import RowLoop
+from fshard.plan.passes.tiling.tile_rows import tile_blocks
 from fshard.plan.schedule import Schedule, with_defaults
 from fshard.utils.errors import FshardError
 
@@ -53,6 +54,8 @@ LADDER: Sequence[tuple[float, float]] = (
 """Buckets of prefetch, and the share of the gathered weights to keep. Ties go to the earlier."""
 _FOR_OVERLAP = 2
 """Prefetching further than this only serves recomputation."""
+_TILING = (LADDER.index((2, 0)), LADDER.index((8, 0)))
+"""The rungs that are also tried with tiles. Those take long to plan, and serve tight budgets."""
 
 
 class Candidate(NamedTuple):
@@ -94,25 +97,34 @@ class Search:
 
     def at(self, rung: int) -> Candidate:
         schedule = self._schedule_at(rung)
-        prefetch, _, keep_bytes = with_defaults(schedule)
         placed = pipeline.run(
             pipeline.PLACING, self._shared, *self._options._replace(schedule=schedule)
         )
-        if prefetch > _FOR_OVERLAP:
+        if with_defaults(schedule).prefetch > _FOR_OVERLAP:
             placed = delay_prefetch_past_loss(placed)
         fitted = fit(placed, self._budget, schedule.host_memory or 0)
-        program = pipeline.finished(fitted.program)
+        found = [self._candidate(fitted, schedule)]
+        is_tight = fitted.needs > self._budget or fitted.delay > 0
+        may_tile = is_tight and schedule in map(self._schedule_at, _TILING)
+        if may_tile and (tiled := _with_tiled_blocks(placed)) is not placed:
+            fitted = fit(tiled, self._budget, schedule.host_memory or 0)
+            found.append(self._candidate(fitted, schedule))
+        return min(found, key=lambda candidate: (candidate.seconds, candidate.needs))
+
+    def _candidate(self, fitted: Fitted, schedule: Schedule) -> Candidate:
+        program, limits = pipeline.finished(fitted.program), with_defaults(schedule)
         summary = summarize(program)
         seconds = timeline.simulate(summary, *self._machine).times[-1]
         choice = Choice(
-            self._budget,
-            fitted.needs,
-            prefetch,
-            keep_bytes,
-            tuple(fitted.recomputed.most_common()),
-            seconds,
-            tuple(fitted.offloaded.most_common()),
-            fitted.host_bytes,
+            memory=self._budget,
+            needs=fitted.needs,
+            prefetch=limits.prefetch,
+            keep_bytes=limits.keep_bytes,
+            recomputed=tuple(fitted.recomputed.most_common()),
+            seconds=seconds,
+            offloaded=tuple(fitted.offloaded.most_common()),
+            host_bytes=fitted.host_bytes,
+            block_loops=sum(not loop.is_head for loop in loops(program)),
         )
         summary = dataclasses.replace(summary, _choice=choice)
         return Candidate(
@@ -166,6 +178,19 @@ def _machine(program: Program) -> tuple[timeline.Machine, float]:
     return Cluster(GPUS["h100"], tuple(axes.items())), NCCL_SHARE
 
 
+def _with_tiled_blocks(program: Program) -> Program:
+    """Every MLP and norm in tiles, or else the same object."""
+    return tile_blocks(_in_subgraphs(_with_tiled_blocks, program), repeat=True)
+
+
+def _in_subgraphs(rewrite: Callable[[Program], Program], program: Program) -> Program:
+    subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
+    done: dict[object, Program] = {one: rewrite(one) for one in subgraphs}
+    if all(old is new for old, new in done.items()):
+        return program
+    return program.running(op._replace(target=done.get(op.target, op.target)) for op in program.ops)
+
+
 def delay_prefetch_past_loss(program: Program) -> Program:
     """Memory peaks in the tiled loss. Keeps one gather in flight there, and starts the others
     afterwards. They were the last to start, so the order of collectives stays as it is.
@@ -173,21 +198,17 @@ def delay_prefetch_past_loss(program: Program) -> Program:
         before: all_gather.start(b) all_gather.start(a) row_loop
         after:  all_gather.start(b) row_loop all_gather.start(a)
     """
-    subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
-    done: dict[object, Program] = {one: delay_prefetch_past_loss(one) for one in subgraphs}
-    program = program.running(
-        op._replace(target=done.get(op.target, op.target)) for op in program.ops
-    )
-    loops = [i for i, op in enumerate(program.ops) if isinstance(op.target, RowLoop)]
-    if not loops:
+    program = _in_subgraphs(delay_prefetch_past_loss, program)
+    losses = [i for i, op in enumerate(program.ops) if isinstance(op.target, RowLoop)]
+    if not losses:
         return program
     flow, idle = Flow(program), list[int]()
-    for i in reversed(range(loops[-1])):
+    for i in reversed(range(losses[-1])):
         op = program.ops[i]
         if isinstance(op.target, Start | Program):
             of_weights = op.kind == "all_gather" and not op.comm.is_explicit
-            if not of_weights or (flow.deadline(op, i) or 0) <= loops[-1]:
+            if not of_weights or (flow.deadline(op, i) or 0) <= losses[-1]:
                 break
             idle.insert(0, i)
-    late = {loops[-1] + 1: [program.ops[i] for i in idle[1:]]}
+    late = {losses[-1] + 1: [program.ops[i] for i in idle[1:]]}
     return program.running(rearranged(program.ops, late, idle[1:]))

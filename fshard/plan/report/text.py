@@ -85,6 +85,8 @@ def choices(plan: Summary) -> list[str]:
         ", ".join(f"{count} {name}" for name, count in counts)
         for counts in (choice.recomputed, choice.offloaded)
     )
+    if choice.block_loops:
+        lines.append(f"  MLPs and norms run in tiles, in {choice.block_loops} loops")
     if away:
         lines.insert(0, f"  offloads {away} to {size(choice.host_bytes)} of host memory")
     return [
