@@ -19,26 +19,26 @@ class Job(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self._work, self._running = [work], threading.Lock()
         self._results: list[T] = []
-        self._error: BaseException | None = None
-        self._done = False
+        self.error: BaseException | None = None
+        self.done = False
         self._running.acquire()
 
     def run(self) -> None:
         try:
             self._results.append(self._work.pop()())
         except BaseException as error:
-            self._error = error
-        self._done = True
+            self.error = error
+        self.done = True
         self._running.release()
 
     def join(self, seconds: float = -1) -> None:
-        if not self._done and self._running.acquire(timeout=seconds):
+        if not self.done and self._running.acquire(timeout=seconds):
             self._running.release()
 
     def result(self) -> T:
         self.join()
-        if self._error is not None:
-            raise self._error
+        if self.error is not None:
+            raise self.error
         return self._results[0]
 
 
