@@ -139,7 +139,7 @@ def test_only_the_tasks_of_a_step_join_a_slurm_job(variables, expected):
 # Without torch, it starts at once.
 WHICH_TASK = """
 import os, runpy, sys, types
-sys.modules["fshard.utils"] = types.SimpleNamespace(FshardError=Exception)
+sys.modules["fshard.utils.errors"] = types.SimpleNamespace(FshardError=Exception)
 print(runpy.run_path(sys.argv[1])["current_task"]() is not None)
 """
 
