@@ -24,33 +24,17 @@ from fshard.plan.ir.graph import Call, Ref, Value
 from fshard.plan.trace import masks
 from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.overrides import Overrides
-from fshard.plan.trace.symbolic_shapes import hint, same_shape
+from fshard.plan.trace.repeated_heads import RepeatedHeads
+from fshard.plan.trace.symbolic_shapes import hint
 from fshard.utils import dispatch, torch_compat
 
 _WIDEST_FLASH_HEAD = 256
 _UNKNOWN_SHARE = 0.5
 """A mask that depends on the call is priced as a causal one."""
-_SEE_GRADIENTS = (
-    *(Tensor.register_hook, Tensor.retain_grad, Tensor.backward),
-    *(torch.autograd.grad, torch.autograd.backward),
-)
-
-
-class RepeatsNeededError(Exception):
-    """The function asks for the gradient of repeated heads, which attention has gone around."""
 
 
 class MaskNeededError(Exception):
     """The function batches or differentiates attention's backward, which takes torch's own."""
-
-
-class _Repeat(NamedTuple):
-    """`source`, of (batch, heads, 1, length, size), and the tensors that repeat its heads."""
-
-    source: Tensor
-    copies: tuple[Tensor, ...]
-    storages: tuple[int, ...]
-    """Those that all of them had, which change if `.data` is assigned."""
 
 
 class _Mask(NamedTuple):
@@ -69,43 +53,24 @@ class _Eager(NamedTuple):
 
 
 class Attention:
-    """One recording's. It calls what `inner` has for a function, if anything."""
+    """One recording's. It falls back on what `inner` has for attention, or else on torch's."""
 
     def __init__(
         self,
         graph: GraphBuilder,
         wrote: Callable[[Tensor], bool],
         inner: Overrides,
+        heads: RepeatedHeads,
         *,
-        grouping: bool,
         ranging: bool,
     ) -> None:
-        self._graph, self._wrote, self._inner = graph, wrote, dict(inner)
-        self._grouping, self._ranging = grouping, ranging
+        self._graph, self._wrote, self._heads, self._ranging = graph, wrote, heads, ranging
         real = F.scaled_dot_product_attention
         self._real: Callable[..., Tensor] = inner.get(real, real)
         self._proved: dict[object, list[tuple[list[Tensor], Layout | None]]] = defaultdict(list)
-        self._expanded: dict[int, _Repeat] = {}
-        self._repeated: dict[int, _Repeat] = {}
-        self._bypassed: set[int] = set()
-        self._watched: dict[int, Tensor] = {}
-        """The tensors whose gradients the function asks for."""
 
     def overrides(self) -> Overrides:
-        found: dict[Any, Callable[..., Any]] = {F.scaled_dot_product_attention: self._attend}
-        if self._grouping:
-            found |= {Tensor.expand: self._expand, Tensor.reshape: self._reshape}
-            found |= {f: functools.partial(self._watching, f) for f in _SEE_GRADIENTS}
-        return found
-
-    def check(self) -> None:
-        if not self._bypassed.isdisjoint(self._watched):
-            raise RepeatsNeededError
-
-    def _watching(self, f: Any, *args: Any, **kwargs: Any) -> Any:
-        found = dispatch.tensors_in([args, list(kwargs.values())])
-        self._watched.update((id(x), x) for x in found)
-        return self._inner.get(f, f)(*args, **kwargs)
+        return {F.scaled_dot_product_attention: self._attend}
 
     def _attend(
         self,
@@ -138,7 +103,7 @@ class Attention:
         if needs_torchs:
             return attend(*operands, attn_mask)
         eager = self._eager(attend, *operands, attn_mask)
-        key, value = self._unrepeated(*operands) or (key, value)
+        key, value = self._heads.unrepeated(*operands) or (key, value)
         call = _RangedCall(self._graph, mask, eager, options.get("scale"))
         out: Tensor = _Forward.apply(call, *(x.to(eager.out.dtype) for x in (query, key, value)))[0]
         return out
@@ -147,7 +112,7 @@ class Attention:
         self, attend: Callable[..., Tensor], query: Tensor, *xs: Tensor, causal: bool
     ) -> Callable[[], Tensor]:
         """The call that plain PyTorch would make if it knew that the mask is not needed."""
-        grouped = _has_grouped_kernel(query) and self._unrepeated(query, *xs)
+        grouped = _has_grouped_kernel(query) and self._heads.unrepeated(query, *xs)
         key, value = grouped or xs
         options = {"is_causal": causal, "enable_gqa": bool(key.shape[1] != query.shape[1])}
         return functools.partial(attend, query, key, value, **options)
@@ -208,42 +173,6 @@ class Attention:
         found = ranges.prove(formula, vectors, queries, keys)
         alike.append((vectors, arrange(found, batch, keys, device) if found.exact.all() else None))
         return alike[-1][1]
-
-    def _unrepeated(self, query: Tensor, *xs: Tensor) -> list[Tensor] | None:
-        """The keys and values before their heads were repeated, if they were."""
-        repeats = [self._repeated[id(x)] for x in xs if id(x) in self._repeated]
-        if len(repeats) < len(xs) or not all(map(self._is_intact, repeats)):
-            return None
-        alike = all(same_shape(x.shape[1::2], query.shape[1::2]) for x in xs)
-        if not alike or not same_shape(*(repeat.source.shape for repeat in repeats)):
-            return None
-        self._bypassed.update(id(x) for repeat in repeats for x in repeat.copies)
-        return [repeat.source.squeeze(2) for repeat in repeats]
-
-    def _is_intact(self, repeat: _Repeat) -> bool:
-        """Whether the copies still have the source's values, and only pass gradients on to it."""
-        source, copies, storages = repeat
-        changed = any(self._wrote(torch_compat.layers(x)[-1]) for x in (source, *copies))
-        linked = all(
-            x.requires_grad == source.requires_grad == (x.grad_fn is not None)
-            and id(x) not in self._watched
-            for x in copies
-        )
-        return linked and not changed and _storages(source, *copies) == storages
-
-    def _expand(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        y = x.expand(*args, **kwargs)
-        if y.ndim == 5 and same_shape(x.shape, (*y.shape[:2], 1, *y.shape[3:])):
-            self._expanded[id(y)] = _Repeat(x, (y,), _storages(x, y))
-        return y
-
-    def _reshape(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        y = x.reshape(*args, **kwargs)
-        if id(x) in self._expanded:
-            (batch, heads, repeats, *rest), (source, _, storages) = x.shape, self._expanded[id(x)]
-            if same_shape(y.shape, (batch, heads * repeats, *rest)):
-                self._repeated[id(y)] = _Repeat(source, (x, y), storages + _storages(y))
-        return y
 
 
 @dataclass(frozen=True)
@@ -336,10 +265,6 @@ def _emit(
             template.append(x)
     unpack = "{}" if len(outs) == 1 else f"[{', '.join(['{}'] * len(outs))}]"
     graph.emit(target, reads, outs, Call(template, {}, unpack), **traits)
-
-
-def _storages(*xs: Tensor) -> tuple[int, ...]:
-    return tuple(torch_compat.storage_id(torch_compat.layers(x)[-1]) for x in xs)
 
 
 def _is_usual(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, *, grouped: bool) -> bool:

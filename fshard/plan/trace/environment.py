@@ -10,9 +10,10 @@ import torch
 from fshard.core.context import recorder, set_context_var
 from fshard.plan.trace import higher_order, refusals, stand_ins
 from fshard.plan.trace.addresses import Addresses
-from fshard.plan.trace.attention import Attention, MaskNeededError, RepeatsNeededError
+from fshard.plan.trace.attention import Attention, MaskNeededError
 from fshard.plan.trace.overrides import OverrideMode, patched, replaced
 from fshard.plan.trace.refusals import refusing_printed_symbols
+from fshard.plan.trace.repeated_heads import RepeatedHeads, RepeatsNeededError
 from fshard.plan.trace.rng import recorded_generators
 from fshard.plan.trace.tracer import Tracer
 from fshard.utils import dispatch, torch_compat
@@ -80,14 +81,15 @@ def _overriding(f: Callable[..., Any], tracer: Tracer, shortcuts: Shortcuts) -> 
     mode.overrides.update(higher_order.overrides(graph, mode))
     if any(world.device.type == "meta" for world in tracer.worlds):
         mode.overrides.update(stand_ins.GPU_KERNELS)
-    attention = Attention(
-        graph, tracer.wrote, mode.overrides, grouping=shortcuts.grouping, ranging=shortcuts.ranging
-    )
+    heads = RepeatedHeads(tracer.wrote, mode.overrides)
+    if shortcuts.grouping:
+        mode.overrides.update(heads.overrides())
+    attention = Attention(graph, tracer.wrote, mode.overrides, heads, ranging=shortcuts.ranging)
     mode.overrides.update(attention.overrides())
 
     def check() -> None:
         addresses.check()
-        attention.check()
+        heads.check()
 
     try:
         with refusals.explaining(f, mode.errors), mode:
