@@ -129,7 +129,10 @@ def _layers_of(op: Op, stacks: dict[Value, Layers], ops: list[Op]) -> Layers:
     if not (op.target in _KEEP_ZEROS or is_cast(op)):
         return {}
     # The condition of `where` is the one operand that may be no stack.
-    terms = {aten.where.self: args[1:], aten.add.Tensor: args[:2]}.get(op.target, args[:1])
+    if op.target is aten.where.self:
+        terms = args[1:]
+    else:
+        terms = args[:2] if op.target is aten.add.Tensor else args[:1]
     if not all(v in stacks and v.shape == out.shape for v in terms) or any(
         v.shape for v in op.reads if v not in terms
     ):
