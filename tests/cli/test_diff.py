@@ -73,6 +73,7 @@ def test_the_matrix_counts_cells_that_did_not_run_apart_from_those_that_agree():
     assert run(2, command, f"{flags} --offload host")[0][0] == diff.NOTHING_RAN
 
 
+@pytest.mark.slow
 def test_a_peer_from_a_file_is_blamed_and_its_case_is_shrunk(factory):
     peer = f"--peer {factory}:unsynchronized"
     status, text = run(2, command, f"{peer} --model linear --steps 1 --no-jit")[0]

@@ -93,6 +93,7 @@ def test_lora_trains_only_adapters_on_a_narrow_base(report, tmp_path):
     assert {"lora_" in path for c in reductions for path in c["paths"]} == {True}
 
 
+@pytest.mark.slow
 def test_offload_and_microbatches_lower_the_peak_each_in_its_own_way(report):
     usual = report("--batch=4", "--ranks=2")
     offloaded = report("--batch=4", "--ranks=2", "--offload=host")

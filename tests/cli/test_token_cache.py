@@ -186,6 +186,7 @@ def caching(mesh, folder, stop, *words):
         return on_rank(mesh, *words)
 
 
+@pytest.mark.slow
 def test_one_rank_tokenizes_and_a_second_run_does_not(tmp_path):
     (tmp_path / "a.csv").write_text("text\n" + "a row of text\n" * 99)
     flags = [*TINY, "--data", tmp_path / "a.csv", "--steps", 1]

@@ -197,6 +197,7 @@ def test_the_flags_that_leave_losses_alone_do_change_the_plan(mesh, tmp_path):
     assert narrow.transfers and not usual.transfers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "flags"),
     [(2, ""), slow("sim 2", "--microbatches 3 --offload host")],

@@ -14,7 +14,7 @@ import transformers
 import fshard
 from fshard.cli.train import models
 
-from support.pool import slow
+from support.pool import slow, slow_except
 from support.train_data import in_order, windows
 from support.training import SHORT, on_pool, on_rank, parse, plain_losses
 
@@ -47,7 +47,7 @@ def tune(folder, metrics, *words, **options):
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", slow_except([False, True], True))
 def test_losses_and_the_exported_model_are_those_of_plain_training(lora, base, tmp_path):
     flags = ["--lora", 2, "--remat"] if lora else ["--sample", 5]
     result = tune(base, tmp_path / "metrics", "--out", tmp_path / "out", *flags)

@@ -11,7 +11,7 @@ import transformers as hf
 import fshard
 
 from support.oracle import close, refused
-from support.pool import on, on_both, slow
+from support.pool import on, on_both, slow, slow_except
 
 SIZE = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 SIZE |= {"num_attention_heads": 2, "vocab_size": 32}
@@ -148,7 +148,7 @@ def in_one_process(model, loss, batch, ranks):
     return losses, {name: x.detach() for name, x in copies[0].named_parameters() if x.requires_grad}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_except(CASES, "mixtral", "dynamic_rope"))
 @on(2, slow("sockets 3"))
 def test_three_steps_follow_one_process(mesh, case):
     (make, loss), sgd = CASES[case], fshard.optim.sgd(0.01)
@@ -178,7 +178,7 @@ def test_three_steps_follow_one_process(mesh, case):
             fshard.jit(gradient)(*args)
 
 
-@on_both(2, quick=2)
+@on_both(2)
 def test_ranks_generate_two_and_sixty_tokens(mesh):
     config = hf.LlamaConfig(**DECODER | {"use_cache": True}, tie_word_embeddings=True)
     model, count = hf.LlamaForCausalLM(config).to(mesh.device).eval(), [2, 60][mesh.rank]

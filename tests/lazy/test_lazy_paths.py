@@ -76,6 +76,7 @@ def test_each_rank_takes_a_random_path(mesh, seeds, tmp_path):
             raise
 
 
+@pytest.mark.slow
 @on("sim 3")
 def test_random_paths_on_simulated_gpus(mesh, tmp_path):
     for seed in range(4):

@@ -16,7 +16,7 @@ from fshard.lazy.server import Server
 
 from support.live import Meter, moves
 from support.oracle import autograd, batches, close, layer, lazy, mlp, mlp_loss, over, randn
-from support.pool import on, on_both, slow
+from support.pool import on, on_both, slow, slow_except
 
 
 def carried(seen, kind):
@@ -71,7 +71,7 @@ WRAPS = {
 }
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", slow_except(WRAPS, "plain"))
 @on_both(slow(2), "2x2")
 def test_live_weights_and_gradients_do_not_grow_with_depth(mesh, wrap):
     def peak(depth, wrap, kinds=("all_gather",)):
@@ -229,7 +229,8 @@ def test_casting_inputs_keeps_their_gradients(mesh):
         close(fshard.grad(f, argnums=(0, 1))(fshard.shard(params, mesh), x)[1], expected, 0)
 
 
-@on_both(slow(2), "2x2", quick=2)
+@pytest.mark.slow
+@on_both(2, "2x2")
 def test_accumulation_is_right_under_every_offload_and_cast(mesh, tmp_path):
     params, xs = mlp(), batches(mesh, 6)
     narrow = fshard.cast(mlp_loss, torch.float32)

@@ -10,7 +10,7 @@ import fshard
 from fshard import optim
 
 from support.oracle import F64, close, counted, refused
-from support.pool import on, on_both, slow
+from support.pool import on, on_both, slow, slow_except
 from support.samples import random_rule, random_tree
 
 CLASSES = {
@@ -65,7 +65,9 @@ def follows(mesh, cls, steps=7, **options):
     assert len(recordings) == 1 and moments["step"] == steps
 
 
-@pytest.mark.parametrize("name", sorted(CLASSES.keys() - REFUSED.keys()))
+@pytest.mark.parametrize(
+    "name", slow_except(sorted(CLASSES.keys() - REFUSED.keys()), "Adam", "RMSprop")
+)
 @on_both("sockets 3")
 def test_every_class_of_torchs_follows_its_twin(mesh, name):
     follows(mesh, CLASSES[name], **OPTIONS.get(name, {}))
@@ -168,6 +170,7 @@ def test_a_class_that_first_takes_a_norm_late_in_training_is_refused_then():
         step(w, w, moments)
 
 
+@pytest.mark.slow
 @on_both("2x2")
 def test_it_resumes_in_another_layout_from_the_host_and_skips_an_overflow(mesh, tmp_path):
     ours = optim.loss_scaled(optim.from_torch(torch.optim.NAdam, lr=rate), init_scale=1.0)

@@ -27,7 +27,7 @@ def tree_of(seed):
 
 
 @pytest.mark.parametrize(("make", "twin", "options"), TWINS)
-@on_both(slow(1), slow(4), "2x2")
+@on_both(slow(1), 2, slow(4), slow("2x2"))
 def test_optimizers_and_clipping_follow_torch_on_awkward_shapes(mesh, make, twin, options):
     leaves = optree.tree_map(lambda w: w.clone().requires_grad_(), tree_of(0))
     theirs, norms = twin(leaves.values(), lr=1, **options), []

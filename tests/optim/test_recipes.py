@@ -33,7 +33,8 @@ def tree_of(seed):
     return optree.tree_map(lambda x: x - 2, random_tree(seed, [F64]))
 
 
-@on_both("sockets 3", slow("2x2"))
+@pytest.mark.slow
+@on_both("sockets 3", "2x2")
 def test_the_pages_lamb_follows_the_formula_on_full_tensors(mesh):
     scope = {"mesh": mesh}
     blocks = python_blocks(ROOT / "docs" / "optimizers.md")

@@ -15,7 +15,7 @@ from fshard.plan.attention.operators import Forward
 from support import allocator
 from support.attention_calls import AttentionCalls, squares
 from support.oracle import autograd, close, randn
-from support.pool import on, on_both, slow
+from support.pool import on, on_both, slow, slow_except
 
 SIZE = {"vocab_size": 23, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
 SIZE |= {"num_attention_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -103,7 +103,7 @@ WAYS = {
 
 @pytest.mark.parametrize(
     "way",
-    [*WAYS, "torch.func", "dynamic", "accumulate", slow("compile")],
+    slow_except([*WAYS, "torch.func", "dynamic", "accumulate", "compile"], "remat"),
 )
 @on_both(1)
 def test_masks_compose_with_every_transform(mesh, way):
@@ -125,6 +125,7 @@ def test_masks_compose_with_every_transform(mesh, way):
             assert {call[1:] for call in seen.calls} == {(False, True, 2)}
 
 
+@pytest.mark.slow
 @on_both(1)
 def test_a_budget_recomputes_masked_attention_and_holds(mesh):
     def loss(layers, x, documents):

@@ -110,6 +110,7 @@ def check_budgets(mesh, build, count):
     assert choices[0]["recomputed"] and not choices[-1]["recomputed"]
 
 
+@pytest.mark.slow
 @on(2)
 def test_the_allocator_stays_within_each_budget(mesh):
     check_budgets(mesh, lambda mesh: decoder(mesh, dropout=0.1), 2)
@@ -144,6 +145,7 @@ def test_ranks_whose_batches_differ_settle_on_one_plan(mesh):
         assert measured <= budget
 
 
+@pytest.mark.slow
 @on(2)
 def test_a_rank_whose_batch_does_not_fit_stops_all(mesh):
     params, x, _ = wide_mlp(mesh, (2, 400))
@@ -154,6 +156,7 @@ def test_a_rank_whose_batch_does_not_fit_stops_all(mesh):
     close(step(params, x), expected)
 
 
+@pytest.mark.slow
 @on(2)
 def test_a_larger_dynamic_size_is_planned_again(mesh):
     budget = anywhere(mesh, least(GRADIENT, *wide_mlp(mesh, (400, 400))[:2])) + 4096
@@ -236,6 +239,7 @@ def test_recomputation_faces_the_check_of_a_users_pass():
     verify_rewrite(placed, smallest.program)
 
 
+@pytest.mark.slow
 def test_the_cheapest_goes_first_and_the_plan_says_what_was_chosen():
     loss, params, x = decoder(fshard.abstract_mesh({"shard": 1}), length=128)
     args, gradient = (planned(params), x), fshard.grad(fshard.fsdp(loss))

@@ -236,6 +236,7 @@ def test_microbatches_offloaded_shards_remat_and_compile(mesh):
         assert 0 < sum(slabs) == chosen(step, given, x)["host_bytes"]
 
 
+@pytest.mark.slow
 @on("sim 2")
 def test_a_failure_leaves_nothing_in_flight_and_the_next_call_is_right(mesh):
     from support.simulator import streams

@@ -13,7 +13,7 @@ from fshard.plan.passes import fusion
 
 from support.budgets import least
 from support.oracle import autograd, close, over, randn
-from support.pool import on, on_both, slow
+from support.pool import long, on, on_both, slow
 
 
 def written_later(x, y, w):
@@ -69,8 +69,8 @@ def check(mesh, seed):
     close(step(*arguments), expected, 1e-6)
 
 
-@pytest.mark.parametrize("count", [12, slow(200)])
-@on_both(2, quick=2)
+@pytest.mark.parametrize("count", [12, long(200)])
+@on_both(1, slow(2))
 def test_random_programs_keep_their_values(mesh, count):
     """The regions run as they are, and every product ends one."""
     recomputed, cheapest = set(), fusion._cheapest

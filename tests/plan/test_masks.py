@@ -188,6 +188,7 @@ def random_tokens(rng, n, device):
     return tokens([lengths(), lengths()], [real(), real()], device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [range(6), slow(range(6, 24))], ids=["few", "many"])
 @on_both(2)
 def test_random_masks_match_eager_mode_on_ranks_whose_lengths_differ(mesh, seeds):

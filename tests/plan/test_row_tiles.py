@@ -64,6 +64,7 @@ def test_each_form_of_loss_is_tiled_and_right(mesh, part):
         assert not whole(plan, 282, CLASSES), loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, *map(slow, range(8, 40, 8))])
 @on_both(2)
 def test_random_losses_on_ranks_whose_lengths_differ(mesh, first):

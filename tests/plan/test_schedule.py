@@ -140,6 +140,7 @@ def test_a_bad_schedule_is_refused():
             Schedule(**options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, long(torch.bfloat16)])
 @on(2)
 def test_live_whole_weights_and_gradients_do_not_grow_with_depth(mesh, dtype):

@@ -210,6 +210,7 @@ def differences(share, count):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "count", "least"), [(0.08, 1, 60), long(1, 4, 3400)])
 def test_torchs_operators_on_permuted_inputs(share, count, least):
     # Importing the samples freezes the flags of torch's backends, for good.

@@ -64,6 +64,7 @@ def test_stacked_weights_go_layer_by_layer(mesh):
             assert ("w[3]" in paths(plan, kind)) == (loss is not partly_whole), (loss, kind)
 
 
+@pytest.mark.slow
 @on_both(2)
 def test_stacked_weights_under_other_transforms(mesh):
     xs, params = batches(mesh), fshard.shard(stacked(), mesh, rule=by_columns)

@@ -10,7 +10,7 @@ import torch
 import fshard
 
 from support.oracle import close
-from support.pool import on, slow
+from support.pool import on, slow, slow_except
 from support.training import ROOT, SHORT, on_pool, on_rank, python_blocks
 
 RELEASED = ROOT / "tests" / "fixtures" / "released"
@@ -35,7 +35,7 @@ def test_its_examples_run(mesh):
     assert all(grad.any() for grad in result("per_sample_clipping").values())
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", slow_except([2, 3], 2))
 def test_its_run_of_fshard_train_resumes_with_the_losses_that_it_would_have_had(world, tmp_path):
     out = shutil.copytree(RELEASED / "run", tmp_path / "run")
     words = [*SHORT, "--width", 4, "--layers", 1, "--heads", 2, "--data", RELEASED / "data.txt"]

@@ -137,6 +137,7 @@ def test_draws_from_pythons_generator_are_the_same_on_all_sides(mesh):
     assert "without jit" in report.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("peer", ["fsdp2", "single"])
 @on(2)
 def test_batch_norm_and_dropout_agree_through_microbatches(mesh, peer):

@@ -10,7 +10,7 @@ from fshard.cli.diff.models import Data, stack
 from fshard.cli.diff.search import AXES, USUAL_AXES, matrix
 from fshard.testing import assert_matches, compare
 
-from support.pool import on, slow_except
+from support.pool import on
 
 BF16 = {"dtype": torch.bfloat16}
 
@@ -43,7 +43,8 @@ def test_each_peer_agrees_with_options_combined(mesh, peer, cell):
     assert assert_matches(*subject(mesh), mesh, peer=peer, jit=True, **cell).steps == 2
 
 
-@pytest.mark.parametrize("peer", slow_except(["fsdp2", "fsdp1"], "fsdp2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("peer", ["fsdp2", "fsdp1"])
 @on("2x2")
 def test_hybrid_mesh_agrees_and_both_sides_reduce_across_replicas(mesh, peer):
     report = assert_matches(*stack(["linear"], 5, Data(2), mesh), mesh, peer=peer, clip=0.1)
@@ -61,6 +62,7 @@ def test_both_orders_of_cast_agree_with_mixed_precision_policy(mesh, narrow_redu
     assert nbytes(report, "fshard", "reduce_scatter") == stored // (2 if narrow_reduce else 1)
 
 
+@pytest.mark.slow
 @on(2)
 def test_accumulation_agrees_with_set_requires_gradient_sync(mesh):
     made = stack(["linear", "linear"], 6, Data(2, rows=7), mesh)

@@ -128,6 +128,7 @@ def with_own_step(divide=True, zero=True, clip=nn.utils.clip_grad_norm_, wrap=fs
     return setup
 
 
+@pytest.mark.slow
 @on_both(2)
 def test_an_own_step_with_a_scheduler_agrees_under_jit(mesh):
     report = compared(mesh, with_own_step(), microbatches=2, clip=0.1, jit=True)
@@ -215,6 +216,7 @@ def two_axes(model):
     return fsdp2(model, mesh=grid["shard"])
 
 
+@pytest.mark.slow
 @on("2x2")
 def test_tensor_parallel_ranks_share_a_batch_and_its_random_draws(mesh):
     def dropped(model, x):

@@ -22,7 +22,7 @@ from support.oracle import (
     randn,
     refused,
 )
-from support.pool import WORLDS, on_both, slow
+from support.pool import WORLDS, on_both, slow_except
 
 REDUCE = ("each", "once")
 
@@ -61,7 +61,7 @@ def test_the_result_is_the_mean_over_all_tokens(mesh, reduce):
         close(gradient(p, batch_of([0, 0, 0, 0], 0)), zeros, 0)
 
 
-@pytest.mark.parametrize("reduce", REDUCE)
+@pytest.mark.parametrize("reduce", slow_except(REDUCE, "once"))
 @on_both(2)
 def test_uneven_splits_aux_and_later_arguments(mesh, reduce):
     params, xs = mlp() | {"unused": randn(3, seed=0)}, [randn(7 - r, 5, seed=r) for r in (0, 1)]
@@ -79,6 +79,7 @@ def test_uneven_splits_aux_and_later_arguments(mesh, reduce):
         close(torch.cat([a["rows"] for a in aux]), xs[mesh.rank], 0)
 
 
+@pytest.mark.slow
 @on_both(2)
 def test_narrow_gradients_are_summed_in_the_stored_dtype(mesh):
     p, x = fshard.shard(torch.ones(2), mesh), torch.tensor([512.0] + [1.0] * 16).bfloat16()
@@ -94,7 +95,8 @@ def test_narrow_gradients_are_summed_in_the_stored_dtype(mesh):
             close(grads, torch.full((2,), 528 / 17), 1e-7)
 
 
-@on_both(slow(2), "2x2")
+@pytest.mark.slow
+@on_both(2, "2x2")
 def test_reducing_once_is_right_for_what_does_not_come_through_a_gather(mesh):
     params, xs = mlp(), batches(mesh)
 
@@ -126,6 +128,7 @@ def test_ranks_may_branch_differently_in_each_microbatch(mesh):
         close(gradient(fshard.shard(params, mesh), xs[mesh.rank]), expected)
 
 
+@pytest.mark.slow
 @on_both(2)
 def test_accumulated_gradients_can_be_differentiated(mesh):
     params, direction, xs = mlp(), mlp(seed=4), batches(mesh)

@@ -26,7 +26,7 @@ from support import examples, training
 from support.examples import example
 from support.loops import LOOPS, Config, full, gradient, params
 from support.oracle import close, counted, eager, refused
-from support.pool import on, on_both, run, slow
+from support.pool import long, on, on_both, run, slow
 
 
 def outcomes(loop, jit, mesh):
@@ -35,7 +35,8 @@ def outcomes(loop, jit, mesh):
     return [(hash(structure), list(map(copied, leaves))) for leaves, structure in found]
 
 
-@on_both(slow(1), 2)
+@pytest.mark.slow
+@on_both(1, 2)
 def test_every_loop_matches_eager_mode_with_few_recordings(mesh):
     warnings.filterwarnings("ignore", "jit keeps recording")
     failures = []
@@ -162,7 +163,7 @@ def random_run(seed, jit):
 
 
 @pytest.mark.filterwarnings("ignore:jit keeps recording")
-@pytest.mark.parametrize("seeds", [range(20), slow(range(20, 600))])
+@pytest.mark.parametrize("seeds", [range(20), slow(range(20, 60)), long(range(60, 600))])
 def test_random_changes_of_random_state_give_eager_values(seeds):
     for seed in seeds:
         ours, expected = (list(random_run(seed, jit)) for jit in (fshard.jit, eager))

@@ -32,6 +32,7 @@ from support.oracle import (
 from support.pool import on, on_both, slow
 
 
+@pytest.mark.slow
 @on_both(2)
 def test_a_compiled_function_is_recorded_before_and_after_it_has_run(mesh):
     block = torch.compile(layer, backend="aot_eager")
@@ -62,7 +63,7 @@ def branching(p, x, cond=None):
 
 
 @pytest.mark.parametrize("wrap", ["plain", slow("remat"), "accumulate"])
-@on_both(2, quick=2)
+@on_both(2)
 def test_cond_runs_one_branch_on_each_rank_and_call(mesh, wrap):
     def by_hand(pred, on_true, on_false, operands):
         taken.add(bool(pred))
@@ -245,7 +246,7 @@ def test_jit_binds_a_method_and_leaves_other_functions_static():
     assert scaler.scale.plan(x).collectives == ()
 
 
-@on_both(2, quick=2)
+@on_both(2)
 def test_debug_sees_real_values_once_for_each_call(mesh):
     params, xs, seen = mlp(), batches(mesh), []
 

@@ -37,7 +37,8 @@ def places(tree):
     return [(w.layout.offload, w.local.untyped_storage().filename is not None) for w in leaves]
 
 
-@on_both(slow(1), slow(2), "2x2")
+@pytest.mark.slow
+@on_both(1, 2, "2x2")
 def test_each_leaf_and_its_moments_rest_where_they_were_put(mesh, tmp_path):
     def nowhere(tree):
         return tree

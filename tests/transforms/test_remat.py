@@ -59,6 +59,7 @@ def test_activations_inside_a_block_are_not_kept(mode, gradient):
     assert kept(fshard.remat) <= 2 * 12 + 4 * 6 < 6 * 12 <= kept(eager)
 
 
+@pytest.mark.slow
 @on_both(2)
 def test_higher_derivatives_and_batching(mesh):
     params, direction, xs = mlp(2), mlp(2, seed=3), batches(mesh)
@@ -210,6 +211,7 @@ class Net(nn.Module):
         return self.first(self.second(self.first(x))).square().mean() + self.second.penalty
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["blocks", "whole"])
 @on_both(2)
 def test_batch_norm_dropout_and_python_state_in_a_modules_blocks(mesh, how):
