@@ -18,6 +18,7 @@ from fshard.cli.train import trainer as step
 from fshard.cli.train.run_dir import Saver
 from fshard.sharding import pytree
 
+from support.pool import slow
 from support.training import (
     FSHARD,
     TINY,
@@ -57,7 +58,7 @@ def signalling_the_last_rank(mesh, number, at, *words):
         return on_rank(mesh, *words)
 
 
-@pytest.mark.parametrize("blow", slow_except([signal.SIGTERM, signal.SIGINT], signal.SIGTERM))
+@pytest.mark.parametrize("blow", [signal.SIGTERM, slow(signal.SIGINT)])
 def test_a_signal_to_one_rank_saves_and_the_resumed_run_is_bit_identical(blow, unbroken, tmp_path):
     flags = [*DROPPING, "--out", tmp_path / "run", "--resume"]
     stopped = on_pool(2, tmp_path / "metrics", blow, 3, *flags, body=signalling_the_last_rank)
