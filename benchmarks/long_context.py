@@ -3,8 +3,11 @@
 python -m benchmarks.long_context [--cases 500000:256 1000000:512 ...] [--memory 72]
 
 A case is a number of tokens, and the GiB of host memory for activations. These are plans of a whole
-AdamW step, and their times are estimates. With `--allocator`, which needs the null device, the
-gradient runs through torch's CUDA allocator instead.
+AdamW step, and their times are estimates. With `--allocator`, the gradient runs through torch's
+CUDA allocators on the null device instead:
+
+PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True PYTHONPATH=tests .venv-cuda/bin/python \\
+    -m support.null_device .venv-cuda/bin/python -m benchmarks.long_context --allocator --cases ...
 """
 
 import argparse
@@ -27,7 +30,7 @@ from fshard.sharding.pytree import Tree
 
 GIB = 2**30
 CONFIG = llama_config(*LLAMAS["8B"][0])
-CASES = ["50000:0", "50000:256", "500000:0", "500000:256", "1000000:512"]
+CASES = ["500000:256", "1000000:640"]
 
 
 def planned(tokens: int, memory: float, host_memory: float) -> dict[str, str]:
@@ -71,13 +74,16 @@ def allocated(tokens: int, memory: float, host_memory: float) -> dict[str, str]:
         return apply(params, buffers, input_ids=x, labels=x, use_cache=False)[0].loss
 
     gradient = fshard.grad(fshard.offload(fshard.fsdp(fshard.cast(loss, torch.bfloat16))))
-    schedule = fshard.Schedule(memory=memory * GIB, host_memory=host_memory * GIB)
+    schedule = fshard.Schedule(
+        prefetch=2, keep_bytes=0, memory=memory * GIB, host_memory=host_memory * GIB
+    )
     step = fshard.jit(gradient, schedule=schedule)
     budget = json.loads(step.plan(params, buffers, batch).to_json())["budget"]
     torch.cuda.reset_peak_memory_stats()
     step(params, buffers, batch)
     with log.logged() as calls:
         step(params, buffers, batch)
+    torch.cuda.synchronize()
     return {
         "Needs, GiB": f"{budget['needs'] / GIB:.1f}",
         "Allocated, GiB": f"{torch.cuda.max_memory_allocated() / GIB:.1f}",

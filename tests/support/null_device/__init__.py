@@ -80,6 +80,7 @@ def environment():
         "TRITON_CACHE_DIR": str(caches / "triton"),
         "PYTORCH_KERNEL_CACHE_PATH": str(caches / "kernels"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # Else torch asks NVML, which is not there.
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONPATH": os.pathsep.join(map(str, paths)),

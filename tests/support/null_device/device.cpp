@@ -239,6 +239,20 @@ API cudaError_t cudaFree(void* start) {
   munmap(start, leave(state().on_device, device_bytes, start));
   return wait_for("cudaFree");
 }
+// With expandable segments, torch maps pages into a range of addresses. A page's handle is its size.
+API int cuMemAddressReserve(void** out, size_t bytes) {
+  long uncounted = 0;
+  return enter(state().on_device, uncounted, *out = reserve(bytes), bytes);
+}
+API int cuMemCreate(size_t* page, size_t bytes) {
+  if (device_bytes + bytes > CAPACITY - CONTEXT) return cudaErrorMemoryAllocation;
+  device_bytes += bytes;
+  return give(page, bytes);
+}
+API int cuMemRelease(size_t page) {
+  device_bytes -= page;
+  return OK;
+}
 API cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned) {
   note("pin", "cudaHostRegister", bytes);
   return enter(state().pinned, null_pinned_bytes, start, bytes);
