@@ -61,7 +61,7 @@ def work(op: Op) -> KernelCost:
     given, read = sum(v.nbytes for v in (*op.outs, *op.written)), sum(v.nbytes for v in op.reads)
     read = min(read, given) if any(part in name for part in _LOOKUPS) else read
     count, attention = flops(op), _is_attention(op)
-    dtype = op.reads[0].dtype if count else None
+    dtype = op.reads[_PRODUCTS.get(name.partition(".")[0], 0)].dtype if count else None
     half = dtype is not None and dtype.itemsize == 2
     if attention:
         count = int(count * _share_of_scores(op))

@@ -3,12 +3,14 @@
 import bisect
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from fshard.plan.analysis.cost_model import flops
 from fshard.plan.ir import branches
-from fshard.plan.ir.graph import FREE, Op, Program, Value
+from fshard.plan.ir.graph import FREE, Op, Program, Value, Wait
 
 
 class Flow:
@@ -60,6 +62,37 @@ class Flow:
             writes = self._writes.get(self.root(value), ())
             found += writes[bisect.bisect_right(writes, at) :][:1]
         return min(found, default=None)
+
+
+class Copy(NamedTuple):
+    """One gather of a weight."""
+
+    start: int
+    wait: int
+    value: Value
+
+
+def weight_copies(ops: Sequence[Op], flow: Flow) -> dict[Value, list[Copy]]:
+    """For each gathered or fetched weight, all the gathers that give the same, in order."""
+    names: dict[Value, object] = {}
+    found: dict[object, list[Copy]] = defaultdict(list)
+    for i, op in enumerate(ops):
+        if (
+            not isinstance(op.target, Wait)
+            or op.comm.is_explicit
+            or op.kind not in ("all_gather", "fetch")
+        ):
+            continue
+        for shard, layout, out in zip(op.reads[1:], op.comm.layouts, op.outs, strict=True):
+            if not flow.is_written(out):
+                contents = names.get(shard) or (shard, flow.ready(Op(op.target, (shard,)), i))
+                names[out] = op.comm.bucket_key, layout, contents
+                found[names[out]].append(Copy(flow.made[op.reads[0]], i, out))
+    return {
+        copy.value: sorted(copies, key=lambda c: c.start)
+        for copies in found.values()
+        for copy in copies
+    }
 
 
 # The regions of a program: the runs of operations that Inductor gets under `compile=True`.

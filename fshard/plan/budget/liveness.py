@@ -2,11 +2,11 @@
 
 import bisect
 from collections import ChainMap, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.analysis.dataflow import Flow, weight_copies
 from fshard.plan.budget.footprint import Needs
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import RETURN, Op, Program, Start, Value, Wait
@@ -27,14 +27,6 @@ class Unit:
     """The last position before which its operands are as they were."""
 
 
-class Copy(NamedTuple):
-    """One gather of a weight."""
-
-    start: int
-    wait: int
-    value: Value
-
-
 class Graph:
     """A program with its collectives in place, as the units that may be repeated."""
 
@@ -45,7 +37,7 @@ class Graph:
             for value in op.reads:
                 self.uses[self.flow.root(value)].append(i)
         self._cases = branches.cases(self.ops)
-        self.copies = _copies(self.ops, self.flow)
+        self.copies = weight_copies(self.ops, self.flow)
         """All gathers of the same weight, for each of them."""
         units = filter(None, map(self._unit, self._groups()))
         self.units = {root: unit for unit in units for root in unit.made}
@@ -126,28 +118,6 @@ def _is_repeatable(op: Op) -> bool:
     on_device = all(v.offload is None for v in (*op.reads, *op.outs))
     computes = op.call is not None or isinstance(op.target, RowLoop)
     return computes and not op.backward and (op.is_random or not op.impure) and on_device
-
-
-def _copies(ops: Sequence[Op], flow: Flow) -> dict[Value, list[Copy]]:
-    names: dict[Value, object] = {}
-    found: dict[object, list[Copy]] = defaultdict(list)
-    for i, op in enumerate(ops):
-        if (
-            not isinstance(op.target, Wait)
-            or op.comm.is_explicit
-            or op.kind not in ("all_gather", "fetch")
-        ):
-            continue
-        for shard, layout, out in zip(op.reads[1:], op.comm.layouts, op.outs, strict=True):
-            if not flow.is_written(out):
-                contents = names.get(shard) or (shard, flow.ready(Op(op.target, (shard,)), i))
-                names[out] = op.comm.bucket_key, layout, contents
-                found[names[out]].append(Copy(flow.made[op.reads[0]], i, out))
-    return {
-        copy.value: sorted(copies, key=lambda c: c.start)
-        for copies in found.values()
-        for copy in copies
-    }
 
 
 Span = tuple[int, int]

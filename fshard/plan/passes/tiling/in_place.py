@@ -40,6 +40,8 @@ def _softmax_in_place(body: Program, op: Op) -> Program | None:
     kinds = [kind(ops[i]) for i in users]
     if kinds not in (["gather"], ["gather", _BACKWARD], [_BACKWARD]):
         return None
+    if flow.is_written(logits, after=flow.made[scores]):  # They will be read later than now.
+        return None
     for other in (op, *(ops[i] for i in users)):
         if not _along_last(other) or other.reads[0].shape[-1] != logits.shape[-1]:
             return None

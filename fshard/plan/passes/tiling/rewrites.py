@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fshard.plan.analysis.cost_model import with_workspace
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.aten_ops import calling, named_arguments, viewing
@@ -139,6 +140,7 @@ def _nll_loss(op: Op) -> list[Op] | None:
     return new.ops
 
 
+@with_workspace(lambda op: 32 * op.reads[0].shape[0])
 def _label_columns(
     labels: Tensor, of_classes: Tensor | None, ignore_index: int, mean: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -4,6 +4,7 @@ Most rules name each dim of each tensor, as einsum does. `None` names a dim that
 """
 
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Collection, Sequence
@@ -13,6 +14,7 @@ import torch
 
 from fshard.plan.ir.aten_ops import named_arguments
 from fshard.plan.ir.graph import Op, Value
+from fshard.utils.torch_compat import OpOverload
 
 
 class Pick(NamedTuple):
@@ -92,7 +94,12 @@ NORMS = _words(
 
 def kind(op: Op) -> str:
     """The name of one of torch's operators, without its overload. Anything else has none."""
-    return op.aten.__name__.partition(".")[0] if op.aten else ""
+    return _kind(op.target) if isinstance(op.target, OpOverload) else ""
+
+
+@functools.cache
+def _kind(target: OpOverload) -> str:
+    return target.__name__.partition(".")[0] if target.namespace == "aten" else ""
 
 
 def is_pointwise(op: Op) -> bool:
@@ -317,10 +324,11 @@ def is_linear(op: Op, varying: Collection[Value], zeros: Collection[Value]) -> b
         return count == 1
     if name in _TERMS or name in ("cat", "stack"):
         terms = args.get("tensors") or [args.get(term) for term in _TERMS[name]]
-        return all(x in varying or x in zeros or x == 0 for x in terms)
+        return "reduce" not in args and all(x in varying or x in zeros or x == 0 for x in terms)
     divides = name == "div" and args.get("rounding_mode") is None
     first_only = divides or name in _LINEAR_IN_FIRST or "_backward" in name
-    return first_only and count == 1 and op.reads[0] in varying
+    first = next(iter(args.values()), None)
+    return first_only and count == 1 and isinstance(first, Value) and first in varying
 
 
 def gives_zeros(op: Op) -> bool:

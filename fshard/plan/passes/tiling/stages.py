@@ -33,7 +33,7 @@ class Stages:
     def __init__(
         self, ops: Sequence[Op], flow: Flow, region: Region, reserved: Collection[Value]
     ) -> None:
-        self.ops, self.region, self._flow = ops, region, flow
+        self.ops, self.flow, self.region, self.reserved = ops, flow, region, reserved
         self.after = _dependencies(ops, flow)
         self.made = {value: i for i, op in enumerate(ops) for value in op.outs}
         self.steps: dict[int, Step] = {}
@@ -48,7 +48,7 @@ class Stages:
         for i, op in enumerate(ops):
             self.done.append(max((self.done[j] for j in self.after[i]), default=0))
             own = region.steps.get(op.outs[0]) if op.outs else None
-            step = own or self._joining(op, tiled, reserved)
+            step = own or self._joining(op, tiled)
             if step is None:
                 continue
             near = {self.made[x.value] for x in step.reads if tiled.get(x.value) == x}
@@ -60,13 +60,11 @@ class Stages:
                 self.done[i] = self.loop[i] + 1
             tiled.update((x.value, x) for x in step.outs if isinstance(x.role, Rows))
 
-    def _joining(
-        self, op: Op, tiled: Mapping[Value, Slot], reserved: Collection[Value]
-    ) -> Step | None:
+    def _joining(self, op: Op, tiled: Mapping[Value, Slot]) -> Step | None:
         place = next((place for place, value in enumerate(op.reads) if value in tiled), None)
         if place is None or kind(op) in PRODUCTS:
             return None
-        if any(v in reserved or self._flow.is_written(v) for v in op.outs):
+        if any(v in self.reserved or self.flow.is_written(v) for v in op.outs):
             return None
         found = rules.roles(op, place, tiled[op.reads[place]].rows)
         return Step(op, tuple(found)) if found and Shared.SUM not in found else None
@@ -78,7 +76,7 @@ class Stages:
             return False
         makers = [self.made.get(v, -1) for v in tensors]
         ours = all(j in near and j in self.owned and self.loop[j] == self.loop[i] for j in makers)
-        return ours and all(len(self._flow.readers[v]) == 1 for v in tensors)
+        return ours and all(len(self.flow.readers[v]) == 1 for v in tensors)
 
     def sinks(self) -> dict[int, list[int]]:
         """For each loop, the operations that give its results."""
@@ -125,14 +123,14 @@ def _dependencies(ops: Sequence[Op], flow: Flow) -> list[set[int]]:
     return after
 
 
-def with_factor_last(stages: Stages) -> tuple[list[Op], Region] | None:
+def with_factor_last(stages: Stages) -> Stages | None:
     """The same, with no second loop, if all that this waits for is a number that it is linear in.
 
     For `loss ** 2`, backward starts from `2 * loss`, which needs every row. So the first loop runs
     backward from 1, and its results are multiplied by that number afterwards.
     """
-    ops, region = stages.ops, stages.region
-    zeros = {v for op in ops if rules.gives_zeros(op) for v in op.outs}
+    ops, flow, region = stages.ops, stages.flow, stages.region
+    zeros = {v for op in ops if rules.gives_zeros(op) for v in op.outs if not flow.is_written(v)}
     late = {v for v, i in stages.made.items() if stages.loop.get(i, stages.done[i])}
     second = {i for i in stages.owned if stages.loop[i]}
     scaled, wanted = set[int](), set[Value]()
@@ -140,21 +138,22 @@ def with_factor_last(stages: Stages) -> tuple[list[Op], Region] | None:
         if i < min(second) and [v.shape for v in wanted] == [()]:
             break
         if i in second or not wanted.isdisjoint(ops[i].outs):
-            if ops[i].writes or not rules.is_linear(ops[i], late, zeros):
+            of_another = ops[i].outs[0] in stages.reserved and i not in second
+            if of_another or ops[i].writes or not rules.is_linear(ops[i], late, zeros):
                 return None
             scaled.add(i)
             wanted = wanted.difference(ops[i].outs) | late.intersection(ops[i].reads)
-    values = {v for i in scaled for v in (*ops[i].reads, *ops[i].outs)}
-    written = {v for op in ops[: max(scaled)] for v in op.written}
-    # Without the factor, which is then a loss scale, float16 would lose small gradients.
-    if len(wanted) != 1 or values & written or any(v.dtype == torch.float16 for v in values):
+    read = {v for i in scaled for v in ops[i].reads}
+    if [v.shape for v in wanted] != [()] or any(map(flow.is_written, read & late)):
         return None
+    if any(v.dtype == torch.float16 for v in read):
+        return None  # Without the factor, which has the loss's scale, small gradients would vanish.
 
     (factor,) = wanted
     twins = {v: v.twin() for v in (factor, *(v for i in scaled for v in ops[i].outs))}
     where = {"dtype": factor.dtype, "device": factor.device}
     new = [calling(ops[0], aten.ones.default, [()], twins[factor], **where)]
-    steps, read = dict(region.steps), {v for i in scaled for v in ops[i].reads}
+    steps = dict(region.steps)
     for i, op in enumerate(ops):
         if i not in scaled or op.outs[0] not in steps:
             new.append(op)
@@ -168,7 +167,9 @@ def with_factor_last(stages: Stages) -> tuple[list[Op], Region] | None:
                 else:
                     new.append(writing(op, aten.mul_.Tensor, [twins[value], factor]))
                     new.append(viewing(op, aten.alias.default, [twins[value]], value))
-    return new, Region(region.seed, steps, {twins.get(v, v) for v in region.wide})
+    region = Region(region.seed, steps, {twins.get(v, v) for v in region.wide})
+    found = Stages(new, flow, region, stages.reserved)
+    return found if len(found.sinks()) == 1 else None
 
 
 def looped(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.analysis.dataflow import Flow, weight_copies
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import FREE, Op, Program, Value
 from fshard.plan.passes.tiling import rules
@@ -47,10 +47,13 @@ def tile_rows(program: Program, schedule: Schedule) -> Program:
     softmaxes = {op.outs[0].shape[-1:] for op in program.ops if kind(op) == "_log_softmax"}
 
     def is_seed(op: Op) -> bool:
-        if kind(op) in PRODUCTS and op.outs[0].shape[-1:] in softmaxes:
+        out = op.outs[0]
+        if kind(op) != "_to_copy" and out.shape[-1:] in softmaxes:
             return True
-        large = op.outs[0].nbytes > _LEAST_BYTES // 2 or op.outs[0].symbolic
-        return large and _widens(op)
+        tiles = _LONG if kind(op) == "_to_copy" else 1
+        is_large = 2 * out.nbytes > _LEAST_BYTES
+        long = math.prod(out.shape[:-1]) >= tiles * _least_rows(out)
+        return (out.symbolic or (long and is_large)) and _widens(op)
 
     def most_loops(found: _Found) -> int:
         if found.is_head:
@@ -75,6 +78,10 @@ def tile_blocks(program: Program, *, repeat: bool = False) -> Program:
     return _tiled(program, _widens, most_loops)
 
 
+def _least_rows(value: Value) -> int:
+    return _CPU_ROWS if value.device == torch.device("cpu") else _GPU_ROWS
+
+
 def _widens(op: Op) -> bool:
     return kind(op) not in PRODUCTS or op.outs[0].shape[-1] > op.reads[-1].shape[-2]
 
@@ -97,8 +104,7 @@ class _Found:
 
     @property
     def rows(self) -> int:
-        on_cpu = self.region.seed.device == torch.device("cpu")
-        return max(_CPU_ROWS if on_cpu else _GPU_ROWS, _LEAST_BYTES // self.row_bytes)
+        return max(_least_rows(self.region.seed), _LEAST_BYTES // self.row_bytes)
 
     @property
     def has_softmax(self) -> bool:
@@ -146,7 +152,7 @@ def _tiled(
     most_loops: Callable[[_Found], int],
 ) -> Program:
     """The program with loops for the regions that `most_loops` allows any."""
-    if not any(kind(op) in PRODUCTS or seed_rows(op) for op in program.ops):
+    if not any((kind(op) == "bmm" or seed_rows(op)) and is_seed(op) for op in program.ops):
         return program
     # Regions are found twice, so that no operation outside them is rewritten.
     tried, origins = rewritten(program)
@@ -177,20 +183,16 @@ def _tiled(
         places = [i for i, op in enumerate(ops) if op.outs and op.outs[0] in found.region.steps]
         stretch = slice(places[0], min(places[-1] + 1 + _REACH, len(ops) - 1))
         stages = Stages(ops[stretch], flow, found.region, reserved)
-        if len(stages.sinks()) == 2 and (scaled := with_factor_last(stages)):
-            stages = min(stages, Stages(scaled[0], flow, scaled[1], reserved), key=_loop_count)
+        if sorted(stages.sinks()) == [0, 1]:
+            stages = with_factor_last(stages) or stages
         new_loop = functools.partial(RowLoop, rows=found.rows, is_head=found.is_head)
-        if 0 < _loop_count(stages) <= most_loops(found) and (new := looped(stages, new_loop)):
+        if 0 < len(stages.sinks()) <= most_loops(found) and (new := looped(stages, new_loop)):
             ops[stretch], changed = new, True
-    return _pruned(tried.running(ops), program) if changed else program
+    return _on_latest_gathers(_pruned(tried.running(ops), program)) if changed else program
 
 
 def _writes_few(op: Op, most: int) -> bool:
     return any(math.prod(value.shape) <= most for value in op.written)
-
-
-def _loop_count(stages: Stages) -> int:
-    return len(stages.sinks())
 
 
 def _regions(
@@ -224,10 +226,8 @@ def _pruned(program: Program, original: Program) -> Program:
 
     What had none stays. So does every collective, since another rank may not have tiled.
     """
-    read, old = (
-        {v for op in original.ops for v in op.reads},
-        {op.target for op in original.ops if op.bodies},
-    )
+    read = {v for op in original.ops for v in op.reads}
+    old = {op.target for op in original.ops if op.bodies}
     needed = {v for op in original.ops if read.isdisjoint(op.outs) for v in op.outs}
     ops = []
     for op in reversed(program.ops):
@@ -247,6 +247,29 @@ def _pruned(program: Program, original: Program) -> Program:
     return program.running(reversed(ops))
 
 
+def _on_latest_gathers(program: Program) -> Program:
+    """A loop that computes a product again would keep forward's weight, beside backward's."""
+    flow, ops = Flow(program), list[Op]()
+    copies = weight_copies(program.ops, flow)
+
+    def viewing(root: Value, like: Value) -> Value:
+        if flow.root(like) is like:
+            return root
+        view = program.ops[flow.made[like]]
+        view = view.reading({view.reads[0]: viewing(root, view.reads[0])})
+        ops.append(view._replace(outs=tuple(out.twin() for out in view.outs), phase=op.phase))
+        return ops[-1].outs[view.outs.index(like)]
+
+    for op in program.ops:
+        swaps, roots = {}, set(map(flow.root, op.reads))
+        for value in op.reads if isinstance(op.target, RowLoop) else ():
+            read = [copy.value for copy in copies.get(flow.root(value), ()) if copy.value in roots]
+            if read and read[-1] is not flow.root(value) and read[-1].meta == flow.root(value).meta:
+                swaps[value] = viewing(read[-1], value)
+        ops.append(op.reading(swaps))
+    return program.running(ops)
+
+
 def why_not_tiled(program: Program, value: Value) -> str:
     """Why a value of a planned program exists whole, as a clause such as "it is returned".
 
@@ -258,7 +281,8 @@ def why_not_tiled(program: Program, value: Value) -> str:
         return ""
     tried, _ = rewritten(owner.running(op for op in owner.ops if op.target is not FREE))
     ops, flow = tried.ops, Flow(tried)
-    if not ops[flow.made[flow.root(value)]].aten if flow.root(value) in flow.made else True:
+    root = flow.root(value)
+    if root not in flow.made or not ops[flow.made[root]].aten:
         return ""
     seed = next((v for v in _like_it(value, ops, flow) if _could_seed(ops[flow.made[v]])), None)
     if seed is None:
