@@ -12,7 +12,9 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import fshard
+from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.summary import loops
+from fshard.plan.ir import verify
 from fshard.plan.ir.graph import FREE
 from fshard.plan.passes import pipeline
 from fshard.plan.passes.tiling import tile_rows
@@ -90,12 +92,21 @@ def test_logits_that_are_returned_or_few_are_left_whole():
         return entropy(logits, x), logits
 
     for f, length, why in [
-        (fshard.grad(both, has_aux=True), 1100, "it is returned"),
+        (fshard.grad(both, has_aux=True), 1100, "the result of mm at test_row_tiles.py"),
         (fshard.grad(losses.by_sequence), 100, "it has too few rows for tiles to save memory"),
     ]:
         plan = fshard.jit(f).plan(weights(), tokens(0, length))
         logits = whole(plan, 2 * length, CLASSES)[-1]
-        assert not chunks(plan) and tile_rows.why_not_tiled(plan._program, logits) == why
+        assert not chunks(plan) and why in tile_rows.why_not_tiled(plan._program, logits)
+
+
+def test_a_product_that_is_only_cut_up_is_left_whole():
+    def attention(w, x):
+        return F.scaled_dot_product_attention(*(x @ w).chunk(3, -1)).sum()
+
+    with small_tiles(_LONG=2):
+        plan = fshard.jit(fshard.grad(attention)).plan(torch.ones(8, 24), torch.ones(1, 1, 50, 8))
+    assert not list(loops(plan._program))
 
 
 @on_both(2)
@@ -232,6 +243,20 @@ def test_cross_entropy_repeats_no_product_and_holds_one_tile(loss):
     assert plan.peak_bytes < 1.25 * 251 * CLASSES * 8
 
 
+def test_a_second_loop_reads_only_backwards_gather_of_the_head():
+    each = fshard.Schedule(bucket_bytes=0, prefetch=0)
+
+    def loss(p, x):
+        sums = losses.next_log_probs(F.linear(hidden(p, x), p["head"]), x).sum(1)
+        return (sums[:, None] * p["other"][0]).sin().sum()
+
+    params = planned(weights() | {"other": weights()["head"]})
+    plan = fshard.jit(fshard.grad(fshard.fsdp(loss)), schedule=each).plan(params, tokens(0))
+    flow, (first, second) = Flow(plan._program), (op for op in plan._program.ops if op.bodies)
+    heads = [{flow.root(v) for v in op.reads if CLASSES in v.shape} for op in (first, second)]
+    assert len(heads[0]) == len(heads[1]) == 1 and heads[0] != heads[1]
+
+
 def test_a_plan_has_as_many_steps_at_any_length():
     def steps(length):
         x = torch.empty(2, length, dtype=torch.long, device="meta")
@@ -312,11 +337,12 @@ def test_mlps(mesh, remat, lora):
             results.append(fshard.gather(f(*args)))
         plan = step.plan(*args)
     close(*results, 1e-9)
-    made = [v for op in plan._program.ops for v in op.outs if v.shape[-1:] in [(40,), (FEW,)]]
-    rows = args[2].numel()
-    # With LoRA, dropout draws for the down projection's input, and those draws are whole.
-    assert sum(math.prod(v.shape[:-1]) == rows and v.dtype != torch.bool for v in made) == 0 or lora
+    shapes = [(*args[2].shape, width) for width in (40, FEW)]
+    wide = [op for op in plan._program.ops for v in op.outs if v.shape in shapes]
+    # Dropout's draws for the input of each LoRA on a down projection stay whole.
+    assert {verify.name(op) for op in wide} == ({"empty_strided.default"} if lora else set())
     assert sum(not loop.is_head for loop in loops(plan._program)) >= 4 and chunks(plan)
+    assert "MLPs and norms run in tiles" in str(plan)
 
 
 @on_both(slow(1))

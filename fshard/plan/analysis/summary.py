@@ -63,8 +63,6 @@ class Choice(NamedTuple):
     """How many results of each operation go to the host."""
     host_bytes: int = 0
     """The host memory that those take."""
-    block_loops: int = 0
-    """How many loops run an MLP or a norm in tiles."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +77,8 @@ class Summary:
     _choice: Choice | None = field(default=None, compare=False, repr=False)
     _largest: tuple[dict[str, Any], ...] = field(default=(), compare=False, repr=False)
     """The largest tensors at the peak, if the program that they are found in was not pickled."""
+    _block_loops: int = field(default=0, compare=False, repr=False)
+    """How many loops run an MLP or a norm in tiles."""
 
 
 def comms(plan: Summary) -> list[Collective]:
@@ -114,7 +114,8 @@ def summarize(program: Program) -> Summary:
     )
     peak = max(sum(step.memory) for step in steps)
     losses = dict.fromkeys(chunks(loop) for loop in loops(program) if loop.is_head)
-    return Summary(collectives, transfers, peak, steps, program, tuple(losses))
+    blocks = sum(not loop.is_head for loop in loops(program))
+    return Summary(collectives, transfers, peak, steps, program, tuple(losses), _block_loops=blocks)
 
 
 def _activation_transfer(start: Op, step: int) -> Collective:

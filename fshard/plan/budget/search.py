@@ -37,7 +37,7 @@ from fshard.core.mesh import Mesh
 from fshard.plan.analysis import timeline
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.hardware import GPUS, NCCL_SHARE, Cluster, Cores
-from fshard.plan.analysis.summary import Choice, Summary, loops, summarize
+from fshard.plan.analysis.summary import Choice, Summary, summarize
 from fshard.plan.budget.fit import Fitted, fit
 from fshard.plan.ir.graph import Program, Start, Value, rearranged
 from fshard.plan.passes import pipeline
@@ -124,7 +124,6 @@ class Search:
             seconds=seconds,
             offloaded=tuple(fitted.offloaded.most_common()),
             host_bytes=fitted.host_bytes,
-            block_loops=sum(not loop.is_head for loop in loops(program)),
         )
         summary = dataclasses.replace(summary, _choice=choice)
         return Candidate(

@@ -49,7 +49,8 @@ class Plan(Summary):
 
     def __reduce__(self) -> tuple[Any, ...]:
         figures = self.collectives, self.transfers, self.peak_bytes, self._steps
-        return Plan, (*figures, None, self._chunks, self._choice, tuple(largest(self)))
+        choices = self._chunks, self._choice, tuple(largest(self)), self._block_loops
+        return Plan, (*figures, None, *choices)
 
 
 def as_plan(summary: Summary) -> Plan:

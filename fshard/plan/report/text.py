@@ -78,6 +78,8 @@ def choices(plan: Summary) -> list[str]:
         f"  the loss runs in {n} chunk{'s' * (n > 1)} of up to {rows} rows"
         for n, rows in plan._chunks
     ]
+    if plan._block_loops:
+        lines.append(f"  MLPs and norms run in tiles, in {plan._block_loops} loops")
     if (choice := plan._choice) is None:
         return lines
     kept = {0: "no", math.inf: "all"}.get(choice.keep_bytes, f"up to {size(choice.keep_bytes)} of")
@@ -85,8 +87,6 @@ def choices(plan: Summary) -> list[str]:
         ", ".join(f"{count} {name}" for name, count in counts)
         for counts in (choice.recomputed, choice.offloaded)
     )
-    if choice.block_loops:
-        lines.append(f"  MLPs and norms run in tiles, in {choice.block_loops} loops")
     if away:
         lines.insert(0, f"  offloads {away} to {size(choice.host_bytes)} of host memory")
     return [

@@ -1,6 +1,7 @@
 """Finds the wide values that go with one product or cast, and all that makes or reads them."""
 
 import math
+import os
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -96,18 +97,19 @@ def _grown(
         value, rows, entry = due.popleft()
         if value in wide:
             continue
+        maker = ops[flow.made[flow.root(value) if flow.root(value) in wide else value]]
         if value in whole or any(map(flow.is_written, ops[flow.made[value]].outs)):
-            return _Escape(_changed(value, ops, flow), entry)
+            return _Escape(_changed(maker, ops, flow), entry)
         wide[value] = rows
         for i in (flow.made[value], *flow.readers[value]):
             op = ops[i]
             found = roles(op, (*op.reads, *op.outs).index(value), rows)
             if found is None or steps.setdefault(i, Step(op, tuple(found))).roles != tuple(found):
-                return _Escape(_needs_it_whole(op), entry)
+                return _Escape(_needs_whole(op, maker), entry)
             for place, slot in enumerate(steps[i].slots):
                 other, role = slot.value, slot.role
                 if wide.get(other, role) != role:
-                    return _Escape(_needs_it_whole(op), entry)
+                    return _Escape(_needs_whole(op, maker), entry)
                 if not isinstance(role, Rows) or kind(op) in PRODUCTS or not is_wide(other, role):
                     continue
                 if place >= len(op.reads):  # What the seed leads to comes first.
@@ -116,7 +118,7 @@ def _grown(
                     due.append((other, role, entry or other))
     for step in steps.values():
         if step.op.base is not None and (at := next(_by_address(step.op, ops, flow), None)):
-            return _Escape(_needs_it_whole(at), None)
+            return _Escape(_needs_whole(at, step.op), None)
     return Region(seed, {steps[i].op.outs[0]: steps[i] for i in sorted(steps)}, wide)
 
 
@@ -129,24 +131,24 @@ def _by_address(view: Op, ops: Sequence[Op], flow: Flow) -> Iterator[Op]:
             yield from _by_address(op, ops, flow)
 
 
-def _needs_it_whole(op: Op) -> str:
+def _needs_whole(op: Op, maker: Op) -> str:
     if op.target is RETURN:
-        return "it is returned"
+        return f"the result of {_called(maker)} is returned"
     if op.is_random:
-        return f"{_called(op)} draws random numbers for it"
+        return f"{_called(op)} draws random numbers"
     if not op.aten:
-        return f"it is needed whole by {_called(op)}"
-    return f"{_called(op)} has no rule for working on it row by row"
+        return f"the result of {_called(maker)} is needed whole by {_called(op)}"
+    return f"{_called(op)} does not work row by row, or fshard has no rule for it"
 
 
-def _changed(value: Value, ops: Sequence[Op], flow: Flow) -> str:
-    roots = set(map(flow.root, ops[flow.made[value]].outs))
+def _changed(maker: Op, ops: Sequence[Op], flow: Flow) -> str:
+    roots = set(map(flow.root, maker.outs))
     writer = next((op for op in ops if not roots.isdisjoint(map(flow.root, op.written))), None)
     if writer is None:
-        return "it is computed in a branch that a call may skip"
-    return f"{_called(writer)} changes it in place"
+        return f"{_called(maker)} is in a branch that a call may skip"
+    return f"{_called(writer)} changes the result of {_called(maker)} in place"
 
 
 def _called(op: Op) -> str:
-    title = kind(op) or name(op)
-    return f"{title} at {op.line}" if op.line else title
+    title = kind(op).lstrip("_") or name(op)
+    return f"{title} at {os.path.basename(op.line)}" if op.line else title

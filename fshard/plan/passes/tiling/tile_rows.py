@@ -37,8 +37,10 @@ _REACH = 16
 
 
 def tile_rows(program: Program, schedule: Schedule) -> Program:
-    """Runs each head with its loss as a loop over tiles of rows, and each long block that is
-    computed for one pass alone, as under `remat`. A budget decides on blocks itself.
+    """Runs each head with its loss as a loop over tiles of rows.
+
+    So too a long block, which is an MLP or a norm, if backward saves nothing of it, as under
+    `remat`. A budget decides on blocks itself.
 
     before: mm nll_loss_forward nll_loss_backward mm
     after:  row_loop
@@ -68,7 +70,7 @@ def tile_blocks(program: Program, *, repeat: bool = False) -> Program:
     """Tiles each MLP, and each norm that widens its input, that is longer than one tile.
 
     A block whose backward reads what its forward saved is tiled only with `repeat`. Its backward
-    loop then computes that again, from the block's input and the weights that forward had.
+    loop then computes that again, from the block's input.
     """
 
     def most_loops(found: _Found) -> int:
@@ -125,6 +127,13 @@ class _Found:
             return _widens(self.maker)
         statistics = {"mean", "var", "var_mean", "linalg_vector_norm", *rules.NORMS}
         return any(kind(op) in statistics for op in self.region.ops)
+
+    @property
+    def gives_less(self) -> bool:
+        """Not so for a product that is only cut up, as into queries, keys and values."""
+        outs = (v for op in self.region.ops if op.base is not None for v in op.outs)
+        pieces = sum(math.prod(v.shape) for v in outs if v not in self.region.wide)
+        return 2 * pieces < math.prod(self.region.seed.shape)
 
     @property
     def is_one_pass(self) -> bool:
@@ -215,7 +224,7 @@ def _regions(
         if isinstance(region := find_region(program.ops, flow, gated, seed), Region):
             seen.update(region.wide)
             found = _Found(region, maker)
-            if most_loops(found) and taken.isdisjoint(region.steps):
+            if most_loops(found) and found.gives_less and taken.isdisjoint(region.steps):
                 taken.update(region.steps)
                 chosen.append(found)
     return chosen
@@ -271,7 +280,7 @@ def _on_latest_gathers(program: Program) -> Program:
 
 
 def why_not_tiled(program: Program, value: Value) -> str:
-    """Why a value of a planned program exists whole, as a clause such as "it is returned".
+    """Why a value of a planned program exists whole, as a clause in plain words.
 
     It is empty for what is not computed whole by one of torch's operators, such as an argument, a
     gathered weight or a tile.
@@ -285,17 +294,19 @@ def why_not_tiled(program: Program, value: Value) -> str:
     if root not in flow.made or not ops[flow.made[root]].aten:
         return ""
     seed = next((v for v in _like_it(value, ops, flow) if _could_seed(ops[flow.made[v]])), None)
+    elsewhere = "it is not inside a head, an MLP or a norm"
     if seed is None:
-        return "it is not inside a head, an MLP or a norm"
+        return elsewhere
     region = find_region(ops, flow, branches.cases(ops), seed)
     if isinstance(region, str):
         return region
     found = _Found(region, ops[flow.made[seed]])
-    if value not in region.wide or not (found.is_head or found.is_block):
-        return "it is not inside a head, an MLP or a norm"
-    if found.count <= found.rows or (
-        found.is_head and _loops_for_head(found, has_budget=False) < 2
-    ):
+    if value not in region.wide or not (found.is_head or found.is_block) or not found.gives_less:
+        return elsewhere
+    if found.is_head and not _widens(found.maker):
+        return "the head is no wider than its input"
+    is_small = found.is_head and _loops_for_head(found, has_budget=False) < _MOST_LOOPS
+    if is_small or found.count <= found.rows:
         return "it has too few rows for tiles to save memory"
     if not found.is_head and not found.is_one_pass:
         return "backward reads it, and would have to compute it again: use remat or a memory budget"
