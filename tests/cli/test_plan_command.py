@@ -107,6 +107,14 @@ def test_offload_and_microbatches_lower_the_peak_each_in_its_own_way(report):
     assert split["sent_bytes"] == pytest.approx(4 * usual["sent_bytes"], rel=0.01)
 
 
+@pytest.mark.slow
+def test_host_memory_lets_a_step_fit_in_less(report):
+    words = "--length=16384", "--memory=1"
+    least = report(*words, status=1)["plan"]["budget"]["needs"]
+    found = report(words[0], f"--memory={least - 1}", "--host-memory=1GB")
+    assert found["fits"] and 0 < found["plan"]["budget"]["host_bytes"] <= 1e9
+
+
 def test_tensor_and_expert_axes(report, tmp_path):
     config = LLAMA | {"model_type": "mixtral", "num_local_experts": 4} | RECORDABLE_EXPERTS
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_key_value_heads": 2}))

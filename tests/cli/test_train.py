@@ -22,6 +22,7 @@ from fshard.cli.train.models import built_in
 from fshard.cli.train.trainer import Trainer
 from fshard.core.context import effect
 from fshard.sharding import pytree
+from fshard.utils.errors import OverBudgetError
 
 from support import pool
 from support.pool import slow
@@ -234,6 +235,27 @@ def test_a_memory_budget_counts_the_moments_and_lowers_the_peak(mesh):
     assert tight.peak_bytes <= budget
     before, after = (float(re.search(r"arguments (\S+) KiB", str(x))[1]) for x in (usual, tight))
     assert after - before == pytest.approx(2 * shards / 1024, abs=0.2)
+
+
+@pytest.mark.slow
+def test_host_memory_lets_a_gradient_fit_in_less():
+    mesh, config = fshard.abstract_mesh({"shard": 2}, device="meta"), llama.Config(256, 64, 3, 2)
+    params = fshard.shard(llama.shapes(config), mesh)
+    tokens, one = (
+        torch.empty(1, 16384, dtype=torch.long, device="meta"),
+        torch.ones((), device="meta"),
+    )
+
+    def plan(*words):
+        settings = parse("--width", 64, "--heads", 2, "--precision", "bf16", *words)
+        with mock.patch.object(llama, "init"):
+            trainer = Trainer(built_in(settings, mesh)[0], settings, mesh)
+        return trainer.gradient.plan(params, batches.Batch(tokens, tokens), {}, one, one, None)
+
+    with pytest.raises(OverBudgetError) as refused:
+        plan("--memory", 1)
+    tight = plan("--memory", refused.value.least - 1, "--host-memory", "1GB")
+    assert {x.kind for x in tight.transfers} == {"offload", "reload"}
 
 
 def masks_on_rank(mesh, *words):
