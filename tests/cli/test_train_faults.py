@@ -225,3 +225,13 @@ def test_torchrun_restarts_after_a_kill_and_ends_as_an_unbroken_run(victim, tmp_
         status, output = finish(process)
     assert status == 0 and "resuming" in output and "after step" in output, output
     assert_unbroken(metrics)
+
+
+@pytest.mark.slow
+def test_a_failure_of_one_rank_between_steps_ends_the_job_with_its_cause(tmp_path):
+    metrics = tmp_path / "logs" / "metrics"
+    with started(*FSHARD, "train", *TINY, "--steps", 10**6, "--metrics", metrics) as process:
+        wait_for_step(process, metrics, 3)
+        metrics.parent.rename(tmp_path / "gone")
+        status, output = finish(process)
+    assert status == 1 and output.count("Cannot write") == 1 and "Traceback" not in output
