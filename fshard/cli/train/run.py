@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import optree
 import torch
 
 import fshard
-from fshard import FshardError, Mesh, Sharded
+from fshard import FshardError, Mesh
 from fshard.cli.llama import Tree
 from fshard.cli.train import logs, models, ranks, run_dir, tokenizing
 from fshard.cli.train.config import Settings
@@ -37,7 +36,7 @@ from fshard.cli.train.messages import in_units
 from fshard.cli.train.models import LanguageModel, built_in
 from fshard.cli.train.run_dir import Saver
 from fshard.cli.train.tokenizing import Stopped
-from fshard.cli.train.trainer import StepResult, Trainer, TrainState
+from fshard.cli.train.trainer import StepResult, Trainer, TrainState, sharded_leaves
 
 _MOST_SKIPS = 5
 """How many steps in a row may be non-finite, not counting those that only find the loss scale."""
@@ -216,14 +215,9 @@ def _check_vocabulary(settings: Settings, model: LanguageModel, *data: Tokens) -
         )
 
 
-def _shards(tree: Tree) -> list[Sharded]:
-    leaves = optree.tree_leaves(tree, lambda x: isinstance(x, Sharded))
-    return [x for x in leaves if isinstance(x, Sharded)]
-
-
 def _introduce(run: Run, state: TrainState, source: str) -> None:
     def count(tree: Tree) -> int:
-        return sum(x.numel() for x in _shards(tree))
+        return sum(x.numel() for x in sharded_leaves(tree))
 
     s, mesh = run.settings, run.mesh
     frozen = f", {count(state.frozen):,} frozen" if state.frozen else ""
@@ -362,7 +356,7 @@ def _finish(run: Run, state: TrainState, held_out: float | None) -> None:
     if s.out:
         model.export(s.out, state.params, state.frozen)
         display.say("exported", str(s.out), style="green")
-    shards = sum(x.local.nbytes for x in _shards(state))
+    shards = sum(x.local.nbytes for x in sharded_leaves(state))
     held, peak = map(in_units, ranks.maximum(run.mesh, shards, _peak_bytes(run.mesh)))
     display.say("memory", f"per rank: {held} of weights and moments, {peak} at peak")
     if s.sample:

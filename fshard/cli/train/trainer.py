@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import optree
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import fshard
-from fshard import FshardError, Mesh, optim
+from fshard import FshardError, Mesh, Sharded, optim
 from fshard.cli.llama import Tree, cross_entropy
 from fshard.cli.train import models, ranks
 from fshard.cli.train.config import Settings
@@ -124,7 +125,7 @@ class Trainer:
         schedule = fshard.Schedule(memory=settings.memory, host_memory=settings.host_memory)
         jit = functools.partial(fshard.jit, schedule=schedule)
         self.gradient = jit(self._gradient, compile=settings.compile)
-        self.update = jit(self._update, donate=(0, 2))
+        self.update = jit(self._update, donate=(0, 1, 2))
         self._summed, self._next = jit(self._summed_loss), fshard.jit(self._next_logits)
 
     def start(self, params: Tree, frozen: Tree) -> TrainState:
@@ -250,10 +251,11 @@ class Trainer:
     def _update(
         self, params: Tree, grads: Tree, moments: Tree, norm: Tensor, idle: Tree
     ) -> tuple[Tree, Tree]:
-        """The plan scales each gradient as it is used, so that no clipped copy of all is held."""
+        """Clips in place. Clipped copies of offloaded gradients would all be held beside them."""
         if self._settings.clip and not self._scaled:  # `loss_scaled` clips for itself.
             factor = (self._max_norm / (norm + 1e-6)).clamp(max=1)
-            grads = fshard.tree.map(lambda g: g * factor, grads)
+            for grad in sharded_leaves(grads):
+                grad.local.mul_(factor)
         return self._optimizer.step(params, grads, moments)
 
     def _summed_loss(self, params: Tree, frozen: Tree, batch: Batch, idle: Tree) -> Any:
@@ -264,6 +266,11 @@ class Trainer:
     def _next_logits(self, params: Tree, frozen: Tree, window: Tensor, last: Tensor) -> Tensor:
         logits, _ = self._evaluating(params, frozen, window, None)
         return logits[0].index_select(0, last)[0].float()
+
+
+def sharded_leaves(tree: Tree) -> list[Sharded]:
+    leaves = optree.tree_leaves(tree, lambda x: isinstance(x, Sharded))
+    return [x for x in leaves if isinstance(x, Sharded)]
 
 
 def _each(fn: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
