@@ -45,7 +45,7 @@ _ALONE: dict[str, Any] = {
 
 def carries(comm: CommOp, operands: Sequence[Any]) -> bool:
     on_gpus = comm.mesh.device.type != "cpu" and comm.mesh.size > 1
-    return comm.kind in ("all_reduce", "ragged_all_to_all") or (on_gpus and comm.kind in _KINDS)
+    return comm.kind == "all_reduce" or (on_gpus and comm.kind in _KINDS)
 
 
 def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
@@ -192,8 +192,6 @@ def _all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
 
 def _ragged_all_to_all(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     (x, counts), mesh, dim = xs, comm.mesh, comm.layouts[0].placements[0][1]
-    if mesh.size == 1:
-        return Work.ready([x.new_empty(x.shape).copy_(x), counts.flip(0)])
     rows = x.movedim(dim, 0).resolve_conj().resolve_neg().contiguous()  # `vmap` adds leading dims.
     sent, received = counts.tolist()
     arrived = rows.new_empty(sum(received), *rows.shape[1:])

@@ -30,12 +30,12 @@ Lend = Callable[[Mesh, ByPeer, ByPeer, Callable[[ByPeer], object]], Work]
 
 
 def carries(comm: CommOp, operands: Sequence[Any]) -> bool:
-    return comm.kind not in ("all_reduce", "ragged_all_to_all")
+    return comm.kind != "all_reduce"
 
 
 def start(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None = None) -> Work:
-    if comm.kind == "reshard":
-        return _reshard(comm, xs)
+    if comm.kind == "reshard" or comm.is_ragged:
+        return (_ragged if comm.is_ragged else _reshard)(comm, xs)
     if comm.mesh.size == 1 and comm.kind != "ppermute":
         return Work.ready(_copies(comm, xs))
     xs = [x if x.dtype == comm.dtype else x.to(comm.dtype) for x in xs]
@@ -45,6 +45,8 @@ def start(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None = None) -> Work:
 
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
+    if comm.is_ragged:
+        return 0
     if comm.kind == "reshard":  # A strided piece is packed by its sender, and by its receiver.
         return 2 * sum(x.nbytes for x in operands)
     ranks, sizes = comm.mesh.size, comm.sizes(operands)
@@ -139,6 +141,20 @@ def _ppermute(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     sends = {to: xs for source, to in comm.pairs if source == mesh.rank}
     receives = {source: results for source, to in comm.pairs if to == mesh.rank}
     return _permute(mesh, sends, receives, results)
+
+
+def _ragged(comm: CommOp, xs: Sequence[Tensor]) -> Work:
+    """Gloo's own `all_to_all_single` takes about twice as long."""
+    (x, counts), dim = xs, comm.layouts[0].placements[0][1]
+    sent, received = counts.tolist()
+    shape = list(x.shape)
+    shape[dim] = sum(received)
+    rows = x.new_empty(shape)
+
+    def pieces(whole: Tensor, sizes: list[int]) -> ByPeer:
+        return {peer: [piece] for peer, piece in enumerate(whole.split_with_sizes(sizes, dim))}
+
+    return _permute(comm.mesh, pieces(x, sent), pieces(rows, received), [rows, counts.flip(0)])
 
 
 def _reshard(comm: CommOp, xs: Sequence[Tensor]) -> Work:
