@@ -9,7 +9,7 @@ import fshard
 
 from support.examples import example
 from support.oracle import MODES, autograd, close, dot
-from support.pool import on, on_both, slow_except
+from support.pool import long, on, on_both, slow_except
 
 
 def transformer(w, tokens):
@@ -88,7 +88,7 @@ def test_a_rank_may_be_sent_no_tokens(mesh):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ORACLES)
-@on_both("2x2")
+@on("2x2", long("sim 2x2"))
 def test_second_derivatives_through_an_example(mesh, name):
     module, mesh = set_up(name, mesh)
     weights, tokens = module.problem()
@@ -155,7 +155,7 @@ def test_diloco_equals_two_models_trained_in_turn(mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*ORACLES, "diloco"])
+@pytest.mark.parametrize("name", [*map(long, ORACLES), "diloco"])
 @on("2x2")
 def test_an_example_learns(mesh, name):
     module = example(name)
@@ -164,7 +164,7 @@ def test_an_example_learns(mesh, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.parametrize("name", [x if x == "tensor_parallel" else long(x) for x in ORACLES])
 @on_both("2x2")
 def test_an_example_is_right_under_other_schedules(mesh, name):
     module, mesh = set_up(name, mesh)

@@ -112,7 +112,7 @@ def test_the_search_shrinks_a_fault_to_its_cause_and_prints_a_command_for_it():
     assert again["ok"] and again["reports"][0]["options"] == found["reports"][-1]["options"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_random_search_finds_nothing_against_either_fsdp():
     status, text = run(3, command, "--search 15 --peer fsdp2 fsdp1")[0]
     assert status == 0, text

@@ -8,6 +8,7 @@ from fshard.cli.main import main
 from fshard.cli.plan import step as plan_models
 from fshard.plan.analysis.hardware import GPUS, Cluster
 
+from support.pool import long
 from support.versions import RECORDABLE_EXPERTS
 
 LLAMA = {
@@ -57,7 +58,7 @@ WIDE |= {"model_type": "llama", "num_hidden_layers": 8, "num_attention_heads": 3
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("config", "batch", "length"), [(WIDE, 2, 4096), ({"model_type": "gpt2"}, 16, 1024)]
+    ("config", "batch", "length"), [long(WIDE, 2, 4096), ({"model_type": "gpt2"}, 16, 1024)]
 )
 def test_what_remat_needs_is_enough_in_bfloat16(config, batch, length, tmp_path, capsys):
     (path := tmp_path / "config.json").write_text(json.dumps(config))

@@ -18,7 +18,7 @@ from fshard.cli.train import trainer as step
 from fshard.cli.train.run_dir import Saver
 from fshard.sharding import pytree
 
-from support.pool import slow
+from support.pool import long, slow
 from support.training import (
     FSHARD,
     TINY,
@@ -214,7 +214,7 @@ def test_ctrl_c_in_a_terminal_saves_in_the_default_folder(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, long(1)])
 def test_torchrun_restarts_after_a_kill_and_ends_as_an_unbroken_run(victim, tmp_path):
     metrics = tmp_path / "metrics"
     job = [*TORCHRUN, "--standalone", "--nproc-per-node", 2, "--max-restarts", 1, "-m", "fshard"]

@@ -17,7 +17,7 @@ import torch
 import fshard
 
 from support.oracle import refused
-from support.pool import slow
+from support.pool import long, slow
 from support.training import TORCHRUN, command
 from support.waiting import until
 
@@ -125,7 +125,7 @@ def saving_at_last(mesh, ending, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("send", "ending"),
-    [(os.killpg, "save while busy"), slow(os.kill, "save"), slow(os.killpg, "save alone")],
+    [(os.killpg, "save while busy"), slow(os.kill, "save"), long(os.killpg, "save alone")],
 )
 def test_ctrl_c_lets_every_rank_finish_its_finally(send, ending, tmp_path):
     with launching(saving_at_last, ending, tmp_path) as launcher:

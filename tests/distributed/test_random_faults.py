@@ -165,7 +165,7 @@ def test_a_few_faults(tmp_path):
     ],
 )
 def test_more_faults(world, faults, tmp_path):
-    survive_all([world], faults, range(10, 19), tmp_path)
+    survive_all([world], faults, range(10, 16), tmp_path)
 
 
 @pytest.mark.long

@@ -11,7 +11,7 @@ from torch import nn
 import fshard
 
 from support.oracle import close, counted, eager, randn
-from support.pool import on, slow
+from support.pool import long, on, slow
 from support.versions import OLD_TRANSFORMERS, RECORDABLE_EXPERTS
 
 SIZE = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -175,7 +175,7 @@ def test_an_unmodified_model(mesh, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", OTHERS)
+@pytest.mark.parametrize("kind", [long(x) if i % 4 else x for i, x in enumerate(OTHERS)])
 @on(2)
 def test_other_architectures(mesh, kind):
     small = {"head_dim": 8, "sliding_window": 4, "rotary_dim": 4, "num_experts": 4, "ffn_dim": 24}

@@ -14,7 +14,7 @@ import fshard
 from fshard import optim
 
 from support.oracle import MODES, batches, close, paths, randn, refused
-from support.pool import on, slow
+from support.pool import long, on, slow
 
 
 def grads_of(model):
@@ -72,7 +72,7 @@ def train_ours(mesh, mode, model, data):
 
 
 @pytest.mark.slow
-@on(2, "sockets 3", "2x2")
+@on(2, long("sockets 3"), "2x2")
 def test_twenty_steps_on_a_tied_transformer_follow_fsdp2_and_one_process(mesh):
     model, data = Transformer().double(), torch.randint(7, (20, mesh.size, 2, 6))
     single, hooked = copy.deepcopy(model), copy.deepcopy(model)

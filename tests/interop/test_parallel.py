@@ -1,6 +1,7 @@
 """Hugging Face models on a tensor axis and an expert axis, against transformers in one process."""
 
 import functools
+import itertools
 import sys
 from unittest import mock
 
@@ -15,7 +16,7 @@ from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf.parallel.module import from_model
 
 from support.oracle import refused
-from support.pool import on, on_both, run, slow
+from support.pool import long, on, on_both, run, slow
 from support.training import ROOT
 from support.versions import OLD_TRANSFORMERS, RECORDABLE_EXPERTS
 
@@ -118,15 +119,17 @@ CASES = {
 QUICK = [("llama", "tensor", "eager"), ("mixtral", "one axis for both", "eager")]
 
 
-@pytest.mark.parametrize(
-    "kind, setup, way",
-    [
-        (kind, setup, way) if (kind, setup, way) in QUICK else slow(kind, setup, way)
-        for kind, setups in CASES.items()
-        for setup in setups
-        for way in ("eager", "jit", "lazy")
-    ],
-)
+def cases():
+    """CI runs each set-up in one way, and takes the ways in turn."""
+    ways = ("jit", "lazy", "eager")
+    setups = [(kind, setup) for kind, setups in CASES.items() for setup in setups]
+    for (kind, setup), chosen in zip(setups, itertools.cycle(ways), strict=False):
+        for way in ways:
+            tier = pytest.param if (kind, setup, way) in QUICK else slow if way == chosen else long
+            yield tier(kind, setup, way)
+
+
+@pytest.mark.parametrize("kind, setup, way", list(cases()))
 @on_both(4)
 def test_three_steps_match_one_process_and_export(mesh, models, tmp_path, kind, setup, way):
     model, loaded = reference(models / kind), load(mesh, models / kind, setup)

@@ -9,7 +9,7 @@ import fshard
 from fshard import optim
 
 from support.oracle import MODES, autograd, batches, close, dot, mlp, mlp_loss, over, randn, refused
-from support.pool import WORLDS, on_both, slow
+from support.pool import WORLDS, long, on_both, slow
 
 
 def setting(mesh):
@@ -17,7 +17,7 @@ def setting(mesh):
     return params, direction, xs, *fshard.shard((params, direction), mesh)
 
 
-@on_both(1, slow(2), slow("sockets 3"), slow("c10d 3"), slow(4), slow("2x2"))
+@on_both(1, slow(2), slow("sockets 3"), slow("c10d 3"), long(4), slow("2x2"))
 def test_hessian_vector_products_by_every_route(mesh):
     params, direction, xs, p, v = setting(mesh)
     expected = func.jvp(func.grad(over(mlp_loss, xs)), (params,), (direction,))[1]

@@ -15,7 +15,7 @@ from fshard.distributed.transport import shared_memory
 
 from support.budgets import least
 from support.oracle import autograd, close, randn
-from support.pool import long, on, slow_except
+from support.pool import long, on, slow
 from support.samples import random_rule
 
 F = torch.nn.functional
@@ -161,7 +161,7 @@ def check(mesh, seed, folder):
 
 
 @pytest.mark.parametrize("count", [4, long(150)])
-@on(*slow_except([1, 2, "sockets 3", "c10d 3", 4, "2x2"], 2))
+@on(slow(1), 2, slow("sockets 3"), slow("c10d 3"), long(4), slow("2x2"))
 def test_jit_follows_eager_follows_one_process(mesh, count, tmp_path):
     first = 1000 * (mesh.size + len(mesh.axes) ** 2)
     for seed in range(first, first + count):

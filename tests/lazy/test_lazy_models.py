@@ -11,7 +11,7 @@ import transformers as hf
 import fshard
 
 from support.oracle import close, refused
-from support.pool import on, on_both, slow, slow_except
+from support.pool import long, on, on_both, slow_except
 
 SIZE = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 SIZE |= {"num_attention_heads": 2, "vocab_size": 32}
@@ -149,7 +149,7 @@ def in_one_process(model, loss, batch, ranks):
 
 
 @pytest.mark.parametrize("case", slow_except(CASES, "mixtral", "dynamic_rope"))
-@on(2, slow("sockets 3"))
+@on(2, long("sockets 3"))
 def test_three_steps_follow_one_process(mesh, case):
     (make, loss), sgd = CASES[case], fshard.optim.sgd(0.01)
     model, batch = make()

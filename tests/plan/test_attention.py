@@ -61,6 +61,7 @@ def functional(model, mesh, **options):
     return loss, fshard.shard(params, mesh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", *map(slow, list(MODELS)[1:])])
 @on_both(2)
 def test_one_plan_with_no_mask_serves_plain_padded_and_packed_batches(mesh, kind):

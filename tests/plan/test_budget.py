@@ -116,7 +116,7 @@ def test_the_allocator_stays_within_each_budget(mesh):
     check_budgets(mesh, lambda mesh: decoder(mesh, dropout=0.1), 2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("model", ["decoder", "gpt2", "convolutions"])
 @on(3, "sim 2")
 def test_ten_budgets(mesh, model):
@@ -132,6 +132,7 @@ def wide_mlp(mesh, rows):
 GRADIENT = fshard.value_and_grad(fshard.fsdp(mlp_loss))
 
 
+@pytest.mark.slow
 @on_both(2)
 def test_ranks_whose_batches_differ_settle_on_one_plan(mesh):
     params, x, _ = wide_mlp(mesh, (400, 2))

@@ -80,7 +80,7 @@ def slow_except(cases, *quick):
     return [case if case in quick else slow(case) for case in cases]
 
 
-WORLDS = slow_except([1, 2, "sockets 3", "c10d 3", 4, "2x2"], "sockets 3")
+WORLDS = (slow(1), slow(2), "sockets 3", slow("c10d 3"), long(4), slow("2x2"))
 
 
 class World(NamedTuple):

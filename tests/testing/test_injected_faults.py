@@ -95,7 +95,7 @@ def test_hooks_that_stop_remat_from_compiling_are_caught(mesh):
     assert "side effect" in found.detail.lower()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on(2)
 def test_remat_compiles_on_both_sides_until_hooks_have_side_effects(mesh):
     found = caught(hooks_with_side_effects(), mesh, ["linear"], remat=True, compile=True, jit=True)

@@ -36,7 +36,7 @@ def outcomes(loop, jit, mesh):
 
 
 @pytest.mark.slow
-@on_both(1, 2)
+@on_both(long(1), 2)
 def test_every_loop_matches_eager_mode_with_few_recordings(mesh):
     warnings.filterwarnings("ignore", "jit keeps recording")
     failures = []

@@ -169,6 +169,7 @@ def blocks_in_a_step(mesh, depth, mode, place, microbatches):
     return streams.syncs.total()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "where", ["host host", slow("disk disk"), slow("device host"), slow("host device")]
 )
