@@ -9,6 +9,7 @@ from fshard.plan.budget.search import Search
 from fshard.plan.ir.graph import Program
 from fshard.plan.passes.pipeline import run_passes
 from fshard.plan.schedule import Schedule
+from fshard.plan.trace.guards.closure import collector_paused
 
 
 class Planning(NamedTuple):
@@ -18,6 +19,7 @@ class Planning(NamedTuple):
     """Under a budget, the other plans that were tried. Ranks may settle on one of those."""
 
 
+@collector_paused()  # Programs are many objects and no cycles.
 def make_plan(
     recorded: Program,
     donated: Iterable[int],

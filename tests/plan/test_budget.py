@@ -229,6 +229,19 @@ def test_blocks_run_in_tiles_where_that_alone_fits(mesh, microbatches):
     assert ("MLPs and norms run in tiles" in str(step.plan(params, x))) == (mesh.rank == 0)
 
 
+def test_tiles_are_priced_by_their_own_rows():
+    def seconds(rows):
+        mesh = fshard.abstract_mesh({"shard": 1}, device="meta")
+        weights = [[torch.empty(8, 2048, device="meta") for _ in range(2)] for _ in range(2)]
+        args = fshard.shard(weights, mesh), torch.empty(rows, 8, device="meta")
+        schedule = fshard.Schedule(prefetch=2, keep_bytes=0)
+        step = within(fshard.grad(fshard.fsdp(wide_blocks)), 2**30, schedule)
+        assert "run in tiles" in str(step.plan(*args))
+        return chosen(step, *args)["seconds"]
+
+    assert seconds(2**21) / seconds(2**19) == pytest.approx(4, rel=0.02)
+
+
 def test_recomputation_faces_the_check_of_a_users_pass():
     arguments = Arguments((planned(mlp(depth=9)), torch.ones(99, 5)), {})
     program = record(GRADIENT, arguments, arguments.worlds()).program

@@ -43,9 +43,17 @@ class KernelCost(NamedTuple):
 
 def with_workspace(nbytes: Callable[[Op], int]) -> Callable[[Kernel], Kernel]:
     """Has a kernel of our own tell a memory budget what it allocates besides its results."""
+    return _stating("workspace", nbytes)
 
+
+def with_traffic(nbytes: Callable[[Op], int]) -> Callable[[Kernel], Kernel]:
+    """Has a kernel of our own say how many bytes it moves, if it touches only part of a tensor."""
+    return _stating("traffic", nbytes)
+
+
+def _stating(name: str, nbytes: Callable[[Op], int]) -> Callable[[Kernel], Kernel]:
     def stating(kernel: Kernel) -> Kernel:
-        vars(kernel)["workspace"] = nbytes
+        vars(kernel)[name] = nbytes
         return kernel
 
     return stating
@@ -57,6 +65,8 @@ def work(op: Op) -> KernelCost:
     waits = isinstance(op.target, Wait) or op.target is activations.wait
     if waits or op.base is not None or not (op.outs or op.writes):
         return KernelCost()
+    if stated := getattr(op.target, "traffic", None):
+        return KernelCost(nbytes=stated(op))
     name = op.aten.__name__ if op.aten else ""
     given, read = sum(v.nbytes for v in (*op.outs, *op.written)), sum(v.nbytes for v in op.reads)
     read = min(read, given) if any(part in name for part in _LOOKUPS) else read

@@ -14,6 +14,8 @@ from fshard.plan.ir.verify import name
 
 _CHEAP = 16
 """Up to this cost per byte, which covers elementwise work, recomputing is better than pinning."""
+_FIRST_SHARE = 0.95
+"""The first try leaves this much to the host, since tensors do not fill it exactly."""
 _RETREATS = (0.9, 0.8, 0.7, 0.5)
 """After each try at offloading, the next one leaves it this share of what that one did."""
 
@@ -68,7 +70,7 @@ def _fit_flat(program: Program, needs: Needs, budget: float, host_bytes: float) 
 
     greedy, target = Greedy(Graph(program), needs), budget
     hidden = hidden_bytes(program) if host_bytes else 0
-    most, retreats = host_bytes, iter(_RETREATS)
+    most, retreats = _FIRST_SHARE * host_bytes, iter(_RETREATS)
     for price in greedy.moves():
         if best.needs <= budget and best.delay <= greedy.spent:
             return best

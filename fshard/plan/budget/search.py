@@ -54,8 +54,9 @@ LADDER: Sequence[tuple[float, float]] = (
 """Buckets of prefetch, and the share of the gathered weights to keep. Ties go to the earlier."""
 _FOR_OVERLAP = 2
 """Prefetching further than this only serves recomputation."""
-_TILING = (LADDER.index((2, 0)), LADDER.index((8, 0)))
-"""The rungs that are also tried with tiles. Those take long to plan, and serve tight budgets."""
+_TILED_TO_GAIN, _TILED_TO_FIT = LADDER.index((2, 0)), LADDER.index((8, 0))
+"""Tiles take long to plan. One rung tries them if it loses any time without, and a second only if
+it does not fit."""
 
 
 class Candidate(NamedTuple):
@@ -104,8 +105,10 @@ class Search:
             placed = delay_prefetch_past_loss(placed)
         fitted = fit(placed, self._budget, schedule.host_memory or 0)
         found = [self._candidate(fitted, schedule)]
-        is_tight = fitted.needs > self._budget or fitted.delay > 0
-        may_tile = is_tight and schedule in map(self._schedule_at, _TILING)
+        if fitted.needs > self._budget:
+            may_tile = schedule in map(self._schedule_at, (_TILED_TO_GAIN, _TILED_TO_FIT))
+        else:
+            may_tile = fitted.delay > 0 and schedule == self._schedule_at(_TILED_TO_GAIN)
         if may_tile and (tiled := _with_tiled_blocks(placed)) is not placed:
             fitted = fit(tiled, self._budget, schedule.host_memory or 0)
             found.append(self._candidate(fitted, schedule))

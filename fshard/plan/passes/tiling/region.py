@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from fshard.distributed.transport import activations
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import restride
 from fshard.plan.ir.graph import RETURN, Op, Value
@@ -136,6 +137,8 @@ def _needs_whole(op: Op, maker: Op) -> str:
         return f"the result of {_called(maker)} is returned"
     if op.is_random:
         return f"{_called(op)} draws random numbers"
+    if isinstance(op.target, activations.Offload) or op.target is activations.wait:
+        return "the budget offloads it instead"
     if not op.aten:
         return f"the result of {_called(maker)} is needed whole by {_called(op)}"
     return f"{_called(op)} does not work row by row, or fshard has no rule for it"

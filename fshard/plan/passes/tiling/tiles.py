@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fshard.plan.analysis.cost_model import with_workspace
+from fshard.plan.analysis.cost_model import with_traffic, with_workspace
 from fshard.plan.ir.aten_ops import arguments, dim_order
 from fshard.plan.ir.graph import Op, Value
 from fshard.plan.passes.tiling.rules import Pick, Role, Rows, Space
@@ -150,6 +150,7 @@ def _few_numbers_a_row(op: Op) -> int:
 
 
 @with_workspace(_few_numbers_a_row)
+@with_traffic(lambda op: 2 * op.outs[0].nbytes)
 def take(x: Tensor, tile: Tile, slot: Slot) -> Tensor:
     """The tile's part of an operand. It is a view if it can be."""
     dims = slot.rows.dims
@@ -162,6 +163,7 @@ def take(x: Tensor, tile: Tile, slot: Slot) -> Tensor:
 
 
 @with_workspace(_few_numbers_a_row)
+@with_traffic(lambda op: 2 * op.reads[-1].nbytes)
 def put(result: Tensor, tile: Tile, slot: Slot, part: Tensor) -> None:
     dims = slot.rows.dims
     result, index = _located(result, tile, slot.rows)
