@@ -34,6 +34,8 @@ def seed_rows(op: Op) -> Rows | None:
 
     That is at a product, at a cast that widens, or at a gradient that is spread over many columns.
     """
+    if not op.reads:  # A Python number can stand in for a tensor.
+        return None
     if kind(op) == "_to_copy":
         before, after = op.reads[0].dtype, op.outs[0].dtype
         if not (before and after and before.is_floating_point and before.itemsize < after.itemsize):

@@ -35,7 +35,7 @@ def rewritten(program: Program, only: Container[int] | None = None) -> tuple[Pro
         wanted = only is None or i in only or kind(original).startswith("new_")
         branched = any(v in gated for v in original.reads)
         for op in pure.rewritten(i):
-            can = wanted and op.aten and not (branched or op.writes or op.impure)
+            can = wanted and op.aten and op.reads and not (branched or op.writes or op.impure)
             ops += (_in_other_terms(op, program.ops, flow) if can else None) or [op]
         origins += [i] * (len(ops) - len(origins))
     return program.running(ops), origins
@@ -166,7 +166,8 @@ def _unreduced_loss(op: Op) -> list[Op] | None:
     assert op.aten is not None
     (out,), args, new = op.outs, named_arguments(op), _Writer(op)
     reduction, x = args.get("reduction", _MEAN), args["self"]
-    if reduction == _NONE or args["target"].shape != x.shape:
+    alike = isinstance(x, Value) and getattr(args["target"], "shape", None) == x.shape
+    if reduction == _NONE or not alike:
         return None
     args["reduction"] = _NONE
     if "grad_output" not in args:
