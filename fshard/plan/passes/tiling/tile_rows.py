@@ -149,7 +149,9 @@ def _loops_for_head(found: _Found, *, has_budget: bool) -> int:
     in_float32 = sum(2 * v.nbytes for v in sums if v.dtype and v.dtype.itemsize < 4)
     may_grow = seed.symbolic and seed.shape[-1] >= _WIDE and not has_budget
     if may_grow or _COPIES * (count - found.rows) * row_bytes > in_float32:
-        return _MOST_LOOPS if _widens(found.maker) else int(found.has_softmax)
+        if not _widens(found.maker):
+            return int(found.has_softmax)
+        return _MOST_LOOPS if may_grow or count * row_bytes > 2 * _LEAST_BYTES else 1
     may_shrink = has_budget and _COPIES * (count - FEWEST_ROWS) * row_bytes > in_float32
     in_place = not in_float32 and count * row_bytes > _LEAST_BYTES  # Even one tile is a gain.
     return int(found.has_softmax and (may_shrink or in_place))
