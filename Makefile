@@ -27,7 +27,7 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m 'slow and not long' $(ARGS)
 
-# Downloads models, installs packages, needs root, and takes hours.
+# Sweeps, and what downloads models, installs packages or needs root.
 test-long: $(VENV)/.dev
 	$(PYTEST) -m long $(ARGS)
 

@@ -32,10 +32,10 @@ import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -165,7 +165,8 @@ def run(world, fn, *args, **kwargs):
 def _costs_more_than_a_new_one(place):
     """Idle gloo groups poll. Few tests need a fifth rank, and torch's caches keep some groups."""
     (_, rank), (process, _) = place, _workers[place]
-    return rank >= 4 or psutil.Process(process.pid).num_threads() > 60
+    threads = list(Path(f"/proc/{process.pid}/task").glob("*"))
+    return rank >= 4 or len(threads) > 60
 
 
 @contextlib.contextmanager
