@@ -87,7 +87,7 @@ def test_a_rank_may_be_sent_no_tokens(mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.parametrize("name", [long(x) if i % 2 else x for i, x in enumerate(ORACLES)])
 @on("2x2", long("sim 2x2"))
 def test_second_derivatives_through_an_example(mesh, name):
     module, mesh = set_up(name, mesh)

@@ -16,7 +16,7 @@ from fshard.distributed.job import environment
 
 from support import pool, simulator
 from support.oracle import refused
-from support.pool import on, slow
+from support.pool import long, on, slow
 from support.training import FSHARD, ROOT, TINY, finish, on_pool, parse, rows_of, started
 from support.waiting import reserved_port
 
@@ -87,7 +87,7 @@ def test_the_readmes_example_has_the_cpus_losses_on_two_gpus(tmp_path):
     ("count", "flags", "status", "words"),
     [
         (3, ["--timeout=90"], 0, ["3 on cuda"]),
-        (3, ["--device=cpu"], 0, ["2 on cpu"]),
+        long(3, ["--device=cpu"], 0, ["2 on cpu"]),
         (1, ["--ranks=2"], 0, ["2 on cpu", "using the CPU on a host with GPUs"]),
         (1, ["--ranks=2", "--device=cuda"], 1, ["fshard: Ranks 0 and 1 would share one GPU"]),
         (0, ["--device=cuda"], 1, ["fshard: The device", "0 GPUs are visible"]),

@@ -155,7 +155,7 @@ def operators_that_run_on_shards():
     return on_shards
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_each_of_torchs_operators_gives_the_shard_of_its_result_or_gathers():
     # Importing the samples freezes the flags of torch's backends, for good.
     assert len(in_a_new_process(operators_that_run_on_shards)) > 170

@@ -289,7 +289,7 @@ def test_host_memory_needs_a_budget():
         fshard.Schedule(host_memory=2**30)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on(2)
 def test_a_compiled_step_with_a_chunked_loss_and_a_budget(mesh):
     loss, params, x = decoder(mesh, length=128, dropout=0.1)

@@ -29,7 +29,7 @@ from support.oracle import (
     randn,
     refused,
 )
-from support.pool import WORLDS, on_both, slow
+from support.pool import WORLDS, long, on_both, slow
 
 
 def follows_eager(f, *calls, **options):
@@ -124,7 +124,7 @@ def test_assigning_data_is_followed_except_on_an_argument():
         fshard.jit(g)(torch.ones(1))
 
 
-@on_both(1, slow(2))
+@on_both(1, long(2))
 def test_compile_works_with_every_transform_and_dynamic_sizes(mesh, tmp_path):
     def loss(p, x):
         return mlp_loss(p, torch.dropout(x, 0.2, True))
