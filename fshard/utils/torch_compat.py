@@ -85,6 +85,7 @@ NAMES = {
     "shapes_log": "torch.fx.experimental.symbolic_shapes:log",
     "statically_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
     "storage_use_count": "torch._C:_storage_Use_Count",
+    "is_all_true": "torch:_is_all_true",
     "tensor_check_function": "torch:_check_tensor_all_with",
     "unfused_flex_attention": "torch._higher_order_ops.flex_attention:math_attention",
     "unflatten_tensors": "torch._C._nn:unflatten_dense_tensors",

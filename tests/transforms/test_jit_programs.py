@@ -142,6 +142,24 @@ def test_flex_attention_is_differentiated_on_a_gpu(mesh):
 
 
 @on_both(1)
+def test_distributions_and_one_hot_are_recorded_with_their_checks(mesh):
+    labels = torch.tensor([2, 0], device=mesh.device)
+
+    def loss(logits):
+        policy = torch.distributions.Categorical(logits=logits)
+        picked = (logits * torch.nn.functional.one_hot(labels, 3)).sum(-1)
+        return (policy.entropy() * picked - policy.log_prob(labels)).sum()
+
+    logits, step = torch.randn(2, 3).to(mesh.device), fshard.jit(fshard.value_and_grad(loss))
+    close(step(logits), autograd(loss, logits))
+    with pytest.raises(ValueError, match=r"test_jit_programs.*distribution"):
+        step(logits * torch.nan)
+    if mesh.device.type == "cpu":
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            fshard.jit(lambda x: torch.nn.functional.one_hot(x, 2))(labels)
+
+
+@on_both(1)
 def test_a_check_of_data_runs_on_every_call(mesh):
     def checked(x):
         torch._check_tensor_all_with(ValueError, x > 0, lambda: "not positive")

@@ -15,6 +15,7 @@ from fshard.plan.trace.graph_builder import GraphBuilder
 from fshard.plan.trace.overrides import Overrides, Patch
 from fshard.plan.trace.refusals import NeedsValuesError
 from fshard.utils import dispatch, torch_compat
+from fshard.utils.errors import user_frame
 
 
 def overrides() -> Overrides:
@@ -35,6 +36,8 @@ def overrides() -> Overrides:
         torch.embedding_bag: functools.partial(_dense, torch.embedding_bag, 5),
         F.cross_entropy: functools.partial(_long_labels, _by_rows),
         **around(_long_labels, F.nll_loss),
+        F.one_hot: _one_hot,
+        torch_compat.is_all_true: _validated,
         **around(_pooled, F.max_pool1d, torch.max_pool1d),
         **around(_without_cudnn, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
         torch_compat.flatten_rnn_weights: lambda *_: None,
@@ -118,6 +121,20 @@ def _long_labels(
 def _is_transposed(logits: Tensor, labels: Tensor) -> bool:
     alike = logits.shape[0] == labels.shape[0] and logits.shape[2] == labels.shape[1]
     return bool(torch_compat.statically_true(logits.stride(1) == 1) and alike)
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """torch reads real labels to check their range, and skips the check for fake ones."""
+    if num_classes == -1 or tensor.dtype != torch.long:
+        return F.one_hot(tensor, num_classes)
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor[..., None], 1)
+
+
+def _validated(valid: Tensor) -> bool:
+    """`torch.distributions` branches on this to raise. The plan raises instead, on every call."""
+    message = f"{user_frame()}: a distribution got a parameter or a value that it does not allow."
+    getattr(torch, torch_compat.tensor_check_function.__name__)(ValueError, valid, lambda: message)
+    return True
 
 
 def _pooled(pool: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
