@@ -247,6 +247,11 @@ def banned(p, x):
     return logits_of(p, x).masked_fill(mask, -9.0).logsumexp(-1).mean()
 
 
+def expected_logit(p, x):
+    logits = logits_of(p, x)
+    return torch.einsum("btv,btv->bt", logits.softmax(-1), logits).mean()
+
+
 def two_softmaxes(p, x):
     logits, labels = logits_of(p, x), x[..., None]
     first, second = logits.log_softmax(-1), logits.log_softmax(-1)
@@ -288,7 +293,7 @@ ONE_LOOP = [plain, shifted, tied, capped, squashed, ignoring, masked, with_penal
 ONE_LOOP += [from_log_probs, gathered, transposed, int32_labels, byte_labels, twice_gathered]
 ONE_LOOP += [z_loss, smoothed, focal, hooked, measured, grpo, distilled, regressed, soft_labels]
 ONE_LOOP += [indexed, lora, by_einsum, two_vocabularies, each_sequence, normalised, banned]
-ONE_LOOP += [two_softmaxes, squared_z_loss, overwritten, shifted_in_place]
+ONE_LOOP += [expected_logit, two_softmaxes, squared_z_loss, overwritten, shifted_in_place]
 LOOPS = dict.fromkeys(ONE_LOOP, 1) | {two_heads: 2, recomputed: 2, halves: 1, by_sequence: 2}
 LOOPS |= {top_classes: 2, dpo: 3, batch_centred: 3}
 LEFT_WHOLE = {centred: "mean at", running_over_rows: "cumsum at", noisy: "draws random numbers"}

@@ -50,6 +50,11 @@ def seed_rows(op: Op) -> Rows | None:
     return Rows(dims) if dims and 0 not in shape and shape[-1] > 1 else None
 
 
+def projects(step: Step) -> bool:
+    """Whether it is a product with a weight, or gives the gradient of one. A region ends there."""
+    return kind(step.op) in PRODUCTS and not all(isinstance(role, Rows) for role in step.roles)
+
+
 def spreads(op: Op) -> bool:
     """Whether `op` is the backward of taking some columns. It reads nothing wide from forward."""
     names = (
@@ -113,7 +118,7 @@ def _grown(
                 other, role = slot.value, slot.role
                 if wide.get(other, role) != role:
                     return _Escape(_needs_whole(op, maker), entry)
-                if not isinstance(role, Rows) or kind(op) in PRODUCTS or not is_wide(other, role):
+                if not isinstance(role, Rows) or projects(steps[i]) or not is_wide(other, role):
                     continue
                 if place >= len(op.reads):  # What the seed leads to comes first.
                     (due.append if entry else due.appendleft)((other, role, entry))

@@ -12,7 +12,7 @@ from fshard.plan.ir import branches
 from fshard.plan.ir.graph import FREE, Op, Program, Value
 from fshard.plan.passes.tiling import rules
 from fshard.plan.passes.tiling.loop import RowLoop
-from fshard.plan.passes.tiling.region import Region, find_region, seed_rows, spreads
+from fshard.plan.passes.tiling.region import Region, find_region, projects, seed_rows, spreads
 from fshard.plan.passes.tiling.rewrites import rewritten
 from fshard.plan.passes.tiling.rules import PRODUCTS, Shared, kind
 from fshard.plan.passes.tiling.stages import Stages, looped, with_factor_last
@@ -116,7 +116,8 @@ class _Found:
     def is_head(self) -> bool:
         """Whether it starts at a product, and forward takes its wide values to no other."""
         forward = [op for op in self.region.ops if not op.backward]
-        reads = (v for op in forward if kind(op) in PRODUCTS and kind(op) != "mv" for v in op.reads)
+        products = (step.op for step in self.region.steps.values() if projects(step))
+        reads = (v for op in products if not op.backward and kind(op) != "mv" for v in op.reads)
         ends = not any(v in self.region.wide for v in reads) and (bool(forward) or self.has_softmax)
         return spreads(self.maker) or (kind(self.maker) in PRODUCTS and ends)
 
