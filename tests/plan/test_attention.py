@@ -14,6 +14,7 @@ from fshard.plan.attention.operators import Forward
 
 from support import allocator
 from support.attention_calls import AttentionCalls, squares
+from support.budgets import least, within
 from support.oracle import autograd, close, randn
 from support.pool import on, on_both, slow, slow_except
 
@@ -139,8 +140,9 @@ def test_a_budget_recomputes_masked_attention_and_holds(mesh):
     x, documents = randn(1, 8, 24, 16, seed=0), torch.arange(24, device=mesh.device) // 7
     args = fshard.shard(layers, mesh), x, documents
     gradient = fshard.grad(fshard.fsdp(loss))
-    budget = fshard.jit(gradient).plan(*args).peak_bytes * 3 // 7
-    step = fshard.jit(gradient, schedule=fshard.Schedule(memory=budget))
+    # On a GPU, the room that is kept for kernels' workspace is a large part of so small a step.
+    budget = max(fshard.jit(gradient).plan(*args).peak_bytes * 3 // 7, least(gradient, *args))
+    step = within(gradient, budget)
     ops = step.plan(*args)._program.ops
     assert sum(isinstance(op.target, Forward) for op in ops) > len(layers)
     grads, peak = allocator.peak(step, *args)
