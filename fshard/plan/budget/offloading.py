@@ -9,8 +9,8 @@ such a stretch between two uses of one storage. This frees the device's memory f
 
 1. **Choose.** While the peak is over the budget, take the longest gap that spans it, and give it
    the first free place in the host's arena. The tensor leaves the device one copy's time after its
-   use, and starts back one copy's time before the next. Only if no such gap spans
-   the peak does a tensor leave at once and return at the last moment, which stalls the step.
+   use, and starts back one copy's time before the next. Only if that cannot lower the peak does a
+   tensor leave at once and return at the last moment, which stalls the step.
 2. **Relax.** Copies in one direction queue on the link, so each may end later than it would alone.
    Where the budget has room, wait later for each offload and start each reload earlier.
 3. **Rewrite.** What follows a gap reads a twin of the tensor, and views of it are taken again.
@@ -262,9 +262,8 @@ def _rewritten(program: Program, flow: Flow, trips: Iterable[_Trip], borrow: Bor
         defaultdict[int, list[Op]](list) for _ in range(4)
     )
     twins: dict[Value, Value] = {}
-    for (root, nbytes, before, after), offset, first, back in sorted(
-        trips, key=lambda x: x.gap.after
-    ):
+    for gap, offset, first, back in sorted(trips, key=lambda trip: trip.gap.after):
+        root, nbytes, before, after = gap
         like = ops[flow.made[root]].sibling
         sending, ticket, stored, receiving = (Value() for _ in range(4))
         filling, twin = root.twin(), root.twin()

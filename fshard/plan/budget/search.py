@@ -24,7 +24,8 @@ and that nothing else counts:
     25 GiB    recomputes `s` in the first layers, which moves about two bytes for each that it frees
     15 GiB    recomputes every `s`, and `g` in some layers. With `host_memory`, it offloads instead
               as many of those as can cross while forward computes.
-     6 GiB    fits only with `host_memory`, since the ten `x` alone take more
+     6 GiB    with `host_memory`, also offloads the `x` of the first layers, from which all else
+              is recomputed
 """
 
 import dataclasses
