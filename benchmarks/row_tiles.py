@@ -1,6 +1,6 @@
 """What row tiles save for losses other than plain cross-entropy.
 
-python -m benchmarks.row_tiles [--only heads|dpo-memory|dpo-speed] [--pairs 1] [--rounds 3]
+python -m benchmarks.row_tiles [--only heads|dpo-memory|dpo-speed] [--memory MiB] [--rounds 3]
 
 The bytes that a step moves on a GPU are in `benchmarks.gpu_work`.
 """
@@ -115,7 +115,7 @@ class Preferences(nn.Module):
         return -F.logsigmoid(0.01 * (chosen - rejected)).mean()
 
 
-def planned(model: nn.Module, mesh: fshard.Mesh) -> Step:
+def planned(model: nn.Module, mesh: fshard.Mesh, memory: int | None) -> Step:
     apply, params, frozen, buffers = fshard.from_module(model)
     params, frozen, adamw = (
         fshard.shard(params, mesh),
@@ -130,7 +130,8 @@ def planned(model: nn.Module, mesh: fshard.Mesh) -> Step:
         value, grads = fshard.value_and_grad(fshard.fsdp(loss))(params, frozen, tokens)
         return adamw.step(params, grads, moments), value
 
-    jitted, state = fshard.jit(train, donate=(0, 1)), (params, adamw.init(params))
+    jitted = fshard.jit(train, donate=(0, 1), schedule=fshard.Schedule(memory=memory))
+    state = params, adamw.init(params)
 
     def step(tokens: Tensor) -> Tensor:
         nonlocal state
@@ -140,7 +141,7 @@ def planned(model: nn.Module, mesh: fshard.Mesh) -> Step:
     return step
 
 
-TRAINERS = {"fshard": planned, "FSDP2": lambda model, mesh: fsdp2(model, mesh, dtype=None)}
+TRAINERS = {"fshard": planned, "FSDP2": lambda model, mesh, _: fsdp2(model, mesh, dtype=None)}
 
 
 def timed(step: Step, mesh: fshard.Mesh, pairs: int) -> tuple[float, float]:
@@ -152,18 +153,18 @@ def timed(step: Step, mesh: fshard.Mesh, pairs: int) -> tuple[float, float]:
     return fshard.pmax(time.perf_counter() - start, mesh).item(), fshard.pmean(loss, mesh).item()
 
 
-def peak(mesh: fshard.Mesh, name: str, pairs: int) -> int:
+def peak(mesh: fshard.Mesh, name: str, pairs: int, memory: int | None) -> int:
     """The most resident memory of any rank during a second step."""
-    step = TRAINERS[name](Preferences(), mesh)
+    step = TRAINERS[name](Preferences(), mesh, memory)
     timed(step, mesh, pairs)
     gauges.forget_peak()
     timed(step, mesh, pairs)
     return int(fshard.pmax(gauges.resident(), mesh))
 
 
-def speed(mesh: fshard.Mesh, pairs: int, rounds: int) -> list[float]:
+def speed(mesh: fshard.Mesh, pairs: int, memory: int | None, rounds: int) -> list[float]:
     """FSDP2's time over fshard's, in each round but a first."""
-    steps, ratios = {name: make(Preferences(), mesh) for name, make in TRAINERS.items()}, []
+    steps, ratios = {name: make(Preferences(), mesh, memory) for name, make in TRAINERS.items()}, []
     for number in range(1 + rounds):
         order = list(steps)[:: -1 if number % 2 else 1]
         found = {name: timed(steps[name], mesh, pairs) for name in order}
@@ -178,16 +179,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=["heads", "dpo-memory", "dpo-speed"])
     parser.add_argument("--pairs", type=int, default=1, help="of 1,024-token rows, on each rank")
+    parser.add_argument("--memory", type=int, help="a budget for fshard's DPO step, in MiB")
     parser.add_argument("--rounds", type=int, default=3)
     options, ranks = parser.parse_args(), {"ranks": 2, "device": "cpu"}
+    step = options.pairs, options.memory and options.memory * report.MIB
     if options.only in (None, "heads"):
         heads()
     if options.only in (None, "dpo-memory"):
-        ours, theirs = (fshard.launch(peak, x, options.pairs, **ranks)[0] for x in TRAINERS)
+        ours, theirs = (fshard.launch(peak, x, *step, **ranks)[0] for x in TRAINERS)
         sizes = f"{theirs / report.MIB:.0f} MiB over {ours / report.MIB:.0f}"
         print(f"DPO, FSDP2's peak over fshard's: {theirs / ours:.2f} ({sizes})", flush=True)
     if options.only in (None, "dpo-speed"):
-        ratios = fshard.launch(speed, options.pairs, options.rounds, **ranks)[0]
+        ratios = fshard.launch(speed, *step, options.rounds, **ranks)[0]
         spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
         print(f"DPO, speed over FSDP2: {spread}")
 
