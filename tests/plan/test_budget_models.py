@@ -1,4 +1,4 @@
-"""The tightest budget, and the chunked loss, on many of transformers' architectures."""
+"""The tightest budget, and row tiles, on many of transformers' architectures."""
 
 import json
 
