@@ -146,7 +146,8 @@ def test_distributions_and_one_hot_are_recorded_with_their_checks(mesh):
     labels = torch.tensor([2, 0], device=mesh.device)
 
     def loss(logits):
-        policy = torch.distributions.Categorical(logits=logits)
+        # Any earlier torch.compile has turned the default off.
+        policy = torch.distributions.Categorical(logits=logits, validate_args=True)
         picked = (logits * torch.nn.functional.one_hot(labels, 3)).sum(-1)
         return (policy.entropy() * picked - policy.log_prob(labels)).sum()
 
