@@ -9,7 +9,7 @@ import fshard
 from fshard.plan.passes.overlap import MOST_IN_FLIGHT
 
 from support.oracle import close, randn
-from support.pool import on_both, slow
+from support.pool import long, on_both, slow
 
 MESH, X = fshard.abstract_mesh({"shard": 2, "tp": 2}), torch.ones(4, 4)
 TP, PRODUCT = MESH["tp"], 2 * 4**3
@@ -92,7 +92,7 @@ def program(seed, mesh):
     return fshard.value_and_grad(fshard.fsdp(f))
 
 
-@pytest.mark.parametrize("seeds", [range(2), slow(range(2, 60))])
+@pytest.mark.parametrize("seeds", [range(2), slow(range(2, 12)), long(range(12, 60))])
 @on_both(2)
 def test_ranks_that_compute_different_things_keep_one_order(mesh, seeds):
     w, x = fshard.shard(randn(3, 3, seed=0), mesh), randn(3, 3, seed=1 + mesh.rank)

@@ -131,7 +131,8 @@ def test_losses_follow_plain_pytorch(world, flags, tolerance, tmp_path):
     skipped = [row["step"] for row in result.rows if row["skipped"]]
     assert len(skipped) in ((1, 2, 3) if "fp16" in flags else (0,))
     assert result.output.count("which is halved") == len(skipped)
-    assert any((row["grad_norm"] or 0) > 1 for row in result.rows)  # So clipping is tested too.
+    if not skipped:  # The first steps have the large norms, so they test clipping too.
+        assert any(row["grad_norm"] > 1 for row in result.rows)
     losses, held_out = plain(skipped)
     assert result.losses == pytest.approx(losses, rel=tolerance)
     shown = float(re.search(r"held out +loss (\S+)", result.output)[1])

@@ -14,7 +14,7 @@ import fshard
 from fshard import optim
 
 from support.oracle import MODES, batches, close, paths, randn, refused
-from support.pool import long, on, slow
+from support.pool import long, on
 
 
 def grads_of(model):
@@ -201,7 +201,7 @@ def live_tensors():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("steps", [200, slow(2000)])
+@pytest.mark.parametrize("steps", [200, long(2000)])
 @on(2)
 def test_nothing_piles_up_over_many_steps(mesh, steps):
     model, x, adamw = nn.Linear(5, 5), torch.ones(2, 5), optim.adamw()

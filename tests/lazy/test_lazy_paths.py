@@ -10,7 +10,7 @@ import torch
 import fshard
 
 from support.oracle import autograd, batches, close, layer, lazy, mlp, mlp_loss, randn, refused
-from support.pool import on, on_both, slow
+from support.pool import long, on, on_both, slow
 from support.samples import random_rule
 
 DEPTH = 6
@@ -65,7 +65,7 @@ def try_random_paths(mesh, seed, folder):
         close(grads, autograd(objective, params)[1])
 
 
-@pytest.mark.parametrize("seeds", [range(6), slow(range(6, 112))])
+@pytest.mark.parametrize("seeds", [range(6), slow(range(6, 18)), long(range(18, 112))])
 @on_both(slow(2), "sockets 3", slow("2x2"))
 def test_each_rank_takes_a_random_path(mesh, seeds, tmp_path):
     for seed in seeds:
