@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import nn
 
 import fshard
+from fshard.cli.train import ranks
 from fshard.cli.train.trainer import JitOrLazy
 from fshard.plan.attention import operators
 
@@ -73,7 +74,8 @@ def test_a_raw_launch_is_refused_before_it_reaches_the_device(mesh, launch):
 
 
 @pytest.mark.parametrize("launch", [raw, caught])
-def test_fshard_train_then_launches_it_with_lazy_weights(mesh, launch):
+def test_fshard_train_then_launches_it_with_lazy_weights(mesh, launch, monkeypatch):
+    monkeypatch.setattr(ranks, "gather", lambda _, value: [value])  # The null device has no peers.
     said, step = [], gradient(launch, launch)
     call, w = JitOrLazy(mesh, said.append, budget=False), torch.ones(1024, device="cuda")
     for _ in range(2):
