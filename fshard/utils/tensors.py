@@ -1,5 +1,6 @@
 """A tensor's bytes, its comparison with another, and the dtype in which ranks sum it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,13 @@ from torch import Tensor
 def meta_like(x: Any) -> Tensor:
     """A tensor without values, of the shape and dtype of `x`."""
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+
+def extent(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """How many elements of its storage a tensor spans."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((length - 1) * step for length, step in zip(shape, stride, strict=True))
 
 
 def as_bytes(x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 from fshard.distributed.transport.base import Work
 from fshard.distributed.transport.transfers import copy_aside
 from fshard.utils.errors import FshardError, size
+from fshard.utils.tensors import extent
 
 ALIGNMENT = 256
 """Each tensor's place in an arena is a multiple of so many bytes."""
@@ -147,13 +148,6 @@ def wait(work: Work, kept: Any, *_: Any) -> list[Any]:
     """
     work.wait()
     return [kept]
-
-
-def extent(shape: Sequence[int], stride: Sequence[int]) -> int:
-    """How many elements of its storage a tensor spans."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((length - 1) * step for length, step in zip(shape, stride, strict=True))
 
 
 def _bytes_of(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from fshard.plan.budget.liveness import Graph
 from fshard.plan.budget.offloading import LINK_COST, hidden_bytes, offloaded
 from fshard.plan.budget.rewrite import replayed
 from fshard.plan.ir.graph import Program
-from fshard.plan.ir.verify import name
+from fshard.plan.ir.verify import short_name
 
 _CHEAP = 16
 """Up to this cost per byte, which covers elementwise work, recomputing is better than pinning."""
@@ -101,7 +101,7 @@ def _attempt(program: Program, greedy: Greedy, budget: float, host_bytes: float)
         ops[i] = ops[i]._replace(target=loop)
     program = replayed(program.running(ops), greedy.graph, greedy.when)
     repeated = (ops[i] for unit in greedy.when for i in unit.places if ops[i].base is None)
-    recomputed = Counter(name(op).partition(".")[0] for op in repeated)
+    recomputed = Counter(map(short_name, repeated))
     needs = footprint(program)
     if not host_bytes or needs.max() <= budget:
         return Fitted(program, int(needs.max()), recomputed, Counter(), delay=greedy.spent)

@@ -35,7 +35,8 @@ from fshard.plan.budget.footprint import Needs
 from fshard.plan.budget.greedy import cost
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait, rearranged
-from fshard.plan.ir.verify import name
+from fshard.plan.ir.verify import short_name
+from fshard.utils.tensors import extent
 
 LINK_COST = 52
 """How many bytes an H100 moves in its own memory while one crosses to or from the host."""
@@ -106,7 +107,7 @@ def offloaded(program: Program, needs: Needs, budget: float, host_bytes: float) 
         return Offloaded(program, int(needs.max()), 0, Counter(), 0, could_improve)
     taken = max(trip.offset + _aligned(trip.gap.nbytes) for trip in trips)
     makers = (program.ops[flow.made[trip.gap.root]] for trip in trips)
-    names = Counter(op.kind or name(op).partition(".")[0] for op in makers)
+    names = Counter(map(short_name, makers))
     device = trips[0].gap.root.device
     assert device is not None
     rewritten = _rewritten(program, flow, trips, Borrow(device, taken))
@@ -164,7 +165,7 @@ def _gaps(program: Program, flow: Flow) -> list[_Gap]:
 def _is_dense_on_gpu(value: Value) -> bool:
     if value.dtype is None or value.device is None or value.device.type == "cpu" or value.offload:
         return False
-    return 0 < value.nbytes == activations.extent(value.shape, value.stride) * value.dtype.itemsize
+    return 0 < value.nbytes == extent(value.shape, value.stride) * value.dtype.itemsize
 
 
 def _aligned(nbytes: int) -> int:

@@ -97,6 +97,11 @@ def name(op: Op) -> str:
     return "a microbatch" if isinstance(op.target, Program) else title
 
 
+def short_name(op: Op) -> str:
+    """The kind of a collective, or the name of an operator without its overload."""
+    return op.kind or name(op).partition(".")[0]
+
+
 def fail(at: int | None, op: Op | None, fault: str) -> NoReturn:
     """Blames the operation at a position or, given none, the whole program."""
     where = f" at {op.line}" if op and op.line else ""

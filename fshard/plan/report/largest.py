@@ -7,7 +7,7 @@ from typing import Any
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.summary import Summary
 from fshard.plan.ir.graph import FREE, Op, Program, Value, Wait
-from fshard.plan.ir.verify import name
+from fshard.plan.ir.verify import short_name
 from fshard.plan.passes.tiling.tile_rows import why_not_tiled
 from fshard.utils.errors import dtype_name
 
@@ -69,7 +69,7 @@ def _length(op: Op) -> int:
 
 
 def _title(maker: Op) -> str:
-    return maker.kind or name(maker).partition(".")[0].lstrip("_")
+    return short_name(maker).lstrip("_")
 
 
 def _described(group: _Group) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from fshard.sharding.severed import is_only_severed
 from fshard.sharding.sharded import Sharded
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
+from fshard.utils.tensors import extent
 
 
 @dataclass(frozen=True)
@@ -186,9 +187,13 @@ def check_no_aliasing(
     storages = [x.untyped_storage().data_ptr() for x in tensors]
     if len(set(storages)) == len(storages):
         return
-    spans = sorted((x.data_ptr(), _extent(x), i) for i, x in enumerate(tensors) if x.numel())
+    spans = sorted(
+        (x.data_ptr(), extent(x.shape, x.stride()) * x.element_size(), i)
+        for i, x in enumerate(tensors)
+        if x.numel()
+    )
     reaching: list[tuple[int, int]] = []
-    for start, extent, i in spans:
+    for start, nbytes, i in spans:
         reaching = [(end, j) for end, j in reaching if end > start]
         for _, j in reaching:
             if i in changed or j in changed:
@@ -201,9 +206,4 @@ def check_no_aliasing(
                     "written in place. Pass a clone, leave it out of `donate`, or take the view "
                     "inside the function."
                 )
-        reaching.append((start + extent, i))
-
-
-def _extent(x: Tensor) -> int:
-    last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.element_size()
+        reaching.append((start + nbytes, i))
