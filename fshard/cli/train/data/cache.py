@@ -33,7 +33,7 @@ from fshard.cli.train.data.dataset import DataFiles, examples, fingerprint
 from fshard.cli.train.data.tokenizer import Tokenizer
 from fshard.cli.train.locks import try_lock
 
-_VERSION = 2
+_VERSION = 3
 """Raise this when the same files would give other tokens, or an entry's layout changes."""
 SMALL = 2**20
 """Less data than this is not worth keeping."""
@@ -46,13 +46,17 @@ _OURS = re.compile(r"[0-9a-f]{32}(\..*)?")
 
 @dataclass(frozen=True)
 class Tokens:
-    """An entry. `spans` has no rows for plain text, and `cache` is `None` if it is not kept."""
+    """An entry. `spans` has no rows for plain text, and `cache` is `None` if it is not kept.
+
+    `stops` are the tokens with which trained turns end.
+    """
 
     tokens: NDArray[Any]
     trained: NDArray[np.bool_]
     spans: NDArray[np.int64]
     checksum: str
     largest: int
+    stops: tuple[int, ...]
     cache: Path | None
     reused: bool
 
@@ -163,7 +167,7 @@ def _write(
     folder: Path, source: DataFiles, tokenizer: Tokenizer, *, durable: bool = False
 ) -> Iterator[float]:
     checksum, done, largest = hashlib.blake2b(digest_size=8), 0.0, 0
-    stamps = _stamps(source.files)
+    stamps, stops = _stamps(source.files), set[int]()
 
     def private(path: str, flags: int) -> int:
         return os.open(path, flags, 0o600)
@@ -187,6 +191,8 @@ def _write(
             for ids, trained in map(tokenizer.conversation, chats):
                 trained[:1] = False  # Nothing predicts the first token.
                 first = trained.argmax() if trained.any() else 0
+                said = [x for x in np.array(ids)[trained].tolist() if tokenizer.decode([x]).strip()]
+                stops.update(said[-1:])
                 append("trained", trained)
                 append("spans", np.array([len(ids), first], np.int64))
                 yield ids
@@ -199,6 +205,7 @@ def _write(
             largest = int(tokens.max(initial=largest))
             yield done
         summary = {"checksum": checksum.hexdigest(), "largest": largest, "stamps": stamps}
+        summary["stops"] = sorted(stops)
         files[_SUMMARY].write(json.dumps(summary | {"seal": _seal(summary, sums)}).encode())
         for file in files.values() if durable else ():
             file.flush()
@@ -230,7 +237,7 @@ def _read(folder: Path, dtype: str) -> Generator[None, None, Tokens | None]:
     except (OSError, ValueError, KeyError, TypeError):
         return None
     tokens, trained, spans = arrays
-    figures = summary["checksum"], summary["largest"]
+    figures = summary["checksum"], summary["largest"], tuple(summary["stops"])
     return Tokens(tokens, trained, spans.reshape(-1, 2), *figures, cache=folder, reused=True)
 
 
