@@ -17,6 +17,8 @@ from fshard.distributed.agreement.links import SocketLink
 from fshard.distributed.shm import SharedMemory
 from fshard.distributed.worker import Worker
 
+GPUS_PER_HOST = 8
+
 
 @dataclass
 class PendingTransfers:
@@ -61,6 +63,8 @@ class Connections:
         # For data.
         self.groups: dict[tuple[tuple[int, ...], str], Any] = {}
         """The process groups, by their members and type of device."""
+        self.hosts: list[object] = [rank // GPUS_PER_HOST for rank in range(world.size)]
+        """Where each rank's GPU is. A running job asks its ranks, and an abstract one assumes."""
         self.shm: SharedMemory | None = None
         """Set if all ranks compute on the CPUs of one host."""
         self.waits = Worker("waits")

@@ -1,5 +1,6 @@
 """What collectives ask of the device, and of NCCL."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -35,6 +36,21 @@ def test_gradients_are_cast_and_packed_in_one_pass_and_then_left_alone(mesh):
     assert after == [] and before.names("launch").count("nccl") == 1
     assert traffic.by_kernel.total() < 1.01 * (2 + 4) * sum(x.numel() for x in grads)
     assert [x.shape for x in means] == [blank.shape for blank in comm.results(grads)]
+
+
+def test_16_bit_reductions_send_16_bits_and_hold_what_the_plan_says(mesh):
+    xs = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in LARGE + SMALL]
+    scatter = bucket("reduce_scatter", mesh, LARGE + SMALL, torch.bfloat16)
+    for comm, halves in ((scatter, 1), (dataclasses.replace(scatter, kind="all_reduce"), 2)):
+        transport.start(comm, xs).wait()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with log.logged() as calls:
+            planned = sum(x.nbytes for x in transport.start(comm, xs).wait())
+        planned += transport.scratch_bytes(comm, xs)
+        assert not calls.names("wait")
+        assert 0 < calls.nbytes("nccl") < 1.01 * halves * sum(x.nbytes for x in xs)
+        assert torch.cuda.max_memory_allocated() - before < 1.05 * planned
 
 
 def test_large_weights_are_gathered_where_they_will_lie(mesh):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import all_gather_json
+from fshard.distributed.connections import connections
 from fshard.distributed.job import environment
 from fshard.utils.errors import FshardError, warn
 
@@ -59,6 +60,7 @@ def settled_device(mesh: Mesh, *, insist: bool) -> torch.device:
             "rank for each GPU, and give each its own with LOCAL_RANK, CUDA_VISIBLE_DEVICES or "
             "`device`."
         )
+    connections(mesh).hosts = [host for host, *_ in reports]
     return mesh.device
 
 

@@ -15,10 +15,13 @@ from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
 from fshard.distributed.transport import c10d, p2p, shared_memory, transfers
 from fshard.distributed.transport.base import Transport, Work
+from fshard.distributed.transport.halves import Halves
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, listing
 
-TRANSPORTS: tuple[Transport, ...] = (c10d, shared_memory, p2p)
+TRANSPORTS: tuple[Transport, ...] = (Halves(c10d, shared_memory, p2p), c10d, shared_memory, p2p)
+_AS_PLANNED: tuple[Transport, ...] = (Halves(c10d, p2p), c10d, p2p)
+"""Shared memory is left out, so that a plan is the same wherever its CPU ranks run."""
 
 
 def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
@@ -82,12 +85,17 @@ def drain_with_zeros(
 
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
-    """The memory that `comm` holds in flight, beyond its operands and results.
+    """The memory that `comm` holds in flight, beyond its operands and results."""
+    return 0 if comm.is_transfer else _planned(comm, operands).scratch_bytes(comm, operands)
 
-    Shared memory is left out, so that a plan is the same wherever its CPU ranks run.
-    """
-    transport = next(t for t in TRANSPORTS if t is not shared_memory and t.carries(comm, operands))
-    return 0 if comm.is_transfer else transport.scratch_bytes(comm, operands)
+
+def sent_dtype(comm: CommOp, operands: Sequence[Any]) -> torch.dtype:
+    """The dtype in which `comm` travels."""
+    return c10d.sent_dtype(comm) if _planned(comm, operands) is c10d else comm.dtype
+
+
+def _planned(comm: CommOp, operands: Sequence[Any]) -> Transport:
+    return next(t for t in _AS_PLANNED if t.carries(comm, operands))
 
 
 def connect(meshes: Iterable[Mesh]) -> None:

@@ -38,7 +38,7 @@ class Work:
 
 
 class Transport(Protocol):
-    """A way to carry collectives. Each is a module. `operands` need only a shape and a dtype."""
+    """A way to carry collectives. `operands` need only a shape and a dtype."""
 
     def carries(self, comm: CommOp, operands: Sequence[Any]) -> bool:
         """Whether it takes this collective. The answer is the same on every rank."""

@@ -52,9 +52,24 @@ def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     return _KINDS[comm.kind](comm, xs)
 
 
+def is_summed_by_owner(comm: CommOp) -> bool:
+    """Whether a reduction's terms go straight to the rank that sums them, and not around a ring.
+
+    NCCL's ring adds in the dtype that it sends, so 16-bit floats must travel it as float32. Going
+    straight halves their bytes. But between hosts of GPUs it would cost more than it saves, since a
+    ring adds up a host's terms before they cross the network.
+    """
+    mesh, hosts = comm.mesh, connections(comm.mesh).hosts
+    if comm.dtype not in (torch.bfloat16, torch.float16):
+        return False
+    return mesh.device.type == "cpu" or all(
+        hosts[i] == hosts[mesh.world.rank] for i in mesh.members
+    )
+
+
 def sent_dtype(comm: CommOp) -> torch.dtype:
-    """NCCL adds in the dtype that it sends, so a reduction is widened first."""
-    return summable(comm.dtype) if comm.kind in ("reduce_scatter", "all_reduce") else comm.dtype
+    scatters_by_ring = comm.kind == "reduce_scatter" and not is_summed_by_owner(comm)
+    return summable(comm.dtype) if scatters_by_ring or comm.kind == "all_reduce" else comm.dtype
 
 
 def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
@@ -69,7 +84,10 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
     if comm.kind != "all_gather":
         copied = (slots[i] for i in alone if slots[i].padding or operands[i].dtype != dtype)
         count += ranks * sum(slot.numel for slot in copied)
-    return count * dtype.itemsize * (2 if comm.kind == "all_to_all" else 1)
+    nbytes = count * dtype.itemsize
+    if comm.kind == "reduce_scatter" and is_summed_by_owner(comm):  # The terms, and their sums.
+        nbytes += sum(s.numel for s in slots) * (ranks * dtype.itemsize + torch.float32.itemsize)
+    return nbytes * (2 if comm.kind == "all_to_all" else 1)
 
 
 def _messages(comm: CommOp, operands: Sequence[Any]) -> tuple[list[Slot], list[int], list[int]]:
@@ -83,7 +101,8 @@ def _messages(comm: CommOp, operands: Sequence[Any]) -> tuple[list[Slot], list[i
 
     packed = [i for i, slot in enumerate(slots) if not (slot.is_leading and is_large(slot))]
     hops = (len(packed) - 1) * comm.mesh.size
-    few = hops <= _FEW_HOPS if comm.kind != "all_to_all" else not hops
+    by_owner = comm.kind == "reduce_scatter" and is_summed_by_owner(comm)
+    few = not hops if comm.kind == "all_to_all" or by_owner else hops <= _FEW_HOPS
     if few and all(slots[i].is_leading for i in packed):
         packed = []
     return slots, sorted({*range(len(slots))}.difference(packed)), packed
@@ -137,20 +156,43 @@ def _all_gather(comm: CommOp, xs: Sequence[Tensor]) -> Work:
 def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor]) -> Work:
     (slots, alone, packed), dtype = _messages(comm, xs), sent_dtype(comm)
     sent = packing.in_rows([xs[i] for i in alone], [slots[i] for i in alone], dtype)
-    totals = [xs[i].new_empty(slots[i].shape, dtype=dtype) for i in alone]
+    wide = summable(comm.dtype)
+    totals = [xs[i].new_empty(slots[i].shape, dtype=wide) for i in alone]
     sums, small = list(totals), [slots[i] for i in packed]
     if packed:
         sent.append(packing.pack([xs[i] for i in packed], small, dtype).view(-1))
-        totals.append(sent[-1].new_empty(packing.width(small, dtype)))
+        totals.append(sent[-1].new_empty(packing.width(small, dtype), dtype=wide))
         sums = _in_order(sums + packing.cut(totals[-1], small), alone + packed)
-    how = _operation(comm)
+    if is_summed_by_owner(comm):
+        how, summing = dist.ReduceOp.SUM, _sum_by_owner(comm, totals, sent)
+    else:
+        how = _operation(comm)
+        summing = _launch(comm, _as_reals(totals), _as_reals(sent), how=how)
 
     def finish() -> list[Tensor]:
         _divide(comm, sums, how)
         parts = map(packing.filled, sums, (slot.own for slot in slots))
         return [packing.separate(x, comm.dtype) for x in parts]
 
-    return _launch(comm, _as_reals(totals), _as_reals(sent), how=how).then(finish)
+    return summing.then(finish)
+
+
+def _sum_by_owner(comm: CommOp, totals: Sequence[Tensor], sent: Sequence[Tensor]) -> Work:
+    """Fills each of `totals` with the sum of this rank's row in every rank's `sent`."""
+    group, terms = process_group(comm.mesh), list(map(torch.empty_like, sent))
+    connections(comm.mesh).lose_step()
+    works = [
+        (None, dist.all_to_all_single(as_bytes(box), as_bytes(rows), group=group, async_op=True))
+        for box, rows in zip(terms, sent, strict=True)
+        if rows.numel()
+    ]
+
+    def finish() -> list[Tensor]:
+        for total, box in zip(totals, terms, strict=True):
+            torch.sum(box.view(comm.mesh.size, *total.shape), 0, dtype=total.dtype, out=total)
+        return []
+
+    return waiting(comm.mesh, works, sent).then(finish)
 
 
 def _in_order(xs: Sequence[Tensor], places: Sequence[int]) -> list[Tensor]:

@@ -9,12 +9,11 @@ import torch
 from fshard.core.comm_op import CommOp
 from fshard.core.layout import Layout, overlap
 from fshard.distributed import transport
-from fshard.distributed.transport import activations, c10d
+from fshard.distributed.transport import activations
 from fshard.plan.attention.operators import RangedAttention
 from fshard.plan.ir.aten_ops import is_rearrangement
 from fshard.plan.ir.graph import Op, Start, Value, Wait
 from fshard.utils import torch_compat
-from fshard.utils.tensors import summable
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
@@ -127,8 +126,9 @@ def flops(op: Op) -> int:
 def sent_bytes(comm: CommOp, operands: Sequence[Value]) -> int:
     """What this rank sends, without padding. An all-reduce is taken to be a ring."""
     ranks, count = comm.mesh.size, sum(math.prod(x.shape) for x in operands)
+    itemsize = transport.sent_dtype(comm, operands).itemsize
     if comm.kind == "all_reduce":
-        return 2 * (ranks - 1) * count * summable(comm.dtype).itemsize // ranks
+        return 2 * (ranks - 1) * count * itemsize // ranks
     if comm.kind == "all_gather":
         count *= ranks - 1
     elif comm.kind == "reduce_scatter":
@@ -141,7 +141,7 @@ def sent_bytes(comm: CommOp, operands: Sequence[Value]) -> int:
         count = sum(map(_resharded, comm.layouts, comm.targets, operands))
     elif comm.kind == "ppermute":
         count *= any(source == comm.mesh.rank != to for source, to in comm.pairs)
-    return count * (c10d.sent_dtype(comm) if c10d.carries(comm, operands) else comm.dtype).itemsize
+    return count * itemsize
 
 
 def _resharded(source: Layout, target: Layout, shard: Value) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fshard.core.mesh import Axes, members
+from fshard.distributed.connections import GPUS_PER_HOST
 from fshard.plan.analysis.summary import FROM_HOST, TO_HOST, TRANSFERS, Collective, Step
 
 
@@ -32,7 +33,6 @@ GPUS = {
     "h200": Gpu(989e12, 67e12, 4.8e12, 450e9, 50e9, 64e9, 0.7, 0.35),
 }
 
-_PER_HOST = 8
 _MEMORY_SHARE = 0.8
 _STRIDED_MEMORY_SHARE = 0.45
 NCCL_SHARE = 16 / 132
@@ -98,7 +98,7 @@ class Cluster:
     def rings(self, names: tuple[str, ...], rounds: int = 1) -> list[tuple[float, float]]:
         """The latency and the rate of a ring over some axes, under each of NCCL's protocols."""
         ranks = members(self.axes, frozenset(names), 0)
-        hosts = len({rank // _PER_HOST for rank in ranks})
+        hosts = len({rank // GPUS_PER_HOST for rank in ranks})
         rate = self.gpu.nvlink_bytes * _NVLINK_SHARE
         if hosts > 1:  # The ranks of one host pool their adapters.
             adapters = math.ceil(len(ranks) / hosts)
