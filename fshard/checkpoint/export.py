@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,16 @@ from fshard.utils.errors import FshardError
 from fshard.utils.paths import StrPath, local_path
 from fshard.utils.tensors import meta_like, raw
 
-Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+class Group(NamedTuple):
+    """Leaves that are gathered together, and how rank 0 makes tensors of the file from them.
+
+    `outline` has the shapes and dtypes of what `convert` returns.
+    """
+
+    leaves: Mapping[str, Any]
+    outline: Mapping[str, Tensor]
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
 
 
 def export(path: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
@@ -48,35 +57,29 @@ def export(path: StrPath, tree: Tree, *, mesh: Mesh | None = None) -> None:
             )
     with all_or_none(mesh, "naming a file"):
         file = local_path(path)
-    write_groups(file, [{name: x} for name, x in named], dict, mesh)
+    write_groups(file, [Group({name: x}, {name: meta_like(x)}) for name, x in named], mesh)
 
 
-def write_groups(
-    path: Path, groups: Sequence[Mapping[str, Any]], convert: Convert, mesh: Mesh
-) -> list[str]:
-    """Gathers each group of leaves in turn, and writes the tensors that `convert` makes of it.
-
-    Returns their keys.
-    """
+def write_groups(path: Path, groups: Sequence[Group], mesh: Mesh) -> None:
+    """Gathers, converts and writes each group in turn."""
     with job_wide([mesh]), contextlib.ExitStack() as held, torch.no_grad():
         with all_or_none(mesh, "opening a file"):
-            made = [convert({name: meta_like(x) for name, x in group.items()}) for group in groups]
-            header, order = make_header({name: x for some in made for name, x in some.items()})
-            source = {name: i for i, some in enumerate(made) for name in some}
+            outline = {name: x for group in groups for name, x in group.outline.items()}
+            header, order = make_header(outline)
+            source = {name: group for group in groups for name in group.outline}
             if mesh.rank == 0:
                 temporary = held.enter_context(AtomicFile(path))
                 temporary.write(header)
         ready: dict[str, Tensor] = {}
         for i, name in enumerate(order):
-            if i == 0 or source[name] != source[order[i - 1]]:
+            if i == 0 or source[name] is not source[order[i - 1]]:
                 ready.clear()
-                ready = gather(dict(groups[source[name]]))
+                ready = gather(dict(source[name].leaves))
                 with all_or_none(mesh, "converting a tensor"):
-                    ready = convert(ready) if mesh.rank == 0 else {}
+                    ready = source[name].convert(ready) if mesh.rank == 0 else {}
             with all_or_none(mesh, "writing a tensor"):
                 if mesh.rank == 0:
                     temporary.write(raw(ready.pop(name)))
         with all_or_none(mesh, "publishing a file"), held:
             if mesh.rank == 0:
                 temporary.commit()
-    return order

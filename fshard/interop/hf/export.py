@@ -1,14 +1,10 @@
 """`export_pretrained`: a folder that transformers or peft loads."""
 
 import contextlib
-import fnmatch
-import functools
 import json
 import os
 import re
 import shutil
-import tempfile
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,34 +12,20 @@ from typing import Any
 import torch
 
 from fshard.checkpoint import atomic_io
-from fshard.checkpoint.atomic_io import (
-    access_to,
-    reading,
-    sync_directory,
-    write_atomically,
-    writing,
-)
-from fshard.checkpoint.export import Convert, write_groups
+from fshard.checkpoint.atomic_io import access_to, sync_directory, write_atomically, writing
+from fshard.checkpoint.export import Group, write_groups
 from fshard.checkpoint.metadata import agreed_contents, named_leaves
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.failure import all_or_none
-from fshard.interop.hf import hub
+from fshard.interop.hf import contents, hub
+from fshard.interop.hf.companions import companions
 from fshard.interop.hf.compat import library
-from fshard.interop.hf.conversion import file_groups, to_file
-from fshard.interop.hf.hub import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    COMPANIONS,
-    INDEX,
-    WEIGHTS,
-    complete,
-)
-from fshard.interop.hf.lora import adapter_keys, with_adapters
-from fshard.interop.hf.origin import Origin, locate
+from fshard.interop.hf.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WEIGHTS, complete
+from fshard.interop.hf.origin import locate
 from fshard.sharding.job_barrier import job_barrier
 from fshard.sharding.sharded import is_array
-from fshard.utils.errors import FshardError, differences
+from fshard.utils.errors import FshardError
 from fshard.utils.paths import StrPath, local_path
 
 
@@ -58,17 +40,21 @@ def export_pretrained(
     revision: str | None = None,
     mesh: Mesh | None = None,
     max_shard_size: int | str = "50GB",
+    dtype: torch.dtype | None = None,
+    merge: bool = False,
 ) -> None:
     """Writes a folder that transformers or peft loads. Every rank must call this.
 
     Args:
         directory: The folder.
-        tree: `params | frozen | buffers`. With adapters, the parameters are enough.
+        tree: `params | frozen | buffers`. For adapters alone, the parameters are enough.
         like: The name or folder that `from_pretrained` got, whose config and tokenizer to copy.
         lora, model_class, config, revision: What `from_pretrained` got. If it gave adapters, the
-            folder holds those alone.
+            folder holds those alone. A stop token that `config` adds also stops `generate`.
         mesh: As for `save`.
         max_shard_size: As in `save_pretrained`: a larger model is split into several files.
+        dtype: That of the written weights. By default they keep those of the tree.
+        merge: Whether to add the adapters into the base, a tensor at a time, and write that model.
 
     Example:
         >>> _, weights, frozen, buffers = fshard.from_pretrained("my-model", mesh)
@@ -82,29 +68,27 @@ def export_pretrained(
             raise FshardError(
                 "export_pretrained takes one dict of tensors. Pass params | frozen | buffers."
             )
-        settings = hub.read_config(origin.name, origin.folder, config)
-        model = hub.build(settings, model_class, _main_dtype(tree))
-        if origin.lora is None:
-            chosen, settings = _full_model(model, tree), model.config
-            settings.architectures = [type(model).__name__]
-            if mesh.rank == 0 and (folder / ADAPTER_CONFIG).exists():
-                raise FshardError(
-                    f"{folder} holds peft adapters, which transformers would add to this model. "
-                    "Export to another directory."
-                )
-            names, convert = file_groups(model, chosen), functools.partial(to_file, model)
-        else:
-            chosen, settings = _adapters(model, origin, tree)
-            names, convert = [[key] for key in chosen], functools.partial(dict)
+        if merge and origin.lora is None:
+            raise FshardError("merge=True needs adapters. Pass the lora that from_pretrained got.")
+        is_model = merge or origin.lora is None
+        if is_model and mesh.rank == 0 and (folder / ADAPTER_CONFIG).exists():
+            raise FshardError(
+                f"{folder} holds peft adapters, which transformers would add to this model. "
+                "Export to another directory."
+            )
+        base = hub.read_config(origin.name, origin.folder, config)
+        describe = contents.of_model if is_model else contents.of_adapters
+        settings, groups = describe(origin, tree, base, model_class, dtype)
         lack = complete(origin.name, origin.folder) if mesh.rank == 0 else None
-        extras = _companions(origin) | _saved(settings) if mesh.rank == 0 else {}
-    agreed_contents(list(chosen.items()), mesh)
-    groups = [{name: chosen[name] for name in group} for group in names]
+        extras = companions(origin, settings, config) if mesh.rank == 0 else {}
+    options = {"dtype": dtype, "merge": merge, "max_shard_size": max_shard_size}
+    agree(mesh, [(name, repr(x)) for name, x in options.items()], "Pass the same on every rank.")
+    agreed_contents(list({n: x for group in groups for n, x in group.leaves.items()}.items()), mesh)
     with _replacing(folder, mesh) as draft:
-        if origin.lora is None:
-            _write_weights(draft, groups, convert, mesh, max_shard_size)
+        if is_model:
+            _write_weights(draft, groups, mesh, max_shard_size)
         else:
-            write_groups(draft / ADAPTER_WEIGHTS, groups, convert, mesh)
+            write_groups(draft / ADAPTER_WEIGHTS, groups, mesh)
         with all_or_none(mesh, "writing a model's config"):
             for name, data in extras.items():
                 write_atomically(draft / name, data)
@@ -114,69 +98,6 @@ def export_pretrained(
                 f"The weights and config are in {folder}, but not all of the tokenizer's files are "
                 f"cached. Copy them there, or export again with the hub in reach. The cause: {lack}"
             )
-
-
-def _main_dtype(tree: Mapping[str, Any]) -> torch.dtype:
-    counts: Counter[torch.dtype] = Counter({torch.float32: 0})
-    for x in tree.values():
-        if x.dtype.is_floating_point:
-            counts[x.dtype] += x.shape.numel()
-    return counts.most_common(1)[0][0]
-
-
-def _untie_as(model: Any, tree: Mapping[str, Any]) -> None:
-    """Unties the weights that `from_pretrained` found to differ, and gave leaves of their own."""
-    hub.untie(model, [n for names in hub.aliases(model).values() for n in names[1:] if n in tree])
-
-
-def _full_model(model: Any, tree: Mapping[str, Any]) -> dict[str, Any]:
-    _untie_as(model, tree)
-    # A tied weight goes by the name that the others are tied to, where the model says which.
-    copies = model.all_tied_weights_keys
-    keys = {
-        next((other for other in names if other not in copies), name): name
-        for name, names in hub.aliases(model).items()
-    }
-    remedy = "Pass params | frozen | buffers, and lora= and config= if they were used."
-    return _select(model, tree, keys, remedy)
-
-
-def _adapters(model: Any, origin: Origin, tree: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
-    adapted, _ = with_adapters(model, origin.lora, 0)
-    _untie_as(adapted, tree)
-    remedy = "Pass params | frozen, and the same lora and config that from_pretrained got."
-    chosen = _select(adapted, tree, adapter_keys(adapted, origin.adapters), remedy)
-    settings = adapted.active_peft_config
-    settings.inference_mode = True
-    return chosen, settings
-
-
-def _select(model: Any, tree: Any, keys: Mapping[str, str], remedy: str) -> dict[str, Any]:
-    """The leaves that `keys` name, under those keys, once `tree` is known to fit `model`."""
-    own = dict((*model.named_parameters(), *model.named_buffers()))
-    wanted = {name: tuple(own[name].shape) for name in keys.values()}
-    # The tree may also have tensors of the model that the file does not take.
-    found = {name: tuple(x.shape) for name, x in tree.items() if name in wanted or name not in own}
-    if how := differences(wanted, found):
-        raise FshardError(f"The tree does not fit {type(model).__name__}. It {how}. {remedy}")
-    return {key: tree[name] for key, name in keys.items()}
-
-
-def _companions(origin: Origin) -> dict[str, bytes]:
-    """The files of the tokenizer, the processor and generation. Adapters may have their own."""
-    found = {}
-    folders = filter(None, [origin.folder, origin.adapter_folder])
-    for path in (path for folder in folders for path in folder.iterdir()):
-        if path.is_file() and any(fnmatch.fnmatch(path.name, p) for p in COMPANIONS):
-            with reading(path) as file:
-                found[path.name] = file.read()
-    return found
-
-
-def _saved(settings: Any) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as scratch:
-        settings.save_pretrained(scratch)
-        return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
 
 
 # A model's files as `save_pretrained` lays them out, and replacing those of an earlier export.
@@ -216,7 +137,8 @@ def _publish(draft: Path, folder: Path) -> None:
         old = folder / name
         return not old.is_file() or old.read_bytes() != (draft / name).read_bytes()
 
-    [entry] = set(_ENTRIES).intersection(names := os.listdir(draft))
+    names = [str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file()]
+    [entry] = set(_ENTRIES).intersection(names)
     earlier = [path for path in folder.iterdir() if is_weights(path.name)]
     others = [name for name in names if name != entry and (is_weights(name) or is_changed(name))]
     for name in (*others, entry):
@@ -226,33 +148,32 @@ def _publish(draft: Path, folder: Path) -> None:
         if others or path.name != entry:
             path.unlink()
     for some in (others, [entry]):
-        sync_directory(folder)  # Else a power cut could reorder these steps.
+        for parent in {(folder / name).parent for name in names}:
+            if parent.exists():
+                sync_directory(parent)  # Else a power cut could reorder these steps.
         for name in some:
+            (folder / name).parent.mkdir(exist_ok=True)
             os.replace(draft / name, folder / name)
     sync_directory(folder)
 
 
-def _write_weights(
-    folder: Path, groups: Sequence[Mapping[str, Any]], convert: Convert, mesh: Mesh, most: int | str
-) -> None:
+def _write_weights(folder: Path, groups: Sequence[Group], mesh: Mesh, most: int | str) -> None:
     """Writes files of at most `most` bytes. A group that is larger gets one of its own."""
     with all_or_none(mesh, "splitting a model into files"):
         split = _split(groups, most)
-    agree(mesh, [("max_shard_size", repr(most))], "Pass the same on every rank.")
     places: dict[str, str] = {}
     for file, numbers in split.filename_to_tensors.items():
-        keys = write_groups(folder / file, [groups[int(n)] for n in numbers], convert, mesh)
-        places |= dict.fromkeys(keys, file)
+        write_groups(folder / file, some := [groups[int(n)] for n in numbers], mesh)
+        places |= {key: file for group in some for key in group.outline}
     with all_or_none(mesh, "writing a model's index"):
         if mesh.rank == 0 and split.is_sharded:
             index = {"metadata": split.metadata, "weight_map": places}
             write_atomically(folder / INDEX, json.dumps(index, indent=2).encode())
 
 
-def _split(groups: Sequence[Mapping[str, Any]], most: int | str) -> Any:
+def _split(groups: Sequence[Group], most: int | str) -> Any:
     sizes = {
-        str(n): sum(x.shape.numel() * x.dtype.itemsize for x in group.values())
-        for n, group in enumerate(groups)
+        str(n): sum(x.nbytes for x in group.outline.values()) for n, group in enumerate(groups)
     }
     split = library("huggingface_hub").split_state_dict_into_shards_factory
     try:

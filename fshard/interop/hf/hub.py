@@ -35,8 +35,13 @@ COMPANIONS = (
     *("tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("*.model", "*.spm", "*.tiktoken", "*.codes", "tekken.json", "normalizer.json"),
     *("chat_template.*", "generation_config.json", "*processor_config.json"),
+    *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
+    *("audio_tokenizer_config.json", "LICENSE*", "NOTICE*"),
 )
-"""The files of the tokenizer, the processor and generation, which an export copies."""
+"""What an export copies: the files of the tokenizer, the processor and generation, the code that
+their `auto_map`s name, and the licence."""
+TEMPLATES = "additional_chat_templates/*.jinja"
+"""The only files that it copies from a subfolder."""
 
 _POLL_SECONDS = 0.5
 
@@ -84,6 +89,7 @@ def complete(name: StrPath, folder: Path) -> str | None:
     try:
         if not Path(name).expanduser().is_dir():
             _snapshot(name, COMPANIONS, folder.name)
+            _snapshot(name, [TEMPLATES], folder.name)
     except FshardError as error:
         return str(error)
     return None
@@ -94,7 +100,9 @@ def _snapshot(
 ) -> Path:
     """The cache's folder, once it holds the hub's files that match `patterns`."""
     download = library("huggingface_hub").snapshot_download
-    chosen = {"allow_patterns": [*patterns], "ignore_patterns": ["*/*"]}
+    # The hub's "*" also matches a "/".
+    nested = [] if TEMPLATES in patterns else ["*/*"]
+    chosen = {"allow_patterns": [*patterns], "ignore_patterns": nested}
     try:
         with _progress_bars(shown=progress):
             return Path(download(os.fspath(name), revision=revision, **chosen))

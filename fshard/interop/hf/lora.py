@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from fshard.checkpoint.materialize import Fill
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf.compat import library
+from fshard.interop.hf.hub import untie
+from fshard.interop.nn.functional import transposes
 from fshard.interop.nn.meta_init import is_unset, seeded_by_path
 from fshard.utils.errors import FshardError, differences, listing
 
@@ -23,21 +25,12 @@ def with_adapters(model: Any, lora: Any, seed: int) -> tuple[Any, dict[str, str]
 
     The adapters hold the values that `get_peft_model` draws after `torch.manual_seed(seed)`.
     """
-    peft = library("peft")
-    if not isinstance(lora, peft.LoraConfig):
-        raise FshardError(
-            f"lora is a {type(lora).__name__}. Pass a peft.LoraConfig, or a folder of adapters."
-        )
-    if lora.use_dora or lora.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
-        raise _needs_weights("use_dora" if lora.use_dora else "init_lora_weights")
+    if getattr(lora, "use_dora", False):
+        raise _needs_weights("use_dora")
     _stand_in(model)
     tensors = dict((*model.named_parameters(), *model.named_buffers()))
     before = {id(x): name for name, x in tensors.items()}
-    try:
-        with seeded_by_path(seed), torch.inference_mode(False):
-            adapted = peft.get_peft_model(model, copy.deepcopy(lora))
-    except (ValueError, TypeError) as error:
-        raise FshardError(f"peft cannot add these adapters: {error}") from error
+    adapted = peft_model(model, lora, seed)
     after = dict((*adapted.named_parameters(), *adapted.named_buffers()))
     origins = {name: before[id(x)] for name, x in after.items() if id(x) in before}
     for name in [name for name in after if COPIED in name]:
@@ -47,6 +40,22 @@ def with_adapters(model: Any, lora: Any, seed: int) -> tuple[Any, dict[str, str]
     if unknown := [name for name, x in after.items() if name not in origins and is_unset(x)]:
         raise _needs_weights(f"the option that adds {listing(unknown)}")
     return adapted, origins
+
+
+def peft_model(model: Any, lora: Any, seed: int, **options: Any) -> Any:
+    """`get_peft_model`, for a `model` whose weights have no values."""
+    peft = library("peft")
+    if not isinstance(lora, peft.LoraConfig):
+        raise FshardError(
+            f"lora is a {type(lora).__name__}. Pass a peft.LoraConfig, or a folder of adapters."
+        )
+    if lora.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
+        raise _needs_weights("init_lora_weights")
+    try:
+        with seeded_by_path(seed), torch.inference_mode(False):
+            return peft.get_peft_model(model, copy.deepcopy(lora), **options)
+    except (ValueError, TypeError) as error:
+        raise FshardError(f"peft cannot add these adapters: {error}") from error
 
 
 def _stand_in(model: nn.Module) -> None:
@@ -93,4 +102,9 @@ def match_adapters(adapted: Any, tensors: Mapping[str, Stored]) -> dict[str, Fil
             f"The adapters' file does not fit {type(adapted.get_base_model()).__name__}. It {how}. "
             "Pass the base model, model_class and config that they were trained with."
         )
-    return {name: tensors[key].fill for key, name in keys.items()}
+    stored = {name: tensors[key] for key, name in keys.items()}
+    # On a base that is narrower than float32, peft loses these ties and trains both.
+    for name, other in transposes(adapted).items():
+        if not torch.equal(stored[name].read(), stored[other].read().T):
+            untie(adapted, [name])
+    return {name: x.fill for name, x in stored.items()}

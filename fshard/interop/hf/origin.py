@@ -21,6 +21,7 @@ class Origin:
 
     name: str
     folder: Path
+    revision: str | None
     lora: Any = None
     """A `peft.LoraConfig`."""
     adapter_folder: Path | None = None
@@ -40,7 +41,7 @@ def locate(
     folder = fetch(name, mesh, revision=revision, weights=weights)
     is_adapter = (folder / ADAPTER_CONFIG).exists()
     if not is_adapter and not isinstance(lora, str | os.PathLike):
-        return Origin(os.fspath(name), folder, lora)
+        return Origin(os.fspath(name), folder, revision, lora)
     source = folder if is_adapter else fetch(lora, mesh, weights=False)
     with all_or_none(mesh, "reading adapters"):
         if is_adapter and lora is not None:
@@ -54,9 +55,9 @@ def locate(
         if elsewhere and not lora.base_model_name_or_path:
             raise FshardError(f"{name} names no base model. Pass that, with lora={str(name)!r}.")
     if elsewhere:
-        base = lora.base_model_name_or_path
+        base, revision = lora.base_model_name_or_path, lora.revision
         try:
-            name, folder = base, fetch(base, mesh, revision=lora.revision, weights=weights)
+            name, folder = base, fetch(base, mesh, revision=revision, weights=weights)
         except FshardError as error:
             error.args = (
                 f"{error} It is the base of the adapters in {name}. If it has moved, pass it "
@@ -64,7 +65,7 @@ def locate(
             )
             raise
     lora.base_model_name_or_path, lora.inference_mode = os.fspath(name), False
-    return Origin(os.fspath(name), folder, lora, source, tensors)
+    return Origin(os.fspath(name), folder, revision, lora, source, tensors)
 
 
 def _read_adapters(folder: Path) -> tuple[Any, dict[str, Stored]]:

@@ -21,6 +21,7 @@ from fshard.sharding.autograd import is_transformed
 from fshard.sharding.blocks import LocalAxes
 from fshard.sharding.sharded import Sharded
 from fshard.sharding.writes import refusing_writes
+from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, listing
 
 Method = str | Callable[..., Any]
@@ -38,6 +39,7 @@ class Apply:
     _shapes: Mapping[str, torch.Size]
     _buffers: Mapping[str, None]
     _blocks: tuple[str, ...]
+    _transposes: Mapping[str, str]
     _method: Method = "__call__"
     local: LocalAxes = ()
     _training: bool | None = None
@@ -67,6 +69,7 @@ class Apply:
         # A lazy weight refuses writes by itself.
         names = [name for name, x in weights.items() if type(x) is not LazyWeight]
         unwritten = refusing_writes([weights[name] for name in names], lambda i: _written(names[i]))
+        weights = {**weights, **{name: weights[of].t() for name, of in self._transposes.items()}}
         with self._original.blaming_subclasses(), unwritten:
             output, changed, changes = run(self._template, weights, buffers, call, prepare)
         if isinstance(output, contextlib.AbstractContextManager):
@@ -148,12 +151,30 @@ def from_module(
     if lazy := [name for name, x in (weights | buffers).items() if nn.parameter.is_lazy(x)]:
         raise FshardError(f"{listing(lazy)} have no shape yet. Call the module once first.")
     blocks = block_names(module, (remat,) if isinstance(remat, type) else tuple(remat))
+    template, tied = ModuleTemplate(module, weights | buffers), transposes(module)
+    weights = {name: x for name, x in weights.items() if name not in tied}
     shapes = {name: x.shape for name, x in weights.items()}
-    template = ModuleTemplate(module, weights | buffers)
-    apply = Apply(template, Original(module), shapes, dict.fromkeys(buffers), blocks)
+    apply = Apply(template, Original(module), shapes, dict.fromkeys(buffers), blocks, tied)
     params = {name: x.detach() for name, x in weights.items() if x.requires_grad}
     frozen = {name: x.detach() for name, x in weights.items() if not x.requires_grad}
     return apply, params, frozen, {name: x.detach() for name, x in buffers.items()}
+
+
+def transposes(module: nn.Module) -> dict[str, str]:
+    """Each parameter that is a transposed view of an earlier one, with the name of that one.
+
+    peft ties a head's adapters to the embedding's so. As two leaves they would drift apart.
+    """
+    first: dict[object, str] = {}
+    found = {}
+    for name, x in module.named_parameters():
+        if type(x) is nn.Parameter and x.layout == torch.strided and x.ndim == 2 and x.numel():
+            memory = torch_compat.storage_id(x), x.storage_offset(), x.dtype
+            if other := first.get((memory, x.shape[::-1], x.stride()[::-1])):
+                found[name] = other
+            else:
+                first[memory, x.shape, x.stride()] = name
+    return found
 
 
 def _written(name: str) -> str:
