@@ -13,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.checkpoint import atomic_io, lists, manifest, per_rank
+from fshard.checkpoint import atomic_io, manifest, per_rank, python_state
 from fshard.checkpoint.atomic_io import damaged, reading
 from fshard.checkpoint.manifest import Array, Chunk, File, Manifest, Value
-from fshard.checkpoint.materialize import Fill, box, filled
+from fshard.checkpoint.materialize import Fill, box, copier, filled
 from fshard.checkpoint.metadata import Named, describe, named_leaves, outline
 from fshard.checkpoint.safetensors_io import Stored, read_header, storable
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree, all_gather_json, on_any_rank
 from fshard.distributed.agreement.failure import all_or_none, job_wide
 from fshard.distributed.agreement.rounds import digest
+from fshard.sharding.autograd import is_inexact
 from fshard.sharding.job_barrier import job_barrier
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded
@@ -38,8 +39,8 @@ def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None, strict: bo
 
     Args:
         directory: Where `save` wrote it, or the file that `export` wrote.
-        like: Gives the paths, shapes and dtypes. Its values are neither read nor changed. A list
-            that holds no tensor comes back as it was saved.
+        like: Gives the paths, shapes and dtypes. Its values are neither read nor changed. A part
+            that holds no tensor, such as `None` or `[]`, comes back as it was saved.
         mesh: As for `save`.
         strict: Whether a stored key that `like` lacks is an error.
 
@@ -59,16 +60,20 @@ def load(directory: StrPath, like: Tree, *, mesh: Mesh | None = None, strict: bo
             return _load_exported(source, like, mesh, strict)
         saved = _pinned(source, mesh, held)
         with all_or_none(mesh, "reading a manifest"):
-            named, structure = named_leaves(lists.grown(like, saved.leaves))
+            like = python_state.template(like, saved.leaves, strict=strict)
+        named, structure = named_leaves(like)
         which = digest([(file.name, file.sha256) for file in saved.files]).hex()
-        entries = {path: x for path, x in saved.leaves.items() if not path.endswith(lists.FORM)}
+        entries = {p: x for p, x in saved.leaves.items() if not p.endswith(python_state.FORM)}
+        for path, x in named:
+            if _was_averaged(x, entries.get(path)):
+                entries[path] = Array(dtype_name(x.dtype), tuple(x.shape), ())
         _match(source / manifest.NAME, which, entries, named, mesh, strict)
         read = {chunk.rank for path, x in named for chunk in _needed(saved.leaves[path], x)}
         _verify_all(source, saved, read, mesh)
         with all_or_none(mesh, "reading a checkpoint"):
             headers = _headers(source, saved)
             leaves = [_leaf(path, x, saved.leaves[path], headers) for path, x in named]
-        return structure.unflatten(leaves)
+            return python_state.decoded(structure.unflatten(leaves))
 
 
 def _load_exported(file: Path, like: Tree, mesh: Mesh, strict: bool) -> Tree:
@@ -144,7 +149,8 @@ def _check_same_tree(
         raise FshardError(
             f"{file} describes another tree than `like`. It {how}. "
             "Pass a tree with the paths, shapes and dtypes that were saved. To read a part, "
-            "pass strict=False."
+            "pass strict=False. For state that is not sharded and whose structure you do not "
+            "know, put None in its place."
         )
 
 
@@ -157,9 +163,27 @@ def _headers(folder: Path, saved: Manifest) -> Headers:
     return header
 
 
+def _was_averaged(like: Any, saved: Array | Value | None) -> bool:
+    """Whether plain integers, such as batch norm's count, were saved as `pmean` returns them."""
+    if not isinstance(like, Tensor) or is_inexact(like):
+        return False
+    return saved in [Array(dtype, tuple(like.shape), ()) for dtype in ("float32", "float64")]
+
+
 def _leaf(path: str, like: Any, saved: Array | Value, headers: Headers) -> Any:
     if not isinstance(saved, Array):
         return saved
+    if _was_averaged(like, saved):
+        means = _leaf(
+            path, torch.empty_like(like, dtype=getattr(torch, saved.dtype)), saved, headers
+        )
+        if not means.to(like.dtype).to(means.dtype).equal(means):
+            raise FshardError(
+                f"The checkpoint has {saved.dtype} values for {leaf(path)} that {like.dtype} "
+                "cannot hold, as fshard.pmean gives for counts that differ between ranks. Load it "
+                f"as {saved.dtype}, and round it. Before a save, take fshard.pmax of a count."
+            )
+        return _made(like, copier(lambda: means))
     if isinstance(like, Tensor) and like.is_meta and not saved.cuts:
         # Its size may come from the manifest alone, so check that before allocating it.
         _stored(path, saved.chunks()[0], like, headers)

@@ -25,8 +25,9 @@ from fshard.utils.tensors import raw
 Named = Sequence[tuple[str, Any]]
 
 _KEEP_OR_AVERAGE = (
-    "A file holds one value for all ranks. Average a tensor with fshard.pmean(x, mesh), or keep "
-    'each rank\'s: under a key such as f"rank{mesh.rank}", or by fshard.all_gather(x[None], mesh).'
+    "A file holds one value for all ranks. Average floats with fshard.pmean(x, mesh), and take "
+    "fshard.pmax(x, mesh) of a count. Or keep each rank's: under a key such as "
+    'f"rank{mesh.rank}", or by fshard.all_gather(x[None], mesh).'
 )
 _UNEVEN = (
     "This is no finished step's state, and any earlier checkpoint is kept. Save the values from "
@@ -59,7 +60,7 @@ def describe(named: Named) -> dict[str, Array | Value]:
         else:
             raise FshardError(
                 f'A file cannot hold the {type(x).__name__} at "{path}". Convert it to a tensor, '
-                "int, float, str, bool or None, or a tree of these."
+                "a NumPy array of numbers, an int, float, str, bytes or None, or a tree of these."
             )
     return entries
 

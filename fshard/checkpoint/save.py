@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fshard.checkpoint import atomic_io, lists, manifest, metadata, per_rank
+from fshard.checkpoint import atomic_io, manifest, metadata, per_rank, python_state
 from fshard.checkpoint.atomic_io import TEMPORARY, Access, AtomicFile, access_to
 from fshard.checkpoint.manifest import Array, File, Manifest, Value
 from fshard.checkpoint.safetensors_io import make_header, storable
@@ -42,8 +42,8 @@ def save(
 
     Args:
         directory: One that all ranks can see.
-        tree: `Sharded` values; and tensors, ints, floats, strs, bools or `None` that are equal on
-            all ranks, except under a key that names this one, such as "rank3".
+        tree: `Sharded` values; and tensors, NumPy arrays, numbers, strs, bytes or `None` that are
+            equal on all ranks, except under a key that names this one, such as "rank3".
         mesh: For a tree with no `Sharded` leaf, the ranks to talk over. The default is the newest
             mesh.
         background: Whether to return as soon as the shards are copied, and write them meanwhile.
@@ -56,10 +56,11 @@ def save(
         >>> fshard.save("run", {"params": params, "step": 120})
         >>> fshard.save("run", {"params": params, "step": 121}, background=True).wait()
     """
+    tree = python_state.encoded(tree)
     named, _ = metadata.named_leaves(tree)
     mesh = job_barrier("save in the background" if background else "save", mesh, named)
     with job_wide([mesh]):
-        named = per_rank.pooled([*named, *lists.forms(tree)], mesh)
+        named = per_rank.pooled([*named, *python_state.forms(tree)], mesh)
         entries = metadata.agreed_contents(named, mesh)
         with reporting_failure(mesh):  # The next round is that of `_publish`, or of `start`.
             folder = local_path(directory).absolute() if background else local_path(directory)

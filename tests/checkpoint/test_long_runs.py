@@ -117,7 +117,7 @@ def test_a_list_with_tensors_or_classes_comes_back_too(tmp_path):
     fshard.save(tmp_path, [torch.ones(2), [Point(1, 0.5), Point(2, 0.25)], [{7: torch.ones(3)}]])
     _, points, [table] = fshard.load(tmp_path, [torch.empty(2), [Point(0, 0.0)], []])
     assert [x.loss for x in points] == [0.5, 0.25] and table[7].tolist() == [1, 1, 1]
-    with refused("saved with a Point", "one such item"):
+    with refused("has a Point", "one such item"):
         fshard.load(tmp_path, [])
 
 
