@@ -1,5 +1,6 @@
 """`jit`: record a whole step, plan its communication, and run the plan."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -12,6 +13,7 @@ import torch
 from fshard.core.context import is_differentiating, recorder
 from fshard.core.mesh import World
 from fshard.distributed.agreement.failure import job_wide, report_failure
+from fshard.distributed.in_process.turns import current_rank
 from fshard.distributed.transport.activations import HostPool
 from fshard.plan.call import Budgeted, Forced, Planned, agree_on, prepared, run
 from fshard.plan.planner import make_plan
@@ -69,6 +71,9 @@ class Jitted(Generic[P, R]):
         self._schedule, self._compiled, self._check = schedule, compiled, check
         binds = inspect.isfunction(f) or isinstance(f, Streaming)
         self._is_method = binds and _takes_self(inspect.unwrap(f))
+        self._begin()
+
+    def _begin(self) -> None:
         self._plans: dict[_Key, list[_Cached]] = {}
         self._recent: OrderedDict[_Cached, _Key] = OrderedDict()
         self._forced: dict[_Cached, Forced] = {}
@@ -76,6 +81,16 @@ class Jitted(Generic[P, R]):
         self._causes = Counter[str]()
         self._warned = False
         self._pool = HostPool()
+        self._rank = current_rank()
+
+    def _own(self) -> "Jitted[P, R]":
+        """Ranks in one process must not share a cache of plans, so each calls its own copy."""
+        if (rank := current_rank()) is None or rank is self._rank:
+            return self
+        if self not in rank.copies:
+            rank.copies[self] = copy.copy(self)
+            rank.copies[self]._begin()
+        return cast(Jitted[P, R], rank.copies[self])
 
     def __get__(self, instance: object, _: object = None) -> Any:
         """On a method, binds `self`. Any other function in a class stays as if it were static."""
@@ -88,6 +103,8 @@ class Jitted(Generic[P, R]):
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan for these arguments. Nothing runs, and no other rank takes part."""
+        if (own := self._own()) is not self:
+            return own.plan(*args, **kwargs)
         arguments = self._arguments(args, kwargs)
         found, binding = self._planned(arguments, arguments.worlds(), frozenset())
         binding.undo()
@@ -105,6 +122,8 @@ class Jitted(Generic[P, R]):
         if torch.is_anomaly_enabled():
             warn("Anomaly detection cannot see into a plan, so jit runs the function as it is.")
             return self._f(*args, **kwargs)
+        if (own := self._own()) is not self:
+            return own(*args, **kwargs)
         forced, first = Forced(), None
         while not is_traced(arguments.tensors):
             found, binding = self._ready(arguments, forced.adjoints)

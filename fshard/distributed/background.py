@@ -9,6 +9,7 @@ from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import check_reports
 from fshard.distributed.agreement.rounds import ConsistencyCheck, digest
 from fshard.distributed.connections import connections
+from fshard.distributed.in_process.turns import current_rank
 from fshard.distributed.job.make_mesh import side_mesh
 from fshard.distributed.worker import Job
 
@@ -18,8 +19,10 @@ class Pending:
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._job, self._process = Job(work), os.getpid()
-        # Not a daemon, so that Python waits for it before it exits.
-        threading.Thread(target=self._job.run, name="fshard save", daemon=False).start()
+        if (rank := current_rank()) is not None:
+            rank.turns.start(rank, self._job.run, "save")
+        else:  # Not a daemon, so that Python waits for it before it exits.
+            threading.Thread(target=self._job.run, name="fshard save", daemon=False).start()
         _unawaited.append(self)
 
     def wait(self) -> None:
@@ -56,5 +59,6 @@ def start(mesh: Mesh, work: Callable[[Mesh], None]) -> Pending:
 @atexit.register
 def wait_for_all() -> None:
     """Raises any failure that nobody has waited for."""
-    for pending in [x for x in _unawaited if x._process == os.getpid()]:
+    ours = os.getpid(), current_rank()
+    for pending in [x for x in _unawaited if (x._process, x._job.rank) == ours]:
         pending.wait()

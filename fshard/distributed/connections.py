@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fshard.core.comm_op import Fingerprint
 from fshard.core.mesh import Mesh, World
-from fshard.distributed.agreement.links import SocketLink
+from fshard.distributed.agreement.links import ByteLink
+from fshard.distributed.in_process.mail import Port
 from fshard.distributed.shm import SharedMemory
 from fshard.distributed.worker import Worker
 
@@ -44,12 +45,14 @@ class Connections:
         self.timeout = timedelta(minutes=10)
         self.store: Any = None
         """The job's store, under a prefix of this world's own."""
+        self.port: Port | None = None
+        """Takes the store's place if all ranks are in this process."""
         self.side: Mesh | None = None
         """The mesh of background saves."""
         self.tree_ids = itertools.count(1)
 
         # For agreement.
-        self.links: dict[int, SocketLink] = {}
+        self.links: dict[int, ByteLink] = {}
         self.rounds, self.in_use = Worker("agreement"), threading.RLock()
         self.votes = 0
         self.mismatch_details_pending = False

@@ -26,8 +26,9 @@ def process_group(mesh: Mesh, device: str | None = None) -> Any:
     if key not in net.groups:
 
         def make() -> None:
-            with translate_peer_errors(net, None), cpu_tuning.sched_batch(), opening_connections():
-                net.groups[key] = _new_group(mesh, key[1])
+            with translate_peer_errors(net, None):
+                port = net.port
+                net.groups[key] = port.another(mesh.members) if port else _new_group(mesh, key[1])
             if net.device == "cpu":  # No rank may hang up on one that is still connecting.
                 net.mismatch_details_pending = not unanimous(net, b"connected")
 
@@ -45,6 +46,9 @@ def hang_up(net: Connections) -> bool:
     if net.shm is not None:
         net.shm.pipes.hang_up()
     for (members, _), group in net.groups.items():
+        if net.port is not None:
+            group.close()
+            continue
         for peer in (i for i, rank in enumerate(members) if rank != net.rank):
             with contextlib.suppress(RuntimeError):  # gloo closes a group when a wait times out.
                 group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(_MOMENT)
@@ -63,6 +67,8 @@ def reconnect(net: Connections) -> None:
 
 
 def destroy(net: Connections) -> None:
+    if net.port is not None:
+        net.groups.clear()
     while net.groups:
         with contextlib.suppress(ValueError):  # It went with the default group.
             dist.destroy_process_group(net.groups.pop(next(iter(net.groups))))
@@ -75,8 +81,9 @@ def _new_group(mesh: Mesh, device: str) -> Any:
         lines.setdefault(tuple(line), []).append(rank)
     # torch needs every rank to create every group, in the same order.
     options: Any = {"timeout": connections(mesh).timeout, "backend": BACKENDS[device]}
-    made = {tuple(ranks): dist.new_group(ranks, **options) for ranks in lines.values()}
-    group = made[mesh.members]
-    if device == "cuda":  # NCCL connects at the first call, and blocks the host until all join.
-        dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)
+    with cpu_tuning.sched_batch(), opening_connections():
+        made = {tuple(ranks): dist.new_group(ranks, **options) for ranks in lines.values()}
+        group = made[mesh.members]
+        if device == "cuda":  # NCCL connects at the first call, and blocks the host until all join.
+            dist.all_reduce(torch.zeros(1, device=mesh.device), group=group)
     return group

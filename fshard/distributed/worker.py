@@ -4,11 +4,15 @@ Python raises an interrupt only in the main thread, and only between two calls i
 gloo could not be interrupted there, and a protocol could be cut off between any two messages.
 """
 
+import functools
+import math
 import queue
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from fshard.distributed.in_process.turns import Rank, current_rank
 
 T = TypeVar("T")
 
@@ -20,7 +24,7 @@ class Job(Generic[T]):
         self._work, self._running = [work], threading.Lock()
         self._results: list[T] = []
         self.error: BaseException | None = None
-        self.done = False
+        self.done, self.rank = False, current_rank()
         self._running.acquire()
 
     def run(self) -> None:
@@ -32,7 +36,9 @@ class Job(Generic[T]):
         self._running.release()
 
     def join(self, seconds: float = -1) -> None:
-        if not self.done and self._running.acquire(timeout=seconds):
+        if self.rank is not None:
+            self.rank.turns.wait(lambda: self.done, seconds if seconds >= 0 else math.inf)
+        elif not self.done and self._running.acquire(timeout=seconds):
             self._running.release()
 
     def result(self) -> T:
@@ -47,11 +53,18 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Job[object] | None] = queue.SimpleQueue()
+        self._name, self._rank, self._started = name, current_rank(), False
         self._thread = threading.Thread(None, _serve, f"fshard {name}", [self._jobs], daemon=True)
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def submit(self, work: Callable[[], T]) -> Job[T]:
-        if self._thread.ident is None:
+        if (rank := self._rank) is not None:
+            rank.turns.check_may_wait()
+            if not self._started:
+                serve = functools.partial(_serve_in_turn, self._jobs, rank)
+                rank.turns.start(rank, serve, self._name, stateless=True)
+                self._started = True
+        elif self._thread.ident is None:
             self._thread.start()
         self._jobs.put(job := Job(work))  # type: ignore[arg-type]
         return job
@@ -65,5 +78,12 @@ class Worker:
 
 def _serve(jobs: "queue.SimpleQueue[Job[object] | None]") -> None:
     while job := jobs.get():
+        job.run()
+        del job
+
+
+def _serve_in_turn(jobs: "queue.SimpleQueue[Job[object] | None]", rank: Rank) -> None:
+    """With no timeout, the wait fails only when all ranks have ended."""
+    while rank.turns.wait(lambda: not jobs.empty()) and (job := jobs.get()):
         job.run()
         del job

@@ -1,5 +1,6 @@
 """`compare`: its arguments, and its report."""
 
+import contextlib
 import dataclasses
 import functools
 import tempfile
@@ -12,6 +13,7 @@ from torch import nn
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.failure import all_or_none
+from fshard.distributed.connections import connections
 from fshard.sharding.pytree import Tree
 from fshard.testing.batches import StepData, moved
 from fshard.testing.models import Builder, Loss
@@ -62,6 +64,12 @@ def compare(
         raise FshardError(f"compare needs the job's whole mesh, not {mesh!r}. Use make_mesh.")
     with all_or_none(mesh, "checking the arguments of compare"):
         other, chosen = _peer(peer), checked_options(options)
+        if other.set_up is not None and connections(mesh).port is not None:
+            raise FshardError(
+                f'With processes=False, compare cannot run the peer "{other.name}", since '
+                'torch.distributed needs a process for each rank. Pass peer="single", or launch '
+                "with processes=True."
+            )
         _check_axes(mesh, peer, chosen)
         data = [moved(batch, "cpu") for batch in batches]
         if not data:
@@ -79,7 +87,8 @@ def compare(
         for step, batch in enumerate(data):
             yield StepData(step, from_each_rank(mesh, "a batch", batch), mesh, chosen)
 
-    with default_group(mesh), tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+    group = contextlib.nullcontext() if other.set_up is None else default_group(mesh)
+    with group, tempfile.TemporaryDirectory() as folder, torch.enable_grad():
         build = Builder(make_model, mesh, chosen)
         trial = Trial(build, loss, mesh, other, chosen, folder)
         try:

@@ -8,19 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from fshard.core.comm_op import FingerprintLike
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.failure import all_or_none
-from fshard.distributed.groups import process_group
 from fshard.interop.nn.recompute import outermost
 from fshard.sharding.pytree import Tree
 from fshard.testing.batches import moved
 from fshard.testing.options import Options
-from fshard.testing.sync import seeded_globally
+from fshard.testing.sync import from_each_rank, seeded_globally
 from fshard.transforms.cast import cast
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, dtype_name, leaf
@@ -44,11 +42,9 @@ class Builder:
                 raise FshardError("The model has no parameter to train. Unfreeze one.")
             if not blocks_of(self._first, options) and options.remat:
                 raise FshardError("remat needs blocks, and none were found. Name them in `blocks`.")
-            box = [moved(_state(self._first), "cpu")]
+            state = {} if mesh.rank else moved(_state(self._first), "cpu")
         agree(mesh, _outline(self._first), _SAME_MODEL)
-        if mesh.size > 1:
-            dist.broadcast_object_list(box, 0, group=process_group(mesh.world.full_mesh, "cpu"))
-        self.state: dict[str, Tensor] = box[0]
+        self.state: dict[str, Tensor] = from_each_rank(mesh, "the weights", state)[0]
 
     def __call__(self) -> nn.Module:
         with all_or_none(self._mesh, "building the model again"):

@@ -13,7 +13,9 @@ import torch.distributed as dist
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import SAME_CALLS, agree, all_gather_json
 from fshard.distributed.agreement.failure import all_or_none
+from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
+from fshard.distributed.transport import in_process
 from fshard.utils.errors import FshardError, PeerLostError
 
 R = TypeVar("R")
@@ -60,7 +62,9 @@ def from_each_rank(mesh: Mesh, what: str, value: R) -> list[R]:
     with all_or_none(mesh, f"sharing {what}"):
         data = pickle.dumps(value)
     found: list[Any] = [data] * mesh.size
-    if mesh.size > 1:
+    if mesh.size > 1 and connections(mesh).port is not None:
+        found = in_process.share(mesh.world.full_mesh, data)()
+    elif mesh.size > 1:
         dist.all_gather_object(found, data, group=process_group(mesh.world.full_mesh, "cpu"))
     return list(map(pickle.loads, found))
 

@@ -5,6 +5,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Mapping
+from types import FrameType
 
 import torch
 
@@ -126,9 +127,10 @@ def is_user_file(filename: str) -> bool:
     return filename.startswith(_CALLERS) or not filename.startswith(_LIBRARIES)
 
 
-def user_frame() -> str:
-    """`file:line` of the innermost running frame that is the user's."""
-    places = ((at.f_code.co_filename, line) for at, line in traceback.walk_stack(sys._getframe()))
+def user_frame(innermost: FrameType | None = None) -> str:
+    """`file:line` of the innermost running frame that is the user's, by default in this thread."""
+    stack = traceback.walk_stack(innermost or sys._getframe())
+    places = ((at.f_code.co_filename, line) for at, line in stack)
     return next((f"{name}:{line}" for name, line in places if is_user_file(name)), "")
 
 

@@ -37,12 +37,16 @@ def _held_by(function: types.FunctionType) -> list[object]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
             held.append(cell.cell_contents)
-    if not (function.__module__ or "").startswith(("torch.", "fshard.")):
-        names = _names(function.__code__)
-        held += [function.__globals__[name] for name in names if name in function.__globals__]
-        modules = [vars(x) for x in held if isinstance(x, types.ModuleType)]
-        held += [module[name] for module in modules for name in names if name in module]
-    return held
+    names = global_names(function)
+    held += [function.__globals__[name] for name in names if name in function.__globals__]
+    modules = [vars(x) for x in held if isinstance(x, types.ModuleType)]
+    return held + [module[name] for module in modules for name in names if name in module]
+
+
+def global_names(function: types.FunctionType) -> list[str]:
+    """The names that may be of globals. None for torch's functions and ours."""
+    is_library = (function.__module__ or "").startswith(("torch.", "fshard."))
+    return [] if is_library else _names(function.__code__)
 
 
 def _names(code: types.CodeType) -> list[str]:

@@ -164,6 +164,27 @@ def forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def set_dual_level(level: int) -> None:
+    """Says which level of forward mode is the present one, without entering or leaving any."""
+    torch.autograd.forward_ad._current_level = level
+
+
+def global_flags() -> list[tuple[Any, str]]:
+    """The variables, each with its module, that torch's context managers set for all threads."""
+    names = {
+        "torch.autograd.forward_ad": ["_current_level"],
+        "torch._functorch.eager_transforms": ["JVP_NESTING"],
+        "torch.utils._device": ["CURRENT_DEVICE"],
+        "torch.utils.checkpoint": ["_enable_checkpoint_early_stop"],
+        "torch.utils._python_dispatch": [
+            "_is_in_torch_dispatch_mode",
+            "_is_in_non_infra_torch_dispatch_mode",
+            "_is_in_any_mode_without_ignore_compile_internals",
+        ],
+    }
+    return [(pkgutil.resolve_name(module), x) for module, some in names.items() for x in some]
+
+
 def innermost_transform_is_grad() -> bool:
     stack = _self.interpreter_stack()
     return bool(stack) and bool(stack[-1].key() == _self.TransformType.Grad)

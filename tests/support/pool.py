@@ -12,6 +12,9 @@ the data:
     2            CPU ranks that share memory, as on one host
     "sockets 2"  CPU ranks that send each other their shards, as on several hosts
     "c10d 2"     CPU ranks that pack their buckets as GPUs do, for gloo's own collectives
+    "threads 7"  CPU ranks that take turns in the test's own process: `launch(processes=False)`.
+                 It starts no process. But ranks share modules, so `mock.patch` must not be used in
+                 the body, and there is no `torch.distributed`.
     "sim 2"      simulated GPUs
     "gpu 2"      real GPUs
 """
@@ -54,7 +57,7 @@ GRACE = 1
 """How many seconds the other ranks get after one has failed."""
 DEVICE = torch.device("cpu")
 """In a worker, the device of the mesh that the running body was given."""
-_HARDWARE = {"": "cpu", "sockets": "cpu", "c10d": "cpu", "sim": "sim", "gpu": "gpu"}
+_HARDWARE = dict.fromkeys(["", "sockets", "c10d", "threads"], "cpu") | {"sim": "sim", "gpu": "gpu"}
 _PRELOADED = [
     *("fshard.cli.train.run", "fshard.testing", "torch._dynamo", "pytest", "peft"),
     "transformers.models.llama.modeling_llama",
@@ -142,6 +145,8 @@ def on_both(*worlds, quick=None):
 def run(world, fn, *args, **kwargs):
     """`fn(mesh, *args, **kwargs)` on each rank of `world`; the results by rank."""
     world = World.parse(world)
+    if world.kind == "threads":
+        return fshard.launch(_in_turn, fn, args, kwargs, axes=world.axes, processes=False)
     if world.hardware == "sim":
         need_simulator()
     places = [(world.hardware, rank) for rank in range(world.size)]
@@ -160,6 +165,12 @@ def run(world, fn, *args, **kwargs):
             raise
     _stop(list(filter(_costs_more_than_a_new_one, places)))
     return results
+
+
+def _in_turn(mesh, fn, args, kwargs):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    return getattr(fn, "body", fn)(mesh, *args, **kwargs)
 
 
 def _costs_more_than_a_new_one(place):

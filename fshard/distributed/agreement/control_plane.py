@@ -19,6 +19,7 @@ from fshard.distributed.agreement.links import (
     parent_and_children,
 )
 from fshard.distributed.connections import Connections
+from fshard.distributed.in_process.mail import MailLink, Port
 from fshard.utils.errors import PeerLostError
 
 _Holders = dict[str, set[int]]
@@ -34,6 +35,11 @@ def connect(net: Connections, store: Any) -> None:
     for peer in (*children, parent):
         with translate_peer_errors(net, peer):
             net.links[peer] = SocketLink(store, net.rank, peer, net.timeout)
+
+
+def connect_in_process(net: Connections, port: Port) -> None:
+    parent, children = parent_and_children(net.rank, net.size)
+    net.port, net.links = port, {peer: MailLink(port, peer) for peer in (*children, parent)}
 
 
 def unanimous(net: Connections, digest: bytes) -> bool:
@@ -78,6 +84,14 @@ def _is_timeout(error: Exception) -> bool:
 
 def _peer_error(net: Connections, peer: int | None, late: bool) -> PeerLostError:
     who = "Another rank" if peer is None else f"Rank {peer}"
+    if late and net.port is not None:
+        return PeerLostError(
+            f"Deadlock: {who.lower()} will never arrive where rank {net.rank} is waiting for it, "
+            f"since every rank is waiting. {net.port.rank.turns.deadlock} Make the same calls, on "
+            "the same meshes, on every rank.",
+            peer,
+            late=True,
+        )
     if late:
         return PeerLostError(
             f"{who} did not arrive within the timeout of {net.timeout.total_seconds():g} "

@@ -40,8 +40,16 @@ class Link(Protocol):
         """Waits until all that was sent has left."""
 
 
+class ByteLink(Link, Protocol):
+    """A link that carries bytes too."""
+
+    def send_bytes(self, data: bytes) -> None: ...
+
+    def expect_bytes(self, count: int) -> Callable[[timedelta], bytes | bytearray]: ...
+
+
 class SocketLink:
-    """A link that carries bytes too. Both ends make it at once, through the job's `store`."""
+    """A `ByteLink` between processes. Both ends make it at once, through the job's `store`."""
 
     def __init__(self, store: Any, rank: int, peer: int, timeout: timedelta) -> None:
         edge = PrefixStore(f"{min(rank, peer)}-{max(rank, peer)}", store)

@@ -9,7 +9,6 @@ import contextlib
 import hashlib
 import itertools
 import json
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 
@@ -17,6 +16,7 @@ from fshard.core.comm_op import Fingerprint, FingerprintLike
 from fshard.distributed import groups
 from fshard.distributed.agreement import control_plane
 from fshard.distributed.connections import Connections
+from fshard.distributed.worker import Job
 from fshard.utils.errors import FshardError
 
 Reports = list[list[Fingerprint]]
@@ -85,7 +85,7 @@ class ConsistencyCheck:
         self._net, self._fingerprints, self.vote, self._then = net, fingerprints, vote, then
         self._passed = self._abandoned = False
         self._next: ConsistencyCheck | None = None
-        self._followed: threading.Event | None = None
+        self._followed: Job[None] | None = None
 
     def result(self) -> Reports:
         """Has the worker `run` the round, and waits for it in a way that can be interrupted."""
@@ -95,7 +95,7 @@ class ConsistencyCheck:
             earlier, net.abandoned = net.abandoned, None
             if earlier is not None:
                 earlier._next = self
-                earlier._followed.set()
+                earlier._followed.run()
             try:
                 return net.rounds.submit(self.run).result()
             except Exception:
@@ -127,12 +127,13 @@ class ConsistencyCheck:
         def follow_up() -> None:
             if not self._passed:
                 return
-            if followed.wait(_RETRY_SECONDS) and self._next and self._next.vote == self.vote:
+            followed.join(_RETRY_SECONDS)
+            if self._next and self._next.vote == self.vote:
                 self._next._passed = True
             else:
                 _broadcast(self._net, failure, hang_up=True)
 
-        failure, followed = _failure(self._net, interrupt), threading.Event()
+        failure, followed = _failure(self._net, interrupt), Job(lambda: None)
         self._abandoned, self._followed, self._net.abandoned = True, followed, self
         self._net.rounds.submit(follow_up)
         mark_broadcast(interrupt)

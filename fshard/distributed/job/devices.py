@@ -38,6 +38,14 @@ def proposed_device(device: torch.device | str | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if local is None else local % count)
 
 
+def require_cpu(device: torch.device | str | None) -> None:
+    if device is not None and torch.device(device).type != "cpu":
+        raise FshardError(
+            f'With processes=False, ranks compute on the CPU and cannot use "{device}", since NCCL '
+            'needs a process for each GPU. Pass the device "cpu", or processes=True.'
+        )
+
+
 def settled_device(mesh: Mesh, *, insist: bool) -> torch.device:
     """The GPU that `mesh` proposes, if every rank has one to itself.
 

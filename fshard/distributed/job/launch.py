@@ -28,7 +28,9 @@ from fshard.distributed import background
 from fshard.distributed.agreement.consistency import all_gather_json, announce_end
 from fshard.distributed.forks import keep_from_children
 from fshard.distributed.job import shipping
+from fshard.distributed.job.devices import require_cpu
 from fshard.distributed.job.environment import Task, current_task, keep_to_loopback
+from fshard.distributed.job.launch_in_process import run_in_process
 from fshard.distributed.job.make_mesh import fitted_axes, join, make_mesh
 from fshard.utils.errors import FshardError, PeerError, RankError
 
@@ -57,6 +59,7 @@ def launch(
     axes: Mapping[str, int] | None = None,
     device: torch.device | str | None = None,
     timeout: float | None = None,
+    processes: bool = True,
 ) -> list[Result]:
     """Runs `fn(mesh, *args)` on local processes. Under `torchrun` or `srun`, it joins that job.
 
@@ -67,9 +70,11 @@ def launch(
         fn: It is pickled, as are `args` and the results. One that a new process cannot import, such
             as a notebook's, is sent with copies of the variables that it uses.
         args: Its further arguments.
-        ranks: How many processes to start: by default as many as `axes` need, or one. Ignored in a
-            job.
+        ranks: How many ranks to start: by default as many as `axes` need, or one. Ignored in a job.
         axes, device, timeout: As for `make_mesh`.
+        processes: With `False`, all ranks run in this process, one at a time, on the CPU, and no
+            job is joined. `breakpoint()` then works, and a rank's exception is raised as it is.
+            Each rank gets its own copy of `args`, and of the tensors and modules that `fn` uses.
 
     Returns:
         Each rank's result, by rank.
@@ -77,7 +82,7 @@ def launch(
     Example:
         >>> results = fshard.launch(main, ranks=2)  # doctest: +SKIP
     """
-    if current_task():
+    if processes and current_task():
         mesh = make_mesh(axes, device=device, timeout=timeout)
         result = _run(fn, mesh, args)
         if mesh.size == 1:
@@ -87,8 +92,15 @@ def launch(
     if ranks is None:
         ranks = math.prod(size for _, size in checked_axes(axes)) if axes else 1
     if type(ranks) is not int or ranks < 1:
-        raise FshardError(f"ranks is {ranks!r}. Pass a whole number of processes, 1 or more.")
+        raise FshardError(f"ranks is {ranks!r}. Pass a whole number, 1 or more.")
     fitted_axes(axes, ranks)
+    if not processes:
+        require_cpu(device)
+
+        def main(fn: Callable[..., Result], args: Sequence[Any]) -> Result:
+            return _run(fn, make_mesh(axes, timeout=timeout), args)
+
+        return run_in_process(functools.partial(main, fn, args), ranks, _threads_per_rank(ranks))
     try:
         work = shipping.pack_work((fn, args, axes, device, timeout))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -307,6 +319,11 @@ def _prepare_environment(rank: int, ranks: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     keep_to_loopback(insist=True)
-    if "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        torch.set_num_threads(max(1, (cores or 1) // ranks))
+    torch.set_num_threads(_threads_per_rank(ranks))
+
+
+def _threads_per_rank(ranks: int) -> int:
+    if "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // ranks)

@@ -21,7 +21,9 @@ from fshard.distributed.agreement import control_plane
 from fshard.distributed.agreement.consistency import agree, all_gather_json
 from fshard.distributed.connections import Connections, by_world, connections
 from fshard.distributed.forks import opening_connections
-from fshard.distributed.job.devices import proposed_device, settled_device
+from fshard.distributed.in_process.mail import Port
+from fshard.distributed.in_process.turns import Rank, current_rank
+from fshard.distributed.job.devices import proposed_device, require_cpu, settled_device
 from fshard.distributed.job.environment import Task, current_task
 from fshard.distributed.job.rendezvous import fresh_store, start_default_group
 from fshard.distributed.job.same_host import find_shm_peers
@@ -72,6 +74,9 @@ def make_mesh(
         >>> hybrid["replicate"].size
         1
     """
+    if (rank := current_rank()) is not None:
+        require_cpu(device)
+        return _join_in_process(rank, axes, timeout)
     if dist.is_initialized():
         task = Task(dist.get_rank(), dist.get_world_size(), "torch.distributed")
         return join(task, torch_compat.default_store(), axes, device, timeout)
@@ -88,8 +93,7 @@ def join(
     timeout: float | None,
 ) -> Mesh:
     """`make_mesh` for ranks that meet at `store`. It starts the default group if there is none."""
-    if timeout is not None and not timeout > 0:
-        raise FshardError(f"timeout is {timeout!r}. Pass a positive number of seconds.")
+    _check_timeout(timeout)
     world = World(fitted_axes(axes, task.size), task.rank, proposed_device(device), abstract=False)
     if timeout is not None:
         connections(world.full_mesh).timeout = timedelta(seconds=min(timeout, _LONGEST_SECONDS))
@@ -117,8 +121,33 @@ def join(
     return world.full_mesh
 
 
+def _check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout > 0:
+        raise FshardError(f"timeout is {timeout!r}. Pass a positive number of seconds.")
+
+
+def _join_in_process(rank: Rank, axes: Mapping[str, int] | None, timeout: float | None) -> Mesh:
+    """Ranks that take turns are never late, so the timeout goes unused."""
+    _check_timeout(timeout)
+    world = World(fitted_axes(axes, rank.size), rank.number, torch.device("cpu"), abstract=False)
+    port = Port(rank, next(rank.serials), range(rank.size))
+    control_plane.connect_in_process(connections(world.full_mesh), port)
+    rank.worlds.add(world)
+    _agree_on_form(world.full_mesh)
+    rank.newest.pop(world.axes, None)
+    rank.newest[world.axes] = world.full_mesh
+    return world.full_mesh
+
+
+def _agree_on_form(mesh: Mesh) -> None:
+    form = "the mesh", f"{dict(mesh.axes)} on {mesh.device.type}"
+    agree(mesh, [form], "Pass the same arguments to make_mesh on every rank.")
+
+
 def live_meshes() -> list[Mesh]:
     """The newest mesh of each shape under the present default process group, newest first."""
+    if (rank := current_rank()) is not None:
+        return list(reversed(rank.newest.values()))
     for kind in [kind for kind, (_, default) in _newest.items() if default is not dist.group.WORLD]:
         del _newest[kind]
     return [mesh for mesh, _ in reversed(_newest.values())]
@@ -142,7 +171,9 @@ def side_mesh(mesh: Mesh) -> Mesh:
             mesh.world.axes, mesh.world.rank, torch.device("cpu"), abstract=False
         ).full_mesh
         connections(side).timeout = net.timeout
-        if side.size > 1:
+        if net.port is not None:
+            control_plane.connect_in_process(connections(side), net.port.another(side.members))
+        elif side.size > 1:
             _link(side, PrefixStore("side", net.store))
         net.side = side
     return net.side
@@ -195,8 +226,7 @@ def _connected(mesh: Mesh, store: Any, *, insist: bool) -> World:
     if not dist.is_initialized():  # New processes take different times to start.
         net.timeout = max(timeout, store.timeout)
     _link(mesh, PrefixStore(f"fshard/links/{serial}", store))
-    form = "the mesh", f"{dict(mesh.axes)} on {mesh.device.type}"
-    agree(mesh, [form], "Pass the same arguments to make_mesh on every rank.")
+    _agree_on_form(mesh)
     device = settled_device(mesh, insist=insist) if mesh.device.type == "cuda" else mesh.device
     with opening_connections():
         net.shm = find_shm_peers(mesh) if device.type == "cpu" else None

@@ -13,13 +13,19 @@ from fshard.core.comm_op import CommOp
 from fshard.core.mesh import Mesh
 from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
-from fshard.distributed.transport import c10d, p2p, shared_memory, transfers
+from fshard.distributed.transport import c10d, in_process, p2p, shared_memory, transfers
 from fshard.distributed.transport.base import Transport, Work
 from fshard.distributed.transport.halves import Halves
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, listing
 
-TRANSPORTS: tuple[Transport, ...] = (Halves(c10d, shared_memory, p2p), c10d, shared_memory, p2p)
+TRANSPORTS: tuple[Transport, ...] = (
+    Halves(c10d, shared_memory, p2p),
+    in_process,
+    c10d,
+    shared_memory,
+    p2p,
+)
 _AS_PLANNED: tuple[Transport, ...] = (Halves(c10d, p2p), c10d, p2p)
 """Shared memory is left out, so that a plan is the same wherever its CPU ranks run."""
 

@@ -72,5 +72,6 @@ def await_works(mesh: Mesh, works: Sequence[tuple[int | None, Any]], _: object) 
             with translate_peer_errors(net, None if peer is None else mesh.members[peer]):
                 work.wait(*timeout)
 
-    net.waits.submit(wait).result() if timeout and works else wait()
+    blocks_in_c = timeout and works and net.port is None
+    net.waits.submit(wait).result() if blocks_in_c else wait()
     return []
