@@ -9,11 +9,13 @@ from torch import Tensor
 from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
 from fshard.sharding import pytree
+from fshard.sharding.autograd import is_traced
 from fshard.sharding.collectives import psum
 from fshard.sharding.gather import check_not_mixed, from_local, is_sharded, local_shards
+from fshard.sharding.norms import exact_norm
 from fshard.sharding.pytree import Tree
 from fshard.sharding.shard_mode import on_shards
-from fshard.sharding.sharded import Sharded, check_alike, dated_like, is_array
+from fshard.sharding.sharded import Sharded, check_alike, dated_like, is_array, local_tensor
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, leaf
 
@@ -91,13 +93,10 @@ def vdot(a: Tree, b: Tree) -> Tensor:
     lefts, structure = pytree.flatten(a)
     rights = pytree.flatten_like(b, structure, "The second tree", "the first")
     paths = pytree.paths(structure)
-    check_one_mesh(list(zip(paths, lefts, strict=True)), "A reduction")
-    xs = local_shards(lefts)
+    xs = local_shards(_reducible(a))
     ys = xs if a is b else local_shards(rights)
     terms: dict[tuple[Mesh | None, torch.device], Tensor] = {}
     for path, left, right, x, y in zip(paths, lefts, rights, xs, ys, strict=True):
-        if not is_array(left):
-            raise FshardError(f"Cannot reduce {leaf(path)}, which is {left!r}. Pass only tensors.")
         check_alike(path, left, right)
         term, group = _dot(x, y), None
         if isinstance(left, Sharded):
@@ -111,6 +110,16 @@ def vdot(a: Tree, b: Tree) -> Tensor:
         totals[group] = totals[group] + term if group in totals else term
     sums = [psum(x, group) if group and group.size > 1 else x for group, x in totals.items()]
     return sum(sums[1:], sums[0]) if sums else torch.zeros(())
+
+
+def _reducible(tree: Tree) -> list[Any]:
+    """The leaves, once they are known to be tensors on one mesh."""
+    named = list(pytree.items(tree))
+    check_one_mesh(named, "A reduction")
+    for path, x in named:
+        if not is_array(x):
+            raise FshardError(f"Cannot reduce {leaf(path)}, which is {x!r}. Pass only tensors.")
+    return [x for _, x in named]
 
 
 def check_one_mesh(leaves: Sequence[tuple[str, Any]], who: str) -> None:
@@ -142,12 +151,16 @@ def norm(tree: Tree) -> Tensor:
         tree: `Sharded` leaves, or plain tensors.
 
     Returns:
-        A scalar in float32 or wider, the same on every rank.
+        A scalar in float32 or wider, the same on every rank. Unless it is being differentiated or
+        batched, its bits do not depend on the number of ranks.
 
     Example:
         >>> fshard.tree.norm(params).item()
         4.0
     """
+    leaves = _reducible(tree)
+    if not is_traced([local_tensor(x) for x in leaves]):
+        return exact_norm(leaves, 2)
     square = torch.real(vdot(tree, tree))
     zero = square == 0  # Where the root has no derivative, take zero, as torch's norms do.
     return torch.where(zero, 0, torch.where(zero, 1, square).sqrt())

@@ -1,5 +1,6 @@
 """Adam with decoupled weight decay."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from fshard.optim.base import LearningRate, Optimizer, elementwise, require
 from fshard.optim.kernels import opaque
 from fshard.utils import torch_compat
+from fshard.utils.vectors import in_whole_vectors
 
 
 def adamw(
@@ -55,12 +57,15 @@ def adamw(
         return [p * (1 - rate * weight_decay) - rate * direction, mean, *squares]
 
     def fused(rate: Any, number: Tensor, *columns: Sequence[Tensor]) -> None:
-        g, p, mean, square, *most = (
+        reals = [
             [torch.view_as_real(x) if x.is_complex() else x for x in xs if x.numel()]
             for xs in columns
-        )
-        if not p:
-            return
+        ]
+        if reals[0]:
+            in_whole_vectors(functools.partial(update, rate, number), *reals)
+
+    def update(rate: Any, number: Tensor, *columns: Sequence[Tensor]) -> None:
+        g, p, mean, square, *most = columns
         torch_compat.fused_adamw_(
             *(p, g, mean, square, most[0] if amsgrad else [], [number] * len(p)),
             lr=rate.item() if isinstance(rate, Tensor) and rate.is_cpu else rate,

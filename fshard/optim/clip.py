@@ -1,6 +1,7 @@
 """Gradient clipping."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,10 +12,12 @@ from fshard.distributed import host_memory
 from fshard.optim.kernels import on_each_device
 from fshard.optim.narrow_state import widened
 from fshard.sharding import pytree
+from fshard.sharding.autograd import is_traced
 from fshard.sharding.collectives import all_gather
 from fshard.sharding.gather import local_shards
+from fshard.sharding.norms import exact_norm
 from fshard.sharding.pytree import Tree
-from fshard.sharding.sharded import Sharded
+from fshard.sharding.sharded import Sharded, local_tensor
 from fshard.transforms.grad import differentiable_leaves
 from fshard.utils.errors import FshardError
 
@@ -45,14 +48,19 @@ def clip_by_global_norm(
 
 
 def _norm(grads: Tree, order: float) -> Tensor:
+    leaves = differentiable_leaves(grads)[0]
+    tree.check_one_mesh(list(pytree.items(grads)), "Clipping")
+    traced = is_traced(list(map(local_tensor, leaves)))
+    return _differentiable_norm(leaves, order) if traced else exact_norm(leaves, order)
+
+
+def _differentiable_norm(leaves: Sequence[Tensor | Sharded], order: float) -> Tensor:
     """The norm of a whole is that of its parts' norms: of leaves, then devices, then ranks."""
 
     def norm_of(parts: list[Tensor]) -> Tensor:
         joined: Tensor = torch.linalg.vector_norm(torch.stack(parts), order)
         return joined
 
-    leaves = differentiable_leaves(grads)[0]
-    tree.check_one_mesh(list(pytree.items(grads)), "Clipping")
     norms: dict[tuple[Mesh | None, torch.device], list[Tensor]] = defaultdict(list)
     for leaf, x in zip(leaves, map(widened, local_shards(leaves)), strict=True):
         # An empty shard has no largest element, but backward must reach it as on other ranks.

@@ -26,6 +26,7 @@ from fshard.sharding.pytree import Tree
 from fshard.utils import dispatch
 from fshard.utils.elementwise import SIZE_QUERIES, base_name, is_elementwise, size_at
 from fshard.utils.errors import FshardError, listing
+from fshard.utils.vectors import in_whole_vectors
 
 TorchState = dict[str, Any]
 """What a torch optimizer keeps for one parameter, as in `optimizer.state[param]`."""
@@ -320,9 +321,24 @@ def _update(
 ) -> None:
     """Takes the scalars as they should be afterwards, and then what `_stepped` takes."""
     after = dict(zip(outline.scalars, tensors, strict=False))
-    new = _stepped(torch_class, outline, varies, tensors[len(after) :], shape)
-    if not torch_class.is_torchs and (own := [k for k, x in after.items() if float(new[k]) != x]):
-        raise torch_class.refusal(f"its state {listing(own)} varies with a parameter's shape")
+    leaf = tensors[-2 - len(outline.moments) :]
+    shared = tensors[len(after) : -len(leaf)]
+
+    def update(*columns: Sequence[Tensor]) -> None:
+        for row in zip(*columns, strict=True):
+            # A class may treat vectors otherwise than matrices, so a flat part gets its dims back.
+            parts = [x[(None,) * (len(shape) - x.ndim)] for x in row]
+            new = _stepped(torch_class, outline, varies, [*shared, *parts], shape)
+            own = [] if torch_class.is_torchs else [k for k in after if float(new[k]) != after[k]]
+            if own:
+                cause = f"its state {listing(own)} varies with a parameter's shape"
+                raise torch_class.refusal(cause)
+
+    columns = [[x] for x in leaf]
+    if shape:
+        in_whole_vectors(update, *columns)
+    else:
+        update(*columns)
 
 
 def _stepped(

@@ -93,9 +93,10 @@ def muon(
 
     def descend(p: Tensor, direction: Tensor, rate: float | Tensor, scale: float) -> Tensor:
         direction = direction.to(p.device, p.dtype)
-        if not isinstance(rate, Tensor):
+        # In 16 bits, `alpha` rounds a shard's last elements otherwise than the rest.
+        if not isinstance(rate, Tensor) and p.itemsize >= 4:
             return torch.add(p * (1 - rate * weight_decay), direction, alpha=-rate * scale)
-        here = rate.to(p.device).reshape(())
+        here = rate.to(p.device).reshape(()) if isinstance(rate, Tensor) else rate
         return p * (1 - here * weight_decay) - here * scale * direction
 
     def init(params: Tree) -> OptimizerState:

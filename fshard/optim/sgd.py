@@ -54,7 +54,8 @@ def sgd(
 
     def kernel(p: Tensor, g: Tensor, moments: Sequence[Tensor], rate: Any, number: Tensor) -> None:
         direction, *updated = directions(p, g, moments, number)
-        if isinstance(rate, Tensor):
+        # In 16 bits, `alpha` rounds a shard's last elements otherwise than the rest.
+        if isinstance(rate, Tensor) or p.itemsize < 4:
             p.sub_(rate * direction)
         else:
             p.sub_(direction, alpha=rate)
