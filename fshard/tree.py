@@ -11,7 +11,7 @@ from fshard.distributed import host_memory
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_traced
 from fshard.sharding.collectives import psum
-from fshard.sharding.gather import check_not_mixed, from_local, is_sharded, local_shards
+from fshard.sharding.gather import check_not_mixed, is_sharded, local_shards, with_shard
 from fshard.sharding.norms import exact_norm
 from fshard.sharding.pytree import Tree
 from fshard.sharding.shard_mode import on_shards
@@ -67,7 +67,7 @@ def _map(fn: Callable[..., Any], tree: Tree, trees: Sequence[Tree], *, trusted: 
         result = fn(*parts) if direct else on_shards(fn, parts, places, like.layout)
         host_memory.release(*(row[i].local_tensor for i in places if row[i].layout.offload))
         return pytree.map_leaves(
-            lambda x: dated_like(from_local(x, like), *row) if isinstance(x, Tensor) else x, result
+            lambda x: dated_like(with_shard(x, like), *row) if isinstance(x, Tensor) else x, result
         )
 
     rows = zip(*columns, strict=True)

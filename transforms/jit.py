@@ -263,14 +263,16 @@ class Jitted(Generic[P, R]):
         self, key: _Key, arguments: Arguments, cause: str, other_sizes: int
     ) -> None:
         alike = [k for k in self._plans if k[0] == key[0]]
-        forms = [len(set(column)) for column in list(zip(*alike, strict=True))[1:]]
+        forms = [set(column) for column in list(zip(*alike, strict=True))[1:]]
+        most = max(forms, key=len, default=set())
         self._causes[cause] += 1
         if other_sizes + 1 >= _WARN_AT:
             name = arguments.name(next(iter(arguments.dynamic)))
             advice = "The function fixes its dynamic size, say by a Python loop. Pad it instead."
-        elif max(forms, default=0) >= _WARN_AT:
-            name = f"{leaf(arguments.paths[forms.index(max(forms))])} of the arguments"
-            advice = "List a size that varies in `dynamic`; pass a number that varies as a tensor."
+        elif len(most) >= _WARN_AT:
+            place = forms.index(most)
+            name = f"{leaf(arguments.paths[place])} of the arguments"
+            advice = arguments.cure(place, most, self._dynamic)
         elif cause and self._causes[cause] >= _WARN_AT:
             name = cause
             advice = (
@@ -327,5 +329,10 @@ def jit(
     """
     if not isinstance(schedule, Schedule):
         raise FshardError(f"schedule is {schedule!r}. Pass an fshard.Schedule.")
+    if dynamic is not None and not callable(dynamic):
+        raise FshardError(
+            f"dynamic is {dynamic!r}. Pass a function that returns the dims of a tensor that vary. "
+            'For dim 1 of the key "x" of argument 2: lambda path, x: [1] if path == "2.x" else [].'
+        )
     given = (donate,) if isinstance(donate, int) else tuple(donate)
     return Jitted(f, given, dynamic, schedule, compile, check)

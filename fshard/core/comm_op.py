@@ -29,16 +29,19 @@ class Fingerprint(NamedTuple):
     """One item that ranks compare before a collective, such as a leaf's dtype and shape.
 
     All ranks must state the same keys, in order. Values must match within a `group`, since the
-    process groups of a submesh may pass tensors of different sizes. Errors quote both.
+    process groups of a submesh may pass tensors of different sizes. Errors quote both,
+    and then the `remedy`, if values differ.
     """
 
     key: str
     value: str
     group: int = 0
+    remedy: str = ""
 
 
 FingerprintLike = Fingerprint | tuple[str, str]
 
+_PAD = "Every rank must pass the same dtype and shape, so pad a tensor that is shorter on some."
 _MIB = 2**20
 CPU_BUCKET_BYTES = 4 * _MIB
 LATENCY_BYTES = _MIB // 2
@@ -134,21 +137,27 @@ class CommOp:
         """What ranks must agree on. Without `operands`, all but the shapes."""
         act = self._title()
         group = self.mesh.members[0] if self.has_plain_operands else 0
+        remedy = _PAD if self.has_plain_operands else ""
         shapes: Iterable[object] = ["any size"] * len(self.layouts)
         if operands and self.is_ragged:
             dims: list[object] = list(operands[0].shape)
             dims[self.layouts[0].placements[0][1]] = "rows"
             shapes = [tuple(dims), "counts"]
+        elif operands and self.has_plain_operands:
+            shapes = [tuple(x.shape) for x in operands]
         elif operands:
             shapes = map(Layout.parent_shape, self.layouts, self.global_shapes(operands))
         for i, (layout, shape) in enumerate(zip(self.layouts, shapes, strict=True)):
             split = f", sharded as {dict(layout.placements)}" if layout.placements else ""
+            if split and self.has_plain_operands:
+                dim = layout.placements[0][1]  # It counts from the end.
+                split = f" along dim {dim % len(operands[i].shape) if operands else dim}"
             split += f", in {layout.num_local_blocks} blocks" if layout.parent else ""
             split += f", to be {dict(self.targets[i].placements)}" if self.targets else ""
             source = "shard call" if layout.tree_id > 0 else "argument leaf"
             tree = f", from {source} {abs(layout.tree_id)}" if layout.tree_id else ""
             form = f"{dtype_name(self.dtype)} {shape}{split}{tree}"
-            yield Fingerprint(f"{leaf(layout.path)} in {act}", form, group)
+            yield Fingerprint(f"{leaf(layout.path)} in {act}", form, group, remedy)
 
     def _title(self) -> str:
         how = " (mean)" if self.mean else " (max)" if self.maximum else ""

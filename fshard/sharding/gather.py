@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fshard.core.comm_op import Kind
-from fshard.core.context import grad_context, recorder
+from fshard.core.context import grad_context, is_differentiating, recorder
 from fshard.core.layout import Layout, OffloadTarget
 from fshard.sharding import pytree
 from fshard.sharding.autograd import apply, apply_with_tokens, is_inexact, is_transformed
@@ -163,6 +163,25 @@ def from_local(x: Tensor, like: Sharded) -> Sharded:
             f"from_local takes a tensor and a Sharded, not a {type(x).__name__} and a "
             f"{type(like).__name__}. For trees, use fshard.tree.map."
         )
+    if _collects_grad(x) and like.layout.shards.size > 1:
+        raise FshardError(
+            f"from_local got a tensor for {leaf(like.layout.path)} in which backward() would store "
+            f"{like.layout.shards.size} times the gradient, summed over ranks and not averaged. "
+            "Use fshard.grad. Or mark the shards themselves, with optree.tree_map(lambda x: "
+            "x.detach().requires_grad_(), params), and read their `.grad` by optree.tree_map too."
+        )
+    return with_shard(x, like)
+
+
+def _collects_grad(x: Tensor) -> bool:
+    """Whether the user's own `backward()` would store a gradient in `x`."""
+    if is_transformed() or is_differentiating() or not torch.is_grad_enabled():
+        return False
+    return x.requires_grad and x.is_leaf
+
+
+def with_shard(x: Tensor, like: Sharded) -> Sharded:
+    """`from_local`, except that a tensor that collects a gradient becomes the shard itself."""
     shape = local_tensor(like).shape
     if x.shape[max(x.ndim - len(shape), 0) :] != shape:
         raise FshardError(
@@ -173,7 +192,8 @@ def from_local(x: Tensor, like: Sharded) -> Sharded:
     layout = like.layout
     if layout.offload is None and not layout.mesh.world.abstract:
         x = x.to(layout.device)
-    return offload_shards([layout], apply(FromLocal, [layout], [x]))[0]
+    parts = [x] if _collects_grad(x) else apply(FromLocal, [layout], [x])
+    return offload_shards([layout], parts)[0]
 
 
 def fetch(leaves: Sequence[Sharded]) -> list[Sharded]:

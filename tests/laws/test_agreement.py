@@ -111,7 +111,7 @@ def test_one_ranks_failure_to_record_reaches_all(mesh):
 def test_symbolic_sizes_of_a_collective_are_compared_as_it_runs(mesh):
     f = fshard.jit(lambda x: fshard.all_gather(x, mesh), dynamic=lambda path, x: [0])
     assert len(f(torch.ones(3))) == 6
-    with disagreeing(mesh, r"\(8,\)", r"\(10,\)"):
+    with disagreeing(mesh, r"\(4,\)", r"\(5,\)"):
         f(torch.ones(4 + mesh.rank))
 
 

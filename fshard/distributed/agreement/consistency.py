@@ -126,8 +126,8 @@ def check_reports(
     error: FshardError
     if failure := peer_failure(reports):
         error = PeerError(failure)
-    elif difference := _difference(reports, may_differ):
-        error = FshardError(f"{difference} {remedy}")
+    elif difference := _difference(reports, may_differ, remedy):
+        error = FshardError(difference)
     else:
         return
     mark_broadcast(error)
@@ -155,7 +155,7 @@ def peer_failure(reports: Reports) -> str | None:
     return None
 
 
-def _difference(reports: Reports, may_differ: str | None) -> str | None:
+def _difference(reports: Reports, may_differ: str | None, remedy: str) -> str | None:
     def shown(x: Fingerprint | None) -> str:
         if x is None:
             return "nothing more"
@@ -166,10 +166,12 @@ def _difference(reports: Reports, may_differ: str | None) -> str | None:
         for rank, theirs in enumerate(row):
             if theirs is None or row[0] is None or theirs.key != row[0].key:
                 if theirs != row[0]:
-                    return f"Rank 0 has {shown(row[0])} where rank {rank} has {shown(theirs)}."
+                    found = f"Rank 0 has {shown(row[0])} where rank {rank} has {shown(theirs)}."
+                    return f"{found} {remedy}"
                 continue
             first = firsts.setdefault(theirs.group, rank)
             if theirs != row[first] and theirs.key != may_differ:
                 what, ours = theirs.key[0].upper() + theirs.key[1:], row[first].value
-                return f"{what} is {ours} on rank {first} but {theirs.value} on rank {rank}."
+                found = f"{what} is {ours} on rank {first} but {theirs.value} on rank {rank}."
+                return f"{found} {theirs.remedy or remedy}"
     return None

@@ -5,7 +5,7 @@ import functools
 import operator
 import types
 from collections import UserDict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -155,11 +155,30 @@ class Arguments:
         found: list[object] = list(zip(forms, strides, kinds, strict=True))
         for i, dims in self.dynamic.items():
             shape, *rest = _FORM(self.tensors[i])
-            found[i] = *(None if d in dims else n for d, n in enumerate(shape)), *rest, kinds[i]
+            sizes = tuple(None if d in dims else n for d, n in enumerate(shape))
+            found[i] = (sizes, *rest), None, kinds[i]
         if len(found) == len(self.leaves):
             return found
         arrays = dict(zip(self.places, found, strict=True))
         return [arrays.get(i) or self._python(i) for i in range(len(self.leaves))]
+
+    def cure(self, place: int, seen: Collection[Any], dynamic: Dynamic | None) -> str:
+        """How to stop recording for the leaf at `place`, of which `describe` has given `seen`."""
+        x, path = self.leaves[place], self.paths[place]
+        if not is_array(x) or any(isinstance(form[0], type) for form in seen):
+            return "Pass a number that varies as a tensor."
+        shapes = [shape for (shape, *_), *_ in seen if len(shape) == x.ndim]
+        dims = [
+            d for d, sizes in enumerate(zip(*shapes, strict=True)) if len({*sizes} - {0, 1}) > 1
+        ]
+        if not dims or isinstance(x, Sharded):
+            return "Each dtype, layout and number of dims needs a plan, as do sizes of 0 and 1."
+        if dynamic is None:
+            return f'Pass dynamic=lambda path, x: {dims} if path == "{path}" else [].'
+        return (
+            f'Its size varies in dims {dims}, but dynamic("{path}", x) returns '
+            f"{dynamic(path, x)!r}. A path begins with its argument's position or keyword."
+        )
 
     def context(self) -> tuple[object, ...]:
         """All else that a recording may depend on."""
