@@ -23,6 +23,7 @@ from support.oracle import refused
 from support.pool import on
 
 NAME, COMMIT = "someone/tiny", "c0" * 20
+TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 @pytest.fixture(scope="module")
@@ -32,19 +33,22 @@ def published(tmp_path_factory):
     model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=9, num_hidden_layers=1, **sizes))
     model.save_pretrained(folder, max_shard_size="2KB")
     (folder / "tokenizer.json").write_text("the tokenizer")
+    for name in (TEMPLATE, "original/tokenizer.model"):
+        (folder / name).parent.mkdir()
+        (folder / name).write_text(name)
     return folder
 
 
 @pytest.fixture(scope="module")
 def endpoint(published):
-    files = {path.name: path.read_bytes() for path in published.iterdir()}
+    files = {str(x.relative_to(published)): x.read_bytes() for x in published.rglob("*.*")}
     tags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
     tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": tags[n]} for n in files]
     info = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            name = self.path.rpartition("/")[2]
+            name = self.path.replace("%2F", "/").rpartition(f"{COMMIT}/")[2]
             body = files.get(name) or json.dumps(tree if "/tree/" in self.path else info).encode()
             self.send_response(200 if NAME in self.path else 404)
             self.send_header("Content-Length", len(body))
@@ -91,6 +95,8 @@ def test_a_model_that_was_loaded_once_loads_and_exports_offline(
         _, params, _, buffers = fshard.from_pretrained(NAME, mesh)
         fshard.export_pretrained(tmp_path / "out", params | buffers, like=NAME)
     assert (tmp_path / "out" / "tokenizer.json").read_text() == "the tokenizer"
+    assert (tmp_path / "out" / TEMPLATE).read_text() == TEMPLATE
+    assert not list(tmp_path.rglob("tokenizer.model"))
     ours, theirs = (hf.LlamaForCausalLM.from_pretrained(x) for x in (tmp_path / "out", published))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 

@@ -135,3 +135,31 @@ def batch_for(model, seed):
     if config.is_encoder_decoder and "decoder_input_ids" in takes:
         batch["decoder_input_ids"] = ids.flip(1)
     return batch | ({"use_cache": False} if "use_cache" in takes else {})
+
+
+_TEXT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16}
+_TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+_QWEN = {"layer_types": ["full_attention"]}
+_QWEN_VISION = {"depth": 1, "num_heads": 2, "out_hidden_size": 16, "num_position_embeddings": 16}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_LLAMA_VISION = {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4}
+_LLAMA_VISION |= {f"{x}_dim": 16 for x in ("vision_output", "projector_input", "projector_output")}
+MULTIMODAL = {
+    "qwen3_5": (_QWEN, _QWEN_VISION),
+    "qwen3_5_moe": (_QWEN | _EXPERTS | {"shared_expert_intermediate_size": 8}, _QWEN_VISION),
+    "llama4": ({"num_local_experts": 2, "intermediate_size_mlp": 16}, _LLAMA_VISION),
+}
+"""Types of which `AutoModelForCausalLM` loads only the language model."""
+
+
+def save_multimodal(kind, folder, vocabulary=VOCABULARY):
+    text, vision = MULTIMODAL[kind]
+    config = hf.AutoConfig.for_model(
+        kind,
+        text_config=_TEXT | text | {"vocab_size": vocabulary},
+        vision_config=vision | {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2},
+    )
+    torch.manual_seed(0)
+    model = hf.AutoModelForImageTextToText.from_config(config)
+    model.save_pretrained(folder)
+    return model

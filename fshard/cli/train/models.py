@@ -1,5 +1,6 @@
 """The models that `fshard train` trains: its own decoder, and Hugging Face causal models."""
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -7,7 +8,7 @@ import math
 import os
 import re
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,6 +45,8 @@ class LanguageModel:
     has_router_loss: bool = False
     local: Any = ()
     """The axes that `fsdp` is to leave ungathered."""
+    remarks: Sequence[str] = ()
+    """What a user of the export must know."""
 
 
 def built_in(settings: Settings, mesh: Mesh) -> tuple[LanguageModel, Tree, Tree]:
@@ -114,11 +117,17 @@ def check_batch(settings: Settings, mesh: Mesh) -> None:
 
 
 class ModelFiles(NamedTuple):
-    """All of --model but its weights. With `adapted`, only LoRA adapters are trained."""
+    """All of --model but its weights.
+
+    `config` has the run's dropout, and `published` is the base's own. `adapters` is the config of
+    those that --model holds, if it does.
+    """
 
     config: Any
+    published: Any
     tokenizer: Tokenizer
-    adapted: bool
+    end_of_text: int | None
+    adapters: dict[str, Any]
 
     @property
     def longest(self) -> int | None:
@@ -133,23 +142,24 @@ def read_model_files(settings: Settings, mesh: Mesh) -> ModelFiles:
     with ranks.all_or_none(mesh):
         _transformers()
         parts = _read_parts(name, settings) if mesh.rank == 0 else None
-    config, tokenizer, adapted = ranks.broadcast(mesh, parts)
-    files = ModelFiles(config, from_transformers(name, tokenizer), adapted)
+    published, tokenizer, adapters = ranks.broadcast(mesh, parts)
+    config, ours = _with_dropout(name, published, settings), from_transformers(name, tokenizer)
+    files = ModelFiles(config, published, ours, tokenizer.eos_token_id, adapters)
     if settings.length_is_fixed and (most := files.longest) and most < settings.length:
         raise FshardError(f"{name} reads at most {most} tokens. Pass --length {most} or less.")
     return files
 
 
-def _read_parts(name: str, settings: Settings) -> tuple[Any, Any, bool]:
+def _read_parts(name: str, settings: Settings) -> tuple[Any, Any, dict[str, Any]]:
     """A folder of adapters has the config of its base model, and perhaps a tokenizer of its own."""
     transformers, path = _transformers(), os.path.expanduser(name)
     own = base = {"pretrained_model_name_or_path": path, "trust_remote_code": False}
     try:
-        adapters = transformers.utils.find_adapter_config_file(path)
+        found = transformers.utils.find_adapter_config_file(path)
+        adapters = json.loads(Path(found).read_bytes()) if found else {}
         if adapters and not transformers.utils.has_file(path, "config.json"):
-            lora = json.loads(Path(adapters).read_bytes())
-            base = own | {"pretrained_model_name_or_path": lora["base_model_name_or_path"]}
-            base["revision"] = lora.get("revision")
+            base = own | {"pretrained_model_name_or_path": adapters["base_model_name_or_path"]}
+            base["revision"] = adapters.get("revision")
         config = transformers.AutoConfig.from_pretrained(**base)
         has_tokenizer = adapters and transformers.utils.has_file(path, "tokenizer_config.json")
     except Exception as error:  # transformers has no one class for a bad name or config.
@@ -163,29 +173,49 @@ def _read_parts(name: str, settings: Settings) -> tuple[Any, Any, bool]:
             "dropout. Leave out --lora and --dropout, or pass --model their base."
         )
     _check_causal_lm(name, config)
-    _set_dropout(name, config, settings)
-    return config, _tokenizer(name, own if has_tokenizer else base), bool(adapters or settings.lora)
+    return config, _tokenizer(name, own if has_tokenizer else base), adapters
 
 
 def pretrained(
-    files: ModelFiles, settings: Settings, mesh: Mesh
+    files: ModelFiles, settings: Settings, mesh: Mesh, stops: Sequence[int] = ()
 ) -> tuple[LanguageModel, Tree, Tree]:
-    """The model that `settings` name, with its sharded params and frozen weights."""
+    """The model that `settings` name, with its sharded params and frozen weights.
+
+    `stops` are the tokens that end the data's turns. Plain text has none, and ends in its own.
+    """
     name, config = str(settings.model), files.config
     with ranks.all_or_none(mesh):
         lora = lora_config(settings.lora, settings.dropout) if settings.lora else None
-        shared = {"lora": lora, "model_class": _transformers().AutoModelForCausalLM}
+        exported = _stopping_at(files.published, stops or [files.end_of_text])
+    # Of a multimodal model, the causal class may be the language model alone. It is all that we
+    # train, but adapters are exported for the whole, and so must then be continued on that.
+    whole, causal = _multimodal_class(config), _transformers().AutoModelForCausalLM
+    made_for = (files.adapters.get("auto_mapping") or {}).get("base_model_class")
+    model_class = None if whole and made_for == whole else causal
     # What is trained is stored in float32. What is frozen need be no wider than it is used.
-    dtype = torch.bfloat16 if files.adapted and settings.precision == "bf16" else torch.float32
+    adapted = bool(lora or files.adapters)
+    dtype = torch.bfloat16 if adapted and settings.precision == "bf16" else torch.float32
     options: dict[str, Any] = {f"{axis}_axis": axis for axis in axes(settings)}
     options |= {"config": config, "dtype": dtype, "seed": settings.seed}
     options |= {"train": settings.dropout > 0, "remat": settings.remat}
-    apply, params, frozen, buffers = fshard.from_pretrained(name, mesh, **shared, **options)
+    apply, params, frozen, buffers = fshard.from_pretrained(
+        name, mesh, lora=lora, model_class=model_class, **options
+    )
 
     def export(folder: Path, params: Tree, frozen: Tree) -> None:
-        tree = params if settings.lora else params | frozen | buffers
-        fshard.export_pretrained(folder, tree, like=name, **shared)
+        fshard.export_pretrained(
+            folder,
+            params if lora else params | frozen | buffers,
+            like=name,
+            lora=lora,
+            model_class=None if lora and whole else model_class,
+            config=exported,
+            dtype="auto",
+        )
 
+    remarks = [f"load the adapters on {whole}"] if lora and whole else []
+    if adapted and stops and exported != files.published:
+        remarks += ["peft stops where the base does: give generate this folder's GenerationConfig"]
     router = _router_weight(config, params | frozen)
     adapters = f" with adapters of rank {settings.lora}" if settings.lora else ""
     forward = _transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].forward
@@ -198,8 +228,29 @@ def pretrained(
         takes_positions="position_ids" in inspect.signature(forward).parameters,
         has_router_loss=bool(router),
         local=apply.local,
+        remarks=remarks,
     )
     return model, params, frozen
+
+
+def _multimodal_class(config: Any) -> str | None:
+    """The name of the model's class, if that reads images too."""
+    cls = _transformers().MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return cls.__name__ if cls and config.architectures == [cls.__name__] else None
+
+
+def _stopping_at(config: Any, stops: Sequence[int | None]) -> Any:
+    """A config with these stop tokens. The export's generation config adds the base's."""
+    config = copy.deepcopy(config)
+    owner = (
+        config if getattr(config, "eos_token_id", None) is not None else config.get_text_config()
+    )
+    old = getattr(owner, "eos_token_id", None)
+    kept = old if isinstance(old, list) else []
+    if new := [x for x in stops if x not in (None, old, *kept)]:
+        # A few configs take no list.
+        owner.eos_token_id = kept + new if len(kept + new) > 1 else new[0]
+    return config
 
 
 def _forward(apply: Any, buffers: Tree, router: float) -> Forward:
@@ -238,8 +289,9 @@ def _check_causal_lm(name: str, config: Any) -> None:
         )
 
 
-def _set_dropout(name: str, config: Any, settings: Settings) -> None:
+def _with_dropout(name: str, config: Any, settings: Settings) -> Any:
     """Makes --dropout the only source of dropout, whatever rates the model was published with."""
+    config = copy.deepcopy(config)
     text = config.get_text_config()
     numbers = (key for key, value in vars(text).items() if type(value) in (int, float))
     rates = [key for key in numbers if re.search("dropout|pdrop", key)]
@@ -247,6 +299,7 @@ def _set_dropout(name: str, config: Any, settings: Settings) -> None:
         raise FshardError(f"{name} has no dropout to set. Leave out --dropout, or add --lora.")
     for key in rates:
         setattr(text, key, 0.0 if settings.lora else settings.dropout)
+    return config
 
 
 def lora_config(rank: int, dropout: float = 0.0) -> Any:

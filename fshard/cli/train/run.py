@@ -155,7 +155,7 @@ def prepare(
             run_dir.note_logs(out, filter(None, (settings.metrics, settings.tensorboard)))
 
     model, params, frozen = (
-        models.pretrained(files, settings, mesh) if files else built_in(settings, mesh)
+        models.pretrained(files, settings, mesh, data.stops) if files else built_in(settings, mesh)
     )
     if out:
         run_dir.check_frozen(out, frozen, mesh)
@@ -356,6 +356,8 @@ def _finish(run: Run, state: TrainState, held_out: float | None) -> None:
     if s.out:
         model.export(s.out, state.params, state.frozen)
         display.say("exported", str(s.out), style="green")
+        for remark in model.remarks:
+            display.say("to use it", remark)
     shards = sum(x.local.nbytes for x in sharded_leaves(state))
     held, peak = map(in_units, ranks.maximum(run.mesh, shards, _peak_bytes(run.mesh)))
     display.say("memory", f"per rank: {held} of weights and moments, {peak} at peak")

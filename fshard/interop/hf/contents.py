@@ -51,7 +51,7 @@ def of_model(
     copies = []
     if outer:
         files = hub.read_tensors(origin.name, origin.folder)
-        dtypes = {config.dtype: dtype or _main_dtype(tree)}
+        dtypes = {hub.own_dtype(config, origin.folder): dtype or _main_dtype(tree)}
         copies = [_copy(key, files[key], dtypes) for key in sources(model, files)[1]]
         model, recipes = outer.whole, {outer.renamed(name): x for name, x in recipes.items()}
     recipes, state = _without_ties(model, recipes), model.state_dict()
@@ -103,8 +103,8 @@ def _trained_model(
 
 def _main_dtype(tree: Leaves) -> torch.dtype:
     counts: Counter[torch.dtype] = Counter({torch.float32: 0})
-    for x in tree.values():
-        if x.dtype.is_floating_point:
+    for name, x in tree.items():
+        if x.dtype.is_floating_point and ".lora_" not in name:
             counts[x.dtype] += x.shape.numel()
     return counts.most_common(1)[0][0]
 

@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -40,7 +40,7 @@ def export_pretrained(
     revision: str | None = None,
     mesh: Mesh | None = None,
     max_shard_size: int | str = "50GB",
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | Literal["auto"] | None = None,
     merge: bool = False,
 ) -> None:
     """Writes a folder that transformers or peft loads. Every rank must call this.
@@ -53,7 +53,8 @@ def export_pretrained(
             folder holds those alone. A stop token that `config` adds also stops `generate`.
         mesh: As for `save`.
         max_shard_size: As in `save_pretrained`: a larger model is split into several files.
-        dtype: That of the written weights. By default they keep those of the tree.
+        dtype: That of the written weights, or "auto" for a model in the base's own. By default they
+            keep those of the tree.
         merge: Whether to add the adapters into the base, a tensor at a time, and write that model.
 
     Example:
@@ -77,12 +78,15 @@ def export_pretrained(
                 "Export to another directory."
             )
         base = hub.read_config(origin.name, origin.folder, config)
+        if dtype == "auto":
+            dtype = hub.own_dtype(base, origin.folder) if is_model else None
         describe = contents.of_model if is_model else contents.of_adapters
         settings, groups = describe(origin, tree, base, model_class, dtype)
         lack = complete(origin.name, origin.folder) if mesh.rank == 0 else None
         extras = companions(origin, settings, config) if mesh.rank == 0 else {}
     options = {"dtype": dtype, "merge": merge, "max_shard_size": max_shard_size}
-    agree(mesh, [(name, repr(x)) for name, x in options.items()], "Pass the same on every rank.")
+    fingerprints = [(f"the option {name}", repr(x)) for name, x in options.items()]
+    agree(mesh, fingerprints, "Pass the same on every rank.")
     agreed_contents(list({n: x for group in groups for n, x in group.leaves.items()}.items()), mesh)
     with _replacing(folder, mesh) as draft:
         if is_model:

@@ -184,6 +184,14 @@ def read_tensors(name: StrPath, folder: Path) -> dict[str, Stored]:
     return {key: headers[file][key] for key, file in places.items()}
 
 
+def own_dtype(config: Any, folder: Path) -> torch.dtype:
+    """As transformers finds it: in the config, or else in the files."""
+    if config.dtype:
+        return config.dtype  # type: ignore[no-any-return]
+    dtypes = (x.dtype for x in read_tensors(config.name_or_path, folder).values())
+    return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
+
+
 def build(config: Any, model_class: Any, dtype: torch.dtype) -> Any:
     """The model, with its parameters on the meta device and its buffers as it computes them."""
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:

@@ -79,7 +79,7 @@ def from_pretrained(
     with all_or_none(mesh, "building a model"):
         settings = hub.read_config(origin.name, origin.folder, config)
         tensors = hub.read_tensors(origin.name, origin.folder)
-        model = hub.build(settings, model_class, dtype or settings.dtype or _first_dtype(tensors))
+        model = hub.build(settings, model_class, dtype or hub.own_dtype(settings, origin.folder))
         new = inside(model, (fresh,) if isinstance(fresh, str) else fresh)
         fills, grown = match_tensors(model, tensors, new, seed, may_grow=config is not None)
         blocks = _layers(model) if remat is True else remat or ()
@@ -124,11 +124,6 @@ def _adapted(
             "with the adapters. List their modules in the LoraConfig's modules_to_save."
         )
     return adapted, {name: fills[old] for name, old in before.items() if old in fills} | stored
-
-
-def _first_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:
-    floats = (x.dtype for x in tensors.values() if x.dtype.is_floating_point)
-    return next(floats, torch.float32)
 
 
 def _layers(model: Any) -> list[type[nn.Module]]:

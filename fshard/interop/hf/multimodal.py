@@ -62,13 +62,17 @@ def multimodal(config: Any, dtype: torch.dtype) -> Multimodal | None:
     transformers = library("transformers")
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     named = getattr(transformers, (config.architectures or [""])[0], None)
-    if not causal or not named or causal.config_class is not config.sub_configs.get("text_config"):
+    if causal is None or causal.config_class is not config.sub_configs.get("text_config"):
+        return None
+    if getattr(named, "config_class", None) is not type(config):
         return None
     whole = hub.build(copy.deepcopy(config), named, dtype)
     part = hub.build(copy.deepcopy(config), transformers.AutoModelForCausalLM, dtype)
-    places = {}
+    places, paths = {}, {module: path for path, module in whole.named_modules()}
     for name, child in part.named_children():
-        twins = [path for path, other in whole.named_modules() if _alike(child, other)]
+        is_head = child is part.get_output_embeddings()  # Other layers may have its shape.
+        options = [whole.get_output_embeddings()] if is_head else whole.modules()
+        twins = [paths[other] for other in options if _alike(child, other)]
         if len(twins) != 1:
             return None
         [places[name]] = twins
