@@ -36,6 +36,7 @@ from fshard.transforms.grad import grad, value_and_grad
 from fshard.transforms.jit import jit
 from fshard.transforms.offload import offload, to_disk, to_host
 from fshard.transforms.remat import remat
+from fshard.transforms.reproducible import reproducible
 from fshard.transforms.seeded import seeded
 from fshard.utils.errors import FshardError, FshardWarning, PeerError
 
@@ -79,6 +80,7 @@ __all__ = [
     "psum_scatter",
     "ragged_all_to_all",
     "remat",
+    "reproducible",
     "reshard",
     "save",
     "scatter",

@@ -1,7 +1,8 @@
 """`accumulate`: the value and gradient of a loss, one microbatch at a time."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from fshard.distributed import host_memory
 from fshard.distributed.agreement.failure import spreading
 from fshard.sharding import pytree
 from fshard.sharding.autograd import apply, dense, is_traced, is_transformed
-from fshard.sharding.blocks import shared_blocks
+from fshard.sharding.blocks import possible_blocks
 from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import Gathered, Gathering, offload_shards, zeros_like
 from fshard.sharding.primitives import Scatter
@@ -54,50 +55,99 @@ def accumulate(
     Example:
         >>> value, grads = fshard.accumulate(fshard.fsdp(loss), 2)(params, x)
     """
-    if type(microbatches) is not int or microbatches < 1:
-        raise FshardError(f"microbatches is {microbatches!r}. Pass a whole number, 1 or more.")
+    check_count(microbatches)
     if reduce not in ("each", "once"):
         raise FshardError(f'reduce is {reduce!r}. Pass "each" or "once".')
 
     @named_after(f)
     def transformed(params: Tree, batch: Tree, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = differentiable_leaves(params)
+        run = MicrobatchRunner(
+            lambda params, piece: f(params, piece, *args, **kwargs),
+            leaves,
+            structure,
+            weighted=weight is not None,
+            has_aux=has_aux,
+        )
         with spreading(mesh := mesh_of(leaves)):
-            return accumulated(leaves, structure, mesh, batch, args, kwargs)
+            return accumulated(run, batch, mesh)
 
-    def accumulated(
-        leaves: list[Any], structure: Any, mesh: Mesh | None, batch: Tree, args: Any, kwargs: Any
-    ) -> Any:
-        pieces, constants = split(batch, microbatches), Constants()
-        factors = _scales(pieces, weight, mesh)
-        sums = _Sums(leaves, once=reduce == "once", count=microbatches)
+    def accumulated(run: MicrobatchRunner, batch: Tree, mesh: Mesh | None) -> Any:
+        pieces = split(batch, microbatches)
+        factors = scales(pieces, weight, mesh)
+        sums = _Sums(run.leaves, once=reduce == "once", count=microbatches)
 
         def microbatch(row: tuple[Tree, Tensor]) -> tuple[Tensor, Tree]:
-            piece, factor = row
-            has_weight = None if weight is None else factor > 0
-
-            def loss(*xs: Tensor) -> Any:
-                sinks = zip(sums.deferred, xs[len(leaves) :], strict=True)
-                hooks.divert((xs[i], layout.mesh, sink) for (i, layout), sink in sinks)
-                return f(structure.unflatten(map(with_local, leaves, xs)), piece, *args, **kwargs)
-
-            hooks = _Microbatch(has_weight)
-            with changed_grad_context(microbatch=hooks):
-                value, aux, grads = gradients(loss, sums.inputs(), has_aux, constants, factor)
-            sums.add(grads, has_weight, hooks.diverted)
-            value = value.to(torch.promote_types(value.dtype, torch.float32))
-            return _mask_nonfinite(value, has_weight) * factor.to(value.dtype), aux
+            done = run(*row, sums.deferred)
+            sums.add(done.grads, done.diverted)
+            return done.value, done.aux
 
         rows, active = list(zip(pieces, factors, strict=True)), recorder.get()
         repeats = active is not None and sums.in_place and microbatches > 1
         results = active.repeat(microbatch, rows) if active and repeats else map(microbatch, rows)
         values, aux = zip(*results, strict=True)
         value = torch.stack(values).mean()
-        grads = structure.unflatten(sums.means())
+        grads = run.structure.unflatten(sums.means())
         value = value if mesh is None else pmean(value, mesh)
-        return constants.severing(((value, aux) if has_aux else value, grads))
+        return run.constants.severing(((value, aux) if has_aux else value, grads))
 
     return transformed
+
+
+def check_count(microbatches: int) -> None:
+    if type(microbatches) is not int or microbatches < 1:
+        raise FshardError(f"microbatches is {microbatches!r}. Pass a whole number, 1 or more.")
+
+
+class MicrobatchResult(NamedTuple):
+    value: Tensor
+    aux: Tree
+    grads: list[Tensor | None]
+    """Of the leaves, and then of the sinks."""
+    diverted: dict[int, torch.dtype]
+    """The numbers of the sinks that a gather has taken, and the dtype that it gave."""
+
+
+@dataclass(frozen=True)
+class MicrobatchRunner:
+    """Differentiates `loss(params, piece)` for the microbatches of one call."""
+
+    loss: Callable[[Tree, Tree], Any]
+    leaves: Sequence[Any]
+    structure: pytree.Structure
+    weighted: bool
+    has_aux: bool
+    constants: Constants = field(default_factory=Constants)
+
+    def __call__(
+        self, piece: Tree, factor: Tensor, sinks: Sequence[tuple[int, Layout]], uncast: bool = False
+    ) -> MicrobatchResult:
+        """The value and the gradients, times `factor`.
+
+        A sink is an input of the global shape, which takes the gradient of a leaf that is gathered
+        in a certain layout. That gradient is not reduced. If `uncast`, it keeps the gather's dtype.
+        """
+        leaves, has_weight = self.leaves, factor > 0 if self.weighted else None
+        hooks, inputs = _Microbatch(has_weight), list(map(local_tensor, leaves))
+        for i, layout in sinks:
+            zero = torch.zeros((), dtype=leaves[i].dtype, device=layout.mesh.device)
+            inputs.append(zero.expand(layout.global_shape(inputs[i].shape)))
+
+        def loss(*xs: Tensor) -> Any:
+            for sink in xs[len(leaves) :] if uncast else ():
+                sink.grad_dtype = None
+            pairs = zip(sinks, xs[len(leaves) :], strict=True)
+            hooks.divert((xs[i], layout.mesh, sink) for (i, layout), sink in pairs)
+            return self.loss(self.structure.unflatten(map(with_local, leaves, xs)), piece)
+
+        with changed_grad_context(microbatch=hooks):
+            value, aux, grads = gradients(loss, inputs, self.has_aux, self.constants, factor)
+        for i, x in enumerate(leaves):
+            if isinstance(x, Tensor) and (grad := grads[i]) is not None:
+                grads[i] = _mask_nonfinite(grad, has_weight)
+        value = value.to(torch.promote_types(value.dtype, torch.float32))
+        value = _mask_nonfinite(value, has_weight) * factor.to(value.dtype)
+        return MicrobatchResult(value, aux, grads, hooks.diverted)
 
 
 def split(batch: Tree, count: int) -> list[Tree]:
@@ -127,8 +177,13 @@ def has_rows(x: object) -> bool:
     return isinstance(x, Tensor) and x.ndim > 0
 
 
-def _scales(pieces: Sequence[Tree], weight: Weight | None, mesh: Mesh | None) -> list[Tensor]:
-    """Each piece's weight over the mean weight. Equal pieces get 1, which no dtype rounds."""
+def scales(
+    pieces: Sequence[Tree], weight: Weight | None, mesh: Mesh | None, *, whole: bool = False
+) -> list[Tensor]:
+    """Each piece's weight over the mean weight. Equal pieces get 1, which no dtype rounds.
+
+    The mean is over all ranks' pieces, unless these are the `whole` batch already.
+    """
     firsts = [next(filter(has_rows, pytree.leaves(piece))) for piece in pieces]
     device = firsts[0].device if mesh is None else mesh.device
     given = [x.shape[0] for x in firsts] if weight is None else list(map(weight, pieces))
@@ -137,7 +192,7 @@ def _scales(pieces: Sequence[Tree], weight: Weight | None, mesh: Mesh | None) ->
     if weight is not None:
         invalid = (~(weights >= 0) | weights.isinf()).any().to(mean.dtype)
         both = torch.stack([mean, invalid])
-        mean, invalid = (both if mesh is None else pmean(both, mesh)).unbind()
+        mean, invalid = (both if mesh is None or whole else pmean(both, mesh)).unbind()
         effect(_check_weights, torch_compat.bare(invalid))
     return list((weights / torch.where(mean > 0, mean, 1)).unbind())
 
@@ -164,9 +219,8 @@ def _check_weights(invalid: Tensor) -> None:
 class _Sums:
     """The running sums of one call's gradients, in the stored dtype.
 
-    To reduce once, each sharded leaf is given a sink: an input of the global shape that takes the
-    gradient of its gathered tensor. So is each block that `local=` could make of it. What does not
-    come through a gather is reduced as it comes.
+    To reduce once, each sharded leaf is given a sink. So is each block that `local=` could make of
+    it. What does not come through a gather is reduced as it comes.
     """
 
     def __init__(self, leaves: Sequence[Any], *, once: bool, count: int) -> None:
@@ -178,7 +232,8 @@ class _Sums:
             (i, layout)
             for i, x in enumerate(leaves)
             if defers and isinstance(x, Sharded)
-            for layout in shared_blocks(x.layout)
+            for layout in possible_blocks(x.layout)
+            if layout.parent is None or layout.mesh.size > 1
         ]
         self._diverted: set[int] = set()
         self._used: set[int] = set()
@@ -187,22 +242,12 @@ class _Sums:
             # A recorded microbatch is repeated, so its sums must exist before the first.
             self._totals = {i: self._zeros(i) for i in range(len(leaves) + len(self.deferred))}
 
-    def inputs(self) -> list[Tensor]:
-        return [
-            *map(local_tensor, self._leaves),
-            *(self._full(i, ()).expand(self._shape(i, at)) for i, at in self.deferred),
-        ]
-
-    def add(
-        self, grads: Sequence[Tensor | None], has_weight: Tensor | None, diverted: set[int]
-    ) -> None:
-        self._diverted |= diverted
+    def add(self, grads: Sequence[Tensor | None], diverted: Iterable[int]) -> None:
+        self._diverted.update(diverted)
         for i, grad in enumerate(grads):
             if grad is None:
                 continue
             grad = dense(grad)
-            if i < len(self._leaves) and isinstance(self._leaves[i], Tensor):
-                grad = _mask_nonfinite(grad, has_weight)
             self._used.add(i)
             if not self.in_place:
                 self._totals[i] = self._totals[i] + grad if i in self._totals else grad
@@ -240,14 +285,9 @@ class _Sums:
         if i < len(self._leaves):
             return local_tensor(zeros_like(self._leaves[i]))
         i, layout = self.deferred[i - len(self._leaves)]
-        return self._full(i, self._shape(i, layout))
-
-    def _shape(self, i: int, layout: Layout) -> tuple[int, ...]:
-        return layout.global_shape(self._leaves[i].local_tensor.shape)
-
-    def _full(self, i: int, shape: Sequence[int]) -> Tensor:
         x = self._leaves[i]
-        return torch.zeros(shape, dtype=x.dtype, device=x.layout.mesh.device)
+        shape = layout.global_shape(x.local_tensor.shape)
+        return torch.zeros(shape, dtype=x.dtype, device=layout.mesh.device)
 
 
 class _Microbatch:
@@ -256,14 +296,13 @@ class _Microbatch:
     A microbatch without weight, such as one of padding alone, has a loss of 0 / 0. Unless it
     `has_weight`, its gradients are masked, before a reduction can spread the NaN to other ranks.
 
-    For `reduce="once"`, a shard has a sink (see `_Sums`), to which its full gradient is diverted.
+    A shard may have a sink (see `MicrobatchRunner`), to which its full gradient is diverted.
     It has one for each mesh over which it may be gathered, since `local=` makes that a block.
     """
 
     def __init__(self, has_weight: Tensor | None) -> None:
         self._has_weight, self._sinks = has_weight, WeakIdKeyDictionary()
-        self.diverted: set[int] = set()
-        """The numbers of the sinks that a gather has taken."""
+        self.diverted: dict[int, torch.dtype] = {}
 
     def divert(self, sinks: Iterable[tuple[Tensor, Mesh, Tensor]]) -> None:
         for number, (shard, mesh, sink) in enumerate(sinks):
@@ -287,8 +326,9 @@ class _Microbatch:
         found = None if is_transformed() else self._sinks.get(x.local_tensor, {}).get(x.layout.mesh)
         if found is None:
             return None
-        self.diverted.add(found[0])
-        return found[1]
+        number, sink = found
+        self.diverted[number] = torch.promote_types(self.diverted.get(number, x.dtype), x.dtype)
+        return sink
 
     def masked(self, x: Tensor) -> Any:
         masked = self._has_weight is not None and x.is_floating_point()

@@ -56,6 +56,9 @@ class CommOp:
     by its `divisors`, and `maximum` takes the largest in place of the sum. `pairs` are a
     permutation's sources and destinations, and `targets` the layouts that `reshard` wants.
 
+    An `ordered` reduce-scatter adds nothing. Its result has a row for each rank's term, so that the
+    caller can add them in an order of its own.
+
     A ragged exchange takes its rows, and then a host tensor of the counts that it sends and
     receives. It gives the rows that arrive, and the counts for the way back.
     """
@@ -68,6 +71,7 @@ class CommOp:
     pairs: tuple[tuple[int, int], ...] = ()
     maximum: bool = False
     targets: tuple[Layout, ...] = ()
+    ordered: bool = False
 
     @property
     def is_ragged(self) -> bool:
@@ -93,7 +97,7 @@ class CommOp:
     @property
     def bucket_key(self) -> tuple[object, ...]:
         """Ops with the same key can be merged."""
-        return self.kind, self.mesh, self.dtype, self.mean, self.pairs, self.maximum
+        return self.kind, self.mesh, self.dtype, self.mean, self.pairs, self.maximum, self.ordered
 
     @property
     def divisors(self) -> list[int]:
@@ -128,6 +132,7 @@ class CommOp:
                 shape = layout.global_shape(shape)
             elif self.kind == "reduce_scatter":
                 shape = layout.local_shape(shape)
+                shape = (self.mesh.size, *shape) if self.ordered else shape
             device = layout.device if self.kind == "store" else self.mesh.device
             return TensorMeta(shape, self.dtype, device)
 
@@ -161,6 +166,7 @@ class CommOp:
 
     def _title(self) -> str:
         how = " (mean)" if self.mean else " (max)" if self.maximum else ""
+        how = " (ordered)" if self.ordered else how
         pairs = f" {self.pairs}" if self.pairs else ""
         return f"{self.kind}{how}{pairs} over {' and '.join(axis for axis, _ in self.mesh.axes)}"
 

@@ -41,12 +41,12 @@ def blocks(tree: Tree, local: LocalAxes) -> Tree:
     return structure.unflatten(block(path, x) if isinstance(x, Sharded) else x for path, x in named)
 
 
-def shared_blocks(layout: Layout) -> list[Layout]:
-    """`layout`, and that of each block which `local=` could give to several ranks."""
+def possible_blocks(layout: Layout) -> list[Layout]:
+    """`layout`, and that of each block which `local=` could make of it."""
     axes = [axis for axis, size in layout.shards.axes if size > 1]
     choices = (frozenset(c) for n in range(len(axes)) for c in itertools.combinations(axes, n + 1))
     found = (layout.local_block_layout(local) for local in choices if not layout.interleaved(local))
-    return [layout, *(block for block in found if block.mesh.size > 1)]
+    return [layout, *found]
 
 
 def argument_blocks(

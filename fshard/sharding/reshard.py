@@ -50,6 +50,16 @@ def reshard(tree: Tree, *, rule: Rule) -> Tree:
     return pytree.replace(tree, is_sharded, lambda _: moved)
 
 
+def move_shards(
+    xs: Sequence[Tensor], sources: Sequence[Layout], targets: Sequence[Layout]
+) -> list[Tensor]:
+    """Shards on the device, in their `targets` layouts. Those already there are not copied."""
+    away = [i for i in range(len(xs)) if sources[i] != targets[i]]
+    moves = [_Move(sources[i], targets[i]) for i in away]
+    moved = dict(zip(away, apply(_Reshard(), moves, [xs[i] for i in away]), strict=True))
+    return [moved.get(i, x) for i, x in enumerate(xs)]
+
+
 def _target(path: str, x: Sharded, rule: Rule) -> Layout:
     if not callable(rule):
         raise FshardError(f"rule is {rule!r}. Pass a function (path, tensor) -> {{axis: dim}}.")

@@ -125,6 +125,7 @@ BIG = torch.ones(1024, 1024, dtype=torch.bfloat16, device="meta")
 EXAMPLES = {
     "simplify": case(lambda x: x.t().t().detach().sin(), X),
     "eliminate_dead_code": case(lambda x: (x.cos(), torch.rand(1), x.sin())[2], X),
+    "ordered_into_backward": case(ORDERED, weights("a"), X),
     "recompute": case(fshard.grad(fshard.remat(lambda x: x.exp().sin().sum())), X),
     "fold_casts": case(IN_BF16, weights("a"), X.bfloat16()),
     "unstack_gathers": case(STACKED, STACK, X),

@@ -49,7 +49,7 @@ def carries(comm: CommOp, operands: Sequence[Any]) -> bool:
 
 
 def start(comm: CommOp, xs: Sequence[Tensor]) -> Work:
-    return _KINDS[comm.kind](comm, xs)
+    return (_terms if comm.ordered else _KINDS[comm.kind])(comm, xs)
 
 
 def is_summed_by_owner(comm: CommOp) -> bool:
@@ -60,8 +60,8 @@ def is_summed_by_owner(comm: CommOp) -> bool:
     ring adds up a host's terms before they cross the network.
     """
     mesh, hosts = comm.mesh, connections(comm.mesh).hosts
-    if comm.dtype not in (torch.bfloat16, torch.float16):
-        return False
+    if comm.ordered or comm.dtype not in (torch.bfloat16, torch.float16):
+        return comm.ordered
     return mesh.device.type == "cpu" or all(
         hosts[i] == hosts[mesh.world.rank] for i in mesh.members
     )
@@ -85,6 +85,9 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
         copied = (slots[i] for i in alone if slots[i].padding or operands[i].dtype != dtype)
         count += ranks * sum(slot.numel for slot in copied)
     nbytes = count * dtype.itemsize
+    if comm.ordered:  # Where the terms arrive, unless that is in the results.
+        copied = (s for i, s in enumerate(slots) if i in packed or s.own != s.shape)
+        return nbytes + ranks * sum(slot.numel for slot in copied) * dtype.itemsize
     if comm.kind == "reduce_scatter" and is_summed_by_owner(comm):  # The terms, and their sums.
         nbytes += sum(s.numel for s in slots) * (ranks * dtype.itemsize + torch.float32.itemsize)
     return nbytes * (2 if comm.kind == "all_to_all" else 1)
@@ -179,20 +182,44 @@ def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor]) -> Work:
 
 def _sum_by_owner(comm: CommOp, totals: Sequence[Tensor], sent: Sequence[Tensor]) -> Work:
     """Fills each of `totals` with the sum of this rank's row in every rank's `sent`."""
-    group, terms = process_group(comm.mesh), list(map(torch.empty_like, sent))
-    connections(comm.mesh).lose_step()
-    works = [
-        (None, dist.all_to_all_single(as_bytes(box), as_bytes(rows), group=group, async_op=True))
-        for box, rows in zip(terms, sent, strict=True)
-        if rows.numel()
-    ]
+    terms, arriving = _send_to_owners(comm, sent)
 
     def finish() -> list[Tensor]:
         for total, box in zip(totals, terms, strict=True):
             torch.sum(box.view(comm.mesh.size, *total.shape), 0, dtype=total.dtype, out=total)
         return []
 
-    return waiting(comm.mesh, works, sent).then(finish)
+    return arriving.then(finish)
+
+
+def _terms(comm: CommOp, xs: Sequence[Tensor]) -> Work:
+    """An ordered reduce-scatter."""
+    (slots, alone, packed), ranks = _messages(comm, xs), comm.mesh.size
+    sent = packing.in_rows([xs[i] for i in alone], [slots[i] for i in alone], comm.dtype)
+    small = [slots[i] for i in packed]
+    if packed:
+        sent.append(packing.pack([xs[i] for i in packed], small, comm.dtype))
+    boxes, arriving = _send_to_owners(comm, sent)
+
+    def finish() -> list[Tensor]:
+        rows = [box.view(ranks, *slots[i].shape) for box, i in zip(boxes, alone, strict=False)]
+        rows = _in_order(rows + (packing.cut(boxes[-1], small) if packed else []), alone + packed)
+        parts = map(packing.filled, rows, ((ranks, *slot.own) for slot in slots))
+        return [packing.separate(x, comm.dtype) for x in parts]
+
+    return arriving.then(finish)
+
+
+def _send_to_owners(comm: CommOp, sent: Sequence[Tensor]) -> tuple[list[Tensor], Work]:
+    """For each of `sent`, a tensor in which this rank's row of every rank's will arrive."""
+    group, boxes = process_group(comm.mesh), list(map(torch.empty_like, sent))
+    connections(comm.mesh).lose_step()
+    works = [
+        (None, dist.all_to_all_single(as_bytes(box), as_bytes(rows), group=group, async_op=True))
+        for box, rows in zip(boxes, sent, strict=True)
+        if rows.numel()
+    ]
+    return boxes, waiting(comm.mesh, works, sent)
 
 
 def _in_order(xs: Sequence[Tensor], places: Sequence[int]) -> list[Tensor]:

@@ -39,6 +39,8 @@ def start(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None = None) -> Work:
     if comm.mesh.size == 1 and comm.kind != "ppermute":
         return Work.ready(_copies(comm, xs))
     xs = [x if x.dtype == comm.dtype else x.to(comm.dtype) for x in xs]
+    if comm.ordered:
+        return _terms(comm, xs, lend)
     if comm.kind in ("all_gather", "reduce_scatter"):
         return (_all_gather if comm.kind == "all_gather" else _reduce_scatter)(comm, xs, lend)
     return (_all_to_all if comm.kind == "all_to_all" else _ppermute)(comm, xs)
@@ -57,7 +59,7 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
     copies = sum(small) if len(small) > 1 else 0
     if comm.kind == "all_gather":
         return casts + copies
-    if comm.kind != "reduce_scatter":
+    if comm.kind != "reduce_scatter" or comm.ordered:
         return 2 * copies * (ranks - 1) // ranks
     # The other peers' terms, and the wide sum of narrow ones with one widened term.
     wide = summable(comm.dtype)
@@ -67,6 +69,7 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
 
 def _copies(comm: CommOp, xs: Sequence[Tensor]) -> list[Tensor]:
     """The results on one rank."""
+    xs = [x[None] for x in xs] if comm.ordered else xs
     copies = [with_huge_pages(x.new_empty(x.shape, dtype=comm.dtype)) for x in xs]
     packing.copy_all(copies, xs)
     if comm.mean and max(comm.divisors) > 1:
@@ -85,19 +88,29 @@ def _parts(comm: CommOp, fulls: Sequence[Tensor]) -> dict[int, Sequence[Tensor]]
 
 
 def _all_gather(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Work:
-    mesh = comm.mesh
     fulls = list(map(with_huge_pages, map(Tensor.new_empty, xs, comm.global_shapes(xs))))
-    parts = _parts(comm, fulls)
-    own = parts.pop(mesh.rank)
+    sends = dict.fromkeys(range(comm.mesh.size), xs)
+    return _deliver(comm.mesh, sends, _parts(comm, fulls), lend).then(lambda: fulls)
+
+
+def _terms(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Work:
+    results = [with_huge_pages(xs[0].new_empty(meta.shape)) for meta in comm.results(xs)]
+    rows = {peer: [x[peer] for x in results] for peer in range(comm.mesh.size)}
+    return _deliver(comm.mesh, _parts(comm, xs), rows, lend).then(lambda: results)
+
+
+def _deliver(mesh: Mesh, sends: ByPeer, receives: ByPeer, lend: Lend | None) -> Work:
+    """`exchange` with every rank, this one included, or else by `lend`."""
+    sends, receives = dict(sends), dict(receives)
+    own = receives.pop(mesh.rank), sends.pop(mesh.rank)
 
     def place(arrivals: ByPeer) -> None:
         for peer, tensors in arrivals.items():
-            torch_compat.foreach_copy_(parts[peer], tensors)
+            torch_compat.foreach_copy_(receives[peer], tensors)
 
-    sends = dict.fromkeys(parts, xs)
-    arrived = lend(mesh, sends, parts, place) if lend else exchange(mesh, sends, parts)
-    torch_compat.foreach_copy_(own, xs)
-    return arrived.then(lambda: fulls)
+    arrived = lend(mesh, sends, receives, place) if lend else exchange(mesh, sends, receives)
+    torch_compat.foreach_copy_(*own)
+    return arrived
 
 
 def _reduce_scatter(comm: CommOp, xs: Sequence[Tensor], lend: Lend | None) -> Work:

@@ -132,7 +132,8 @@ def sent_bytes(comm: CommOp, operands: Sequence[Value]) -> int:
     if comm.kind == "all_gather":
         count *= ranks - 1
     elif comm.kind == "reduce_scatter":
-        count -= sum(math.prod(x.shape) for x in comm.results(operands))
+        pairs = zip(comm.layouts, operands, strict=True)
+        count -= sum(math.prod(at.local_shape(x.shape)) for at, x in pairs)
     elif comm.kind == "all_to_all":
         count -= count // ranks
     elif comm.is_ragged:  # As if the rows were spread evenly.

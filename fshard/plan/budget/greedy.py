@@ -14,7 +14,8 @@ from typing import NamedTuple
 from fshard.plan.analysis.cost_model import work
 from fshard.plan.budget.footprint import Needs, own_peak
 from fshard.plan.budget.liveness import Graph, Lifetimes, Trial, Unit
-from fshard.plan.ir.graph import Op, Value
+from fshard.plan.ir.graph import Op, Program, Value
+from fshard.plan.passes.ordered import is_reproducible
 from fshard.plan.passes.tiling.loop import RowLoop
 from fshard.plan.passes.tiling.tile_rows import FEWEST_ROWS
 
@@ -59,6 +60,7 @@ class Greedy:
         self._saved = {unit: unit.first_late for unit in units if unit.first_late is not None}
         """What backward reads, itself or to recompute from, and where it first does."""
         self._halvings: dict[RowLoop, _Halving] = {}
+        self._may_halve = not is_reproducible(Program((), tuple(graph.ops)))
 
     @property
     def peak(self) -> int:
@@ -174,7 +176,7 @@ class Greedy:
     def _halving(self, at: int) -> _Halving | None:
         """The move that halves the tiles of the loop `at` the peak, if there is one."""
         loop = self.loops.get(at, self.graph.ops[at].target)
-        if not isinstance(loop, RowLoop):
+        if not isinstance(loop, RowLoop) or not self._may_halve:
             return None
         if loop not in self._halvings:
             self._halvings[loop] = _halved(loop)

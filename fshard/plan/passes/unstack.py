@@ -13,6 +13,7 @@ from fshard.core.comm_op import CommOp
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import arguments, calling, is_cast, viewing, writing
 from fshard.plan.ir.graph import Op, Program, Value, Wait, is_comm, rearranged
+from fshard.plan.passes.ordered import adds_terms
 from fshard.utils.errors import leaf, warn
 
 aten = torch.ops.aten
@@ -102,10 +103,20 @@ def unstack_gradients(program: Program) -> Program:
     stacks: dict[Value, Layers] = {}
     for op in program.ops:
         plain = op.backward and len(op.outs) == 1 and not op.outs[0].symbolic
-        if not plain or any(flow.is_written(v) for v in op.reads):
+        if adds_terms(op) and op.reads[1] in stacks:
+            for i, terms in stacks[op.reads[1]].items():
+                total = _layer(op.reads[0], view=True)
+                ops.append(viewing(op, aten.select.int, [op.reads[0], 0, i], total))
+                ops.append(op._replace(reads=(total, terms)))
+        elif not plain or any(flow.is_written(v) for v in op.reads):
             ops.append(op)
         elif is_comm(op, "reduce_scatter") and op.reads[0] in stacks and _splits_layers(op):
-            ops += _stacking(op, _each_layer(op, stacks, ops))
+            if op.comm.ordered:  # Its result has the ranks first, and then the layers.
+                ranks, depth, *rest = op.outs[0].shape
+                by_layer = op._replace(outs=(_dense(op.outs[0], [depth, ranks, *rest]),))
+                stacks[op.outs[0]] = _each_layer(by_layer, stacks, ops)
+            else:
+                ops += _stacking(op, _each_layer(op, stacks, ops))
         else:
             if layers := _layers_of(op, stacks, ops):
                 stacks[op.outs[0]] = layers

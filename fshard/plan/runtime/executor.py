@@ -23,6 +23,7 @@ from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
+from fshard.plan.passes.ordered import is_reproducible
 from fshard.plan.passes.tiling.loop import RowLoop
 from fshard.plan.runtime import codegen
 from fshard.plan.runtime.codegen import Source
@@ -31,6 +32,7 @@ from fshard.plan.runtime.profiling import Ranges, profiled
 from fshard.plan.runtime.row_loop import LoopRunner
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, PeerLostError
+from fshard.utils.threads import fixed_threads
 
 _PROGRESS = Value()
 """Stands for the `Progress` of the run, which the generated function takes before its inputs."""
@@ -53,6 +55,12 @@ class Executable:
         cache: dict[object, Any] | None = None,
     ) -> None:
         flow, source, self.compiled = Flow(program), Source(), compiled
+        self.reproducible = is_reproducible(program)
+        if compiled and self.reproducible:
+            raise FshardError(
+                "reproducible cannot run under jit(compile=True): what Inductor fuses, and so how "
+                "it rounds, depends on the number of ranks. Leave out one of the two."
+            )
         self._cache = {} if cache is None else cache
         subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
         self._subgraphs = {p: Executable(p, {}, compiled=compiled) for p in subgraphs}
@@ -207,7 +215,8 @@ def running(progress: Progress) -> Iterator[None]:
 def run(progress: Progress, inputs: Sequence[Tensor]) -> list[Any]:
     """The plan's outputs, once every rank has its own. Call it within `running`."""
     plain = [x.detach() if x.requires_grad else x for x in inputs]
-    with _kernels_only(progress.plan):
+    threads = fixed_threads if progress.plan.reproducible else contextlib.nullcontext
+    with _kernels_only(progress.plan), threads():
         outputs = progress.plan(progress, *plain)
         progress.finish()
     return outputs

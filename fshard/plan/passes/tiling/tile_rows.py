@@ -10,6 +10,7 @@ import torch
 from fshard.plan.analysis.dataflow import Flow, weight_copies
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import FREE, Op, Program, Value
+from fshard.plan.passes.ordered import is_reproducible
 from fshard.plan.passes.tiling import rules
 from fshard.plan.passes.tiling.loop import RowLoop
 from fshard.plan.passes.tiling.region import Region, find_region, projects, seed_rows, spreads
@@ -45,7 +46,7 @@ def tile_rows(program: Program, schedule: Schedule) -> Program:
     before: mm nll_loss_forward nll_loss_backward mm
     after:  row_loop
     """
-    has_budget = schedule.memory is not None
+    has_budget = schedule.memory is not None and not is_reproducible(program)
     softmaxes = {op.outs[0].shape[-1:] for op in program.ops if kind(op) == "_log_softmax"}
 
     def is_seed(op: Op) -> bool:
@@ -77,7 +78,7 @@ def tile_blocks(program: Program, *, repeat: bool = False) -> Program:
         wanted = (found.is_block or found.is_head) and (repeat or found.is_one_pass)
         return _MOST_LOOPS if wanted and found.count > found.rows else 0
 
-    return _tiled(program, _widens, most_loops)
+    return program if is_reproducible(program) else _tiled(program, _widens, most_loops)
 
 
 def _least_rows(value: Value) -> int:

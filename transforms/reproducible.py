@@ -1,0 +1,324 @@
+"""`reproducible`: a gradient whose bits do not depend on the number of ranks.
+
+A sum of floats depends on how its terms are grouped, and data parallelism groups them by rank: each
+sums over its own rows, and a reduction adds those sums in an order of its own. Here the grouping is
+fixed instead. The global batch is cut into the same microbatches at any size, and the gradient is
+
+    (((g[0] + g[1]) + g[2]) + ...) / microbatches
+
+Ranks take microbatches in rounds. Each gradient is cut up and sent straight to the owners of its
+shards, which costs the bytes of a reduce-scatter, and they add in the order of the microbatches:
+
+    round   rank 0   rank 1   rank 2   each owner adds
+    0       g[0]     g[1]     g[2]     g[0], g[1], g[2]
+    1       g[3]     g[4]     g[4]     g[3], g[4]        A spare rank's repeat is never read.
+
+The catch is that `g[i]` must itself be the same wherever it is computed. So its draws are keyed by
+`i`, it runs on a fixed number of threads, and a memory budget chooses no tiles for it. A microbatch
+may not talk to others, and may use parameters only as gathered tensors, whose gradients are
+diverted before any ordinary reduction could see them.
+"""
+
+import functools
+import itertools
+import operator
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fshard.core.context import (
+    RanCollective,
+    changed_grad_context,
+    effect,
+    is_differentiating,
+    recorder,
+)
+from fshard.core.mesh import Mesh, coordinates
+from fshard.distributed.agreement.failure import spreading
+from fshard.sharding import pytree
+from fshard.sharding.autograd import dense, is_traced
+from fshard.sharding.blocks import possible_blocks
+from fshard.sharding.collectives import all_gather, pmean
+from fshard.sharding.draws import drawing_from, new_key
+from fshard.sharding.gather import check_not_mixed, offload_shards, zeros_like
+from fshard.sharding.operands import check_mesh
+from fshard.sharding.ordered import reduce_in_order, with_one_owner
+from fshard.sharding.pytree import Tree
+from fshard.sharding.reshard import move_shards
+from fshard.sharding.sharded import Sharded, local_tensor
+from fshard.transforms.accumulate import (
+    MicrobatchResult,
+    MicrobatchRunner,
+    Weight,
+    check_count,
+    has_rows,
+    scales,
+    split,
+)
+from fshard.transforms.grad import differentiable_leaves, mesh_of
+from fshard.utils.errors import FshardError, leaf
+from fshard.utils.object_graph import named_after
+from fshard.utils.tensors import raw, summable
+from fshard.utils.threads import fixed_threads
+
+
+def reproducible(
+    f: Callable[..., Any],
+    microbatches: int,
+    *,
+    weight: Weight | None = None,
+    has_aux: bool = False,
+    data: Mesh | None = None,
+) -> Callable[..., Any]:
+    """`accumulate` over a global batch, with the same bits at any number of ranks.
+
+    Every rank passes the whole batch. Random draws depend only on rank 0's generator and on the
+    microbatch's number.
+
+    Args:
+        f: A loss `f(params, batch, *rest)`, which uses `params` only through `fsdp` or `gather`.
+        microbatches: How many pieces `batch` is split into, over all ranks. A multiple of the
+            number of ranks leaves none idle.
+        weight: As for `accumulate`.
+        has_aux: Whether `f` returns `(scalar, aux)`. Every rank then gets the `aux` of every
+            microbatch, which must be a tree of tensors or numbers.
+        data: The ranks that take different microbatches. By default, all that hold `params`.
+            Along any other axis, such as that of tensor parallelism, the size must stay the same.
+
+    Returns:
+        A function like that of `value_and_grad`, for the weighted mean over microbatches.
+
+    Example:
+        >>> value, grads = fshard.reproducible(fshard.fsdp(loss), 4)(params, x)
+    """
+    check_count(microbatches)
+
+    @named_after(f)
+    def transformed(params: Tree, batch: Tree, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = differentiable_leaves(params)
+        with spreading(mesh := mesh_of(leaves)), fixed_threads():
+            _check_params(params, data or mesh)
+            run = MicrobatchRunner(
+                lambda params, piece: f(params, piece, *args, **kwargs),
+                leaves,
+                structure,
+                weighted=weight is not None,
+                has_aux=has_aux,
+            )
+            return accumulated(run, batch, mesh, mesh and (data or mesh))
+
+    def accumulated(
+        run: MicrobatchRunner, batch: Tree, mesh: Mesh | None, data: Mesh | None
+    ) -> Any:
+        pieces, sums = split(batch, microbatches), _OrderedSums(run.leaves, data)
+        key = _shared_key(batch, mesh)
+        factors = scales(pieces, weight, mesh, whole=True)
+
+        def microbatch(row: tuple[Tree, Tensor, Tensor, int]) -> tuple[Tensor, Tree]:
+            piece, factor, key, busy = row
+            log: list[RanCollective] = []
+            with drawing_from(key), changed_grad_context(collective_logs=(log,)):
+                done = run(piece, factor, sums.sinks, uncast=True)
+            _check_alone(log, data)
+            sums.add(done, busy)
+            return done.value, done.aux
+
+        rounds = _rounds(pieces, data.size if data else 1, alike=has_aux)
+        own = [turn[min(data.rank if data else 0, len(turn) - 1)] for turn in rounds]
+        rows = [
+            (pieces[i], factors[i], key + i, len(turn)) for i, turn in zip(own, rounds, strict=True)
+        ]
+        # Even one round is a subgraph, so that it is planned as it would be among more.
+        results = (
+            active.repeat(microbatch, rows) if (active := recorder.get()) else map(microbatch, rows)
+        )
+        values, aux = zip(*_everyones(list(results), rounds, data), strict=True)
+        value = torch.stack(values).mean()
+        if mesh and data and mesh.size > data.size:
+            value = pmean(value, mesh[tuple(mesh.names - data.names)])
+        grads = run.structure.unflatten(sums.means(microbatches))
+        return run.constants.severing(((value, aux) if has_aux else value, grads))
+
+    return transformed
+
+
+def _rounds(pieces: Sequence[Tree], ranks: int, *, alike: bool) -> list[list[int]]:
+    """The numbers of each round's microbatches. If `alike`, they have equally many rows."""
+
+    def rows(i: int) -> int:
+        return next(filter(has_rows, pytree.leaves(pieces[i]))).shape[0] if alike else 0
+
+    runs = [list(run) for _, run in itertools.groupby(range(len(pieces)), rows)]
+    return [run[at : at + ranks] for run in runs for at in range(0, len(run), ranks)]
+
+
+def _everyones(
+    results: list[Tree], rounds: Sequence[Sequence[int]], data: Mesh | None
+) -> list[Tree]:
+    """The result of each microbatch, given this rank's of each round."""
+    if data is None:
+        return results
+    rows = pytree.map_leaves(lambda x: x[None] if isinstance(x, Tensor) else x, results)
+    return [
+        pytree.map_leaves(operator.itemgetter(rank), gathered)
+        for gathered, turn in zip(all_gather(rows, data), rounds, strict=True)
+        for rank in range(len(turn))
+    ]
+
+
+def _shared_key(batch: Tree, mesh: Mesh | None) -> Tensor:
+    """A key from rank 0's generator. The same message shows that all ranks have the same batch."""
+    key = new_key(0)
+    if mesh is None or mesh.size == 1:
+        return key
+    named = [(path, x) for path, x in pytree.items(batch) if isinstance(x, Tensor)]
+    sums = torch.zeros(len(named), dtype=torch.int64, device="cpu")
+    effect(_checksums, sums, *(x for _, x in named), writes=[0])
+    table = all_gather(torch.cat([key[None], sums])[None], mesh).cpu()
+    effect(functools.partial(_check_same_batch, tuple(path for path, _ in named)), table)
+    return table[0, 0]
+
+
+def _checksums(out: Tensor, *xs: Tensor) -> None:
+    out.copy_(torch.tensor([zlib.crc32(raw(x)) for x in xs], device="cpu"))
+
+
+def _check_same_batch(paths: Sequence[str], table: Tensor) -> None:
+    for rank, place in (table[:, 1:] != table[0, 1:]).nonzero().tolist():
+        raise FshardError(
+            f"The batch differs between rank 0 and rank {rank}, in {leaf(paths[place])}. "
+            "reproducible deals out the microbatches itself, so pass every rank the whole batch."
+        )
+
+
+def _check_params(params: Tree, data: Mesh | None) -> None:
+    named = list(pytree.items(params))
+    check_not_mixed(named, "reproducible")
+    if is_differentiating() or is_traced([local_tensor(x) for _, x in named]):
+        raise FshardError(
+            "reproducible cannot be differentiated or batched, nor take parameters that require a "
+            "gradient. Detach them, or use accumulate."
+        )
+    if data is not None:
+        check_mesh("reproducible's `data`", data)
+    for path, x in named:
+        if data and not (isinstance(x, Sharded) and data.names <= x.layout.mesh.names):
+            raise FshardError(
+                f"The ranks of {data} take different microbatches, but {leaf(path)} is not spread "
+                "over them all. Shard every leaf over one mesh, and pass axes of that as `data`."
+            )
+
+
+def _check_alone(log: Sequence[RanCollective], data: Mesh | None) -> None:
+    for mesh, *_ in log:
+        if data and data[tuple(mesh.names & data.names)].size > 1:
+            raise FshardError(
+                f"The function runs a collective over {mesh}, whose ranks have different "
+                "microbatches, so its result would depend on their number. Move it out of the "
+                "function or, if those ranks share one microbatch, leave their axis out of `data`."
+            )
+
+
+class _OrderedSums:
+    """The running sums of one call's gradients, on the device and in float32 or wider.
+
+    There is one for each plain leaf, or else for each sink: that is, for each way in which a leaf
+    could be gathered over all the `data` ranks.
+    """
+
+    def __init__(self, leaves: Sequence[Any], data: Mesh | None) -> None:
+        self._leaves, self._data = leaves, data
+        self.sinks = [
+            (i, layout)
+            for i, x in enumerate(leaves)
+            for layout in (possible_blocks(x.layout.offloaded_to(None)) if data else ())
+            if data and data.names <= layout.mesh.names
+        ]
+        self._owned = [with_one_owner(at, self._shape(j)) for j, (_, at) in enumerate(self.sinks)]
+        self._used: set[int] = set()
+        self._total = functools.cache(self._zeros)
+        if recorder.get() is not None:  # A recorded microbatch needs its sums to exist already.
+            for j in range(len(self.sinks or leaves)):
+                self._total(j)
+
+    def add(self, done: MicrobatchResult, busy: int) -> None:
+        """Adds the gradients of the first `busy` data ranks."""
+        shards, sunk = done.grads[: len(self._leaves)], done.grads[len(self._leaves) :]
+        for i, grad in enumerate(shards):
+            if grad is not None and self._data is not None:
+                raise _not_gathered(self._leaves[i])
+            if grad is not None:
+                self._total(i).add_(dense(grad))
+                self._used.add(i)
+        # Eagerly, ranks may have used different leaves. A recording is the same on all.
+        eager = recorder.get() is None
+        used = [j for j in sorted(done.diverted, reverse=True) if eager or sunk[j] is not None]
+        self._used.update(used)
+        order = functools.cache(functools.partial(self._order, busy))
+        reduce_in_order(
+            [self._total(j) for j in used],
+            [self._term(j, sunk[j], done.diverted[j]) for j in used],
+            [self._owned[j] for j in used],
+            [order(self._owned[j].mesh) for j in used],
+        )
+
+    def means(self, count: int) -> list[Any]:
+        if self._data is None:
+            return [self._total(i).div_(count).to(x.dtype) for i, x in enumerate(self._leaves)]
+        used, found = sorted(self._used), dict[int, Tensor]()
+        totals = []
+        for j in used:
+            x = self._leaves[self.sinks[j][0]]
+            sharers = x.layout.mesh.size // self._data.size
+            totals.append(self._total(j).div_(count * sharers).to(x.dtype))
+        shards = move_shards(
+            totals, [self._owned[j] for j in used], [self.sinks[j][1] for j in used]
+        )
+        for j, shard in zip(used, shards, strict=True):
+            i = self.sinks[j][0]
+            shard = shard if self._leaves[i].ndim else shard.reshape(())
+            found[i] = found[i] + shard if i in found else shard
+        layouts = [self._leaves[i].layout for i in found]
+        placed = dict(zip(found, offload_shards(layouts, list(found.values())), strict=True))
+        return [placed[i] if i in placed else zeros_like(x) for i, x in enumerate(self._leaves)]
+
+    def _order(self, busy: int, mesh: Mesh) -> tuple[int, ...]:
+        """The ranks of `mesh` that have a microbatch, in the order of those."""
+        data = self._data
+        assert data is not None
+
+        def data_rank(rank: int) -> int:
+            here = coordinates(mesh.axes, rank)
+            return functools.reduce(
+                lambda place, axis: place * axis[1] + here[axis[0]], data.axes, 0
+            )
+
+        return tuple(sorted(range(mesh.size), key=data_rank)[: busy * mesh.size // data.size])
+
+    def _shape(self, j: int) -> tuple[int, ...]:
+        """That of a sink's gradient as it is sent. A scalar needs a dim to be split along."""
+        i, layout = self.sinks[j]
+        return layout.global_shape(self._leaves[i].local_tensor.shape) or (1,)
+
+    def _term(self, j: int, grad: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if grad is None:
+            return torch.zeros(self._shape(j), dtype=dtype, device=self._owned[j].device)
+        return torch.atleast_1d(dense(grad).to(dtype))
+
+    def _zeros(self, j: int) -> Tensor:
+        if self._data is None:
+            return torch.zeros_like(self._leaves[j], dtype=summable(self._leaves[j].dtype))
+        at, dtype = self._owned[j], summable(self._leaves[self.sinks[j][0]].dtype)
+        return torch.zeros(at.local_shape(self._shape(j)), dtype=dtype, device=at.device)
+
+
+def _not_gathered(x: Sharded) -> FshardError:
+    return FshardError(
+        f"A gradient reaches {leaf(x.layout.path)} other than through a gather over all the data "
+        "ranks, so its bits would depend on their number. Give the parameters to fsdp as they are, "
+        "and put any other use of them, such as a penalty or an inner gradient, inside it. With "
+        'local=, name the other axes as the data ranks: data=mesh["shard"].'
+    )
