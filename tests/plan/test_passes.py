@@ -12,6 +12,7 @@ from fshard.plan.passes import pipeline
 from fshard.plan.passes.pipeline import PASSES
 from fshard.plan.trace.capture import record
 from fshard.plan.trace.inputs import Arguments
+from fshard.sharding.ordered import reduce_in_order
 
 from support.oracle import refused
 
@@ -113,6 +114,11 @@ def summed(x):
     return fshard.psum(y, fshard.abstract_mesh({"shard": 2})).cos(), z
 
 
+def in_order(totals, x):
+    shards, layouts = zip(*((w.local_tensor, w.layout) for w in totals.values()), strict=True)
+    reduce_in_order(shards, [x] * 3, layouts, [(0, 1)] * 3)
+
+
 def swap_first_two(program):
     return program.running([*program.ops[1::-1], *program.ops[2:]])
 
@@ -125,7 +131,6 @@ BIG = torch.ones(1024, 1024, dtype=torch.bfloat16, device="meta")
 EXAMPLES = {
     "simplify": case(lambda x: x.t().t().detach().sin(), X),
     "eliminate_dead_code": case(lambda x: (x.cos(), torch.rand(1), x.sin())[2], X),
-    "ordered_into_backward": case(ORDERED, weights("a"), X),
     "recompute": case(fshard.grad(fshard.remat(lambda x: x.exp().sin().sum())), X),
     "fold_casts": case(IN_BF16, weights("a"), X.bfloat16()),
     "unstack_gathers": case(STACKED, STACK, X),
@@ -142,6 +147,7 @@ EXAMPLES = {
     "hoist_consumers": case(
         fshard.grad(fshard.cast(fshard.fsdp(chain), torch.bfloat16)), weights("abc"), X.bfloat16()
     ),
+    "add_on_arrival": case(in_order, weights("abc"), torch.ones(4, 4)),
     "overlap_explicit": case(summed, X),
     "user_passes": case(lambda x: (x.sin(), x.cos()), X, passes=[swap_first_two]),
     "reuse_donated": case(lambda x: x.clone().sin_(), X, donated=1),

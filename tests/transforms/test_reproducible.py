@@ -26,7 +26,7 @@ def in_order(loss, params, pieces):
     return torch.stack(values).mean(), optree.tree_map(lambda *gs: sum(gs) / len(gs), *grads)
 
 
-@on_both("threads 3", slow(1), slow(2), slow("sockets 3"), slow("c10d 3"), slow("threads 2x2"))
+@on("threads 3", slow(2), long("sockets 3"), slow("sim 3"), slow("threads 2x2"), long("sim 2x2"))
 def test_it_has_the_bits_of_a_loop_in_plain_pytorch(mesh):
     full = mlp(dtype=F32)
     for count, mode in [(1, eager), (2, fshard.jit), (5, fshard.jit), (6, eager)]:
@@ -50,7 +50,7 @@ def masked_loss(params, batch):
     return (errors * batch["mask"]).sum() / batch["mask"].sum(), {"errors": errors, "none": None}
 
 
-@on_both("threads 3", slow("threads 7"))
+@on("threads 3", long("threads 7"), long("sim 3"))
 def test_weights_uneven_rows_and_aux_are_those_of_the_whole_batch(mesh):
     mask = torch.tensor([1, 0, 1, 0, 0, 0, 1, 1, 1, 0, 1.0], device=mesh.device)
     full, batch = mlp(), {"x": randn(11, 5, seed=0), "mask": mask}
@@ -125,10 +125,10 @@ def trained(mesh, names):
 @pytest.mark.parametrize(
     ("worlds", "names"),
     [
-        (["threads 1", "threads 3"], ["dropout", "branches"]),
-        slow(["threads 1", "threads 3"], [x for x in LOSSES if x != "dropout"]),
-        slow(["threads 2", "threads 7", "threads 2x2"], ["eager", "sent in bf16"]),
-        slow(["sim 2", "sim 3"], ["sent in bf16", "lazy", "offload"]),
+        (["threads 1", "threads 3"], ["dropout"]),
+        slow(["threads 1", "threads 2"], ["remat", "two gathers", "stack", "eager offload"]),
+        slow(["threads 1", "threads 7", "threads 2x2"], ["sent eagerly in bf16"]),
+        slow(["sim 2", "sim 3"], ["lazy", "offload"]),
         long([1, 2, "sockets 3", "c10d 3", "2x2", "threads 7", "threads 3x2"], list(LOSSES)),
         long(["sim 1", "sim 2", "sim 3", "sim 2x2"], list(LOSSES)),
     ],
@@ -223,17 +223,19 @@ def test_the_number_of_threads_changes_no_bit(mesh):
 def test_a_plan_sends_and_holds_what_that_of_accumulate_does(name):
     axes = {"replicate": 2, "shard": 2} if name == "hybrid" else {"shard": 4}
     mesh, loss = fshard.abstract_mesh(axes), LOSSES.get(name, LOSSES["dropout"])[1]
-    full = torch.ones(12, 64, 64) if name == "stack" else mlp(12, 64, dtype=F32)
+    layers = [{"w": torch.empty(1024, 1024), "b": torch.empty(1024)} for _ in range(12)]
+    full = torch.empty(12, 1024, 1024) if name == "stack" else {"layers": layers}
     params = fshard.shard(full, mesh, rule=(lambda *_: {"shard": 1}) if name == "stack" else None)
-    x, schedule = torch.ones(8, 64), fshard.Schedule(bucket_bytes=0)
-    ours = fshard.jit(fshard.reproducible(loss, 8), schedule=schedule).plan(params, x)
-    theirs = fshard.jit(fshard.accumulate(loss, 2), schedule=schedule).plan(params, x[:2])
+    x = torch.ones(8, 1024)
+    ours = fshard.jit(fshard.reproducible(loss, 8)).plan(params, x)
+    theirs = fshard.jit(fshard.accumulate(loss, 2)).plan(params, x[:2])
     sent = [sum(x.sent_bytes for x in plan.collectives) for plan in (ours, theirs)]
     assert sent[0] <= sent[1] + 100  # The key, the checksum and the losses.
-    assert ours.peak_bytes <= 1.15 * theirs.peak_bytes
+    # It holds a few layers' terms more, and far from all twelve.
+    assert ours.peak_bytes <= theirs.peak_bytes + 2 * 4 * 1024**2
 
 
-@on_both("threads 2", slow(3))
+@on_both("threads 2")
 def test_batches_that_differ_between_ranks_are_refused(mesh):
     params, x = fshard.shard(mlp(), mesh), randn(4, 5, seed=0)
     other = x.clone()

@@ -8,10 +8,6 @@ from fshard.plan.ir.graph import Op, Program, rearranged
 from fshard.sharding.ordered import add_in_order
 
 
-def is_ordered(op: Op) -> bool:
-    return op.kind is not None and op.comm.ordered
-
-
 def adds_terms(op: Op) -> bool:
     return isinstance(op.target, Foreach) and op.target.kernel is add_in_order
 
@@ -19,27 +15,14 @@ def adds_terms(op: Op) -> bool:
 def is_reproducible(program: Program) -> bool:
     """If so, no choice that changes rounding may depend on the memory or threads that a rank has,
     since those depend on the number of ranks."""
-    return any(map(is_ordered, program.unrolled()))
-
-
-def ordered_into_backward(program: Program) -> Program:
-    """Makes each ordered reduction part of the backward pass after which it was recorded.
-
-    From here on it is placed, bucketed and overlapped like any other.
-
-        before: cos detach reduce_scatter(a)
-        after:  cos reduce_scatter(a) detach
-    """
-    return program.running(
-        op._replace(phase=op.phase - 1) if is_ordered(op) and op.phase else op for op in program.ops
-    )
+    return any(op.kind and op.comm.ordered for op in program.unrolled())
 
 
 def add_on_arrival(program: Program) -> Program:
     """Adds terms to their total as soon as they arrive, so that no full gradient is held.
 
-    before: reduce_scatter.wait(b) reduce_scatter.wait(a) add_in_order add_in_order
-    after:  reduce_scatter.wait(b) add_in_order reduce_scatter.wait(a) add_in_order
+    before: reduce_scatter.wait(a) reduce_scatter.start(c) add_in_order add_in_order add_in_order
+    after:  reduce_scatter.wait(a) add_in_order reduce_scatter.start(c) add_in_order add_in_order
     """
     flow, ops = Flow(program), program.ops
     before: dict[int, list[Op]] = defaultdict(list)

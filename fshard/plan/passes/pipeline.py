@@ -27,7 +27,7 @@ from fshard.plan.passes.copies import eliminate_copies
 from fshard.plan.passes.gathers import fold_casts, fold_gradient_casts, place_gathers
 from fshard.plan.passes.insert_frees import insert_frees
 from fshard.plan.passes.offload import defer_host_work, insert_fetches
-from fshard.plan.passes.ordered import add_on_arrival, ordered_into_backward
+from fshard.plan.passes.ordered import add_on_arrival
 from fshard.plan.passes.reductions import place_reductions
 from fshard.plan.passes.remat import recompute
 from fshard.plan.passes.tiling.tile_rows import tile_rows
@@ -97,7 +97,6 @@ def _for_gradients(kind: str, before: str) -> Iterable[Pass]:
 SHARED = (
     Pass(simplify.simplify, RECORDED, RECORDED),
     Pass(simplify.eliminate_dead_code, RECORDED, RECORDED),
-    Pass(ordered_into_backward, RECORDED, RECORDED),
     Pass(recompute, RECORDED, RECORDED),
     Pass(fold_casts, RECORDED, RECORDED),
     Pass(unstack.unstack_gathers, RECORDED, RECORDED),

@@ -133,6 +133,8 @@ class Tracer:
         fakes = [self.graph.new_fake(result, offload=offload) for result in results]
         outs = [self.graph.value(x) for x in fakes]
         self.graph.emit(target, reads, outs, None, writes=tuple(writes), impure=impure)
+        if isinstance(target, CommOp) and target.ordered:  # It is planned as part of backward.
+            self.graph.ops[-1] = self.graph.ops[-1]._replace(phase=self.graph.phase - 1)
         return fakes
 
     def count_collective(self) -> int:
