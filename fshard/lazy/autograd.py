@@ -81,7 +81,7 @@ class _Weight(torch.autograd.Function):
 class _Exit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: LazyCall, x: Tensor, token: Tensor | None) -> Tensor:
-        ctx.call = call
+        ctx.call, ctx.links_constant = call, not x.requires_grad
         ctx.save_for_backward(token)
         return x.detach()
 

@@ -129,6 +129,12 @@ def link(x: Tensor, tokens: Sequence[Tensor]) -> Tensor:
     return linked
 
 
+def unlinked(x: Any) -> Any:
+    """`x` as a constant again, if it requires a gradient only because `fsdp` returned it."""
+    was_constant = getattr(getattr(x, "grad_fn", None), "links_constant", False)
+    return x.detach() if was_constant and not is_transformed() else x
+
+
 def dense(x: Tensor) -> Tensor:
     """An embedding's gradient may be sparse."""
     return x if x.layout == torch.strided else x.to_dense()
@@ -233,6 +239,7 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.links_constant = not inputs[0].requires_grad
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod

@@ -80,3 +80,22 @@ def test_other_changes_are_not_blamed_on_dynamic():
     for wrong in (True, False, [1], {"0.ids": 1}):
         with refused("Pass a function", "lambda path"):
             fshard.jit(torch.sum, dynamic=wrong)
+
+
+@on_both(2)
+def test_buffers_that_one_fsdp_call_changed_serve_the_next(mesh):
+    """As a GAN's discriminator is called on real data and then on fake, within one loss."""
+    model = torch.nn.BatchNorm1d(5).to(mesh.device, torch.float64)
+    apply, params, _, fresh = fshard.from_module(model)
+    p, xs = fshard.shard(params, mesh), batches(mesh)
+    for x in xs:
+        ((model(x) + 1).pow(3).sum() + (model(2 * x) + 1).pow(3).sum()).div(mesh.size).backward()
+
+    def twice(p, forward):
+        first, changed = forward(p, fresh, xs[mesh.rank])
+        second, _ = forward(p, fresh | changed, 2 * xs[mesh.rank])
+        return (first + 1).pow(3).sum() + (second + 1).pow(3).sum()
+
+    for lazy in (False, True):
+        grads = fshard.grad(twice)(p, fshard.fsdp(apply, lazy=lazy))
+        close(grads, {name: x.grad for name, x in model.named_parameters()})

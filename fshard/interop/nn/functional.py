@@ -17,7 +17,7 @@ from fshard.interop.nn.recompute import RecomputedForward, block_names
 from fshard.interop.nn.run import Buffers, Tensors, run
 from fshard.interop.nn.template import ModuleTemplate
 from fshard.lazy.weight import LazyWeight
-from fshard.sharding.autograd import is_transformed
+from fshard.sharding.autograd import is_transformed, unlinked
 from fshard.sharding.blocks import LocalAxes
 from fshard.sharding.sharded import Sharded
 from fshard.sharding.writes import refusing_writes
@@ -50,7 +50,8 @@ class Apply:
     ) -> tuple[Any, Buffers]:
         _check("weights", weights, self._shapes, "Pass params | frozen as the first argument.")
         _check("buffers", buffers, self._buffers, "Pass buffers | changed as the second argument.")
-        buffers = {name: state.unboxed(x) for name, x in buffers.items()}
+        # Batch norm refuses statistics that require a gradient.
+        buffers = {name: unlinked(state.unboxed(x)) for name, x in buffers.items()}
         self._check_shapes(weights)
         _check_no_meta({**weights, **buffers})
         self._original.check_no_hooks(weights)
