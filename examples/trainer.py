@@ -31,6 +31,9 @@ UNSUPPORTED = [
 
 def drop_weights(model: nn.Module) -> None:
     """Unlike `model.to("meta")`, this keeps the buffers, and keeps tied weights tied."""
+    for module in model.modules():
+        if getattr(module, "use_kernels", False):
+            module.use_kernels = False  # Else train() looks for the hub's kernels for "meta".
     blanks = {x: nn.Parameter(x.to("meta"), x.requires_grad) for x in model.parameters()}
     for path, weight in list(model.named_parameters(remove_duplicate=False)):
         owner, _, name = path.rpartition(".")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import LlamaForCausalLM, Trainer, TrainingArguments
 
 import fshard
 
@@ -56,9 +57,9 @@ def texts(rows):
 
 
 def llama():
-    model = example("trainer").make_model()
-    model.model.layers[0].self_attn.attention_dropout = 0.1
-    return model
+    with tempfile.TemporaryDirectory() as folder:
+        example("trainer").make_model().save_pretrained(folder)
+        return LlamaForCausalLM.from_pretrained(folder, attention_dropout=0.1)
 
 
 def lora():
