@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fshard.checkpoint.materialize import filled
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.failure import all_or_none
+from fshard.distributed.connections import connections
 from fshard.distributed.groups import process_group
 from fshard.distributed.job.make_mesh import live_meshes, make_mesh
 from fshard.sharding import pytree
@@ -159,6 +160,11 @@ def _mesh_like(theirs: Any) -> Mesh:
 
 
 def _device_mesh(mesh: Mesh) -> Any:
+    if connections(mesh).port is not None:
+        raise FshardError(
+            "With processes=False there is no torch.distributed, which a DTensor needs. Use "
+            "fshard.gather, or launch with processes=True."
+        )
     if mesh not in _device_meshes:
         job_barrier("to_dtensor", mesh)
         if not dist.is_initialized():  # A world of one needs no process group, but DTensor does.

@@ -96,16 +96,18 @@ def _plain_cond() -> Iterator[None]:
     """`torch.cond` compiles its branches, which lazy weights do not allow. An `if` is the same."""
 
     def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
+        if recorder.get() is not None:  # Another thread may be recording meanwhile.
+            return real(pred, true_fn, false_fn, operands)
         return (true_fn if pred else false_fn)(*operands)
 
     with _cond_lock:
-        _conds.append(_conds[0] if _conds else torch.cond)
+        _conds.append(real := _conds[0] if _conds else torch.cond)
         torch.cond = cond
     try:
         yield
     finally:
         with _cond_lock:
-            real = _conds.pop()
+            _conds.pop()
             torch.cond = cond if _conds else real
 
 

@@ -1,6 +1,7 @@
 """`launch(..., processes=False)`: all ranks in the test's own process."""
 
 import contextlib
+import functools
 import gc
 import io
 import random
@@ -229,6 +230,70 @@ def test_each_rank_changes_its_own_copy_of_arguments_tensors_and_modules():
     assert (total(), model.weight.item(), model.weight.grad) == (0, weight, None)
 
 
+def test_computed_tensors_are_copied_and_what_cannot_be_is_shared_or_refused():
+    doubled = 2 * torch.ones(2, requires_grad=True)
+    guarded = {"lock": threading.Lock(), "x": torch.ones(2)}
+    results = launch(lambda mesh, x: (x + doubled + guarded["x"]).tolist(), doubled)
+    assert results == [[5, 5]] * 3
+    with refused("cannot copy", "lock", "close over it"):
+        launch(lambda mesh, _: None, guarded)
+
+
+def training():
+    """A function of a mesh, which closes over a module with buffers and dropout, and its step."""
+    torch.manual_seed(0)
+    nn, adamw = torch.nn, fshard.optim.adamw(0.1)
+    model = nn.Sequential(nn.Linear(3, 5, bias=False), nn.BatchNorm1d(5), nn.Dropout())
+    apply, weights, _, buffers = fshard.from_module(model)
+
+    def loss(params, buffers, x):
+        y, changed = apply(params, buffers, x)
+        return y.square().mean(), buffers | changed
+
+    @functools.partial(fshard.jit, donate=(0, 1))
+    def step(params, moments, buffers, x):
+        grads, buffers = fshard.grad(fshard.fsdp(loss), has_aux=True)(params, buffers, x)
+        return *adamw.step(params, grads, moments), buffers
+
+    def main(mesh):
+        torch.manual_seed(mesh.rank)
+        state = (params := fshard.shard(weights, mesh)), adamw.init(params), buffers
+        for _ in range(3):
+            state = step(*state, torch.randn(4, 3))
+        return fshard.gather(state[0]), state[2]
+
+    return main
+
+
+def train(mesh):
+    return training()(mesh)
+
+
+@pytest.mark.slow
+def test_a_module_that_ranks_close_over_trains_as_it_does_in_processes():
+    torch.testing.assert_close(launch(training(), ranks=2), run(2, train), rtol=0, atol=0)
+
+
+@on("threads 2")
+def test_a_rank_records_cond_while_another_is_in_a_lazy_call(mesh):
+    step = fshard.jit(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    x = torch.ones(2)
+
+    def record_on(rank):
+        if mesh.rank == rank:
+            close(step(x), x.sin(), 1e-6)
+
+    def f(w):
+        meet(mesh)
+        return w.sum()
+
+    record_on(1)
+    for rank in (0, 1):
+        lazy(f)(fshard.shard(x, mesh))
+        x = torch.ones(3 + rank)
+        record_on(rank)
+
+
 @pytest.mark.parametrize("change", [lambda x: x.detach().add_(1), lambda x: x.sum().backward()])
 def test_changing_a_tensor_that_ranks_share_is_refused(change):
     holder = types.SimpleNamespace(x=torch.ones(7, requires_grad=True))
@@ -335,6 +400,8 @@ def test_a_gpu_and_torchs_peers_are_refused_by_name():
     for peer in ("fsdp2", "fsdp1", "ddp"):
         with refused("processes=False", f'"{peer}"', 'peer="single"'):
             launch(lambda mesh, peer: compare(mesh, peer=peer), peer)
+    with refused("processes=False", "DTensor"):
+        launch(lambda mesh: fshard.to_dtensor(fshard.shard(torch.ones(3), mesh)))
     assert launch(lambda mesh: compare(mesh, peer="single")) == [True] * 3
     assert not torch.distributed.is_initialized()
 
@@ -394,6 +461,11 @@ def test_ctrl_c_reaches_each_rank_once_and_a_second_ends_them(tmp_path):
             print("ready")
             time.sleep(1000)
 
+        barrier = threading.Barrier(2)
+        try:
+            fshard.launch(lambda mesh: barrier.wait(), ranks=2, processes=False)
+        except fshard.FshardError as error:
+            print(str(error)[:22])
         for main in [train] * 5 + [stubborn, asleep]:
             try:
                 print(*fshard.launch(main, ranks=4, processes=False))
@@ -402,7 +474,7 @@ def test_ctrl_c_reaches_each_rank_once_and_a_second_ends_them(tmp_path):
     """)
     expected = ["ready", "saved saved saved saved"] * 5 + ["ready", "ready", "interrupted"]
     try:
-        for words in [*expected, "ready", "interrupted"]:
+        for words in ["Deadlock: rank 0 waits", *expected, "ready", "interrupted"]:
             assert process.stdout.readline().strip() == words
             if words == "ready":
                 process.send_signal(signal.SIGINT)

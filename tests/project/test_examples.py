@@ -1,9 +1,58 @@
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from support.examples import example
+import fshard
+
+from support.examples import FOLDER, example
+from support.oracle import recordings
 from support.pool import on_both, slow_except
+
+EXAMPLES = sorted({x.stem for x in Path(FOLDER).glob("*.py")} - {"fit"})
+
+
+def as_a_script(name, monkeypatch, folder, **options):
+    """Runs an example as `python` does, but with `options` for `launch`. Gives its results."""
+    results, real = [], fshard.launch
+
+    def launch(main, *args, **theirs):
+        results.extend(real(getattr(example(name), main.__name__), *args, **theirs | options))
+        return results
+
+    with monkeypatch.context() as patch:
+        folder.mkdir()
+        patch.chdir(folder)
+        patch.syspath_prepend(FOLDER)
+        patch.setattr(sys, "argv", [name])
+        patch.setattr(fshard, "launch", launch)
+        runpy.run_path(f"{FOLDER}/{name}.py", run_name="__main__")
+    return results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_each_example_runs_in_one_process_and_records_once(name, monkeypatch, tmp_path, capsys):
+    with recordings() as counts:
+        assert len(as_a_script(name, monkeypatch, tmp_path / "run", processes=False)) > 1
+    # In the ring, ranks learn from their first recordings which adjoints the others need. The
+    # training loop's last batch has another size.
+    assert max(counts.values()) == (2 if name in ("ring_attention", "training_loop") else 1)
+    assert (printed := capsys.readouterr().out) and "nan" not in printed
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_each_example_gives_in_one_process_what_it_gives_in_many(name, monkeypatch, tmp_path):
+    one, many = (
+        as_a_script(name, monkeypatch, tmp_path / str(x), processes=x) for x in (False, True)
+    )
+    if name == "schedule_pass":  # Its results come with their plans.
+        one, many = ([grads for pairs in x for _, grads in pairs] for x in (one, many))
+    assert_close(one, many, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(

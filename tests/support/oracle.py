@@ -1,5 +1,9 @@
 """Small models, and their results in plain PyTorch in one process."""
 
+import collections
+import contextlib
+from unittest import mock
+
 import optree
 import pytest
 import torch
@@ -96,6 +100,19 @@ def paths(plan, kind, backward=None):
 
 def planned(params, ranks=4, device="cpu"):
     return fshard.shard(params, fshard.abstract_mesh({"shard": ranks}, device=device))
+
+
+@contextlib.contextmanager
+def recordings():
+    """Counts how often each `jit` function is recorded within."""
+    jitted, counts = type(fshard.jit(abs)), collections.Counter()
+
+    def make(self, *args, real=jitted._make):
+        counts[self] += 1
+        return real(self, *args)
+
+    with mock.patch.object(jitted, "_make", make):
+        yield counts
 
 
 def counted(f, **options):

@@ -4,15 +4,12 @@ import collections
 import dataclasses
 import gc
 import itertools
-import math
 import random
 import sys
 import traceback
 import types
 import warnings
 import weakref
-from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -22,10 +19,9 @@ import fshard
 from fshard.distributed.connections import connections
 from fshard.sharding import pytree
 
-from support import examples, training
-from support.examples import example
+from support import training
 from support.loops import LOOPS, Config, full, gradient, params
-from support.oracle import close, counted, eager, refused
+from support.oracle import close, counted, eager, recordings, refused
 from support.pool import long, on, on_both, run, slow
 
 
@@ -198,43 +194,20 @@ def test_a_hugging_face_step_in_a_trainer_is_recorded_once(mesh):
     assert len(recordings) == 1 and t.log[-1] < t.log[0] / 2
 
 
-def most_recordings(mesh, name, folder):
-    """Runs a program, and gives the most recordings that any one function took."""
-    jitted, recordings = type(fshard.jit(abs)), collections.Counter()
-
-    def make(self, *args, real=jitted._make):
-        recordings[self] += 1
-        return real(self, *args)
-
-    with mock.patch.object(jitted, "_make", make):
-        if name.startswith("train"):
-            model = (
-                ["--model", folder / "model", *training.SHORT] if "hf" in name else training.TINY
-            )
-            words = "--data", folder / "data.txt", "--steps", 4, "--out", folder / "run", *model
-            assert training.on_rank(mesh, *words)[0] == 0
-        elif name in ("dpo", "grpo"):
-            example(name).main(mesh, folder / "model", 3)
-        else:
-            axes = getattr(example(name), "AXES", None)
-            example(name).main(fshard.make_mesh(axes, device="cpu") if axes else mesh)
-    return max(recordings.values())
+def most_recordings(mesh, *words):
+    with recordings() as counts:
+        assert training.on_rank(mesh, *words)[0] == 0
+    return max(counts.values())
 
 
-EXAMPLES = sorted({x.stem for x in Path(examples.FOLDER).glob("*.py")} - {"fit"})
-
-
-@pytest.mark.parametrize("name", ["train", *map(slow, ["train hf", *EXAMPLES])])
-def test_each_example_and_the_command_record_each_function_once(name, tmp_path):
+@pytest.mark.parametrize("pretrained", [False, slow(True)])
+def test_the_command_records_each_function_once(pretrained, tmp_path):
     (tmp_path / "data.txt").write_text("Some words to train on.\n" * 200)
-    if name in ("dpo", "grpo"):
-        example(name).save_tiny_model(tmp_path / "model")
-    elif name == "train hf":
+    if pretrained:
         training.save_tiny_llama(tmp_path / "model")
-    axes = {} if "train" in name else getattr(example(name), "AXES", {})
-    # In the ring, ranks learn from their first recordings which adjoints the others need.
-    expected = 2 if name == "ring_attention" else 1
-    assert set(run(math.prod(axes.values()), most_recordings, name, tmp_path)) == {expected}
+    model = ["--model", tmp_path / "model", *training.SHORT] if pretrained else training.TINY
+    words = "--data", tmp_path / "data.txt", "--steps", 4, "--out", tmp_path / "run", *model
+    assert run(1, most_recordings, *words) == [1]
 
 
 @on_both(2)

@@ -81,31 +81,47 @@ def _variables(work: object) -> list[_Variable]:
         used: dict[object, _Variable] = {id(cell): _cell(cell) for cell in f.__closure__ or ()}
         used |= {(id(f.__globals__), x): _entry(f.__globals__, x) for x in global_names(f)}
         for key, variable in used.items():
-            if any(isinstance(x, _COPIED) for x in optree.tree_leaves(variable.get())):
+            if _is_to_be_copied(variable.get()):
                 found[key] = variable
             else:
                 functions += reachable(variable.get(), (FunctionType,))
     return list(found.values())
 
 
+def _is_to_be_copied(value: object) -> bool:
+    """One that cannot be, such as a dict that also holds a lock, stays shared."""
+    try:
+        if is_state := any(isinstance(x, _COPIED) for x in optree.tree_leaves(value)):
+            _copied(value)
+    except Exception:
+        return False
+    return is_state
+
+
+def _copied(value: Any) -> Any:
+    """A tensor that autograd has computed becomes a leaf, as it does in another process."""
+    computed = [x for x in reachable(value, (Tensor,)) if not x.is_leaf]
+    return copy.deepcopy(value, {id(x): x.detach().clone().requires_grad_() for x in computed})
+
+
 class OwnState:
     """The value of each such variable for each rank, and for the caller, whose rank is `None`."""
 
     def __init__(self, work: object) -> None:
-        self._work, self._copied = work, _variables(work)
-        self._variables = [*self._copied, *_settings()]
+        self._work, self._users = work, _variables(work)
+        self._variables = [*self._users, *_settings()]
         self._values: dict[Rank | None, list[Any]] = {}
         self._owner: Rank | None = None
 
     def add(self, rank: Rank) -> Any:
         """Has `rank` begin with copies of the caller's values. Returns its copy of the work."""
-        values, count = [x.get() for x in self._variables], len(self._copied)
+        values, count = [x.get() for x in self._variables], len(self._users)
         try:
-            work, values[:count] = copy.deepcopy((self._work, values[:count]))
+            work, values[:count] = _copied((self._work, values[:count]))
         except (TypeError, RuntimeError) as error:
             raise FshardError(
-                "launch cannot copy its arguments, or the tensors and modules that its function "
-                f"uses, for each rank: {error}. Make that value within the function."
+                f"launch cannot copy its arguments for each rank: {error}. Make that value within "
+                "the function or, to share it between ranks, close over it."
             ) from error
         self._values[rank] = [list(x) if x is warnings.filters else x for x in values]
         return work

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from fshard.core.context import recorder
@@ -18,6 +19,7 @@ from fshard.utils.errors import FshardError, listing, user_frame
 
 _STUCK_SECONDS = 2
 """How long a thread gets to come out of a call into C, before which nothing can be raised in it."""
+_WAITING = threading.Condition.wait.__code__
 
 
 class Rank:
@@ -133,7 +135,7 @@ class Turns:
     def _whereabouts(self) -> str:
         ranks = defaultdict[str, list[int]](list)
         for thread in [x for x in self._threads if x.is_main]:
-            line = user_frame(sys._current_frames()[thread.ident or 0])
+            line = user_frame(_frame(thread))
             ended = line.startswith(threading.__file__)
             ranks["its end" if ended else line].append(thread.rank.number)
         return " ".join(f"At {line}: rank {listing(some)}." for line, some in ranks.items())
@@ -183,7 +185,7 @@ class Turns:
             finally:
                 self._pass_turn()
             try:
-                self._finished.wait()
+                self._watch()
             except KeyboardInterrupt:
                 running = self.interrupt()
                 place = _place(running)
@@ -198,8 +200,28 @@ class Turns:
         while self._ending:
             self._ending.pop().join()
 
+    def _watch(self) -> None:
+        """Waits for the end. Raises if a rank waits for some thread, and none is free to run."""
+        before = None
+        while not self._finished.wait(_STUCK_SECONDS / 2):
+            running = next((x for x in self._threads if x.exposed), None)
+            alone = sum(not isinstance(x, _Thread) for x in threading.enumerate()) == 1
+            frame = _frame(running) if alone else None
+            waiting = frame and frame.f_code is _WAITING and frame.f_locals["timeout"] is None
+            if running and waiting and frame is before:
+                raise FshardError(
+                    f"Deadlock: rank {running.rank.number} waits for a queue, an event or a "
+                    "barrier, but with processes=False no other rank runs until it waits in "
+                    "fshard. Use a collective, such as fshard.psum(0, mesh)."
+                )
+            before = frame
+
+
+def _frame(thread: _Thread | None) -> FrameType | None:
+    return None if thread is None else sys._current_frames().get(thread.ident or 0)
+
 
 def _place(thread: _Thread | None) -> object:
     """The instruction at which a thread stands."""
-    frame = thread and sys._current_frames().get(thread.ident or 0)
+    frame = _frame(thread)
     return (frame, frame.f_lasti) if frame else object()
