@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers
 
@@ -55,6 +56,13 @@ def operations(
         "export_pretrained",
         lambda: fshard.export_pretrained(out / "exported", weights | buffers, like=model),
     )
+    lora = peft.LoraConfig(r=16, target_modules=r".*(_proj|embed_tokens)")
+    kept.append(adapted := fshard.from_pretrained(model, mesh, dtype=torch.float32, lora=lora))
+    tree = adapted[1] | adapted[2]
+    measure(
+        "export, merging",
+        lambda: fshard.export_pretrained(out / "merged", tree, like=model, lora=lora, merge=True),
+    )
     sizes = [x.nbytes for x in shapes.values()]
     return rows, sum(x.local.nbytes for x in weights.values()), max(sizes), sum(sizes)
 
@@ -86,7 +94,7 @@ def main() -> int:
     within = True
     for name in rows[0]:
         peak = max(row[name] for row in rows)
-        bound = largest + (0 if name in ("save", "export_pretrained") else max(shards))
+        bound = largest + (0 if name.startswith(("save", "export")) else max(shards))
         within &= peak <= bound + SLACK
         print(f"{name:<20}{peak / MIB:>18.0f}{bound / MIB:>12.0f}")
     return 0 if within else 1

@@ -10,6 +10,8 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+import fshard
+
 from support import pool
 from support.train_data import (
     answer_losses,
@@ -29,6 +31,17 @@ STEPS, RATE = 3, 1e-4
 
 def load(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def trained(out):
+    """The checkpoint's float32 weights, of which the export is the rounding to the base's dtype."""
+    model = load(out)
+    exported = {name: x.detach() for name, x in model.named_parameters()}
+    mesh = fshard.make_mesh(device="cpu")
+    found = fshard.load(out / "checkpoint", {"params": exported}, mesh=mesh, strict=False)["params"]
+    assert all(torch.equal(x, found[name].bfloat16().float()) for name, x in exported.items())
+    model.load_state_dict(found, strict=False)
+    return model
 
 
 def with_fsdp2(mesh, steps, probe):
@@ -61,7 +74,7 @@ def test_losses_follow_fsdp2_and_transformers_gives_its_logits_from_the_export(t
     ours = [row["loss"] for row in rows_of(tmp_path / "metrics")]
     with torch.no_grad():
         gap, moved = (
-            (load(x)(probe).logits - logits).abs().max() for x in (tmp_path / "out", NAME)
+            (x(probe).logits - logits).abs().max() for x in (trained(tmp_path / "out"), load(NAME))
         )
     print(f"fshard {ours}\nFSDP2  {theirs}\nlogits differ by {gap:.1e}, and moved by {moved:.1e}")
     assert ours == pytest.approx(theirs, rel=1e-5)
@@ -104,7 +117,8 @@ def test_chat_losses_are_those_of_each_conversation_alone_and_resume_bit_for_bit
     with torch.no_grad():
         logits = model(probe).logits
         gap, moved = (
-            (load(x)(probe).logits - logits).abs().max() for x in (tmp_path / "resumed", name)
+            (x(probe).logits - logits).abs().max()
+            for x in (trained(tmp_path / "resumed"), load(name))
         )
     print(f"fshard {ours}\nplain  {theirs}\nlogits differ by {gap:.1e}, and moved by {moved:.1e}")
     assert ours == pytest.approx(theirs, rel=1e-4)

@@ -51,8 +51,8 @@ def of_model(
     copies = []
     if outer:
         files = hub.read_tensors(origin.name, origin.folder)
-        dtypes = {hub.own_dtype(config, origin.folder): dtype or _main_dtype(tree)}
-        copies = [_copy(key, files[key], dtypes) for key in sources(model, files)[1]]
+        casts = {hub.own_dtype(config, origin.folder): dtype or _main_dtype(tree)}
+        copies = [_copy(key, files[key], casts) for key in sources(model, files)[1]]
         model, recipes = outer.whole, {outer.renamed(name): x for name, x in recipes.items()}
     recipes, state = _without_ties(model, recipes), model.state_dict()
     # A model keeps some tensors wide, whatever its dtype.
@@ -187,7 +187,7 @@ def _cast(name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-def _copy(key: str, x: Stored, dtypes: Mapping[torch.dtype, torch.dtype]) -> Group:
+def _copy(key: str, x: Stored, casts: Mapping[torch.dtype, torch.dtype]) -> Group:
     """A tensor of the base's files."""
-    dtype = dtypes.get(x.dtype, x.dtype)
+    dtype = casts.get(x.dtype, x.dtype)
     return Group({}, {key: meta_like(x).to(dtype)}, lambda _: {key: _cast(key, x.read(), dtype)})

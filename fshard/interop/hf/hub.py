@@ -89,7 +89,8 @@ def complete(name: StrPath, folder: Path) -> str | None:
     try:
         if not Path(name).expanduser().is_dir():
             _snapshot(name, COMPANIONS, folder.name)
-            _snapshot(name, [TEMPLATES], folder.name)
+            # The hub's client warns if nothing matches.
+            _snapshot(name, [TEMPLATES, CONFIG, ADAPTER_CONFIG], folder.name)
     except FshardError as error:
         return str(error)
     return None

@@ -26,7 +26,7 @@ from fshard.interop.hf.compat import library
 from fshard.utils.errors import FshardError
 
 _ADAPTER = "default"
-_SLAB = 2**20
+_SLAB = 2**18
 """How many elements of a weight are updated at a time."""
 
 
@@ -37,7 +37,7 @@ class Update:
     leaves: frozenset[str]
     scale: float
     operands: tuple["Recipe", ...] = field(compare=False)
-    add: Callable[..., None] = field(compare=False)
+    add: Callable[..., object] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _unwrapped(module: Any) -> tuple[Any, list[Any]]:
             return module, wrappers
 
 
-def _updates(layer: Any, own: str) -> Iterator[tuple[float, list[Tensor], Callable[..., None]]]:
+def _updates(layer: Any, own: str) -> Iterator[tuple[float, list[Tensor], Callable[..., Any]]]:
     """What `layer` does to the tensor `own` of its base: a scale, operands, and a function."""
     tuners = library("peft.tuners")
     lora, base = tuners.lora.layer, layer.get_base_layer()
@@ -121,8 +121,9 @@ def _updates(layer: Any, own: str) -> Iterator[tuple[float, list[Tensor], Callab
             inputs_first = not getattr(layer, "_did_swap_in_out_features", False)
             yield scale, operands, functools.partial(_add_to_experts, scale, inputs_first)
         else:
-            inputs_first = isinstance(layer, lora.Embedding) or getattr(layer, "fan_in_fan_out", 0)
-            yield scale, operands, functools.partial(_add_product, scale, bool(inputs_first))
+            is_conv1d = getattr(layer, "fan_in_fan_out", False)
+            inputs_first = is_conv1d or isinstance(layer, lora.Embedding)
+            yield scale, operands, functools.partial(_add_product, scale, inputs_first)
     if layer.lora_bias[_ADAPTER]:
         if getattr(base, "bias", None) is None:
             raise _refusal(f"lora_bias into {base!r:.200}, which has no bias")
@@ -139,6 +140,8 @@ def _add_product(
     magnitude: Tensor | None = None,
 ) -> None:
     """Adds `scale * b @ a`, rounding once. DoRA then gives each output's row its `magnitude`."""
+    if inputs_first and magnitude is None:  # It is faster to follow the rows in memory.
+        inputs_first, b, a = False, a.T, b.T
     rows = weight.T if inputs_first else weight.view(len(weight), -1)
     step = max(_SLAB // rows.shape[1], 1)
     for start in range(0, len(rows), step):
