@@ -187,8 +187,9 @@ def read_tensors(name: StrPath, folder: Path) -> dict[str, Stored]:
 
 def own_dtype(config: Any, folder: Path) -> torch.dtype:
     """As transformers finds it: in the config, or else in the files."""
-    if config.dtype:
-        return config.dtype  # type: ignore[no-any-return]
+    if config.dtype:  # save_pretrained leaves its name in the model's own config.
+        named: torch.dtype = getattr(torch, str(config.dtype).removeprefix("torch."), config.dtype)
+        return named
     dtypes = (x.dtype for x in read_tensors(config.name_or_path, folder).values())
     return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
 
