@@ -179,12 +179,55 @@ def test_joined_files_and_another_field_are_read(tmp_path):
         ("a.jsonl", b'{"body": "a"}\n', 'Line 1 of .* no "text"; it has "body".*--field'),
         ("a.jsonl", b'{"text": null}\n', 'Line 1 of .* null for "text"'),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', "Line 1 of .* surrogate"),
-        pytest.param("a.jsonl", b"[" * 100_000, "Line 1 of .* cannot be read", id="nested"),
+        pytest.param("a.jsonl", b"[" * 100_000, "Record 1 .* 100 levels", id="nested"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line_and_cause(name, data, message, tmp_path):
     with pytest.raises(FshardError, match=message):
         read(tmp_path / name, data)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
+@pytest.mark.parametrize(
+    ("messages", "unit"),
+    [
+        ([{"role": "user", "content": "a" * 9999}], "characters"),
+        ([{"role": "user", "content": "a", "x": json.loads("[" * 20 + "1" + "]" * 20)}], "levels"),
+    ],
+)
+def test_a_record_past_a_limit_is_refused(messages, unit, suffix, tmp_path, monkeypatch):
+    path, record = tmp_path / f"a.{suffix}", {"messages": messages}
+    texts = {"jsonl": json.dumps(record), "json": json.dumps([record])}
+    path.write_text(texts.get(suffix, table([["messages"], [json.dumps(messages)]])))
+    if suffix == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), path)
+    assert len(list(examples(source(path)))) == 1
+    for name, value in {"MOST_CHARACTERS": 999, "MOST_DEPTH": 9, "_BLOCK": 9}.items():
+        monkeypatch.setattr(formats, name, value)
+    with pytest.raises(FshardError, match=rf"^\w+ [12] of .* has more than 9+ {unit}"):
+        list(examples(source(path)))
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_values_are_counted_but_not_the_commas_in_a_text(form, tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "MOST_VALUES", 99)
+    monkeypatch.setattr(formats, "_BLOCK", 9)
+    path, text = tmp_path / "a.json", '",[' * 999
+    assert read(path, form.format(json.dumps({"text": text})).encode()) == [text]
+    with pytest.raises(FshardError, match="more than 99 values"):
+        read(path, form.format(json.dumps({"text": "a", "x": [0] * 999})).encode())
+
+
+@pytest.mark.parametrize("block", [1, 2, 7, 64])
+def test_an_array_is_read_in_pieces_of_any_size(block, tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "_BLOCK", block)
+    records = [{"x": [True, None, -1.5e9], "text": x} for x in [*DOCUMENTS, '😀"],\\'] * 3]
+    for indent in (None, 2):
+        text = json.dumps(records, indent=indent)
+        assert read(tmp_path / "a.json", text.encode()) == [x["text"] for x in records]
+        for broken in (text[:-1], text[:-9], text + "[]", text[:-1] + ",]"):
+            with pytest.raises(FshardError, match="is not JSON"):
+                read(tmp_path / "a.json", broken.encode())
 
 
 def test_a_missing_file_an_empty_folder_and_a_pipe_are_refused(tmp_path):

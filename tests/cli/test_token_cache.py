@@ -14,15 +14,17 @@ import tokenizers
 import transformers
 from tokenizers import models, pre_tokenizers, processors, trainers
 
+from fshard import FshardError
 from fshard.cli.train import tokenizing
 from fshard.cli.train.data import cache as cache_module
 from fshard.cli.train.data import tokenizer as tokenizer_module
+from fshard.cli.train.data.dataset import Text
 from fshard.cli.train.data.tokenizer import bytewise, from_transformers
 
 from support.train_data import CHATML, chat_tokenizer, source, tokenized, write_records
 from support.training import ROOT, SHORT, TINY, on_pool, on_rank
 
-PROSE = topics["specialnames"][:20_000] + "日本語の文、そして。" * 99 + "1234567" * 99 + "<e>" * 99
+PROSE = topics["specialnames"][:20_000] + "日本語の文、そして。" * 99 + "1234567" * 8 + "<e>" * 99
 SPECIAL = {"special_tokens": ["<s>", "<e>", "<u>"], "vocab_size": 600, "show_progress": False}
 KINDS = {
     "bytes": (models.BPE, pre_tokenizers.ByteLevel(False), trainers.BpeTrainer, "$A"),
@@ -44,7 +46,9 @@ def trained(kind):
     core.post_processor = processors.TemplateProcessing(
         around, special_tokens=[("<s>", 0), ("<e>", 1)]
     )
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<e>")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="<e>"
+    )
 
 
 def assert_whole_tokens(tokenizer, texts, folder):
@@ -58,11 +62,40 @@ def assert_whole_tokens(tokenizer, texts, folder):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_long_document_has_the_tokens_that_it_would_have_whole(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizer_module, "_BATCH", 700)
+    monkeypatch.setattr(tokenizer_module, "_CONTEXT", 64)
+    texts = [PROSE, "short", PROSE[7:] + "."]
+    assert_whole_tokens(tokenizer := trained(kind), texts, tmp_path)
+    assert len(list(from_transformers("", tokenizer).documents(map(Text, texts)))) > 40
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("unit", ["acgt", "-", "\n", "123", "the"])
+def test_so_has_one_without_a_space(unit, kind, monkeypatch):
     monkeypatch.setattr(tokenizer_module, "_BATCH", 200)
     monkeypatch.setattr(tokenizer_module, "_CONTEXT", 64)
-    with mock.patch.object(tokenizer_module, "_Segment", wraps=tokenizer_module._Segment) as made:
-        assert_whole_tokens(trained(kind), [PROSE, "short", PROSE[7:] + "."], tmp_path)
-    assert made.call_count > 100
+    text, tokenizer = f"a{unit * (2001 // len(unit))}z", trained(kind)
+    parts = list(from_transformers("", tokenizer).documents([Text(text)]))
+    found, whole = [x for ids in parts for x in ids], tokenizer.encode(text)
+    assert tokenizer.decode(found, True) == tokenizer.decode(whole, True)
+    if kind != "unigram":  # Its choice among equally good tokens may depend on a word's far end.
+        assert found[:-1] == whole and len(parts) > 8
+
+
+def test_text_that_cannot_be_cut_is_refused_past_a_limit(monkeypatch):
+    monkeypatch.setattr(tokenizer_module, "_BATCH", 5000)
+    monkeypatch.setattr(tokenizer_module, "_MOST_UNCUT", 50_000)
+    core = tokenizers.Tokenizer(models.WordLevel({"a": 0, "?": 1}, "?"))
+    words = from_transformers("", transformers.PreTrainedTokenizerFast(tokenizer_object=core))
+    assert [x for ids in words.documents([Text("b" * 50_000)]) for x in ids] == [1]
+    with pytest.raises(FshardError, match="more than 50,000 characters with no place"):
+        list(words.documents([Text("b" * 99_000)]))
+
+
+def test_a_document_that_has_its_special_tokens_gets_none_twice(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"text": "<s>the<e>"}])
+    data = tokenized(source(path), from_transformers("", trained("across words")))
+    assert data.tokens.tolist().count(0) == data.tokens.tolist().count(1) == 1 and data.revised
 
 
 @pytest.mark.long

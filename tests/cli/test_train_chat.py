@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fshard.cli.train import trainer
 
+from support.chat_templates import FAMILIES, tokenizer_with
 from support.train_data import (
     answer_losses,
     chat_tokenizer,
@@ -243,6 +244,41 @@ def test_a_run_that_began_without_its_router_loss_resumes_with_it_and_says_so(tm
     path.write_text(json.dumps(record))
     result = tune(tmp_path, tmp_path / "metrics", *flags, 2)
     assert result.output.count("began without its router loss") == 1 and len(result.rows) == 2
+
+
+@pytest.mark.slow
+def test_a_run_says_once_that_its_tokens_have_changed_and_an_old_one_may_lose_words(base, tmp_path):
+    def resume(steps):
+        return tune(folder, tmp_path / "metrics", "--out", out, "--resume", "--steps", steps)
+
+    folder, out = shutil.copytree(base, tmp_path / "model"), tmp_path / "out"
+    assert "have changed" not in resume(1).output
+    record = json.loads((out / "run.json").read_text())
+    template = TOKENIZER.chat_template.replace("in messages", "in messages if m.role != 'user'")
+    (folder / "chat_template.jinja").write_text(template)
+    assert "would leave out words of message 1" in resume(1).status
+    del record["the tokens' checksum"]
+    (out / "run.json").write_text(json.dumps(record | {"version": 2}))
+    results = [resume(1), resume(1)]
+    assert [(x.status, x.output.count("tokens have changed")) for x in results] == [(0, 1), (0, 0)]
+    shutil.copy(base / "chat_template.jinja", folder)
+    assert resume(1).output.count("tokens have changed") == 1
+
+
+@pytest.mark.slow
+def test_a_turn_ends_with_a_token_at_which_the_models_generation_config_stops(tmp_path):
+    family = FAMILIES["glm"]
+    tokenizer = tokenizer_with(family.template)
+    save(tmp_path, transformers.LlamaConfig(**SIZES | {"vocab_size": len(tokenizer)}))
+    tokenizer.save_pretrained(tmp_path)
+    stops = tokenizer.convert_tokens_to_ids(list(family.known))
+    transformers.GenerationConfig(eos_token_id=stops).save_pretrained(tmp_path)
+    write_records(tmp_path / "chats.jsonl", [{"instruction": "the", "output": "rank"}] * 2)
+    prompt, answer = map(tokenizer.encode, ["<user>the<bot><think>", "</think>rank<user>"])
+    chat = prompt + answer, [False] * len(prompt) + [True] * len(answer)
+    expected = answer_losses(load(tmp_path), [chat]).mean().item()
+    result = tune(tmp_path, tmp_path / "metrics", "--steps", 1)
+    assert result.losses == pytest.approx([expected], rel=1e-5)
 
 
 @pytest.mark.slow

@@ -57,7 +57,7 @@ def test_a_run_of_version_2_resumes_at_the_length_that_was_then_the_default(worl
     result = on_pool(world, folder / "metrics.jsonl", folder, *flags, body=within)
     assert result.status == 0 and "4 x 96 tokens" in result.output and "2 are cut" in result.output
     assert result.losses[2:] == pytest.approx([2.3226943016052246, 2.239748239517212], rel=1e-6)
-    assert "held out  loss 2.7364" in result.output
+    assert "held out  loss 2.7364" in result.output and "have changed" not in result.output
 
 
 @on(2)

@@ -68,10 +68,10 @@ def chatml(encode, messages):
     tokens, said = [], []
     for message in messages:
         head = encode(f"<|im_start|>{message['role']}\n")
-        body = encode(f"{message['content']}<|im_end|>\n")
-        tokens += head + body
-        said += [False] * len(head) + [message["role"] == "assistant"] * len(body)
-    return tokens, said
+        body = encode(f"{message['content']}<|im_end|>")
+        tokens += head + body + encode("\n")
+        said += [False] * len(head) + [message["role"] == "assistant"] * len(body) + [False]
+    return tokens[:-1], said[:-1]
 
 
 def packed_batches(chats, length, size, steps):

@@ -142,15 +142,16 @@ def read_model_files(settings: Settings, mesh: Mesh) -> ModelFiles:
     with ranks.all_or_none(mesh):
         _transformers()
         parts = _read_parts(name, settings) if mesh.rank == 0 else None
-    published, tokenizer, adapters = ranks.broadcast(mesh, parts)
-    config, ours = _with_dropout(name, published, settings), from_transformers(name, tokenizer)
+    published, tokenizer, stop_ids, adapters = ranks.broadcast(mesh, parts)
+    config = _with_dropout(name, published, settings)
+    ours = from_transformers(name, tokenizer, stop_ids)
     files = ModelFiles(config, published, ours, tokenizer.eos_token_id, adapters)
     if settings.length_is_fixed and (most := files.longest) and most < settings.length:
         raise FshardError(f"{name} reads at most {most} tokens. Pass --length {most} or less.")
     return files
 
 
-def _read_parts(name: str, settings: Settings) -> tuple[Any, Any, dict[str, Any]]:
+def _read_parts(name: str, settings: Settings) -> tuple[Any, Any, list[int], dict[str, Any]]:
     """A folder of adapters has the config of its base model, and perhaps a tokenizer of its own."""
     transformers, path = _transformers(), os.path.expanduser(name)
     own = base = {"pretrained_model_name_or_path": path, "trust_remote_code": False}
@@ -173,7 +174,19 @@ def _read_parts(name: str, settings: Settings) -> tuple[Any, Any, dict[str, Any]
             "dropout. Leave out --lora and --dropout, or pass --model their base."
         )
     _check_causal_lm(name, config)
-    return config, _tokenizer(name, own if has_tokenizer else base), adapters
+    tokenizer = _tokenizer(name, own if has_tokenizer else base)
+    return config, tokenizer, _stop_ids(config, base), adapters
+
+
+def _stop_ids(config: Any, where: dict[str, Any]) -> list[int]:
+    """The tokens at which `generate` stops."""
+    generation = _transformers().GenerationConfig
+    try:
+        path = where["pretrained_model_name_or_path"]
+        ids = generation.from_pretrained(path, revision=where.get("revision")).eos_token_id
+    except (OSError, ValueError):
+        ids = generation.from_model_config(config).eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 def pretrained(

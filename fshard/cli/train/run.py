@@ -130,7 +130,7 @@ def prepare(
             settings = dataclasses.replace(settings, length=length, length_is_fixed=True)
         if first and not attempts:
             _check_logs(settings, past)
-        source, other = tokenizing.sources(settings, display)
+        source, other = tokenizing.sources(settings, display, past)
     files = models.read_model_files(settings, mesh) if settings.model else None
     tokenizer = files.tokenizer if files else bytewise()
 
@@ -180,6 +180,8 @@ def prepare(
         log = held.enter_context(logs.logging_to(settings.tensorboard if first else None, done))
         if settings.metrics and first:
             logs.rewind(settings.metrics, done)
+        if out and first:
+            run_dir.note_tokens(out, data, display)
 
     saver = Saver(mesh, settings, display)
     run = Run(mesh, settings, display, model, tokenizer, corpus, trainer, saver, log)

@@ -21,6 +21,7 @@ import fshard
 from fshard import FshardError, Mesh, Sharded
 from fshard.cli.train import ranks
 from fshard.cli.train.config import Settings
+from fshard.cli.train.data.cache import Tokens
 from fshard.cli.train.locks import try_lock
 from fshard.cli.train.logs import Display
 from fshard.cli.train.messages import writing
@@ -28,10 +29,12 @@ from fshard.cli.train.trainer import TrainState
 
 RUNS = Path("fshard-runs")
 """Where a run with no --out gets a folder."""
-VERSION = 2
-"""That of a new run. One of version 1 began with no router loss, and read CSV as plain text."""
+VERSION = 3
+"""That of a new run. One of version 1 began with no router loss, and read CSV as plain text. One
+of version 2 trained on whatever the template wrote for a finished conversation."""
 DATA_CHECKSUM = "the data's checksum"
 _LOGS, _FROZEN_CHECKSUM = "logs", "the frozen weights' checksum"
+_TOKENS_CHECKSUM = "the tokens' checksum"
 _RECORD, _CHECKPOINT, _LOCK = "run.json", "checkpoint", "run.lock"
 _MANIFEST = "fshard-manifest.json"
 """Its format is public: see docs/checkpoint-format.md."""
@@ -112,6 +115,11 @@ class EarlierStart(NamedTuple):
     record: dict[str, Any]
     step: int
 
+    @property
+    def is_lenient(self) -> bool:
+        """Whether it began before lost words were refused. Its data can no longer be mended."""
+        return self.step > 0 and self.record["version"] in (1, 2)
+
     def logged_to(self, folder: Path, path: Path) -> bool:
         """A record that lists no logs at all may have used any."""
         ours = _relative(path, folder)
@@ -139,6 +147,18 @@ def note_logs(folder: Path, paths: Iterable[Path]) -> None:
     logs = sorted({*record.get(_LOGS, ()), *(_relative(path, folder) for path in paths)})
     if logs != record.get(_LOGS):
         _write_record(folder, record | {_LOGS: logs})
+
+
+def note_tokens(folder: Path, data: Tokens, display: Display) -> None:
+    """Says once if the same data now gives other tokens than when the run last started."""
+    record = _saved_record(folder)
+    if (before := record.get(_TOKENS_CHECKSUM)) == data.digest:
+        return
+    if before or (data.revised and record["version"] in (1, 2)):
+        display.warn(
+            "resuming", "this run's tokens have changed since it began, so its loss may jump"
+        )
+    _write_record(folder, record | {_TOKENS_CHECKSUM: data.digest})
 
 
 def check_frozen(folder: Path, frozen: dict[str, Sharded], mesh: Mesh) -> None:

@@ -23,7 +23,9 @@ class Stopped(Exception):
     """Some rank was asked to stop. Every rank raises this."""
 
 
-def sources(settings: Settings, display: Display) -> tuple[DataFiles, DataFiles | None]:
+def sources(
+    settings: Settings, display: Display, past: run_dir.EarlierStart
+) -> tuple[DataFiles, DataFiles | None]:
     """Those of --data and --eval-data. A folder gives nothing that another flag names."""
 
     def source(paths: Sequence[Path], others: Sequence[Path]) -> DataFiles:
@@ -31,7 +33,9 @@ def sources(settings: Settings, display: Display) -> tuple[DataFiles, DataFiles 
         files, left_out = find_files(paths, [*others, *results])
         if left_out:
             display.say("not data", f"{first_few(left_out, 3)}. To read such a file, name it.")
-        return DataFiles(tuple(files), settings.field, settings.encoding)
+        return DataFiles(
+            tuple(files), settings.field, settings.encoding, strict=not past.is_lenient
+        )
 
     data, held_out = settings.data or (), settings.eval_data or ()
     return source(data, held_out), source(held_out, data) if held_out else None

@@ -87,7 +87,7 @@ def _order(count: int, seed: int, epoch: int) -> Tensor:
 
 
 class Conversations:
-    """The `chosen` conversations of `data`, cut at `length`. Unless `packed`, each has a row.
+    """The `chosen` sequences of `data`, cut at `length`. Unless `packed`, each has a row.
 
     A row is filled up with repeats of its own tokens, which have no targets. Unlike padding, they
     look to a router like the rest of the data.
@@ -185,7 +185,8 @@ class Corpus:
 
 def length_for_all(sets: Sequence[Tokens], usual: int, most: int | None) -> int:
     """The `usual` length, or more if a conversation needs it, within the model's `most`."""
-    sizes = np.concatenate([x.spans[x.spans[:, 1] > 0, 0] for x in sets])
+    sizes = np.concatenate([_longest_sequences(x) for x in sets])
+    sizes = sizes[sizes > 0]
     if most and (over := (sizes > most).sum()):
         raise FshardError(
             f"{over:,} of {len(sizes):,} conversations are longer than the {most} tokens that the "
@@ -193,6 +194,14 @@ def length_for_all(sets: Sequence[Tokens], usual: int, most: int | None) -> int:
             f"--length {most} to have them cut."
         )
     return int(sizes.max(initial=min(usual, most or usual)))
+
+
+def _longest_sequences(data: Tokens) -> NDArray[np.int64]:
+    """For each conversation, the size of the longest that has a target, or else 0."""
+    sizes, firsts, chats = data.spans.T
+    longest = np.zeros(chats.max(initial=-1) + 1, np.int64)
+    np.maximum.at(longest, chats, np.where(firsts > 0, sizes, 0))
+    return longest
 
 
 def arrange(
@@ -209,11 +218,18 @@ def arrange(
         others = _usable("eval-data", held_out, length, 1, say)
     else:
         training, others = np.split(training, [-max(1, len(training) // _HELD_OUT)])
-    rows = Conversations(data, training, length, packed=packed)
+
+    def in_rows(x: Tokens, chats: NDArray[Any]) -> Conversations:
+        """A conversation's sequences repeat each other, so all go to one side."""
+        _, firsts, owners = x.spans.T
+        chosen = np.flatnonzero(np.isin(owners, chats) & (firsts > 0) & (firsts < length))
+        return Conversations(x, chosen, length, packed=packed)
+
+    rows, count = in_rows(data, training), np.isin(data.spans[:, 2], training).sum()
+    split = f" as {count:,} sequences" if count > len(training) else ""
+    counts = f"{len(training):,} conversations{split} in {len(rows):,} rows"
     return Corpus(
-        rows,
-        Conversations(held_out or data, others, length, packed=packed),
-        f"{len(training):,} conversations in {len(rows):,} rows, and {len(others):,} held out",
+        rows, in_rows(held_out or data, others), f"{counts}, and {len(others):,} held out"
     )
 
 
@@ -237,8 +253,9 @@ def _text(data: Tokens, held_out: Tokens | None, length: int) -> Corpus:
 
 def _usable(name: str, data: Tokens, length: int, least: int, say: Say) -> NDArray[Any]:
     """The conversations that have an assistant's token within `length`."""
-    sizes, firsts = data.spans.T
-    silent, late = firsts == 0, firsts >= length
+    sizes, (_, firsts, chats) = _longest_sequences(data), data.spans.T
+    silent = sizes == 0
+    late = ~silent & ~np.isin(np.arange(len(sizes)), chats[(firsts > 0) & (firsts < length)])
     long = (sizes > length) & ~silent
     remedy = f"--length {sizes.max()} would hold the longest."
     of_all = f"of {len(sizes):,} conversations"

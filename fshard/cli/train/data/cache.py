@@ -1,8 +1,9 @@
 """Tokenized data on disk, written once and then mapped into memory.
 
 An entry is a folder. `tokens` has all tokens in a row, and `summary.json` their checksum. For
-conversations, `trained` has a flag for each token, and `spans` each one's count of tokens and the
-place of its first trained token. An entry appears by a rename, so it is whole or absent.
+conversations, `trained` has a flag for each token, and `spans` has a row for each sequence: its
+count of tokens, the place of its first trained token, and the number of its conversation. An entry
+appears by a rename, so it is whole or absent.
 
 Tokens are a copy of the data. So only their owner may read them, and they go when it does.
 """
@@ -29,11 +30,11 @@ from numpy.typing import NDArray
 
 from fshard import FshardError
 from fshard.cli.train.data.conversation import Conversation
-from fshard.cli.train.data.dataset import DataFiles, examples, fingerprint
+from fshard.cli.train.data.dataset import DataFiles, Text, examples, fingerprint
 from fshard.cli.train.data.tokenizer import Tokenizer
 from fshard.cli.train.locks import try_lock
 
-_VERSION = 3
+_VERSION = 4
 """Raise this when the same files would give other tokens, or an entry's layout changes."""
 SMALL = 2**20
 """Less data than this is not worth keeping."""
@@ -48,7 +49,8 @@ _OURS = re.compile(r"[0-9a-f]{32}(\..*)?")
 class Tokens:
     """An entry. `spans` has no rows for plain text, and `cache` is `None` if it is not kept.
 
-    `stops` are the tokens with which trained turns end.
+    `checksum` is that of the data, and `digest` that of what became of it. `stops` are the tokens
+    with which trained turns end. If `revised`, a run of version 2 may have had other tokens.
     """
 
     tokens: NDArray[Any]
@@ -56,6 +58,8 @@ class Tokens:
     spans: NDArray[np.int64]
     checksum: str
     largest: int
+    revised: bool
+    digest: str
     stops: tuple[int, ...]
     cache: Path | None
     reused: bool
@@ -98,7 +102,7 @@ def _stamps(files: Iterable[Path]) -> list[list[Any]]:
 
 def _name(source: DataFiles, tokenizer: Tokenizer) -> str:
     files = [path.name for path in source.files], _stamps(source.files)
-    parts = _VERSION, files, source.field, source.encoding, tokenizer.identity()
+    parts = _VERSION, files, source.field, source.encoding, source.strict, tokenizer.identity()
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
@@ -167,16 +171,18 @@ def _write(
     folder: Path, source: DataFiles, tokenizer: Tokenizer, *, durable: bool = False
 ) -> Iterator[float]:
     checksum, done, largest = hashlib.blake2b(digest_size=8), 0.0, 0
-    stamps, stops = _stamps(source.files), set[int]()
+    stamps, stops, revised = _stamps(source.files), set[int](), False
 
     def private(path: str, flags: int) -> int:
         return os.open(path, flags, 0o600)
 
     def read() -> Iterator[Any]:
-        nonlocal done
+        nonlocal done, revised
         for example, share in examples(source):
             checksum.update(fingerprint(example))
             done = share
+            if isinstance(example, Text) and tokenizer.opening:
+                revised = revised or example.text.startswith(tokenizer.opening)
             yield example
 
     with contextlib.ExitStack() as stack:
@@ -187,15 +193,17 @@ def _write(
             files[name].write(data := array.tobytes())
             sums[name] = zlib.crc32(data, sums[name])
 
-        def conversations(chats: Iterator[Conversation]) -> Iterator[list[int]]:
-            for ids, trained in map(tokenizer.conversation, chats):
-                trained[:1] = False  # Nothing predicts the first token.
-                first = trained.argmax() if trained.any() else 0
-                said = [x for x in np.array(ids)[trained].tolist() if tokenizer.decode([x]).strip()]
-                stops.update(said[-1:])
-                append("trained", trained)
-                append("spans", np.array([len(ids), first], np.int64))
-                yield ids
+        def conversations(chats: Iterator[Conversation]) -> Iterator[NDArray[Any]]:
+            nonlocal revised
+            for number, chat in enumerate(chats):
+                for sequence in tokenizer.conversation(chat):
+                    trained, revised = sequence.trained, revised or sequence.revised
+                    trained[:1] = False  # Nothing predicts the first token.
+                    first = trained.argmax() if trained.any() else 0
+                    stops.update(sequence.stops)
+                    append("trained", trained)
+                    append("spans", np.array([len(trained), first, number], np.int64))
+                    yield sequence.tokens
 
         first = next(rest := read())
         encode = conversations if isinstance(first, Conversation) else tokenizer.documents
@@ -205,7 +213,7 @@ def _write(
             largest = int(tokens.max(initial=largest))
             yield done
         summary = {"checksum": checksum.hexdigest(), "largest": largest, "stamps": stamps}
-        summary["stops"] = sorted(stops)
+        summary |= {"revised": revised, "stops": sorted(stops)}
         files[_SUMMARY].write(json.dumps(summary | {"seal": _seal(summary, sums)}).encode())
         for file in files.values() if durable else ():
             file.flush()
@@ -237,8 +245,10 @@ def _read(folder: Path, dtype: str) -> Generator[None, None, Tokens | None]:
     except (OSError, ValueError, KeyError, TypeError):
         return None
     tokens, trained, spans = arrays
-    figures = summary["checksum"], summary["largest"], tuple(summary["stops"])
-    return Tokens(tokens, trained, spans.reshape(-1, 2), *figures, cache=folder, reused=True)
+    digest = "".join(f"{value:08x}" for value in sums.values())
+    figures = summary["checksum"], summary["largest"], summary["revised"], digest
+    stops = tuple(summary["stops"])
+    return Tokens(tokens, trained, spans.reshape(-1, 3), *figures, stops, folder, reused=True)
 
 
 def _read_back(folder: Path, dtype: str) -> Generator[None, None, Tokens]:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,11 +30,16 @@ Example = Text | Conversation
 
 @dataclass(frozen=True)
 class DataFiles:
-    """Files and how to read them. With no files, the documents are Python's own help."""
+    """Files and how to read them. With no files, the documents are Python's own help.
+
+    Unless `strict`, as for a run of version 2, a conversation is trained on even if some of it is
+    lost, and a cell of text stays one even if it lists messages.
+    """
 
     files: tuple[Path, ...]
     field: str = "text"
     encoding: str | None = None
+    strict: bool = True
 
     def __str__(self) -> str:
         return first_few(self.files, 3) or "Python's help"
@@ -84,13 +88,14 @@ def examples(source: DataFiles) -> Iterator[tuple[Example, float]]:
 
         yield from ((Text(text), n / len(topics)) for n, text in enumerate(topics.values(), 1))
         return
-    keys = (source.field, *(conversation.KEYS if source.field == "text" else ("tools",)))
+    layouts = conversation.LAYOUTS if source.field == "text" else ()
+    keys = (source.field, *layouts, *conversation.SETTINGS)
     first_of_kind: dict[type, str] = {}
     before, total, within = 0, source.nbytes, False
     for path in source.files:
         size = path.stat().st_size
         for record in formats.records(path, source.encoding, keys):
-            example = _example(record, source.field)
+            example = _example(record, source)
             if isinstance(example, Text) and not within and not example.text.strip():
                 continue
             first_of_kind.setdefault(type(example), record.where)
@@ -133,28 +138,24 @@ def _regular(path: Path) -> Path:
     return path
 
 
-def _example(record: Record, field: str) -> Example:
-    where, fields, default = record.where, record.fields, field == "text"
+def _example(record: Record, source: DataFiles) -> Example:
+    where, fields, field = record.where, record.fields, source.field
     example: Example
-    if isinstance(fields.get(field), list) or (field == "messages" and _holds_list(fields)):
-        example = conversation.from_messages(record, field)
+    if chat := conversation.read(record, field, strict=source.strict):
+        example = chat
     elif isinstance(fields.get(field), str):
         example = Text(fields[field], record.continued)
-    elif default and "messages" in fields:
-        example = conversation.from_messages(record, "messages")
-    elif default and fields.keys() & {"prompt", "completion"}:
-        example = conversation.from_completion(record)
     elif field in fields:
         value = conversation.shown(fields[field])
         raise FshardError(f'{where} has {value} for "{field}". Make it a string.')
     else:
-        chat = ', or give it "messages", or "prompt" and "completion"' if default else ""
+        layouts = ', or give it "messages", "conversations", "prompt" or "instruction"'
         raise FshardError(
             f'{where} has no "{field}"; it has {formats.quoted(fields) or "no keys"}. '
-            f"Name the key that holds the text with --field{chat}."
+            f"Name the key that holds the text with --field{layouts if field == 'text' else ''}."
         )
     try:
-        fingerprint(example)
+        _as_bytes((chat.messages, chat.options, chat.written) if chat else fields[field])
     except UnicodeEncodeError as error:
         raise FshardError(
             f"{where} has {error.object[error.start]!a}, half of a surrogate pair. "
@@ -163,15 +164,14 @@ def _example(record: Record, field: str) -> Example:
     return example
 
 
-def _holds_list(fields: dict[str, object]) -> bool:
-    """Whether a table's cell is meant as a list of messages, even if it is no valid JSON."""
-    return bool(re.match(r"\s*\[\s*\{", str(fields.get("messages"))))
-
-
 def fingerprint(example: Example) -> bytes:
     """What an example adds to the data's checksum. No UTF-8 text has the byte that ends it."""
     if isinstance(example, Text):
-        return example.text.encode() + (b"" if example.continued else b"\xff")
-    return (
-        json.dumps(example[1:], ensure_ascii=False, sort_keys=True, default=repr).encode() + b"\xff"
-    )
+        return _as_bytes(example.text) + (b"" if example.continued else b"\xff")
+    return _as_bytes(example.written) + b"\xff"
+
+
+def _as_bytes(value: object) -> bytes:
+    if not isinstance(value, str):
+        value = json.dumps(value, ensure_ascii=False, sort_keys=True, default=repr)
+    return value.encode()

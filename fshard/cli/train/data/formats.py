@@ -1,12 +1,12 @@
 """The records of a data file in each format, one at a time, each with its place for messages."""
 
+import contextlib
 import csv
 import gzip
 import io
 import itertools
 import json
 import re
-import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +23,10 @@ _BLOCK = 2**14
 """A text file is read about this many characters at a time."""
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20
+MOST_CHARACTERS, MOST_VALUES, MOST_DEPTH = 2**26, 2**21, 100
+"""The limits of one record."""
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_FILLED = re.compile(r"\S")
 
 
 @dataclass
@@ -33,8 +37,15 @@ class TextFile:
     encoding: str | None
     done: float = 0.0
 
-    def lines(self, limit: int = -1) -> Iterator[str]:
-        """Each line with its newline. One of more than `limit` characters comes in pieces."""
+    def lines(self) -> Iterator[str]:
+        """Each line with its newline."""
+        for number, line in enumerate(self.pieces(MOST_CHARACTERS + 2), 1):
+            if len(line) > MOST_CHARACTERS + line.count("\n", -1):
+                raise _too_large(f"Line {number} of {self.path}", MOST_CHARACTERS, "characters")
+            yield line
+
+    def pieces(self, limit: int) -> Iterator[str]:
+        """The lines, of which one with more than `limit` characters comes in several pieces."""
         try:
             with self.path.open("rb") as raw:
                 data = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP) else raw
@@ -58,13 +69,24 @@ def unreadable(path: Path, error: Exception) -> FshardError:
     return FshardError(f"Cannot read {path}: {cause}. Pass a whole, readable file of {FORMATS}.")
 
 
+def _too_large(where: str, limit: int, unit: str) -> FshardError:
+    return FshardError(
+        f"{where} has more than {limit:,} {unit}, the limit for one record. Split or simplify it. "
+        "A document of any length can be a .txt file of its own."
+    )
+
+
 class Record(NamedTuple):
-    """`done` is the share of its file read so far. A `continued` text goes on in the next one."""
+    """`done` is the share of its file read so far. A `continued` text goes on in the next one.
+
+    A `tabular` record is a row of CSV or Parquet.
+    """
 
     where: str
     fields: dict[str, Any]
     done: float
     continued: bool = False
+    tabular: bool = False
 
 
 def suffix(path: Path) -> str:
@@ -76,65 +98,148 @@ def records(path: Path, encoding: str | None, keys: Sequence[str]) -> Iterator[R
     if suffix(path) in PARQUET:
         return _parquet(path, keys)
     file = TextFile(path, encoding)
-    start = _first_line(file, _BLOCK).lstrip()
+    start = _first(file.pieces(_BLOCK)).lstrip()
     if suffix(path) in JSON:
         return (_json_array if start.startswith("[") else _json_lines)(file, keys[0])
-    if start.startswith("{") and _is_json(_first_line(file).lstrip()):
+    if start.startswith("{") and _is_json(_first(file.lines()).lstrip()):
         return _json_lines(file, keys[0])
     return _table(file, keys) if suffix(path) in TABLES else _prose(file, keys[0])
 
 
-def _first_line(file: TextFile, limit: int = -1) -> str:
-    return next(filter(str.strip, file.lines(limit)), "")
+def _first(lines: Iterator[str]) -> str:
+    return next(filter(str.strip, lines), "")
 
 
 def _is_json(line: str) -> bool:
+    return not isinstance(decoded("Its first line", line), str)
+
+
+def decoded(where: str, value: Any) -> Any:
+    """What a string of JSON holds, since a cell can hold a list in no other way. Else `value`."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return _loads(where, value)
+    return value
+
+
+def _loads(where: str, text: str) -> Any:
+    _check_values(where, text)
     try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
+        return _checked(where, json.loads(text))
+    except RecursionError as error:
+        raise _too_large(where, MOST_DEPTH, "levels of nesting") from error
+
+
+def _check_values(where: str, text: str) -> None:
+    """Once parsed, a small value takes some thirty times its size. So they are counted first."""
+    if len(text) > MOST_VALUES and sum(map(_STRING.sub("", text).count, ",[{")) > MOST_VALUES:
+        raise _too_large(where, MOST_VALUES, "values")
+
+
+def _checked(where: str, value: Any) -> Any:
+    """`value`, unless it is too large or too deeply nested."""
+    level, size = [value], 0
+    for _ in range(MOST_DEPTH + 1):
+        size += sum(len(x) for x in level if isinstance(x, str))
+        if size > MOST_CHARACTERS:
+            raise _too_large(where, MOST_CHARACTERS, "characters")
+        nested = [
+            x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list)
+        ]
+        if not nested:
+            return value
+        level = [x for values in nested for x in values]
+    raise _too_large(where, MOST_DEPTH, "levels of nesting")
 
 
 def _prose(file: TextFile, field: str) -> Iterator[Record]:
     """One document, with no blank lines around it and one newline at its end."""
-    lines, space, begun = file.lines(_BLOCK), "", False
-    while block := list(itertools.islice(lines, 16)):
-        text = space + "".join(block)
-        body = text.rstrip()
-        space = text[len(body) :]
-        if body:
-            body = body if begun else re.sub(r"\A\s*\n", "", body)
-            yield Record(str(file.path), {field: body}, file.done, continued=True)
-            begun = True
+    pieces, space, begun = file.pieces(_BLOCK), io.StringIO(), False
+    while block := "".join(itertools.islice(pieces, 16)):
+        if body := block.rstrip():
+            text = space.getvalue() + body
+            text = text if begun else re.sub(r"\A\s*\n", "", text)
+            yield Record(str(file.path), {field: text}, file.done, continued=True)
+            space, begun = io.StringIO(), True
+        space.write(block[len(body) :])
+        if space.tell() > MOST_CHARACTERS:
+            raise FshardError(
+                f"{file.path} has more than {MOST_CHARACTERS:,} blanks in a row. Remove them."
+            )
     if begun:
         yield Record(str(file.path), {field: "\n"}, 1.0)
 
 
 def _json_lines(file: TextFile, field: str) -> Iterator[Record]:
     for number, line in enumerate(file.lines(), 1):
-        if line.strip():
+        if not line.isspace():
             where = f"Line {number} of {file.path}"
-            yield _object(where, _parse(file, number, line.rstrip("\n"), field), file.done, field)
+            try:
+                value = _loads(where, line.rstrip("\n"))
+            except ValueError as error:
+                cause = re.sub(r"line 1 | \(char \d+\)", "", str(error))
+                raise FshardError(
+                    f"{where} is not JSON ({cause}). {_write_objects(field)}"
+                ) from error
+            yield _object(where, value, file.done, field)
 
 
 def _json_array(file: TextFile, field: str) -> Iterator[Record]:
-    values = _parse(file, 1, "".join(file.lines()), field)
-    for number, value in enumerate(values, 1):
-        yield _object(f"Record {number} of {file.path}", value, number / len(values), field)
+    """Parses an element at a time. One that is not all in `text` is tried again with more."""
+    pieces, parse = file.pieces(_BLOCK), json.JSONDecoder().raw_decode
+    text, at, line = "", 0, 1
 
+    def read_more() -> bool:
+        nonlocal text, at, line
+        more, held = io.StringIO(), len(text) - at
+        wanted = max(_BLOCK, min(held, MOST_CHARACTERS - held))
+        while more.tell() < wanted and (piece := next(pieces, "")):
+            more.write(piece)
+        if more.tell():
+            text, at, line = text[at:] + more.getvalue(), 0, line + text.count("\n", 0, at)
+        return more.tell() > 0
 
-def _parse(file: TextFile, line: int, text: str, field: str) -> Any:
+    def peek() -> str:
+        nonlocal at
+        while not (found := _FILLED.search(text, at)):
+            at = len(text)
+            if not read_more():
+                return ""
+        at = found.start()
+        return found[0]
+
+    def element(where: str) -> tuple[Any, int]:
+        while True:
+            try:
+                return parse(text, at)
+            except RecursionError as error:
+                raise _too_large(where, MOST_DEPTH, "levels of nesting") from error
+            except json.JSONDecodeError as error:
+                is_cut = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
+                if is_cut and len(text) - at > MOST_CHARACTERS:
+                    raise _too_large(where, MOST_CHARACTERS, "characters") from None
+                if not (is_cut and read_more()):
+                    raise
+            _check_values(where, text)
+
+    number = 0
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
+        while peek() == ("," if number else "["):
+            at += 1
+            if peek() != "]" or number:
+                number += 1
+                value, at = element(where := f"Record {number} of {file.path}")
+                yield _object(where, _checked(where, value), file.done, field)
+        if peek() != "]":
+            raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+        at += 1
+        if peek():
+            raise json.JSONDecodeError("Extra data", text, at)
+    except ValueError as error:
+        line += getattr(error, "lineno", 1) - 1
         raise FshardError(
-            f"Line {line + error.lineno - 1} of {file.path} is not JSON ({error.msg}: column "
-            f"{error.colno}). {_write_objects(field)}"
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise FshardError(
-            f"Line {line} of {file.path} cannot be read ({error}). {_write_objects(field)}"
+            f"Line {line} of {file.path} is not JSON ({getattr(error, 'msg', error)}: near record "
+            f"{number}). {_write_objects(field)}"
         ) from error
 
 
@@ -149,9 +254,9 @@ def _write_objects(field: str) -> str:
 
 
 def _table(file: TextFile, keys: Sequence[str]) -> Iterator[Record]:
-    if not _first_line(file):
+    if not _first(file.pieces(_BLOCK)):
         return
-    csv.field_size_limit(sys.maxsize)
+    csv.field_size_limit(MOST_CHARACTERS)
     name = _namer(keys)
     above, dialect = _find_header(file, keys, name)
     rows = csv.reader(itertools.islice(file.lines(), above, None), strict=True, **dialect)
@@ -170,7 +275,8 @@ def _table(file: TextFile, keys: Sequence[str]) -> Iterator[Record]:
                 )
             # Files that were joined repeat their header.
             if "".join(cells).strip() and list(map(name, cells)) != header:
-                yield Record(where, dict(zip(header, cells, strict=False)), file.done)
+                fields = _checked(where, dict(zip(header, cells, strict=False)))
+                yield Record(where, fields, file.done, tabular=True)
     except csv.Error as error:
         raise FshardError(
             f"Line {line} of {file.path} begins a row that is not CSV ({error}). Put double "
@@ -220,9 +326,8 @@ def _parquet(path: Path, keys: Sequence[str]) -> Iterator[Record]:
             wanted = [name for name in names if name in keys] or list(names)[:1]
             batches = file.iter_batches(256, columns=wanted)
             for number, row in enumerate((row for x in batches for row in x.to_pylist()), 1):
-                yield Record(
-                    f"Row {number} of {path}", names | row, number / file.metadata.num_rows
-                )
+                where, done = f"Row {number} of {path}", number / file.metadata.num_rows
+                yield Record(where, names | _checked(where, row), done, tabular=True)
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from error
 
