@@ -29,7 +29,7 @@ from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, is_array, local_tensor
 from fshard.utils.errors import FshardError
 from fshard.utils.paths import StrPath, local_path
-from fshard.utils.tensors import raw
+from fshard.utils.tensors import raw, untracked
 
 _FIRST = "-00000.safetensors"
 _OURS = re.compile(f"{manifest.DATA_NAME}({TEMPORARY})?|{re.escape(manifest.NAME)}{TEMPORARY}")
@@ -169,7 +169,7 @@ def snapshot(leaves: Mapping[str, Any]) -> Callable[[], dict[str, Tensor]]:
     The host does not wait for a GPU to make the copies. The function that is returned does, and
     then gives them.
     """
-    with torch.inference_mode(False), torch.no_grad():
+    with untracked():
         copies = {name: _copied(x) for name, x in leaves.items()}
     gpus = {x.device for x in map(local_tensor, leaves.values()) if x.is_cuda}
     events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]

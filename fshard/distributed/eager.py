@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from fshard.core.comm_op import CommOp, Fingerprint, buckets, default_bucket_bytes, merged
@@ -14,6 +13,7 @@ from fshard.distributed.agreement.consistency import agree, progress, tick
 from fshard.distributed.agreement.failure import job_wide
 from fshard.distributed.transport import transfers
 from fshard.utils import torch_compat
+from fshard.utils.tensors import untracked
 
 REMEDY = "Every rank must run the same collectives, on the same leaves, in the same order."
 
@@ -90,8 +90,7 @@ def _agree_and_run(calls: Mapping[int, CommCall], agreement: Agreement) -> dict[
 
 
 def _run(calls: Mapping[int, CommCall]) -> dict[int, list[Tensor]]:
-    # Results made in inference mode could never be trained on, nor checked for writes.
-    with torch.inference_mode(False), torch.no_grad(), torch_compat.no_autocast():
+    with untracked(), torch_compat.no_autocast():
         remaining = deque(_buckets(calls))
         results: dict[int, list[Tensor]] = {}
         try:

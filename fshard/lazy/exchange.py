@@ -23,6 +23,7 @@ from fshard.distributed.transport.base import Work
 from fshard.lazy.order import Key
 from fshard.sharding.primitives import REDUCTION_STAGES, all_gather_stage, unshared_mean
 from fshard.utils import torch_compat
+from fshard.utils.tensors import untracked
 
 T = TypeVar("T")
 
@@ -222,8 +223,7 @@ class Exchange:
 def _unobserved() -> Iterator[None]:
     """This runs in the midst of the user's code, whose modes and transforms must not reach it."""
     with (
-        torch.inference_mode(False),
-        torch.no_grad(),
+        untracked(),
         torch_compat.no_autocast(),
         torch_compat.no_transforms(),
         torch_compat.no_dispatch_modes(),

@@ -19,6 +19,7 @@ from fshard.distributed import host_memory
 from fshard.distributed.eager import Agreement, run_or_trace, usual_agreement
 from fshard.sharding.autograd import LinearOp
 from fshard.utils import deferred
+from fshard.utils.tensors import untracked
 
 Layouts = Sequence[Layout]
 Tensors = Sequence[Tensor]
@@ -85,7 +86,7 @@ def unshared_mean(layout: Layout, x: Tensor) -> Tensor:
 
 def _fresh(xs: Tensors, ys: Tensors) -> list[Tensor]:
     """`ys`, with a copy of each leaf that needed no collective."""
-    with torch.inference_mode(False), torch.no_grad():
+    with untracked():
         return [y.clone() if y is x else y for x, y in zip(xs, ys, strict=True)]
 
 

@@ -19,6 +19,7 @@ from fshard.sharding.shard import Rule
 from fshard.sharding.sharded import Sharded, dated_like
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError, leaf
+from fshard.utils.tensors import untracked
 
 
 def reshard(tree: Tree, *, rule: Rule) -> Tree:
@@ -109,6 +110,6 @@ def _comm(source: Layout, target: Layout, x: Tensor) -> CommOp | None:
 
 def _sliced(source: Layout, target: Layout, x: Tensor) -> Tensor:
     rank = source.mesh.world.rank
-    with torch.inference_mode(False), torch.no_grad():
+    with untracked():
         part = x[overlap(source.global_shape(x.shape), source, rank, target, rank)]
         return part.clone(memory_format=torch.contiguous_format)

@@ -1,10 +1,23 @@
 """A tensor's bytes, its comparison with another, and the dtype in which ranks sum it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fshard.utils import torch_compat
+
+
+@contextlib.contextmanager
+def untracked() -> Iterator[None]:
+    """Within it, results have no history and no tangent, and can be trained on later.
+
+    One made in inference mode could not be, and leaving that mode turns differentiation on.
+    """
+    with torch.inference_mode(False), torch.no_grad(), torch_compat.forward_grad_enabled(False):
+        yield
 
 
 def meta_like(x: Any) -> Tensor:

@@ -4,6 +4,7 @@ import optree
 import pytest
 import torch
 from torch import func
+from torch.autograd import forward_ad
 
 import fshard
 from fshard import optim
@@ -35,6 +36,15 @@ def test_hessian_vector_products_by_every_route(mesh):
 
     for mode in MODES:
         close(mode(routes)(p, v), [expected] * 9)
+
+
+@on_both("sockets 3")
+def test_dual_tensors_pass_through_gathers_and_collectives(mesh):
+    params, direction, xs, p, v = setting(mesh)
+    expected = func.jvp(over(mlp_loss, xs), (params,), (direction,))[1]
+    with forward_ad.dual_level():
+        value = fshard.fsdp(mlp_loss)(fshard.tree.map(forward_ad.make_dual, p, v), xs[mesh.rank])
+        close(forward_ad.unpack_dual(fshard.pmean(value, mesh)).tangent, expected)
 
 
 @on_both("sockets 3", slow("2x2"))
