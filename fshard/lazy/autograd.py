@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fshard.lazy.call import LazyCall
-from fshard.lazy.weight import LazyWeight, Meta, gathered
+from fshard.lazy.weight import LazyWeight, Meta, Recipe, gathered
 from fshard.sharding.autograd import dense
 from fshard.sharding.gather import Gathered
 from fshard.utils import torch_compat
@@ -45,7 +45,8 @@ def _weight(call: LazyCall, place: int) -> LazyWeight:
     dtype = call.leaves[place].dtype
     with torch.inference_mode(False):
         meta = Meta.dense(tuple(call.shapes[place]), dtype)
-        return LazyWeight(call, (place, dtype_name(dtype)), meta)
+        recipe = Recipe.gathering(call, (place, dtype_name(dtype)))
+        return LazyWeight.of(call, meta, recipe, writable=False)
 
 
 class _Enter(torch.autograd.Function):

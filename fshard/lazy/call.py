@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ _SAME_PASSES = (
     "Within a lazy call ranks may use different weights, but every rank must make the same calls, "
     "with the same collectives of its own, and run backward if any does."
 )
+_MOST_COMPUTED = 3
+"""The stacks of a layer of experts: gate, up and down."""
 
 
 class LazyCall:
@@ -70,6 +72,7 @@ class LazyCall:
         self._backward: Cursor | None = None
         self._window: tuple[Bucket, ...] = ()
         self._kept: dict[Key, int] = {}
+        self._computed: dict[object, Tensor] = {}
         self._unreduced_bytes = 0
         self._ending_tasks: set[int] = set()
 
@@ -107,6 +110,13 @@ class LazyCall:
             self.fail(error)
             raise
 
+    def computed(self, make: Callable[[], Tensor]) -> Tensor:
+        """`make()`, for a tensor that is used a part at a time. The last few are remembered."""
+        self._computed[make] = self._computed.pop(make) if make in self._computed else make()
+        while len(self._computed) > _MOST_COMPUTED:
+            del self._computed[next(iter(self._computed))]
+        return self._computed[make]
+
     def name(self, key: Key) -> str:
         return leaf(self.leaves[key[0]].layout.path)
 
@@ -121,6 +131,7 @@ class LazyCall:
         """Serves the other ranks until all have returned."""
         self._meet("the end of a lazy call")
         self._returned = True
+        self._computed.clear()
         # Backward will begin with the weights that forward ended with.
         self._hold(self._window[:1] if self.differentiable else (), keeping=self.differentiable)
         self._exchange.drain()
@@ -163,6 +174,7 @@ class LazyCall:
                 self._exchange.drain()
 
     def _leave_backward(self) -> None:
+        self._computed.clear()
         self._hold((), keeping=False)
         self._exchange.drain()
         if self._backward is not None:

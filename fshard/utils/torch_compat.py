@@ -201,6 +201,11 @@ def run_when_ready(node: Any) -> None:
     node._set_sequence_nr(2**62)
 
 
+def node_module(node: Any) -> str:
+    """Where an autograd node is defined. For a `Function`'s, that is the module of its class."""
+    return str(getattr(node, "_forward_cls", type(node)).__module__)
+
+
 @functools.cache
 def hide_from_dynamo(code: CodeType) -> None:
     """As `torch.compiler.disable`, without importing the compiler or costing a call."""

@@ -184,7 +184,7 @@ def assign_data(w):
 
 WRITES = [
     *(lambda w: w.add_(1), lambda w: w.t()[0].zero_(), lambda w: w.data.mul_(2), assign_data),
-    *(lambda w: w.float().neg_(), lambda w: torch.neg(w, out=w), lambda w: w.__setitem__(0, 1.0)),
+    *(lambda w: torch.neg(w, out=w), lambda w: w.__setitem__(0, 1.0)),
     lambda w: F.embedding(torch.tensor([0], device=w.device), w, max_norm=0.1),
     lambda w: w.data.clamp_(-0.01, 0.01),
 ]

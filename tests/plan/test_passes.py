@@ -100,6 +100,10 @@ def activated(w, x):
     return (((x @ w).float().sin().exp().bfloat16()) @ w).sum()
 
 
+def squashed(params, x):
+    return chain({name: w.tanh() for name, w in params.items()}, x)
+
+
 def rescaled(a, b):
     a, b = a * 2, b / 2
     return a.sin(), b.cos()
@@ -132,6 +136,10 @@ EXAMPLES = {
     "simplify": case(lambda x: x.t().t().detach().sin(), X),
     "eliminate_dead_code": case(lambda x: (x.cos(), torch.rand(1), x.sin())[2], X),
     "recompute": case(fshard.grad(fshard.remat(lambda x: x.exp().sin().sum())), X),
+    "hoist_decoder_gradients": case(fshard.grad(fshard.fsdp(squashed)), weights("abc"), X),
+    "purify_decoders": case(
+        fshard.fsdp(lambda p, x: x @ p["a"].half().mul_(2)), weights("a"), X.half()
+    ),
     "fold_casts": case(IN_BF16, weights("a"), X.bfloat16()),
     "unstack_gathers": case(STACKED, STACK, X),
     "unstack_gradients": case(STACKED, STACK, X),

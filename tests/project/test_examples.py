@@ -56,7 +56,7 @@ def test_each_example_gives_in_one_process_what_it_gives_in_many(name, monkeypat
 
 
 @pytest.mark.parametrize(
-    "name", slow_except(["functional_loop", "lora", "maml"], "functional_loop")
+    "name", slow_except(["functional_loop", "int8_weights", "lora", "maml"], "functional_loop")
 )
 @on_both(2)
 def test_training_examples_learn(mesh, name):

@@ -16,7 +16,7 @@ from fshard.interop.nn.original import Original
 from fshard.interop.nn.recompute import RecomputedForward, block_names
 from fshard.interop.nn.run import Buffers, Tensors, run
 from fshard.interop.nn.template import ModuleTemplate
-from fshard.lazy.weight import LazyWeight
+from fshard.lazy.weight import LazyWeight, read_only
 from fshard.sharding.autograd import is_transformed, unlinked
 from fshard.sharding.blocks import LocalAxes
 from fshard.sharding.sharded import Sharded
@@ -71,7 +71,7 @@ class Apply:
         names = [name for name, x in weights.items() if type(x) is not LazyWeight]
         unwritten = refusing_writes([weights[name] for name in names], lambda i: _written(names[i]))
         weights = {**weights, **{name: weights[of].t() for name, of in self._transposes.items()}}
-        with self._original.blaming_subclasses(), unwritten:
+        with self._original.blaming_subclasses(), unwritten, read_only(weights.values()):
             output, changed, changes = run(self._template, weights, buffers, call, prepare)
         if isinstance(output, contextlib.AbstractContextManager):
             raise FshardError(

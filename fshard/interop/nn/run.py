@@ -59,9 +59,7 @@ def run(
     changed = {name: x for name, x in copies.items() if name in written}
     if changes := snapshot.changes():
         held = set(map(_storage, weights.values())) - {None}
-        changed |= state.carried(
-            changes, buffers, lambda x: type(x) is LazyWeight or _storage(x) in held
-        )
+        changed |= state.carried(changes, buffers, lambda x: _storage(x) in held)
     return CallResult(output, changed, changes)
 
 
@@ -71,10 +69,11 @@ def _copied(x: Any) -> Any:
     return pytree.map_leaves(lambda y: y.clone() if isinstance(y, Tensor) else y, x)
 
 
-def _storage(x: Tensor) -> torch.UntypedStorage | None:
+def _storage(x: Tensor) -> object:
     bare = torch_compat.layers(x)[-1]
-    dense = type(bare) is not LazyWeight and bare.layout == torch.strided
-    return bare.untyped_storage() if dense else None
+    if type(bare) is LazyWeight:
+        return bare.memory
+    return bare.untyped_storage() if bare.layout == torch.strided else None
 
 
 def _widen_norms(parts: Collection[nn.Module]) -> None:

@@ -18,7 +18,7 @@ class Usage(NamedTuple):
     activations: int
     """All that is of no other kind."""
     weights: int
-    """Gathered or fetched weights, and casts of them."""
+    """Gathered or fetched weights, and what is computed from them alone."""
     gradients: int
     """What goes into, and comes out of, reductions of sharded leaves."""
     buffers: int
@@ -86,10 +86,8 @@ def _classified(program: Program) -> tuple[dict[Value, Value], dict[Value, int]]
             inward = op.kind in ("all_gather", "fetch")
             for value in op.outs if inward else (*op.reads[1:], *op.outs):
                 kinds.setdefault(roots[value], _WEIGHTS if inward else _GRADIENTS)
-        elif _copies(op) and kinds.get(roots[op.reads[0]]) in (_WEIGHTS, _GRADIENTS):
-            kinds[op.outs[0]] = kinds[roots[op.reads[0]]]
+        elif op.call is not None and op.base is None:
+            read = {kinds.get(roots[v], _ACTIVATIONS) for v in op.reads if v.dtype is not None}
+            if read == {_WEIGHTS} or (read == {_GRADIENTS} and is_rearrangement(op)):
+                kinds.update(dict.fromkeys(op.outs, read.pop()))
     return roots, kinds
-
-
-def _copies(op: Op) -> bool:
-    return op.base is None and bool(op.reads) and is_rearrangement(op)

@@ -3,56 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.aten_ops import is_cast, is_rearrangement
+from fshard.plan.ir.aten_ops import is_cast
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait, is_comm
 from fshard.plan.passes.simplify import eliminate_dead_code
+from fshard.plan.passes.weights import Use, find_weights, is_vector
 from fshard.plan.schedule import Limits
-
-
-class Use(NamedTuple):
-    at: int
-    weight: Value
-
-
-class Weights(NamedTuple):
-    recipes: dict[Value, Op]
-    """How each gathered weight, and each view or cast of one, is made."""
-    sources: dict[Value, Value]
-    """The gathered weight behind each of those."""
-    uses: list[Use]
-
-
-def find_weights(program: Program, flow: Flow) -> Weights:
-    """Where a program really uses its gathered weights.
-
-    Backward reads views and casts of a weight, never the weight itself. Such values can be rebuilt
-    from another gather, so making one is no use of the weight: only computing with one is.
-    """
-    found = Weights({}, {}, [])
-    for i, op in enumerate(program.ops):
-        if is_comm(op, "all_gather") and not flow.is_written(op.reads[0], i):
-            weight: Value | None = op.outs[0]
-        else:
-            weight = found.sources.get(op.reads[0]) if op.reads else None
-            weight = weight if weight is not None and is_rearrangement(op) else None
-        if weight is not None and not any(map(flow.is_written, op.outs)):
-            found.recipes.update(dict.fromkeys(op.outs, op))
-            found.sources.update(dict.fromkeys(op.outs, weight))
-            continue
-        used = dict.fromkeys(found.sources[v] for v in op.reads if v in found.sources)
-        # Whether torch fuses a bias into its product depends on the batch's strides. With the
-        # matrix first, the order is the same either way.
-        found.uses.extend(Use(i, weight) for weight in sorted(used, key=is_vector))
-    return found
-
-
-def is_vector(weight: Value) -> bool:
-    return len(weight.shape) < 2
 
 
 def fold_casts(program: Program) -> Program:
@@ -135,7 +94,7 @@ def place_gathers(program: Program, limits: Limits) -> Program:
 
     Here `c` was used last and so is kept, and backward never reads `a`.
     """
-    recipes, sources, uses = find_weights(program, Flow(program))
+    recipes, _, uses = find_weights(program, Flow(program))
     sizes = {use.weight: recipes[use.weight].comm_bytes for use in uses}  # Equal on all ranks.
     kept = _kept(program.ops, uses, sizes, limits)
     dropped: dict[int, list[Value]] = {}
@@ -144,32 +103,66 @@ def place_gathers(program: Program, limits: Limits) -> Program:
         if number not in kept:
             stale.append(use.weight)
 
-    ops: list[Op] = []
-    built: dict[Value, dict[Value, Value]] = {}
-
-    def rebuild(value: Value, user: Op) -> Value:
-        copies = built.setdefault(sources[value], {})
-        if value not in copies:
-            recipe = recipes[value]
-            reads = recipe.reads
-            if value is not sources[value]:
-                reads = (rebuild(reads[0], user), *reads[1:])
-            outs = tuple(out.twin() for out in recipe.outs)
-            made = recipe._replace(reads=reads, outs=outs)
-            ops.append(made._replace(phase=user.phase, line=user.line, modules=user.modules))
-            copies.update(zip(recipe.outs, outs, strict=True))
-        return copies[value]
-
+    rebuilder = _Rebuilder(recipes)
     for i, op in enumerate(program.ops):
-        if op.outs and op.outs[0] in recipes:
-            continue
-        for weight in dropped.get(i, ()):
-            built.pop(weight, None)
-            rebuild(weight, op)
         if i in dropped:
-            op = op._replace(reads=tuple(rebuild(v, op) if v in sources else v for v in op.reads))
-        ops.append(op)
-    return program.running(ops)
+            rebuilder.add_use(op, dropped[i])
+        elif not (op.outs and op.outs[0] in recipes):
+            rebuilder.ops.append(op)
+    return program.running(rebuilder.ops)
+
+
+class _Rebuilder:
+    """Makes each weight just before the operation that uses it.
+
+    What is computed from a gathered weight may be far larger, so it is not kept with it. It serves
+    again only if it is needed soon, as in a loop over a stack of experts.
+    """
+
+    _SOON = 8
+    """Within a pass, in operations that use weights."""
+
+    def __init__(self, recipes: Mapping[Value, Op]) -> None:
+        self.ops: list[Op] = []
+        self._recipes, self._users = recipes, list[Op]()
+        self._latest: dict[Value, Value] = {}
+        self._last_user: dict[Value, int] = {}
+        self._views: dict[tuple[Value, Value], Value] = {}
+
+    def add_use(self, op: Op, gathers: Sequence[Value]) -> None:
+        self._users.append(op)
+        for weight in gathers:
+            self._latest[weight] = self._repeat(weight, self._recipes[weight].reads)[weight]
+        reads = tuple(map(self._rebuilt, op.reads))
+        self.ops.append(op._replace(reads=reads))
+
+    def _rebuilt(self, value: Value) -> Value:
+        recipe = self._recipes.get(value)
+        if recipe is None or is_comm(recipe, "all_gather"):
+            return self._latest.get(value, value)
+        if recipe.base is not None:
+            base = self._rebuilt(recipe.reads[0])
+            if (value, base) not in self._views:
+                made = self._repeat(value, (base, *recipe.reads[1:]))
+                self._views.update(((old, base), new) for old, new in made.items())
+            return self._views[value, base]
+        if not self._is_recent(value):
+            self._latest |= self._repeat(value, tuple(map(self._rebuilt, recipe.reads)))
+        self._last_user[value] = len(self._users) - 1
+        return self._latest[value]
+
+    def _is_recent(self, value: Value) -> bool:
+        if (last := self._last_user.get(value)) is None:
+            return False
+        same_pass = self._users[last].phase == self._users[-1].phase
+        return len(self._users) - 1 - last <= (self._SOON if same_pass else 1)
+
+    def _repeat(self, value: Value, reads: tuple[Value, ...]) -> dict[Value, Value]:
+        """Runs the recipe of `value` on `reads`, and gives what stands for each of its results."""
+        recipe, user = self._recipes[value], self._users[-1]
+        made = recipe._replace(reads=reads, outs=tuple(out.twin() for out in recipe.outs))
+        self.ops.append(made._replace(phase=user.phase, line=user.line, modules=user.modules))
+        return dict(zip(recipe.outs, made.outs, strict=True))
 
 
 def _kept(
@@ -183,14 +176,12 @@ def _kept(
       is also room for one bucket or the largest weight, which covers a tied embedding.
     """
     kept, waits, previous = set(), [], dict[Value, int]()
-    for number, (at, weight) in enumerate(uses):
+    for number, (at, weight, _) in enumerate(uses):
         last, previous[weight] = previous.get(weight), number
         if last is None:
             continue
         same_pass = ops[uses[last].at].phase == ops[at].phase
-        after_bias = number == last + 2 and is_vector(uses[last + 1].weight)
-        after_bias = after_bias and not is_vector(weight)
-        if (same_pass and ops[at].backward) or number == last + 1 or after_bias:
+        if (same_pass and ops[at].backward) or _is_still_in_use(uses, last, number):
             kept.add(number)
         else:
             waits.append((same_pass, number - last, last, number))
@@ -207,3 +198,13 @@ def _kept(
                 # Block its interval, so that no longer-lived weight is kept in its place.
                 held[last:number] = math.inf
     return kept
+
+
+def _is_still_in_use(uses: Sequence[Use], last: int, now: int) -> bool:
+    """Whether between two uses there are only those of the weights that go with it, and a bias."""
+    together = uses[now].together
+    if now - last > len(together) + 1:
+        return False
+    others = [use.weight for use in uses[last + 1 : now] if use.weight not in together]
+    is_bias = len(others) == 1 and is_vector(others[0]) and not all(map(is_vector, together))
+    return not others or is_bias

@@ -24,6 +24,7 @@ from fshard.plan.ir.verify import (
 )
 from fshard.plan.passes import fusion, overlap, reductions, simplify, unstack, updates
 from fshard.plan.passes.copies import eliminate_copies
+from fshard.plan.passes.decoders import hoist_decoder_gradients, purify_decoders
 from fshard.plan.passes.gathers import fold_casts, fold_gradient_casts, place_gathers
 from fshard.plan.passes.insert_frees import insert_frees
 from fshard.plan.passes.offload import defer_host_work, insert_fetches
@@ -97,6 +98,8 @@ def _for_gradients(kind: str, before: str) -> Iterable[Pass]:
 SHARED = (
     Pass(simplify.simplify, RECORDED, RECORDED),
     Pass(simplify.eliminate_dead_code, RECORDED, RECORDED),
+    Pass(purify_decoders, RECORDED, RECORDED),
+    Pass(hoist_decoder_gradients, RECORDED, RECORDED),
     Pass(recompute, RECORDED, RECORDED),
     Pass(fold_casts, RECORDED, RECORDED),
     Pass(unstack.unstack_gathers, RECORDED, RECORDED),

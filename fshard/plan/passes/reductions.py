@@ -9,7 +9,7 @@ import torch
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.ir.aten_ops import is_rearrangement
 from fshard.plan.ir.graph import Op, Program, Value, Wait, is_comm, rearranged
-from fshard.plan.passes.gathers import find_weights, is_vector
+from fshard.plan.passes.weights import find_weights, is_vector
 
 aten = torch.ops.aten
 
@@ -34,7 +34,7 @@ def place_reductions(program: Program) -> Program:
     last_use: dict[tuple[object, int], int] = {}
     layer: dict[object, object] = {}
     matrix = None
-    for at, weight in uses:
+    for at, weight, _ in uses:
         name = _leaf(recipes[weight])
         matrix = matrix if is_vector(weight) else name
         layer.setdefault(name, matrix)
