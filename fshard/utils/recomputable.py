@@ -53,8 +53,8 @@ def is_cheap(
     """Whether to repeat `op`, which has one result. `weights` marks its operands that are such."""
     if dispatch.is_random(op):
         return False
-    if op.namespace != "aten":  # Of a library's operator we know only whether it looks a decoder.
-        return result_bytes() >= 2 * max(x.nbytes for x in operands)
+    if op.namespace != "aten":  # A library's operator is taken for a decoder if it expands.
+        return result_bytes() >= 2 * max(int(x.nbytes) for x in operands)
     name = _name(op)
     if name in _PRODUCTS:
         return all(weights) and operands[-1].shape[-2] <= _THIN

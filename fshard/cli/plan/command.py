@@ -11,6 +11,7 @@ from fshard.cli.plan import step
 from fshard.cli.plan.step import PRECISIONS, Workload
 from fshard.cli.train.config import add_flags, check_shared_flags
 from fshard.core.mesh import Mesh, abstract_mesh
+from fshard.interop.hf.four_bit import parameter_count
 from fshard.plan.analysis import timeline
 from fshard.plan.analysis.hardware import GPUS, NCCL_SHARE, Cluster
 from fshard.plan.analysis.timeline import Rates, Timeline
@@ -18,12 +19,11 @@ from fshard.plan.report import svg, text
 from fshard.plan.report.plan import Plan
 from fshard.plan.report.text import duration
 from fshard.plan.schedule import Schedule, with_defaults
-from fshard.sharding import pytree
 from fshard.utils.errors import FshardError, size
 from fshard.utils.paths import explaining_os_errors
 
 _AS_IN_TRAIN = (
-    *("lora", "tensor_parallel", "expert_parallel"),
+    *("lora", "quantize", "tensor_parallel", "expert_parallel"),
     *("memory", "host_memory", "remat", "microbatches", "offload"),
 )
 _NAMES = {
@@ -93,9 +93,13 @@ def _workload(options: argparse.Namespace, mesh: Mesh) -> Workload:
     if options.model is None:
         model = step.built_in(remat=options.remat)
     else:
-        narrow = options.precision != "fp32"
         model = step.hugging_face(
-            options.model, mesh, remat=options.remat, lora=options.lora, narrow=narrow
+            options.model,
+            mesh,
+            remat=options.remat,
+            lora=options.lora,
+            narrow=options.precision != "fp32",
+            quantized=options.quantize,
         )
     return Workload(
         model,
@@ -139,13 +143,12 @@ def _report(
     state = workload.state_bytes()
     resident, offloaded = (state, {}) if options.offload == "none" else ({}, state)
     inputs = {"inputs": kinds.pop("arguments") - sum(resident.values())}
-    weights = pytree.leaves([workload.model.params, workload.model.frozen])
     choice = plan._choice
     given = with_defaults(Schedule(prefetch=options.prefetch, keep_bytes=options.keep_bytes))
     numbers = {name: getattr(choice or given, name) for name in ("prefetch", "keep_bytes")}
     return {
         "model": workload.model.name,
-        "parameters": sum(x.numel() for x in weights),
+        "parameters": sum(map(parameter_count, (workload.model.params, workload.model.frozen))),
         "axes": dict(workload.mesh.axes),
         "batch": list(workload.batch),
         "precision": workload.precision,
@@ -173,6 +176,7 @@ def _lines(report: dict[str, Any], plan: Plan, options: argparse.Namespace) -> l
         f"--memory {options.memory or 0:.0f}": not by_hand,
         "--remat": options.remat,
         f"--lora {options.lora}": options.lora,
+        f"--quantize {options.quantize}": options.quantize,
         f"--microbatches {options.microbatches}": options.microbatches > 1,
         f"--offload {options.offload}": report["offloaded"],
     }

@@ -9,9 +9,9 @@ from torch import Tensor
 
 import fshard
 from fshard.cli import llama
-from fshard.cli.train.models import lora_config
+from fshard.cli.train.models import lora_config, quantization_config
 from fshard.core.mesh import Mesh
-from fshard.interop.hf import hub
+from fshard.interop.hf import hub, quantize
 from fshard.interop.hf.compat import library
 from fshard.interop.hf.lora import with_adapters
 from fshard.interop.hf.parallel.module import from_model
@@ -52,7 +52,13 @@ def built_in(*, remat: bool = False) -> Model:
 
 
 def hugging_face(
-    name: str, mesh: Mesh, *, remat: bool, lora: int | None = None, narrow: bool = False
+    name: str,
+    mesh: Mesh,
+    *,
+    remat: bool,
+    lora: int | None = None,
+    narrow: bool = False,
+    quantized: str | None = None,
 ) -> Model:
     """The model, split over the axes "tensor" and "expert" if `mesh` has them.
 
@@ -62,9 +68,13 @@ def hugging_face(
     blocks = hub.layer_classes(module) if remat else []
     if remat and not blocks:
         raise FshardError(f"{name} names no blocks to recompute. Use --memory in place of --remat.")
-    if lora:
-        module, _ = with_adapters(module, lora_config(lora), seed=0)
     tensor, expert = (axis if axis in mesh.names else None for axis in ("tensor", "expert"))
+    if quantization := quantize.parsed(quantization_config(quantized, module.config), "--quantize"):
+        quantize.check_use(name, lora, tensor)
+    if lora:
+        chosen = quantize.chosen_layers(module, quantization, {})
+        module, origins = with_adapters(module, lora_config(lora), seed=0)
+        quantize.quantize_layers(module, origins, chosen)
     apply, *trees, rule = from_model(
         module.train(), mesh, tensor_axis=tensor, expert_axis=expert, remat=blocks
     )

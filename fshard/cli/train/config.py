@@ -44,6 +44,7 @@ class Settings:
 
     model: str | None = _flag("a Hugging Face causal model or its folder", metavar="NAME")
     lora: int | None = _flag("train only adapters, of rank N or 8", nargs="?", const=8, **_COUNT)
+    quantize: str | None = _flag("hold the base of --lora in 4 bits", choices=("nf4", "fp4"))
     width: int | None = _flag("of the built-in decoder (default: 96)", **_COUNT)
     layers: int | None = _flag("of the built-in decoder (default: 3)", **_COUNT)
     heads: int | None = _flag("of the built-in decoder (default: 4)", **_COUNT)
@@ -108,7 +109,18 @@ _SECTIONS = {
 }
 """The headings of --help, each under the first of its fields."""
 _KEPT_FOR_LIFE = (
-    *("model", "lora", "width", "layers", "heads", "dropout", "batch", "length", "seed"),
+    *(
+        "model",
+        "lora",
+        "quantize",
+        "width",
+        "layers",
+        "heads",
+        "dropout",
+        "batch",
+        "length",
+        "seed",
+    ),
     *("lr", "warmup", "decay_steps", "weight_decay", "clip", "precision"),
 )
 _MAY_DIFFER_BY_HOST = (
@@ -133,6 +145,8 @@ def check_shared_flags(s: Settings | argparse.Namespace) -> None:
     """Refuses what conflicts among the flags that both commands have."""
     if s.lora and not s.model:
         raise FshardError("--lora adapts a pretrained model. Name one with --model.")
+    if s.quantize and not s.model:
+        raise FshardError("--quantize is for a pretrained model. Name one with --model.")
     if s.host_memory is not None and s.memory is None:
         raise FshardError(
             "--host-memory is only used to fit in --memory. Add that, or leave it out."

@@ -24,6 +24,7 @@ from fshard.cli.train import ranks
 from fshard.cli.train.config import Settings, flag
 from fshard.cli.train.data.tokenizer import Tokenizer, from_transformers
 from fshard.cli.train.messages import require
+from fshard.interop.hf import four_bit, quantize
 
 Forward = Callable[[Tree, Tree, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 """From full parameters, full frozen weights, tokens and their positions in packed rows.
@@ -174,6 +175,9 @@ def _read_parts(name: str, settings: Settings) -> tuple[Any, Any, list[int], dic
             "dropout. Leave out --lora and --dropout, or pass --model their base."
         )
     _check_causal_lm(name, config)
+    if quantization_config(settings.quantize, config):  # Before the data is tokenized.
+        tensor_axis = "tensor" if settings.tensor_parallel > 1 else None
+        quantize.check_use(name, settings.lora or adapters or None, tensor_axis)
     tokenizer = _tokenizer(name, own if has_tokenizer else base)
     return config, tokenizer, _stop_ids(config, base), adapters
 
@@ -210,6 +214,7 @@ def pretrained(
     dtype = torch.bfloat16 if adapted and settings.precision == "bf16" else torch.float32
     options: dict[str, Any] = {f"{axis}_axis": axis for axis in axes(settings)}
     options |= {"config": config, "dtype": dtype, "seed": settings.seed}
+    options |= {"quantization_config": quantization_config(settings.quantize, config)}
     options |= {"train": settings.dropout > 0, "remat": settings.remat}
     apply, params, frozen, buffers = fshard.from_pretrained(
         name, mesh, lora=lora, model_class=model_class, **options
@@ -230,10 +235,11 @@ def pretrained(
     if adapted and stops and exported != files.published:
         remarks += ["peft stops where the base does: give generate this folder's GenerationConfig"]
     router = _router_weight(config, params | frozen)
+    base = f"{name} in {settings.quantize}" if settings.quantize else name
     adapters = f" with adapters of rank {settings.lora}" if settings.lora else ""
     forward = _transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].forward
     model = LanguageModel(
-        title=name + adapters,
+        title=base + adapters,
         vocabulary=config.get_text_config().vocab_size,
         training=_forward(apply, buffers, router),
         evaluating=_forward(apply.eval(), buffers, 0.0),
@@ -323,6 +329,23 @@ def lora_config(rank: int, dropout: float = 0.0) -> Any:
         target_modules="all-linear",
         task_type="CAUSAL_LM",
     )
+
+
+def quantization_config(kind: str | None, config: Any) -> Any:
+    """That of --quantize, or of a model that is in 4 bits already. --precision sets its dtype."""
+    own = getattr(config, "quantization_config", None)
+    stored = quantize.parsed(own, f"The config of {config.name_or_path}")
+    if not (kind := kind or (stored and stored.kind)):
+        return None
+    four_bit.operators()
+    made = _transformers().BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=kind,
+        bnb_4bit_use_double_quant=stored.nested if stored else True,
+        llm_int8_skip_modules=stored and stored.skipped,
+    )
+    made.bnb_4bit_compute_dtype = None  # That of each layer's input.
+    return made
 
 
 def _tokenizer(name: str, where: dict[str, Any]) -> Any:

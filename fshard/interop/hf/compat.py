@@ -14,11 +14,14 @@ OF_MODELS = {
     "init_weights": "_init_weights",
     "optional_keys": "_keys_to_ignore_on_load_missing",
     "tp_plan": "_tp_plan",
+    "wide_modules": "_keep_in_fp32_modules",
 }
 OF_LOADING = {
     "conversion_rules": "conversion_mapping.get_model_conversion_mapping",
     "Converter": "core_model_loading.WeightConverter",
+    "is_converted": "quantizers.quantizers_utils.should_convert_module",
     "natural_order": "core_model_loading.dot_natural_key",
+    "Quantizer": "quantizers.base.HfQuantizer",
     "rename_key": "core_model_loading.rename_source_key",
     "Renaming": "core_model_loading.WeightRenaming",
     "revert_conversion": "core_model_loading.revert_weight_conversion",
@@ -46,7 +49,7 @@ def keep_experts(experts: Any, count: int) -> None:
 def __getattr__(name: str) -> Any:
     if name not in OF_LOADING:
         raise AttributeError(name)
-    module, member = OF_LOADING[name].split(".")
+    module, _, member = OF_LOADING[name].rpartition(".")
     return _member(library(f"transformers.{module}"), member)
 
 
@@ -59,12 +62,12 @@ def _member(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def library(name: str) -> Any:
-    """A module of the `hf` extra."""
+def library(name: str, extra: str = "hf") -> Any:
+    """A module of one of fshard's extras."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
         raise FshardError(
-            f"Hugging Face models need {name}, which cannot be imported ({error}). "
-            "In a clone of fshard, run: pip install '.[hf]'"
+            f"This model needs {name}, which cannot be imported ({error}). "
+            f"In a clone of fshard, run: pip install '.[{extra}]'"
         ) from error

@@ -13,6 +13,7 @@ from fshard.checkpoint.export import Group
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf import hub
 from fshard.interop.hf.conversion import file_groups, sources, to_file
+from fshard.interop.hf.four_bit import encoded_weights
 from fshard.interop.hf.lora import adapter_keys, peft_model
 from fshard.interop.hf.merge import Recipe, merged
 from fshard.interop.hf.multimodal import Multimodal, multimodal
@@ -119,11 +120,17 @@ def _recipes(model: Any, tree: Leaves) -> dict[Tensor, Recipe]:
     hub.untie(model, [n for names in hub.aliases(model).values() for n in names[1:] if n in tree])
     tied = {name: other for name, other in transposes(model).items() if name not in tree}
     tensors = (*model.named_parameters(), *model.named_buffers())
-    return {x: Recipe(tied.get(name, name), transposed=name in tied) for name, x in tensors}
+    encoded = encoded_weights(model, tree)
+    return {
+        x: Recipe(tied.get(name, name), transposed=name in tied, encoded=encoded.get(name))
+        for name, x in tensors
+    }
 
 
 def _check_fit(model: Any, tree: Leaves, recipes: Mapping[str, Recipe], remedy: str) -> None:
     own = dict((*model.named_parameters(), *model.named_buffers()))
+    for encoded in encoded_weights(model, tree).values():  # Their shapes have been checked.
+        own |= {name: tree[name] for name in encoded.leaves}
     wanted = {name: tuple(own[name].shape) for x in recipes.values() for name in x.leaves}
     # The tree may also have tensors of the model that the file does not take.
     found = {name: tuple(x.shape) for name, x in tree.items() if name in wanted or name not in own}

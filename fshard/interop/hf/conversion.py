@@ -17,6 +17,7 @@ from torch import Tensor
 from fshard.checkpoint.materialize import copier
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf import compat
+from fshard.interop.hf.four_bit import Packed, is_transposed
 from fshard.utils.errors import FshardError, listing
 from fshard.utils.tensors import meta_like
 
@@ -104,7 +105,7 @@ def sources(model: Any, tensors: Mapping[str, Stored]) -> tuple[dict[str, Weight
         if name not in state or (pattern is None and name in found):
             unused.append(key)
         elif pattern is None:
-            found[name] = tensors[key]
+            found[name] = _oriented(tensors[key], model, name)
         else:
             group = groups.setdefault(name, _Group(model, by_pattern[pattern], name, []))
             group.members.append((key, pattern, tensors[key]))
@@ -112,6 +113,12 @@ def sources(model: Any, tensors: Mapping[str, Stored]) -> tuple[dict[str, Weight
         for name, x in group.convert(values=False).items():
             found[name] = Converted(group, name, x.dtype, tuple(x.shape))
     return found, unused
+
+
+def _oriented(x: Stored, model: Any, name: str) -> Stored:
+    if isinstance(x, Packed) and is_transposed(model.get_submodule(name.rpartition(".")[0])):
+        return x.as_transposed()
+    return x
 
 
 def file_groups(model: Any, names: Iterable[str]) -> list[list[str]]:

@@ -25,6 +25,7 @@ from fshard.distributed.agreement.failure import all_or_none
 from fshard.distributed.worker import Worker
 from fshard.interop.hf import compat
 from fshard.interop.hf.compat import library
+from fshard.interop.hf.four_bit import with_packed
 from fshard.interop.nn.meta_init import meta_module, seeded_by_path
 from fshard.utils.errors import FshardError
 from fshard.utils.paths import StrPath
@@ -161,17 +162,24 @@ def read_config(name: StrPath, folder: Path, given: Any) -> Any:
             f"transformers cannot read {folder / CONFIG}: {cause(error)} "
             "Upgrade transformers, or pass config= and model_class=."
         ) from error
-    if getattr(config, "quantization_config", None):
-        raise FshardError(f"{name} is quantized, which fshard cannot train. Use full precision.")
     config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):  # Models are built, and exported, in floats.
+        vars(part).pop("quantization_config", None)
     config.name_or_path = os.fspath(name)
     return config
+
+
+def read_quantization(folder: Path) -> Any:
+    """The `quantization_config` of the model in `folder`, as a dict, if it has one."""
+    has_config = (folder / CONFIG).is_file()
+    config = read_json(folder / CONFIG, MAX_HEADER_BYTES) if has_config else {}
+    return config.get("quantization_config")
 
 
 def read_tensors(name: StrPath, folder: Path) -> dict[str, Stored]:
     """Where each tensor lies in the model's safetensors files."""
     if (folder / WEIGHTS).exists():
-        return read_header(folder / WEIGHTS)
+        return with_packed(read_header(folder / WEIGHTS))
     if not (folder / INDEX).exists():
         raise FshardError(
             f"{name} has neither {WEIGHTS} nor {INDEX}, and fshard reads no pickles. "
@@ -182,7 +190,7 @@ def read_tensors(name: StrPath, folder: Path) -> dict[str, Stored]:
     for key, file in places.items():
         if key not in headers[file]:
             raise damaged(folder / file, f"it lacks {key!r:.200}, which {INDEX} puts there")
-    return {key: headers[file][key] for key, file in places.items()}
+    return with_packed({key: headers[file][key] for key, file in places.items()})
 
 
 def own_dtype(config: Any, folder: Path) -> torch.dtype:

@@ -15,7 +15,8 @@ from fshard.core.comm_op import FingerprintLike
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree
 from fshard.distributed.agreement.failure import all_or_none
-from fshard.interop.hf import hub
+from fshard.interop.hf import hub, quantize
+from fshard.interop.hf.conversion import sources
 from fshard.interop.hf.key_matching import inside, match_tensors
 from fshard.interop.hf.lora import COPIED, match_adapters, with_adapters
 from fshard.interop.hf.origin import Origin, locate
@@ -39,6 +40,7 @@ def from_pretrained(
     train: bool = False,
     remat: Blocks = (),
     lora: Any = None,
+    quantization_config: Any = None,
     rule: Rule | None = None,
     model_class: Any = None,
     config: Any = None,
@@ -59,6 +61,8 @@ def from_pretrained(
         remat: The classes of blocks to recompute, or `True` for the model's layers.
         lora: A `peft.LoraConfig`, or the name or folder of trained adapters. The adapters are then
             the parameters, and the base is frozen.
+        quantization_config: A `transformers.BitsAndBytesConfig` with `load_in_4bit`, to hold the
+            base's linear layers in 4 bits. It needs `lora`. A 4-bit folder has its own.
         model_class, config: Replace those of the files. A larger `vocab_size` adds tokens.
         fresh: Submodules, such as a new head, that are initialised instead of read.
         seed: For `fresh` and the adapters.
@@ -75,16 +79,27 @@ def from_pretrained(
         >>> apply, weights, frozen, buffers = fshard.from_pretrained("my-model", mesh, train=True)
     """
     mesh = job_barrier("from_pretrained", mesh)
+    with all_or_none(mesh, "reading quantization_config"):
+        quantization = quantize.parsed(quantization_config, "quantization_config")
     origin = locate(name_or_path, mesh, revision=revision, lora=lora)
     with all_or_none(mesh, "building a model"):
         settings = hub.read_config(origin.name, origin.folder, config)
+        own = hub.read_quantization(origin.folder) or getattr(config, "quantization_config", None)
+        stored = quantize.parsed(own, f"The config of {origin.name}")
+        if quantization := quantization or stored:
+            quantize.check_use(origin.name, origin.lora, tensor_axis)
         tensors = hub.read_tensors(origin.name, origin.folder)
         model = hub.build(settings, model_class, dtype or hub.own_dtype(settings, origin.folder))
         new = inside(model, (fresh,) if isinstance(fresh, str) else fresh)
         fills, grown = match_tensors(model, tensors, new, seed, may_grow=config is not None)
         blocks = _layers(model) if remat is True else remat or ()
         if origin.lora is not None:
-            model, fills = _adapted(model, origin, fills, new | grown, seed)
+            found = sources(model, tensors)[0] if quantization else {}
+            chosen = quantize.chosen_layers(model, quantization, found, new | grown)
+            model, fills, before = _adapted(model, origin, fills, new | grown, seed)
+            layers = quantize.quantize_layers(model, before, chosen)
+            found = {name: found[old] for name, old in before.items() if old in found}
+            fills |= quantize.quantizing_fills(layers, dict(fills), found, mesh.device)
         apply, params, frozen, buffers, rule = from_model(
             model.train(train),
             mesh,
@@ -95,6 +110,7 @@ def from_pretrained(
         )
         fingerprints: list[FingerprintLike] = [("the seed", repr(seed)), ("train", repr(train))]
         fingerprints += [("tensor_axis", repr(tensor_axis)), ("expert_axis", repr(expert_axis))]
+        fingerprints += [("the quantization", repr(quantization))]
         fingerprints += [_fingerprint(tensors), _fingerprint(origin.adapters)]
     weights = params | frozen
     layouts = agreed_layouts(list(weights.items()), mesh, rule, values=False)
@@ -114,8 +130,11 @@ def from_pretrained(
 
 def _adapted(
     model: Any, origin: Origin, fills: Mapping[str, Fill], new: set[str], seed: int
-) -> tuple[Any, dict[str, Fill]]:
-    """The peft model and its fills. `new` names the tensors that the base's files do not give."""
+) -> tuple[Any, dict[str, Fill], dict[str, str]]:
+    """The peft model, its fills, and the names that its tensors had in `model`.
+
+    `new` names the tensors that the base's files do not give.
+    """
     adapted, before = with_adapters(model, origin.lora, seed)
     stored = match_adapters(adapted, origin.adapters) if origin.adapter_folder else {}
     if lost := new - {old for name, old in before.items() if COPIED in name or name in stored}:
@@ -123,7 +142,8 @@ def _adapted(
             f"{listing(sorted(lost))} would have new values, yet be neither trained nor saved "
             "with the adapters. List their modules in the LoraConfig's modules_to_save."
         )
-    return adapted, {name: fills[old] for name, old in before.items() if old in fills} | stored
+    kept = {name: fills[old] for name, old in before.items() if old in fills}
+    return adapted, kept | stored, before
 
 
 def _layers(model: Any) -> list[type[nn.Module]]:

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from fshard.interop.hf.compat import library
+from fshard.interop.hf.four_bit import Encoded
 from fshard.utils.errors import FshardError
 
 _ADAPTER = "default"
@@ -47,12 +48,17 @@ class Recipe:
     leaf: str
     transposed: bool = False
     updates: tuple[Update, ...] = ()
+    encoded: Encoded | None = None
+    """How the tree holds the leaf, if that is in 4 bits."""
 
     @property
     def leaves(self) -> list[str]:
-        return [self.leaf, *(name for update in self.updates for name in sorted(update.leaves))]
+        own = self.encoded.leaves if self.encoded else [self.leaf]
+        return [*own, *(name for update in self.updates for name in sorted(update.leaves))]
 
     def start(self, full: Mapping[str, Tensor]) -> Tensor:
+        if self.encoded:
+            return self.encoded.decode(full)
         return full[self.leaf].T if self.transposed else full[self.leaf]
 
     def merge_into(self, weight: Tensor, full: Mapping[str, Tensor]) -> None:
@@ -74,7 +80,8 @@ def merged(adapted: Any, name: str, recipes: Mapping[Tensor, Recipe]) -> Recipe:
         for scale, tensors, add in _updates(layer, own):
             operands = tuple(recipes[x] for x in tensors)
             updates.append(Update(frozenset(x.leaf for x in operands), scale, operands, add))
-    return Recipe(recipes[getattr(module, own)].leaf, updates=tuple(updates))
+    base = recipes[getattr(module, own)]
+    return Recipe(base.leaf, updates=tuple(updates), encoded=base.encoded)
 
 
 def _unwrapped(module: Any) -> tuple[Any, list[Any]]:

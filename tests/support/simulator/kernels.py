@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import sys
+import types
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -11,6 +13,7 @@ from support.simulator.memory import host, unobserved
 
 aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
+_bitsandbytes = torch.library.Library("bitsandbytes", "IMPL")
 
 
 def _synchronizing(op):
@@ -178,7 +181,24 @@ def _addmm_into(total, left, right, out_dtype, *, beta=1, alpha=1, out):
     return out.copy_(total.addmm(left.to(out_dtype), right.to(out_dtype), beta=beta, alpha=alpha))
 
 
+def _of_bitsandbytes(name):
+    def on_cpu(*args):
+        results = getattr(torch.ops.bitsandbytes, name)(*args)
+        return [results] if torch.is_tensor(results) else results
+
+    def kernel(*args):
+        assert all(x.is_cuda and x.is_contiguous() for x in args if torch.is_tensor(x))
+        results = _on_host(on_cpu)(*args)
+        return results if len(results) > 1 else results[0]
+
+    return kernel
+
+
 def install():
+    # bitsandbytes would load its CUDA backend, which needs a real driver.
+    sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")
+    for name in ("quantize_4bit", "dequantize_4bit", "quantize_blockwise", "dequantize_blockwise"):
+        _bitsandbytes.impl(name, _of_bitsandbytes(name), "CUDA")
     reading = ("_local_scalar_dense", "equal", "nonzero", "masked_select")
     kernels = {name: _synchronizing(getattr(aten, name).default) for name in reading} | {
         "copy_": streams.copy_,
