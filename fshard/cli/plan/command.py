@@ -56,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     add("--svg", Path, None, "write a picture of the plan", metavar="FILE")
     add_flags(parser, _AS_IN_TRAIN)
+    parser.set_defaults(microbatches=1)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -18,6 +18,8 @@ from fshard.cli.train.logs import erase_bar
 from fshard.cli.train.run import train
 
 _LENGTH = 96
+_REPRODUCIBLE = 8
+"""The microbatches of --reproducible. The number may not depend on the ranks."""
 _DECODER = {"width": 96, "layers": 3, "heads": 4}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "decoder": {**_DECODER, "lr": 5e-3, "sample": 160},
@@ -51,6 +53,7 @@ def settings_from(options: argparse.Namespace) -> Settings:
     group = options.tensor_parallel * options.expert_parallel
     defaults: dict[str, Any] = _DEFAULTS[kind] | {"ranks": gpus or max(group, 2)}
     defaults |= {"length": _LENGTH}
+    defaults |= {"microbatches": min(_REPRODUCIBLE, options.batch) if options.reproducible else 1}
     if options.offload == "disk":
         defaults |= {"offload_dir": Path(tempfile.gettempdir())}
     return Settings(**given | {k: x for k, x in defaults.items() if given[k] is None})
@@ -65,6 +68,9 @@ def _check_conflicts(s: Settings) -> None:
     conflicts = {
         f"--model has its own sizes. Leave out {sizes}.": s.model and sizes,
         "--resume needs the run's folder. Name it with --out.": s.resume and not s.out,
+        "What Inductor fuses depends on the ranks. Leave out --compile or --reproducible.": (
+            s.compile and s.reproducible
+        ),
         "--keep needs the run's folder. Name it with --out.": (
             s.keep and not s.out and not s.needs_folder
         ),

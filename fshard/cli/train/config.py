@@ -67,7 +67,12 @@ class Settings:
     memory: float | None = _flag("plan the fastest step within this per rank, say 70GiB", **_SIZE)
     host_memory: float | None = _flag("per rank, for activations that --memory offloads", **_SIZE)
     remat: bool = _flag("recompute each block in backward", **_SWITCH)
-    microbatches: int = _flag("pieces of each rank's batch", 1, **_COUNT)
+    microbatches: int = _flag("pieces of each rank's batch (default: 1)", **_COUNT)
+    reproducible: bool = _flag(
+        "the same weights, bit for bit, on any number of ranks; --microbatches then counts over "
+        "all ranks, and is 8 unless given",
+        **_SWITCH,
+    )
     offload: str = _flag("of weights and their state", "none", choices=("none", "host", "disk"))
     offload_dir: Path | None = _flag("for --offload disk (default: the temporary one)", **_DIR)
     compile: bool = _flag("hand the computation to Inductor", **_SWITCH)
@@ -91,6 +96,8 @@ class Settings:
     def kept_for_life(self) -> dict[str, Any]:
         """The flags that decide the losses, and that a resumed run may therefore not change."""
         flags = {flag(name): getattr(self, name) for name in _KEPT_FOR_LIFE}
+        pieces = f"--microbatches {self.microbatches}"
+        flags["--reproducible"] = f"on with {pieces}" if self.reproducible else None
         # With --eval-data, none of --data is held out.
         return flags | {"--eval-data": "given" if self.eval_data else None}
 

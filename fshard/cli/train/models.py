@@ -99,6 +99,13 @@ def data_mesh(mesh: Mesh, settings: Settings) -> Mesh:
 
 
 def check_batch(settings: Settings, mesh: Mesh) -> None:
+    if settings.reproducible:  # Its microbatches count over all ranks, and a rank may have none.
+        if settings.batch < settings.microbatches:
+            raise FshardError(
+                f"--batch {settings.batch} has too few rows for --microbatches "
+                f"{settings.microbatches}. Pass a larger batch, or fewer microbatches."
+            )
+        return
     count = data_mesh(mesh, settings).size
     takers = f"{count} ranks" if count == mesh.size else f"{count} tensor-parallel groups"
     if settings.batch < (least := count * settings.microbatches):

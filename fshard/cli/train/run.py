@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 import resource
 import signal
 import sys
@@ -63,6 +64,10 @@ def train(mesh: Mesh, settings: Settings) -> int:
     """Trains until `settings.steps`, SIGTERM or Ctrl-C, and returns the exit status."""
     display, heard = Display(speaks=mesh.rank == 0), list[int]()
     with _noting(signal.SIGTERM, heard.append), contextlib.ExitStack() as held:
+        if settings.reproducible and mesh.device.type == "cuda":
+            held.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Or torch refuses cuBLAS.
+            torch.use_deterministic_algorithms(True)
         try:
             run, state, done = prepare(mesh, settings, display, held, lambda: bool(heard))
         except Stopped:
@@ -232,10 +237,14 @@ def _introduce(run: Run, state: TrainState, source: str) -> None:
         f"{in_units(s.host_memory or 0)} of host memory for activations": bool(s.host_memory),
         "remat": s.remat,
         f"{s.microbatches} microbatches": s.microbatches > 1,
+        "reproducible": s.reproducible,
         f"offload to {s.offload}": s.offload != "none",
         "compiled": s.compile,
     }
     run.display.say("ranks", ", ".join(text for text, applies in details.items() if applies))
+    if s.reproducible and s.microbatches % (takers := mesh["shard"].size):
+        advice = f"A multiple of {takers} as --microbatches would keep all busy."
+        run.display.warn("idle", f"some ranks have no microbatch in a step's last round. {advice}")
     if s.out:
         run.display.say("out", str(s.out))
 

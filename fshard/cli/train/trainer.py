@@ -145,10 +145,12 @@ class Trainer:
         """
         params, moments, frozen = state
         scale = moments["scale"] if self._scaled else torch.ones(())
-        own = self._own(batch)
+        own, parts = (
+            (batch, 1) if self._settings.reproducible else (self._own(batch), self._data.size)
+        )
         # A gradient is a mean over ranks, and over microbatches by their rows. It should be a mean
         # over targets, so each microbatch's loss is weighted by its targets a row, times this.
-        rows_per_target = len(own.tokens) * self._data.size / batch.target_count().double()
+        rows_per_target = len(own.tokens) * parts / batch.target_count().double()
         scalars = map(self._upload, (scale, rows_per_target))
         arguments = params, _each(self._upload, own), frozen, *scalars, self._idle(moments)
         figures, grads = self._call(self.gradient, *arguments)
@@ -163,8 +165,9 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self, state: TrainState, rows: TokenRows, numbers: Sequence[int]) -> float:
         """The mean loss of the targets in those rows, a microbatch at a time."""
-        size = self._data.size
-        piece = math.ceil(self._settings.batch / size / self._settings.microbatches) * size
+        s, size = self._settings, self._data.size
+        everyones = s.microbatches if s.reproducible else s.microbatches * size
+        piece = math.ceil(s.batch / everyones) * size
         total, count = 0.0, 0
         for at in range(0, len(numbers), piece):
             # Every rank must make the same calls, so the last piece is filled with repeats.
@@ -244,7 +247,10 @@ class Trainer:
             return (mean if added is None else mean + added) * (share * scale)
 
         count = self._settings.microbatches
-        gradient = fshard.accumulate(loss, count) if count > 1 else fshard.value_and_grad(loss)
+        if self._settings.reproducible:
+            gradient = fshard.reproducible(loss, count, data=self._mesh["shard"])
+        else:
+            gradient = fshard.accumulate(loss, count) if count > 1 else fshard.value_and_grad(loss)
         value, grads = gradient(params, batch)
         return torch.stack([value / scale, fshard.tree.norm(grads) / scale, scale]), grads
 
