@@ -27,9 +27,8 @@ class Recorder(Protocol):
     """The plain collectives whose operands autograd tracks, and those that backward has undone."""
     forced_adjoints: frozenset[str]
     """Those that it must track or undo, since another rank does."""
-
-    def count_collective(self) -> int:
-        """A number for a plain collective that has just been recorded."""
+    collectives: int
+    """How many plain collectives have been given a number."""
 
     def call(
         self,
@@ -55,7 +54,11 @@ class Recorder(Protocol):
         """Marks the steps within as ones to run again in backward, but operators to `save`."""
 
     def repeat(self, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
-        """Records `[body(row) for row in rows]`, with one subgraph for those that run alike."""
+        """Records `[body(row) for row in rows]`, with one subgraph for those that run alike.
+
+        `body` may run only once for rows of one shape. Guards do not watch fshard's own code, so
+        whatever that code changes in Python, a second run must leave as it is.
+        """
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("fshard.recorder", default=None)

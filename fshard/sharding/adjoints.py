@@ -22,13 +22,14 @@ adjoints that it ran. If the lists differ when ranks compare their plans, each r
 their union as `Recorder.forced_adjoints` (`plan/call.py`).
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from fshard.core.comm_op import Fingerprint
-from fshard.core.context import RanCollective, grad_context, recorder
+from fshard.core.context import RanCollective, Recorder, grad_context, recorder
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.consistency import agree, all_gather_json, on_any_rank
 from fshard.distributed.connections import connections
@@ -52,7 +53,8 @@ class Tracking:
             return ""
         if (active := recorder.get()) is None:
             return str(connections(mesh).votes)
-        name = str(active.count_collective())
+        active.collectives += 1
+        name = str(active.collectives)
         self.anywhere |= f"{name} tracked" in active.forced_adjoints
         if self.anywhere:
             active.adjoints.append(f"{name} tracked")
@@ -84,6 +86,14 @@ def begin_adjoint(name: str) -> Agreement:
         active.adjoints.append(name)
     which = "the forward collective that backward undoes", name
     return lambda mesh, fingerprints: agree(mesh, [*fingerprints, which], REMEDY)
+
+
+def repeat(active: Recorder, numbers: range, adjoints: Sequence[str]) -> None:
+    """Notes that the collectives of these `numbers` run again with their `adjoints`, under the
+    numbers that they would get on a rank which records them again."""
+    shift = active.collectives - numbers.start
+    active.collectives += len(numbers)
+    active.adjoints += [re.sub(r"\d+", lambda n: str(int(n[0]) + shift), x) for x in adjoints]
 
 
 def forced_roots(

@@ -64,7 +64,8 @@ def record(
     shortcuts = Shortcuts()
     with lock, collector_paused():
         while True:
-            effects, tracer = Effects(arguments), Tracer(GraphBuilder(), worlds, forced)
+            effects = Effects(arguments)
+            tracer = Tracer(GraphBuilder(), effects, worlds, forced)
             try:
                 return _record(f, arguments, tracer, shortcuts, effects, inputs)
             except Exception as error:

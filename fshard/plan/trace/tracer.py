@@ -16,6 +16,7 @@ from fshard.plan.ir import aten_ops
 from fshard.plan.ir.graph import Call, Ref, Value
 from fshard.plan.trace import real_strides, subgraphs, symbolic_shapes
 from fshard.plan.trace.graph_builder import GraphBuilder
+from fshard.plan.trace.guards.closure import Effects
 from fshard.plan.trace.symbolic_shapes import SYMBOLIC
 from fshard.utils import dispatch, torch_compat
 from fshard.utils.errors import user_frame
@@ -28,11 +29,16 @@ class Tracer:
     """The recorder. `handle` sees each operator; the other public methods are `Recorder`'s."""
 
     def __init__(
-        self, graph: GraphBuilder, worlds: dict[World, None], forced: frozenset[str]
+        self,
+        graph: GraphBuilder,
+        effects: Effects,
+        worlds: dict[World, None],
+        forced: frozenset[str],
     ) -> None:
         self.graph, self.worlds, self.forced_adjoints = graph, worlds, forced
         self.adjoints: list[str] = []
-        self._collectives = itertools.count(1)
+        self.collectives = 0
+        self._effects = effects
         self._written: set[int] = set()
         self._uniform: set[Value] = set()
         self._regions = itertools.count(1)
@@ -137,9 +143,6 @@ class Tracer:
             self.graph.ops[-1] = self.graph.ops[-1]._replace(phase=self.graph.phase - 1)
         return fakes
 
-    def count_collective(self) -> int:
-        return next(self._collectives)
-
     def estimate(self, size: Any, like: Any) -> None:
         symbolic_shapes.estimate(size, like)
 
@@ -160,7 +163,7 @@ class Tracer:
             self.graph.remat_scope, self.graph.save = outer
 
     def repeat(self, body: Callable[..., Any], rows: Sequence[Any]) -> list[Any]:
-        return subgraphs.repeat(self.graph, body, rows)
+        return list(subgraphs.repeat(self.graph, self, self._effects, body, rows))
 
     def _refer(self, members: Sequence[Any], found: list[Any]) -> tuple[list[Any], list[Any]]:
         """Arguments with fakes for real tensors; and with a `Ref` for each thing put in `found`."""

@@ -12,6 +12,7 @@ import functools
 import gc
 import itertools
 import operator
+import random
 import re
 import sys
 import threading
@@ -43,6 +44,8 @@ _FIELD = type(vars(collections.namedtuple("Pair", "x"))["x"])
 _CELL = vars(types.CellType)["cell_contents"]
 _MOVING = ("get_state", "set_state", "manual_seed", "seed", "get_offset", "set_offset")
 """The methods of a generator that a recording would have to repeat. No mode or patch sees them."""
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+"""A step may draw from one that it has made and seeded. Like an iterator, it moves on unseen."""
 _WHOLE = (places.CONTENTS, None)
 _WATCHED = (
     *("torch.nn.modules.", "torch.nn.utils.", "torch.optim.", "torch.distributions.", "torch.ao."),
@@ -119,8 +122,12 @@ class AccessLog:
     reading `.name` of an unknown value counts as reading it of every suspect that has it.
     """
 
-    def __init__(self) -> None:
-        gc.collect(0)
+    def __init__(self, *, of_part: bool = False) -> None:
+        if not of_part:
+            gc.collect(0)
+        self._older = {id(x): x for x in gc.get_objects(0)} if of_part else {}
+        """To collect these would make them old to the log of the whole recording, too."""
+        self._part: AccessLog | None = None
         self.line = self.moved_generator_at = ""
         self._promoted: set[int] = set()
         self._entries: dict[int, Entry] = {}
@@ -134,6 +141,20 @@ class AccessLog:
         """A callback for the collector, which the step may run by hand."""
         if phase == "start":
             self._promoted.update(map(id, gc.get_objects(0)))
+
+    def begin_part(self) -> None:
+        """Also takes down what follows in a log of its own, to which all that exists now is old."""
+        self._part = AccessLog(of_part=True)
+        self._asked.clear()
+        for lent in self._lent.values():
+            for _, names in lent.values():
+                names.clear()
+
+    def end_part(self) -> Observation:
+        part, self._part = self._part, None
+        assert part is not None
+        part._lost_track = self._lost_track
+        return part.close((), [self._suspects])
 
     def give_up(self, reason: str) -> None:
         self._lost_track = self._lost_track or f"{reason}, at {self.line},"
@@ -150,6 +171,8 @@ class AccessLog:
         self, owner: Any, kind: Kind, key: Any = None, *, write: bool = False, name: Any = None
     ) -> Any:
         """Notes the use of a place, and returns what it holds."""
+        if self._part is not None:
+            self._part.note(owner, kind, key, write=write)
         found, entry = kind.read(owner, key), self._entry(owner)
         accesses = entry.accesses
         if (kind, key) in accesses or (_WHOLE in accesses and kind in places.WITHIN_CONTENTS):
@@ -165,16 +188,22 @@ class AccessLog:
         return self.note(x, places.ITEM, key, write=write, name=key)
 
     def cell(self, frame: types.FrameType, name: str, value: Any, *, write: bool) -> None:
+        if self._part is not None:
+            self._part.cell(frame, name, value, write=write)
         self._cells.append((frame, name, Access(value, write, self.line, name)))
 
     def append(self, x: list[Any]) -> None:
         """To append to a list is not to read it."""
+        if self._part is not None:
+            self._part.look_at(x)
         if not (accesses := self._entry(x).accesses):
             self.note(x, places.TAIL, list.__len__(x), write=True)
         elif next(iter(accesses))[0] is not places.TAIL:
             self.look_at(x)
 
     def namespace(self, x: Any) -> dict[str, Any]:
+        if self._part is not None:
+            self._part.namespace(x)
         found: dict[str, Any] = self.note(x, places.NAMESPACE)
         if id(found) not in self._entries:  # It may be made just now, but is as old as `x`.
             self._entry(found).birth = self._entry(x).birth
@@ -273,6 +302,8 @@ class AccessLog:
                 self.escape(x)
             elif hasattr(type(x), "__next__"):
                 self._entry(x).advanced_at = self.line
+            if self._part is not None and (hasattr(type(x), "__next__") or is_a(x, _GENERATORS)):
+                self._part._entry(x).advanced_at = self.line
 
     def escape(self, *values: Any, by_loop: bool = False) -> Unknown:
         """Notes that `values` go where they cannot be followed. Returns what comes back.
@@ -333,18 +364,20 @@ class AccessLog:
             held = [name for name in _fields(x) if _holds_tensor(getattr(x, name, None), set())]
             self.escape(*(self.attribute(x, name)[0] for name in held))
 
-    def close(self, given: Collection[int]) -> Observation:
-        """Spends this log. The objects whose ids are `given` are watched by other means."""
+    def close(self, given: Collection[int], ours: Sequence[Any] = ()) -> Observation:
+        """Spends this log. The objects whose ids are `given` are watched by other means. That one
+        of the containers that are `ours` holds an object does not make it old."""
         self._suspects.clear()
         self._lent.clear()
         self._find_cells()
-        everything = gc.get_objects(0)
+        everything = [x for x in gc.get_objects(0) if id(x) not in self._older] + list(ours)
         young = {*self._promoted, *map(id, everything), *given}
         unsure = {at for at, entry in self._entries.items() if entry.birth is None}
         holders = collections.Counter(
             filter(unsure.__contains__, map(id, gc.get_referents(*everything)))
         )
         del everything
+        self._older.clear()
         # What only new objects hold is new, unless an old one held it when that was read.
         alone = _references(Entry(object(), None)) - 1
         young -= unsure.difference(given)

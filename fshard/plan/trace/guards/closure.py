@@ -8,7 +8,7 @@ import contextlib
 import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -24,6 +24,8 @@ from fshard.plan.trace.outputs import Results, outline
 from fshard.sharding.sharded import is_array, local_tensor, with_local
 from fshard.utils import torch_compat
 from fshard.utils.errors import CannotRecordError, FshardError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,19 @@ class Effects:
         if self._arguments.instance is not None:
             args = (self._arguments.instance, *args[1:])
         return self.observer.call(f, *args, **kwargs)
+
+    def watching(self, part: Callable[[], T]) -> tuple[T, bool]:
+        """The result of a `part` of the call, and whether it may have changed any Python state
+        that is older than that part."""
+        self._log.begin_part()
+        try:
+            result = part()
+        finally:
+            seen = self.observer.unwatched(self._log.end_part)
+        advanced = any(entry.advanced_at for entry in seen.entries.values())
+        changes = self.observer.unwatched(stores.changes_in, seen)
+        changed = any(not places.same(x.before, x.after) for x in changes)
+        return result, changed or advanced or bool(seen.lost_track)
 
     def _close(self) -> list[stores.Change]:
         if self._changes is None:
