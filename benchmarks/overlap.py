@@ -52,9 +52,22 @@ def measure(mesh: fshard.Mesh) -> dict[int, list[float]]:
     return {k: [statistics.median(c) for c in zip(*v[1:], strict=True)] for k, v in found.items()}
 
 
-def report(rate: str) -> None:
+def enter_own_network() -> None:
+    """Runs this command again in a network namespace, unless this is that run."""
+    if "BENCHMARK_OWN_NETWORK" not in os.environ:
+        os.environ["BENCHMARK_OWN_NETWORK"] = "1"
+        raise SystemExit(subprocess.call(["unshare", "--map-root-user", "--net", *sys.orig_argv]))
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    os.environ["FSHARD_SHARED_MEMORY"] = "0"
+
+
+def limit_link(rate: str) -> None:
     limit = ["tbf", "rate", rate, "burst", "256kb", "limit", "64mb"]
     subprocess.run(["tc", "qdisc", "replace", "dev", "lo", "root", *limit], check=True)
+
+
+def report(rate: str) -> None:
+    limit_link(rate)
     found = fshard.launch(measure, ranks=2, device="cpu")[0]
     for prefetch, (step, waiting) in found.items():
         print(f"prefetch={prefetch}: {1000 * step:.0f} ms a step, {1000 * waiting:.0f} ms waiting")
@@ -65,13 +78,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     rates = ["1gbit", "1500mbit", "2gbit"]
     parser.add_argument("--rate", nargs="+", default=rates, help="shared by both directions")
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.inside:
-        again = [sys.executable, "-m", "benchmarks.overlap", "--inside", *sys.argv[1:]]
-        raise SystemExit(subprocess.call(["unshare", "--map-root-user", "--net", *again]))
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    os.environ["FSHARD_SHARED_MEMORY"] = "0"
+    enter_own_network()
     for rate in options.rate:
         report(rate)
 

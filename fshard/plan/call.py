@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from fshard.distributed.connections import connections
 from fshard.distributed.transport.activations import HostPool
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.summary import Summary
-from fshard.plan.budget.search import Search, best_rung
+from fshard.plan.budget.search import NO_COMMON_RUNG, Offer, Search, best_rung
 from fshard.plan.ir.graph import Program
 from fshard.plan.report import text
 from fshard.plan.report.plan import Plan, as_plan
@@ -29,6 +30,7 @@ from fshard.plan.trace.inputs import Arguments
 from fshard.sharding import donation
 from fshard.sharding.severed import severed
 from fshard.sharding.sharded import Sharded
+from fshard.utils.errors import FshardError
 
 DONATED, CAPTURED = "donated", "captured"
 _ESTIMATES = "the step's estimates under a memory budget"
@@ -206,14 +208,16 @@ class Budgeted:
         if not search.fits:
             raise text.over_budget(search.smallest.summary)
         self._search, self._build, self.sizes = search, build, sizes
-        self._rung, self._settled = best_rung([search.seconds]), False
+        self._rung, self._settled = best_rung([search.offer]), False
         self._plans = {self._rung: build(*search.fastest[:2])}
 
     @property
     def planned(self) -> Planned:
         """The plan that ranks last settled on, or else this rank's own choice."""
         if self._rung not in self._plans:
-            self._plans[self._rung] = self._build(*self._search.at(self._rung)[:2])
+            if (found := self._search.at(self._rung)).seconds == math.inf:
+                raise FshardError(NO_COMMON_RUNG)
+            self._plans[self._rung] = self._build(found.program, found.summary)
         return self._plans[self._rung]
 
     def has_room(self, sizes: Sequence[int]) -> bool:
@@ -222,12 +226,12 @@ class Budgeted:
     def agree_on_plan(self, meshes: Sequence[Mesh]) -> Planned:
         """The plan for all ranks. Once they have chosen, and until one records again, this costs
         only a vote."""
-        seconds = [self._search.seconds]
+        offers = [self._search.offer]
         known = digest([("the rung", str(self._rung))]) if self._settled else None
         for mesh in meshes:
-            if reports := compare(mesh, [(_ESTIMATES, json.dumps(seconds[0]))], known):
+            if reports := compare(mesh, [(_ESTIMATES, json.dumps(offers[0]))], known):
                 check_reports(reports, REMEDY, may_differ=_ESTIMATES)
-                seconds += [json.loads(theirs[0].value) for theirs in reports]
-                self._rung = best_rung(seconds)
+                offers += [Offer(*json.loads(theirs[0].value)) for theirs in reports]
+                self._rung = best_rung(offers)
         self._settled = True
         return self.planned

@@ -36,7 +36,13 @@ IN_BF16 = fshard.fsdp(fshard.cast(chain, torch.bfloat16))
 STACK = fshard.shard(
     torch.ones(2, 4, 4), fshard.abstract_mesh({"shard": 2}), rule=lambda *_: {"shard": 1}
 )
-STACKED = fshard.grad(fshard.fsdp(lambda stack, x: chain({i: stack[i] for i in range(2)}, x)))
+
+
+def indexed(stack, x):
+    return chain({i: stack[i] for i in range(2)}, x)
+
+
+STACKED = fshard.grad(fshard.fsdp(indexed))
 
 
 def words(program):
@@ -145,7 +151,10 @@ EXAMPLES = {
     "unstack_gradients": case(STACKED, STACK, X),
     "hoist_producers": case(fshard.grad(IN_BF16), weights(), X.bfloat16()),
     "place_reductions": case(GRADIENT, weights("abc"), X),
-    "schedule_subgraphs": case(fshard.accumulate(fshard.fsdp(chain), 2), weights("a"), X),
+    "prepare_subgraphs": case(fshard.accumulate(fshard.fsdp(indexed), 2), STACK, X),
+    "schedule_subgraphs": case(
+        fshard.accumulate(fshard.fsdp(chain), 2), weights("a"), X, keep_bytes=64
+    ),
     "place_gathers": case(GRADIENT, weights("abc"), X),
     "bucket_gathers": case(fshard.fsdp(chain), weights("abc"), X, bucket_bytes=128),
     "prefetch": case(fshard.fsdp(chain), weights(), X),

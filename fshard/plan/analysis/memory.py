@@ -28,8 +28,9 @@ class Usage(NamedTuple):
 _ARGUMENTS, _ACTIVATIONS, _WEIGHTS, _GRADIENTS, _BUFFERS = range(len(Usage._fields))
 
 
-def usage(program: Program) -> Iterator[Usage]:
-    """The bytes in use during each operation but frees, with subgraphs expanded."""
+def usage(program: Program, *, expanded: bool = True) -> Iterator[Usage]:
+    """The bytes in use during each operation but frees. One with bodies gives a row for each of
+    their steps or, unless they are `expanded`, one row for what is held outside them."""
     roots, kinds = _classified(program)
     accelerated = any(v.device is not None and v.device.type != "cpu" for v in roots)
     results = {op.reads[0]: op.outs for op in program.ops if isinstance(op.target, Wait)}
@@ -44,6 +45,9 @@ def usage(program: Program) -> Iterator[Usage]:
             held[kinds.get(value, _ACTIVATIONS)] += sign * value.nbytes
 
     def within(op: Op) -> Iterator[Usage]:
+        if not expanded or not op.bodies:
+            yield Usage(*held)
+            return
         for body in op.bodies:
             if body not in inner:
                 inner[body] = list(usage(body))
@@ -71,7 +75,7 @@ def usage(program: Program) -> Iterator[Usage]:
         for value in op.outs:
             views[roots[value]] += 1
         if not isinstance(op.target, Program):
-            yield from within(op) if op.bodies else [Usage(*held)]
+            yield from within(op)
         if isinstance(op.target, Wait):
             held[_BUFFERS] -= scratch.pop(op.reads[0])
 
@@ -79,6 +83,7 @@ def usage(program: Program) -> Iterator[Usage]:
 def _classified(program: Program) -> tuple[dict[Value, Value], dict[Value, int]]:
     """The root of each value, and the kind of each root that is no activation."""
     roots, kinds = {v: v for v in program.inputs}, dict.fromkeys(program.inputs, _ARGUMENTS)
+    inner: dict[Program, dict[Value, int]] = {}
     for op in program.ops:
         for value in op.outs:
             roots[value] = value if op.base is None else roots[op.reads[op.base]]
@@ -86,6 +91,13 @@ def _classified(program: Program) -> tuple[dict[Value, Value], dict[Value, int]]
             inward = op.kind in ("all_gather", "fetch")
             for value in op.outs if inward else (*op.reads[1:], *op.outs):
                 kinds.setdefault(roots[value], _WEIGHTS if inward else _GRADIENTS)
+        elif isinstance(op.target, Program):  # It adds to sums, and may return kept weights.
+            for value in op.written:
+                kinds.setdefault(roots[value], _GRADIENTS)
+            if op.target not in inner:
+                inner[op.target] = _classified(op.target)[1]
+            for value, result in zip(op.outs, op.target.outputs, strict=True):
+                kinds[value] = inner[op.target].get(result, _ACTIVATIONS)
         elif op.call is not None and op.base is None:
             read = {kinds.get(roots[v], _ACTIVATIONS) for v in op.reads if v.dtype is not None}
             if read == {_WEIGHTS} or (read == {_GRADIENTS} and is_rearrangement(op)):

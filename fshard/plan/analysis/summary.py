@@ -1,5 +1,6 @@
 """The figures of a plan, from which its text, picture and estimate are made."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
@@ -10,7 +11,7 @@ from fshard.distributed.transport import activations
 from fshard.plan.analysis import cost_model
 from fshard.plan.analysis.memory import Usage, usage
 from fshard.plan.ir import branches
-from fshard.plan.ir.graph import FREE, Loop, Op, Program, Start, Value, Wait
+from fshard.plan.ir.graph import FREE, Carried, Loop, Op, Program, Start, Value, Wait
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Summary:
     """The largest tensors at the peak, if the program that they are found in was not pickled."""
     _block_loops: int = field(default=0, compare=False, repr=False)
     """How many loops run an MLP or a norm in tiles."""
+    _carried: tuple[Carried, ...] = field(default=(), compare=False, repr=False)
 
 
 def comms(plan: Summary) -> list[Collective]:
@@ -109,13 +111,16 @@ def summarize(program: Program) -> Summary:
     phases = ("backward" if x.backward else "update" if x.phase > last else "forward" for x in ops)
     cases = branches.cases(ops)
     steps = tuple(
-        Step(phase, 0, held) if any(map(cases.get, op.outs)) else _step(op, phase, held, turns)
-        for op, phase, held, turns in zip(ops, phases, usage(program), _turns(program), strict=True)
+        Step(phase, 0, held) if any(map(cases.get, op.outs)) else Step(phase, flops, held, work)
+        for op, phase, held, (flops, work) in zip(
+            ops, phases, usage(program), _costs(program), strict=True
+        )
     )
     peak = max(sum(step.memory) for step in steps)
     losses = dict.fromkeys(chunks(loop) for loop in loops(program) if loop.is_head)
     blocks = sum(not loop.is_head for loop in loops(program))
-    return Summary(collectives, transfers, peak, steps, program, tuple(losses), _block_loops=blocks)
+    summary = Summary(collectives, transfers, peak, steps, program, tuple(losses))
+    return replace(summary, _block_loops=blocks, _carried=program.carried)
 
 
 def _activation_transfer(start: Op, step: int) -> Collective:
@@ -127,19 +132,17 @@ def _activation_transfer(start: Op, step: int) -> Collective:
     )
 
 
-def _step(op: Op, phase: str, held: Usage, turns: int) -> Step:
-    work = cost_model.work(op)
-    work = work._replace(flops=turns * work.flops, nbytes=turns * work.nbytes)
-    return Step(phase, turns * cost_model.flops(op), held, work)
-
-
-def _turns(program: Program) -> Iterator[int]:
-    """How often each of the unrolled operations runs, frees aside."""
+def _costs(program: Program) -> list[tuple[int, cost_model.KernelCost]]:
+    """The FLOP and the work of each unrolled operation in all its turns, frees aside."""
+    costs, costs_of, turns = [], functools.cache(_costs), program.turns
     for op in program.ops:
         for body in op.bodies:
-            yield from _turns(body)
+            costs += costs_of(body)
         if not op.bodies and op.target is not FREE:
-            yield program.turns
+            work = cost_model.work(op)
+            work = work._replace(flops=turns * work.flops, nbytes=turns * work.nbytes)
+            costs.append((turns * cost_model.flops(op), work))
+    return costs
 
 
 def loops(program: Program) -> Iterator[Loop]:

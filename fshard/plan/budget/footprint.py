@@ -1,7 +1,8 @@
 """The bytes that a program needs at each operation, with room for what kernels allocate."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -24,21 +25,24 @@ _SCALARS = 1024
 
 def footprint(program: Program) -> Needs:
     """For a program that has no frees yet. An operation with bodies counts at their peak."""
-    freed, needs = insert_frees(program), list[int]()
-    rows = usage(freed)
-    for op in (op for op in freed.ops if op.target is not FREE):
-        steps = Program((), (op,)).unrolled() if op.bodies else (op,)
-        most = max(sum(next(rows)) + workspace(x) for x in steps if x.target is not FREE)
+    needs = list[int]()
+    for op, most in _peaks(insert_frees(program)):
         if op.reads is program.ops[len(needs)].reads:  # Else it came with the frees.
             needs.append(most + _SCALARS)
     return np.array(needs, dtype=np.int64)
 
 
+def _peaks(program: Program) -> Iterator[tuple[Op, int]]:
+    """Each operation but frees, with what it needs. A body is gone through only once."""
+    peak_of = functools.cache(own_peak)
+    steps = (op for op in program.ops if op.target is not FREE)
+    for op, held in zip(steps, usage(program, expanded=False), strict=True):
+        yield op, sum(held) + (max(map(peak_of, op.bodies)) if op.bodies else workspace(op))
+
+
 def own_peak(body: Program) -> int:
     """The most that a program with frees needs, beyond its arguments."""
-    steps = (op for op in body.ops if op.target is not FREE)
-    pairs = zip(usage(body), steps, strict=True)
-    return max(sum(held) - held.arguments + workspace(op) for held, op in pairs)
+    return max(most for _, most in _peaks(body)) - next(usage(body)).arguments
 
 
 _TILE = 256 * 512

@@ -11,6 +11,12 @@ of the hardware. Ranks exchange those ten times, and take the rung on which the 
 Prefetching far ahead is on the ladder because a product is cheap to recompute only if its weight
 has already been gathered. Two rungs are also fitted with every MLP and norm in tiles.
 
+**Levels** continue the ladder for a step with microbatches. Each keeps one more weight across them
+than the last, or, once all are kept, defers one more reduction (`passes/microbatches.py`). A rank
+bisects for the highest level that fits with nothing recomputed, and ranks take the lowest of those.
+Time is not estimated, since the link that makes levels worth while is not known. The ten rungs then
+keep nothing, and so a larger budget never sends more.
+
 **`fit`** works on one rung. `footprint` gives the bytes that are needed at each operation. `greedy`
 lowers the peak by one move at a time, the cheapest per byte first, on `liveness`'s model of what a
 move frees. `rewrite` writes the moves into the program, `offloading` sends what is still too much
@@ -28,9 +34,11 @@ and that nothing else counts:
               is recomputed
 """
 
+import bisect
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from fshard.core.comm_op import CommOp
@@ -38,8 +46,10 @@ from fshard.core.mesh import Mesh
 from fshard.plan.analysis import timeline
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.hardware import GPUS, NCCL_SHARE, Cluster, Cores
+from fshard.plan.analysis.microbatches import Shared, find_microbatches
 from fshard.plan.analysis.summary import Choice, Summary, summarize
 from fshard.plan.budget.fit import Fitted, fit
+from fshard.plan.budget.footprint import footprint
 from fshard.plan.ir.graph import Program, Start, Value, rearranged
 from fshard.plan.passes import pipeline
 from fshard.plan.passes.tiling.loop import RowLoop
@@ -53,11 +63,15 @@ LADDER: Sequence[tuple[float, float]] = (
     *((2, share) for share in (0.75, 0.5, 0.25)),
 )
 """Buckets of prefetch, and the share of the gathered weights to keep. Ties go to the earlier."""
-_FOR_OVERLAP = 2
+_FOR_OVERLAP: float = 2
 """Prefetching further than this only serves recomputation."""
 _TILED_TO_GAIN, _TILED_TO_FIT = LADDER.index((2, 0)), LADDER.index((8, 0))
 """Tiles take long to plan. One rung tries them if it loses any time without, and a second only if
 it does not fit."""
+NO_COMMON_RUNG = (
+    "Each rank's step fits in the Schedule's memory, but only by gathering weights in ways that "
+    "differ, and ranks must gather alike. Raise it a little."
+)
 
 
 class Candidate(NamedTuple):
@@ -68,8 +82,17 @@ class Candidate(NamedTuple):
     """Infinite if it does not fit."""
 
 
+class Offer(NamedTuple):
+    """What a rank tells the others, so that all take the same rung."""
+
+    seconds: Sequence[float]
+    """The estimated time of each rung of the ladder."""
+    level: int
+    """The highest that fits, or 0. Level 1 is the first rung past the ladder."""
+
+
 class Search:
-    """`seconds` has the estimated time of each rung. A plan is made again when it is asked for."""
+    """`fastest` is this rank's own choice. Another plan is made again when it is asked for."""
 
     def __init__(
         self,
@@ -86,7 +109,8 @@ class Search:
         self._shared = pipeline.run(pipeline.SHARED, recorded, *self._options)
         self._machine = machine or _machine(recorded)
         self._weights = _gathered_bytes(self._shared)
-        self.seconds: list[float] = []
+        self._levels = _levels(self._shared, schedule.keep_bytes)
+        seconds: list[float] = []
         self.smallest = self.fastest = self.at(0)
         known: dict[object, float] = {self._schedule_at(0): self.fastest.seconds}
         for rung in range(len(LADDER)):
@@ -95,15 +119,34 @@ class Search:
                 known[key] = found.seconds
                 self.smallest = min(self.smallest, found, key=lambda x: x.needs)
                 self.fastest = min(self.fastest, found, key=lambda x: x.seconds)
-            self.seconds.append(known[key])
+            seconds.append(known[key])
+        self.offer = Offer(seconds, self._highest_level())
+        if self.offer.level:
+            self.fastest = self.at(best_rung([self.offer]))
+            self.smallest = min(self.smallest, self.fastest, key=lambda x: x.needs)
+
+    def _highest_level(self) -> int:
+        """Needs do not rise strictly with the level, since buckets shift. But which levels are
+        tried depends only on the answers so far, so a larger budget never ends on a lower one."""
+
+        def is_too_high(level: int) -> bool:
+            return bool(footprint(self._placed(_rung_of(level))).max() > self._budget)
+
+        top = len(self._levels)
+        if not top or not is_too_high(top):
+            return top
+        return bisect.bisect_left(range(1, top), True, key=is_too_high)
+
+    def _placed(self, rung: int) -> Program:
+        options = self._options._replace(schedule=self._schedule_at(rung))
+        if rung >= len(LADDER):
+            options = options._replace(defer_bytes=self._levels[rung - len(LADDER)].defer_bytes)
+        placed = pipeline.run(pipeline.PLACING, self._shared, *options)
+        is_far_ahead = with_defaults(options.schedule).prefetch > _FOR_OVERLAP
+        return delay_prefetch_past_loss(placed) if is_far_ahead else placed
 
     def at(self, rung: int) -> Candidate:
-        schedule = self._schedule_at(rung)
-        placed = pipeline.run(
-            pipeline.PLACING, self._shared, *self._options._replace(schedule=schedule)
-        )
-        if with_defaults(schedule).prefetch > _FOR_OVERLAP:
-            placed = delay_prefetch_past_loss(placed)
+        schedule, placed = self._schedule_at(rung), self._placed(rung)
         fitted = fit(placed, self._budget, schedule.host_memory or 0)
         found = [self._candidate(fitted, schedule)]
         if fitted.needs > self._budget:
@@ -136,8 +179,13 @@ class Search:
 
     def _schedule_at(self, rung: int) -> Schedule:
         """What the user has given stays."""
-        (prefetch, share), given = LADDER[rung], self._schedule
-        keep = math.inf if share == 1 else int(share * self._weights)
+        given = self._schedule
+        if rung >= len(LADDER):
+            prefetch, keep = _FOR_OVERLAP, self._levels[rung - len(LADDER)].keep_bytes
+        else:
+            prefetch, share = LADDER[rung]
+            share = 0 if self._levels else share
+            keep = math.inf if share == 1 else int(share * self._weights)
         if not self._weights:
             prefetch, keep = 1, 0
         return dataclasses.replace(
@@ -151,15 +199,37 @@ class Search:
         return self.smallest.needs <= self._budget
 
 
-def best_rung(seconds: Sequence[Sequence[float]]) -> int:
-    """The rung on which the slowest rank is fastest, given each rank's `seconds`."""
-    slowest = [max(column) for column in zip(*seconds, strict=True)]
+def best_rung(offers: Sequence[Offer]) -> int:
+    """The highest level that all ranks reach, or else the rung on which the slowest is fastest."""
+    if level := min(offer.level for offer in offers):
+        return _rung_of(level)
+    slowest = [max(column) for column in zip(*(offer.seconds for offer in offers), strict=True)]
     if min(slowest) == math.inf:
-        raise FshardError(
-            "Each rank's step fits in the Schedule's memory, but only by gathering weights in ways "
-            "that differ, and ranks must gather alike. Raise it a little."
-        )
+        raise FshardError(NO_COMMON_RUNG)
     return slowest.index(min(slowest))
+
+
+def _rung_of(level: int) -> int:
+    return len(LADDER) + level - 1
+
+
+class _Level(NamedTuple):
+    keep_bytes: float
+    defer_bytes: float
+
+
+def _levels(program: Program, keep_bytes: float | None) -> list[_Level]:
+    """Weights come first, since a microbatch gathers twice and reduces once."""
+
+    def running_totals(lists: Iterable[Iterable[Shared]]) -> list[int]:
+        totals = (itertools.accumulate(x.op.comm_bytes for x in shared) for shared in lists)
+        return sorted(set(itertools.chain(*totals)))
+
+    found = list(find_microbatches(program))
+    keeps = running_totals(x.gathers for x in found) if keep_bytes is None else []
+    defers = running_totals((y for y in x.reductions if not y.is_free) for x in found)
+    levels = [_Level(keep, 0) for keep in keeps[:-1]] + [_Level(math.inf, 0) for _ in keeps[-1:]]
+    return levels + [_Level(math.inf, defer) for defer in defers]
 
 
 def _gathered_bytes(program: Program) -> int:
@@ -183,15 +253,7 @@ def _machine(program: Program) -> tuple[timeline.Machine, float]:
 
 def _with_tiled_blocks(program: Program) -> Program:
     """Every MLP and norm in tiles, or else the same object."""
-    return tile_blocks(_in_subgraphs(_with_tiled_blocks, program), repeat=True)
-
-
-def _in_subgraphs(rewrite: Callable[[Program], Program], program: Program) -> Program:
-    subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
-    done: dict[object, Program] = {one: rewrite(one) for one in subgraphs}
-    if all(old is new for old, new in done.items()):
-        return program
-    return program.running(op._replace(target=done.get(op.target, op.target)) for op in program.ops)
+    return tile_blocks(pipeline.in_subgraphs(_with_tiled_blocks, program), repeat=True)
 
 
 def delay_prefetch_past_loss(program: Program) -> Program:
@@ -201,7 +263,7 @@ def delay_prefetch_past_loss(program: Program) -> Program:
         before: all_gather.start(b) all_gather.start(a) row_loop
         after:  all_gather.start(b) row_loop all_gather.start(a)
     """
-    program = _in_subgraphs(delay_prefetch_past_loss, program)
+    program = pipeline.in_subgraphs(delay_prefetch_past_loss, program)
     losses = [i for i, op in enumerate(program.ops) if isinstance(op.target, RowLoop)]
     if not losses:
         return program

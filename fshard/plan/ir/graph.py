@@ -174,6 +174,15 @@ class Control(enum.StrEnum):
 FREE, RETURN = Control
 
 
+class Carried(NamedTuple):
+    """What stays from one microbatch to the next, so that a collective of `kind` runs only once:
+    a gathered weight, or a sum of gradients."""
+
+    kind: str
+    path: str
+    nbytes: int
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """Operations on inputs. As the target of an operation, a program is a subgraph."""
@@ -182,6 +191,7 @@ class Program:
     ops: tuple[Op, ...]
     turns: int = 1
     """How often it runs, as the body of a loop."""
+    carried: tuple[Carried, ...] = ()
 
     @property
     def outputs(self) -> tuple[Value, ...]:

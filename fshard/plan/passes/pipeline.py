@@ -3,6 +3,7 @@
 To see what each changes, set the logger `fshard.passes` to `DEBUG`.
 """
 
+import dataclasses
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from fshard.core.comm_op import CommOp
 from fshard.plan.ir import compare
 from fshard.plan.ir.equivalence import checked
-from fshard.plan.ir.graph import Program, Value
+from fshard.plan.ir.graph import Op, Program, Value
 from fshard.plan.ir.verify import (
     ASYNC,
     FINAL,
@@ -27,13 +28,14 @@ from fshard.plan.passes.copies import eliminate_copies
 from fshard.plan.passes.decoders import hoist_decoder_gradients, purify_decoders
 from fshard.plan.passes.gathers import fold_casts, fold_gradient_casts, place_gathers
 from fshard.plan.passes.insert_frees import insert_frees
+from fshard.plan.passes.microbatches import carry
 from fshard.plan.passes.offload import defer_host_work, insert_fetches
 from fshard.plan.passes.ordered import add_on_arrival
 from fshard.plan.passes.reductions import place_reductions
 from fshard.plan.passes.remat import recompute
 from fshard.plan.passes.tiling.tile_rows import tile_rows
 from fshard.plan.passes.updates import batch_updates, optimizer_in_backward, rescale_on_use
-from fshard.plan.schedule import Schedule, with_defaults
+from fshard.plan.schedule import Limits, Schedule, with_defaults
 
 _log = logging.getLogger("fshard.passes")
 
@@ -60,22 +62,49 @@ class Options(NamedTuple):
     schedule: Schedule
     donated: Collection[Value] = ()
     compiled: bool = False
+    defer_bytes: float = 0
+    """How much of the full gradients is reduced only in the last microbatch. A budget sets it."""
+
+
+def prepare_subgraphs(program: Program) -> Program:
+    """Runs the passes so far on the body that microbatches share, as a program of its own.
+
+    before: subgraph[all_gather()] subgraph[all_gather()]
+    after:  subgraph[all_gather([0]) all_gather([1])] subgraph[all_gather([0]) all_gather([1])]
+    """
+    return in_subgraphs(lambda subgraph: run(SHARED, subgraph, Schedule()), program)
 
 
 def schedule_subgraphs(program: Program, options: Options) -> Program:
-    """Plans the body that microbatches share once, as a program of its own.
+    """Runs the other passes on them, and carries what it may from one microbatch to the next.
 
     before: subgraph[all_gather(a)] subgraph[all_gather(a)]
-    after:  subgraph[all_gather.start(a) all_gather.wait(a)] subgraph[all_gather.start(a)
-            all_gather.wait(a)]
+    after:  subgraph[all_gather.start(a) all_gather.wait(a)] subgraph[]
     """
-    schedule, _, compiled = options
-    subgraphs = dict.fromkeys(op.target for op in program.ops if isinstance(op.target, Program))
-    done = {one: run((*SHARED, *PLACING), one, schedule, (), compiled) for one in subgraphs}
-    return program.running(
-        op._replace(target=done[op.target]) if isinstance(op.target, Program) else op
-        for op in program.ops
-    )
+    subgraphs = dict.fromkeys(body for op in program.ops for body in op.bodies)
+    if not subgraphs:
+        return program
+    limits = _limits(options.schedule, (op for subgraph in subgraphs for op in subgraph.ops))
+    schedule = dataclasses.replace(options.schedule, bucket_bytes=limits.bucket_bytes)
+
+    def plan(subgraph: Program) -> Program:
+        return run(_AFTER_GATHERS, subgraph, schedule, (), options.compiled)
+
+    return carry(program, limits, options.defer_bytes, plan)
+
+
+def in_subgraphs(rewrite: Callable[[Program], Program], program: Program) -> Program:
+    """`program` with each subgraph rewritten, or the same object if none changes."""
+    subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
+    done: dict[object, Program] = {one: rewrite(one) for one in subgraphs}
+    if all(old is new for old, new in done.items()):
+        return program
+    return program.running(op._replace(target=done.get(op.target, op.target)) for op in program.ops)
+
+
+def _limits(schedule: Schedule, ops: Iterable[Op]) -> Limits:
+    comms = (op for op in ops if isinstance(op.target, CommOp))
+    return with_defaults(schedule, ((op.comm, op.comm_bytes) for op in comms))
 
 
 def user_passes(program: Program, schedule: Schedule) -> Program:
@@ -107,12 +136,11 @@ SHARED = (
     Pass(simplify.eliminate_dead_code, RECORDED, PER_LEAF),
     Pass(reductions.hoist_producers, PER_LEAF, PER_LEAF),
     Pass(place_reductions, PER_LEAF, PER_LEAF),
+    Pass(prepare_subgraphs, PER_LEAF, PER_LEAF),
 )
 """The same for every schedule."""
 
-PLACING = (
-    Pass(schedule_subgraphs, PER_LEAF, PER_LEAF, ("options",)),
-    Pass(place_gathers, PER_LEAF, PER_LEAF, ("limits",)),
+_AFTER_GATHERS = (
     Pass(overlap.bucket_gathers, PER_LEAF, bucketed("all_gather"), ("limits",)),
     Pass(
         overlap.prefetch, bucketed("all_gather"), started("all_gather"), ("limits",), "all_gather"
@@ -140,6 +168,11 @@ PLACING = (
     Pass(fusion.widen_fusion_regions, ASYNC, ASYNC, ("compiled",)),
     Pass(fusion.recompute_cheap, ASYNC, ASYNC, ("compiled",)),
 )
+PLACING = (
+    Pass(schedule_subgraphs, PER_LEAF, PER_LEAF, ("options",)),
+    Pass(place_gathers, PER_LEAF, PER_LEAF, ("limits",)),
+    *_AFTER_GATHERS,
+)
 """A memory budget runs these for several schedules, and recomputes what each then needs to."""
 
 PASSES = (*SHARED, *PLACING, Pass(insert_frees, ASYNC, FINAL))
@@ -165,8 +198,7 @@ def run(passes: Sequence[Pass], program: Program, *given: Any) -> Program:
         if fault := step.needs.fault(program) or (form != step.needs and f"it is {form.name}"):
             raise Invalid(f"the pass {step.name} needs a {step.needs.name} program, but {fault}")
         if limits is None and form is not RECORDED:
-            comms = (op for op in program.ops if isinstance(op.target, CommOp))
-            limits = with_defaults(options.schedule, ((op.comm, op.comm_bytes) for op in comms))
+            limits = _limits(options.schedule, program.ops)
         form, before = step.gives, program
         known = options._asdict() | {"limits": limits, "options": options}
         read = [known[name] for name in step.reads]

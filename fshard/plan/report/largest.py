@@ -53,7 +53,8 @@ def _held(program: Program, step: int) -> Iterator[tuple[Value, Op]]:
         if isinstance(maker.target, Wait):  # The result is allocated when the collective starts.
             made = flow.made[maker.reads[0]]
         elif isinstance(maker.target, Program):  # Until it returns, its results are its own.
-            made += 1
+            made, result = made + 1, maker.target.outputs[maker.outs.index(value)]
+            maker = next(x for x in maker.target.ops if result in x.outs)
         owns_memory = flow.root(value) is value and value.nbytes and not value.offload
         if owns_memory and made <= at <= flow.last_use(value):
             yield value, maker

@@ -49,7 +49,7 @@ class Plan(Summary):
 
     def __reduce__(self) -> tuple[Any, ...]:
         figures = self.collectives, self.transfers, self.peak_bytes, self._steps
-        choices = self._chunks, self._choice, tuple(largest(self)), self._block_loops
+        choices = self._chunks, self._choice, tuple(largest(self)), self._block_loops, self._carried
         return Plan, (*figures, None, *choices)
 
 

@@ -13,6 +13,12 @@ from fshard.plan.analysis.summary import Collective, Summary, comms
 from fshard.plan.report.largest import largest
 from fshard.utils.errors import FshardError, OverBudgetError, dtype_name, listing, size
 
+_CARRIED = {
+    "all_gather": "keeps weights across microbatches",
+    "reduce_scatter": "defers reductions to the last microbatch",
+    "all_reduce": "defers reductions over replicas to the last microbatch",
+}
+
 
 def duration(seconds: float) -> str:
     for unit, scale in (("s", 1), ("ms", 1e-3)):
@@ -80,6 +86,10 @@ def choices(plan: Summary) -> list[str]:
     ]
     if plan._block_loops:
         lines.append(f"  MLPs and norms run in tiles, in {plan._block_loops} loops")
+    for kind, sentence in _CARRIED.items():
+        if some := [x for x in plan._carried if x.kind == kind]:
+            paths = listing((x.path or "(unnamed)" for x in some), 3)
+            lines.append(f"  {sentence}, in {size(sum(x.nbytes for x in some))}: {paths}")
     if (choice := plan._choice) is None:
         return lines
     kept = {0: "no", math.inf: "all"}.get(choice.keep_bytes, f"up to {size(choice.keep_bytes)} of")
@@ -156,6 +166,8 @@ def as_json(plan: Summary) -> str:
 
     listed = {"collectives": entries(plan.collectives), "transfers": entries(plan.transfers)}
     chosen: dict[str, Any] = {"loss_chunks": plan._chunks} if plan._chunks else {}
+    if plan._carried:
+        chosen["across_microbatches"] = [x._asdict() for x in plan._carried]
     if plan._choice is not None:
         numbers = plan._choice._asdict()
         counts = {name: dict(numbers.pop(name)) for name in ("recomputed", "offloaded")}

@@ -43,7 +43,7 @@ class Executable:
 
     `kinds` labels the inputs whose loss a caller must know of, such as donated ones. The run's
     `Progress` is told before the first write to each kind. `cache` has what Inductor has compiled,
-    which the bodies of a plan's loops share.
+    which a plan's subgraphs and the bodies of its loops share.
     """
 
     def __init__(
@@ -63,7 +63,9 @@ class Executable:
             )
         self._cache = {} if cache is None else cache
         subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
-        self._subgraphs = {p: Executable(p, {}, compiled=compiled) for p in subgraphs}
+        self._subgraphs = {
+            p: Executable(p, {}, compiled=compiled, cache=self._cache) for p in subgraphs
+        }
         self._ops = compile_regions(program, self._cache) if compiled else program.ops
         firsts: dict[str, int] = {}
         self.written: set[Value] = set()
