@@ -189,9 +189,7 @@ class ShardedMixin:
         self.buffers |= buffers
 
     def _load_best_model(self) -> None:
-        # Only rank 0 is sure to have seen the newest checkpoint's folder.
-        folder = f"checkpoint-{self.state.best_global_step}"
-        self._load_from_checkpoint(os.path.join(self.args.output_dir, folder))
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def _save_optimizer_and_scheduler(self, folder: str) -> None:
         state = {

@@ -44,9 +44,10 @@ def make_model() -> nn.Module:
 
 
 def make_data(rows: int, seed: int) -> TensorDataset:
-    """Small images, labelled by whether they are bright."""
-    images = torch.randn(rows, 1, 4, 4, generator=torch.Generator().manual_seed(seed))
-    return TensorDataset(images, (images.sum((1, 2, 3)) > 0).long())
+    """Small noisy images, of which those with label 1 are brighter."""
+    labels = torch.arange(rows) % 2
+    noise = torch.randn(rows, 1, 4, 4, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(noise + labels.view(-1, 1, 1, 1), labels)
 
 
 def make_loader(data: Dataset, batches: Iterable[Tensor], mesh: fshard.Mesh) -> DataLoader:

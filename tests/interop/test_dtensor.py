@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
@@ -13,6 +14,7 @@ import fshard
 from fshard import FshardError
 
 from support.pool import on, run, slow
+from support.training import ROOT, python_blocks
 
 
 def model(seed):
@@ -88,6 +90,73 @@ def load_with_torch(mesh, folder):
 def test_torchs_checkpoints_are_written_and_read_at_other_world_sizes(tmp_path):
     run("2x2", save_with_torch, tmp_path)
     run(3, load_with_torch, tmp_path)
+
+
+def tied_and_normed():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(5, 5, bias=False), nn.BatchNorm1d(5), nn.Linear(5, 5))
+    net[2].weight = net[0].weight
+    net[1].weight.requires_grad_(False)
+    return net.double()
+
+
+def rate(steps):
+    return 0.1 / (1 + steps)
+
+
+def train_with_fsdp2(mesh, folder):
+    """Saves after three steps, and takes two more. All ranks have the same batch."""
+    net = fully_shard(tied_and_normed(), mesh=init_device_mesh("cpu", (mesh.size,)))
+    groups = [
+        {"params": [net[0].weight]},
+        {"params": [net[1].bias, net[2].bias], "weight_decay": 0},
+    ]
+    adamw = torch.optim.AdamW(groups)
+    for steps, x in enumerate(torch.randn(5, 4, 5).double()):
+        if steps == 3:
+            state = dict(zip(("model", "optimizer"), get_state_dict(net, adamw), strict=True))
+            dcp.save(state, checkpoint_id=folder)
+        for group in adamw.param_groups:
+            group["lr"] = rate(steps)
+        (net(x) - x).square().mean().backward()
+        adamw.step()
+        adamw.zero_grad()
+    weights = {name: x.full_tensor().detach() for name, x in net.named_parameters()}
+    return weights | dict(net.named_buffers())
+
+
+def go_on_with_fshard(mesh, folder):
+    (block,) = [x for x in python_blocks(ROOT / "docs" / "migrating.md") if "def from_dcp" in x]
+    scope = {"torch": torch, "dcp": dcp, "fshard": fshard, "mesh": mesh}
+    exec(block.partition("\n\n\n")[0], scope)
+    apply, params, frozen, buffers = fshard.from_module(tied_and_normed())
+    batches = torch.randn(5, 4, 5).double()
+    params, frozen = fshard.shard((params, frozen), mesh)
+    groups = {"weight": fshard.optim.adamw(rate), "bias": fshard.optim.adamw(rate, weight_decay=0)}
+    adamw = fshard.optim.partition(groups, lambda path, _: path.partition(".")[2])
+    moments = {"groups": {}}
+    for name in groups:
+        group = {path: x for path, x in params.items() if path.endswith(name)}
+        group, rest, own = scope["from_dcp"](folder, group, frozen | buffers)
+        params, moments["groups"][name], moments["step"] = params | group, own, own["step"].clone()
+    frozen, buffers = ({name: rest[name] for name in tree} for tree in (frozen, buffers))
+
+    def loss(params, frozen, x):
+        output, changed = apply(params | frozen, buffers, x)
+        return (output - x).square().mean(), changed
+
+    for x in batches[3:]:
+        grads, changed = fshard.grad(fshard.fsdp(loss), has_aux=True)(params, frozen, x)
+        params, moments = adamw.step(params, grads, moments)
+        buffers |= changed
+    return fshard.gather(params | frozen | buffers)
+
+
+@pytest.mark.slow
+def test_the_manuals_recipe_continues_an_fsdp2_run_on_other_ranks(tmp_path):
+    theirs, _ = run(2, train_with_fsdp2, tmp_path)
+    for ours in run(3, go_on_with_fshard, tmp_path):
+        torch.testing.assert_close(ours, theirs)
 
 
 @on(1)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from unittest import mock
 
 import pytest
@@ -10,17 +9,17 @@ import torch
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
 from torch import nn
-from transformers import LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 import fshard
 
+from support import pool
 from support.examples import example
 from support.pool import long, on
 
 pytestmark = pytest.mark.slow
 
 SETTINGS = {
-    "use_cpu": True,
     "per_device_train_batch_size": 2,
     "per_device_eval_batch_size": 2,
     "gradient_accumulation_steps": 2,
@@ -57,9 +56,15 @@ def texts(rows):
 
 
 def llama():
-    with tempfile.TemporaryDirectory() as folder:
-        example("trainer").make_model().save_pretrained(folder)
-        return LlamaForCausalLM.from_pretrained(folder, attention_dropout=0.1)
+    model = example("trainer").make_model()
+    model.model.layers[0].self_attn.attention_dropout = 0.1
+    return model
+
+
+def pretrained():
+    """Such a model picks kernels for its device on each change of mode, if `kernels` is there."""
+    model = llama()
+    return type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
 
 
 def lora():
@@ -83,12 +88,12 @@ class Normed(nn.Module):
 
 def trained(cls, make, folder, settings, resume=None, **options):
     """The logged numbers, and the weights of the model's file."""
-    args = TrainingArguments(str(folder), **SETTINGS | settings)
+    args = TrainingArguments(str(folder), use_cpu=pool.DEVICE.type == "cpu", **SETTINGS | settings)
     options |= {"train_dataset": texts(18), "eval_dataset": texts(7)}
     trainer = cls(make(), args, compute_metrics=mean_logit, **options)
     trainer.train(resume and str(resume))
     trainer.save_model()
-    trainer.accelerator.wait_for_everyone()
+    torch.distributed.all_reduce(torch.zeros(1))  # Rank 0 has written the file.
     names = ["loss", "grad_norm", "learning_rate"]
     names += [] if make is Normed else ["eval_loss", "eval_logit"]  # DDP's ranks differ in these.
     logs = [[log[name] for log in trainer.state.log_history if name in log] for name in names]
@@ -108,20 +113,30 @@ def mean_logit(prediction):
         (Normed, {"optim": "sgd", "max_grad_norm": 0, "lr_scheduler_type": "cosine"}, 2e-5),
         long(lora, {"activation_checkpointing": True}, 2e-5),
         long(llama, {"load_best_model_at_end": True, "greater_is_better": True}, 2e-5),
-        long(llama, {"label_smoothing_factor": 0.1, "neftune_noise_alpha": 5}, 2e-5),
+        long(pretrained, {"label_smoothing_factor": 0.1, "neftune_noise_alpha": 5}, 2e-5),
         long(llama, {"lr_scheduler_type": "reduce_lr_on_plateau"}, 2e-5),
         long(llama, {"bf16": True, "optim": "sgd"}, 2e-3),
     ],
 )
 @on(2, long(1), long("sockets 3"))
 def test_the_trainer_equals_ddp_and_resumes(mesh, make, settings, tolerance, tmp_path):
+    # torch.save, which the Trainer's own checkpoints use, fails on a simulated GPU.
+    unsaved = {"save_strategy": "no"} if mesh.device.type == "cuda" else {}
     with as_launched(mesh) as module:
-        theirs = trained(Trainer, make, tmp_path / "ddp", settings)
+        theirs = trained(Trainer, make, tmp_path / "ddp", settings | unsaved)
         ours = trained(module.ShardedTrainer, make, tmp_path / "run", settings, mesh=mesh)
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
         first = tmp_path / "run" / "checkpoint-2"
         again = trained(module.ShardedTrainer, make, tmp_path / "again", settings, first, mesh=mesh)
         torch.testing.assert_close(again, ours, rtol=0, atol=0)
+
+
+@pytest.mark.long
+@on("sim 2")
+def test_the_trainer_equals_ddp_on_simulated_gpus(mesh, tmp_path):
+    for make in (llama, Normed):
+        folder = tmp_path / make.__name__
+        test_the_trainer_equals_ddp_and_resumes.body(mesh, make, {}, 2e-5, folder)
 
 
 @on(2)

@@ -11,7 +11,7 @@ import fshard
 
 from support.examples import example
 from support.oracle import close
-from support.pool import on_both, slow
+from support.pool import long, on_both, slow
 
 EPOCHS = 2
 
@@ -54,7 +54,7 @@ def finished(loop, mesh, folder, rows):
     return save.call_args.args[1]["state"], history
 
 
-@pytest.mark.parametrize("rows", [33, slow(39)], ids=["a rank with no rows", "uneven"])
+@pytest.mark.parametrize("rows", [33, long(39)], ids=["a rank with no rows", "uneven"])
 @on_both(2, slow("sockets 3"))
 def test_the_loop_equals_plain_pytorch(mesh, rows, tmp_path):
     loop = example("training_loop")
@@ -62,6 +62,7 @@ def test_the_loop_equals_plain_pytorch(mesh, rows, tmp_path):
     trees, expected = in_one_process(loop, rows, mesh.size, mesh.device)
     close([state.params, state.ema, state.buffers], trees, 2e-5)
     assert history == pytest.approx(expected, abs=1e-5)
+    assert history[1] < history[0] < 0.69  # Guessing gives 0.693.
 
 
 @pytest.mark.slow
