@@ -75,10 +75,10 @@ def accumulate(
     def accumulated(run: MicrobatchRunner, batch: Tree, mesh: Mesh | None) -> Any:
         pieces = split(batch, microbatches)
         factors = scales(pieces, weight, mesh)
-        sums = _Sums(run.leaves, once=reduce == "once", count=microbatches)
+        sums = Sums(run.leaves, once=reduce == "once", count=microbatches)
 
         def microbatch(row: tuple[Tree, Tensor]) -> tuple[Tensor, Tree]:
-            done = run(*row, sums.deferred)
+            done = run(*row, sums.sinks)
             sums.add(done.grads, done.diverted)
             return done.value, done.aux
 
@@ -216,7 +216,7 @@ def _check_weights(invalid: Tensor) -> None:
             )
 
 
-class _Sums:
+class Sums:
     """The running sums of one call's gradients, in the stored dtype.
 
     To reduce once, each sharded leaf is given a sink. So is each block that `local=` could make of
@@ -228,7 +228,7 @@ class _Sums:
         self.in_place = not is_differentiating() and not is_traced(list(map(local_tensor, leaves)))
         # A sink would hide the parameters from an outer derivative.
         defers = once and self.in_place
-        self.deferred = [
+        self.sinks = [
             (i, layout)
             for i, x in enumerate(leaves)
             if defers and isinstance(x, Sharded)
@@ -240,7 +240,7 @@ class _Sums:
         self._totals: dict[int, Tensor] = {}
         if recorder.get() is not None and self.in_place:
             # A recorded microbatch is repeated, so its sums must exist before the first.
-            self._totals = {i: self._zeros(i) for i in range(len(leaves) + len(self.deferred))}
+            self._totals = {i: self._zeros(i) for i in range(len(leaves) + len(self.sinks))}
 
     def add(self, grads: Sequence[Tensor | None], diverted: Iterable[int]) -> None:
         self._diverted.update(diverted)
@@ -263,7 +263,7 @@ class _Sums:
         first = len(self._leaves)
         sinks = [
             (i, layout, self._totals[j] if j in self._used else self._zeros(j))
-            for j, (i, layout) in enumerate(self.deferred, first)
+            for j, (i, layout) in enumerate(self.sinks, first)
             if j in self._used or (recorder.get() is None and j - first in self._diverted)
         ]
         means = apply(Scatter, [at for _, at, _ in sinks], [total for *_, total in sinks])
@@ -284,7 +284,7 @@ class _Sums:
     def _zeros(self, i: int) -> Tensor:
         if i < len(self._leaves):
             return local_tensor(zeros_like(self._leaves[i]))
-        i, layout = self.deferred[i - len(self._leaves)]
+        i, layout = self.sinks[i - len(self._leaves)]
         x = self._leaves[i]
         shape = layout.global_shape(x.local_tensor.shape)
         return torch.zeros(shape, dtype=x.dtype, device=layout.mesh.device)

@@ -36,22 +36,20 @@ from fshard.core.context import (
     is_differentiating,
     recorder,
 )
-from fshard.core.mesh import Mesh, coordinates
+from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.failure import spreading
 from fshard.sharding import pytree
-from fshard.sharding.autograd import dense, is_traced
-from fshard.sharding.blocks import possible_blocks
+from fshard.sharding.autograd import is_traced
 from fshard.sharding.collectives import all_gather, pmean
 from fshard.sharding.draws import drawing_from, new_key
-from fshard.sharding.gather import check_not_mixed, offload_shards, zeros_like
+from fshard.sharding.gather import check_not_mixed
 from fshard.sharding.operands import check_mesh
-from fshard.sharding.ordered import reduce_in_order, with_one_owner
+from fshard.sharding.ordered import OrderedSums
 from fshard.sharding.pytree import Tree
-from fshard.sharding.reshard import move_shards
 from fshard.sharding.sharded import Sharded, local_tensor
 from fshard.transforms.accumulate import (
-    MicrobatchResult,
     MicrobatchRunner,
+    Sums,
     Weight,
     check_count,
     has_rows,
@@ -61,7 +59,7 @@ from fshard.transforms.accumulate import (
 from fshard.transforms.grad import differentiable_leaves, mesh_of
 from fshard.utils.errors import FshardError, leaf
 from fshard.utils.object_graph import named_after
-from fshard.utils.tensors import raw, summable
+from fshard.utils.tensors import raw
 from fshard.utils.threads import fixed_threads
 
 
@@ -108,38 +106,42 @@ def reproducible(
                 weighted=weight is not None,
                 has_aux=has_aux,
             )
-            return accumulated(run, batch, mesh, mesh and (data or mesh))
+            return accumulated(run, batch, mesh)
 
-    def accumulated(
-        run: MicrobatchRunner, batch: Tree, mesh: Mesh | None, data: Mesh | None
-    ) -> Any:
-        pieces, sums = split(batch, microbatches), _OrderedSums(run.leaves, data)
-        key = _shared_key(batch, mesh)
-        factors = scales(pieces, weight, mesh, whole=True)
+    def accumulated(run: MicrobatchRunner, batch: Tree, mesh: Mesh | None) -> Any:
+        pieces, takers = split(batch, microbatches), data or mesh
+        first_key, factors = _shared_key(batch, mesh), scales(pieces, weight, mesh, whole=True)
+        if takers is None:  # One process adds in order anyway.
+            sums: Sums | OrderedSums = Sums(run.leaves, once=False, count=microbatches)
+        else:
+            sums = OrderedSums(run.leaves, takers, microbatches)
 
         def microbatch(row: tuple[Tree, Tensor, Tensor, int]) -> tuple[Tensor, Tree]:
             piece, factor, key, busy = row
             log: list[RanCollective] = []
             with drawing_from(key), changed_grad_context(collective_logs=(log,)):
                 done = run(piece, factor, sums.sinks, uncast=True)
-            _check_alone(log, data)
-            sums.add(done, busy)
+            if isinstance(sums, OrderedSums):
+                _check_alone(log, sums.data)
+                sums.add(done.grads, done.diverted, busy)
+            else:
+                sums.add(done.grads, done.diverted)
             return done.value, done.aux
 
-        rounds = _rounds(pieces, data.size if data else 1, alike=has_aux)
-        own = [turn[min(data.rank if data else 0, len(turn) - 1)] for turn in rounds]
-        rows = [
-            (pieces[i], factors[i], key + i, len(turn)) for i, turn in zip(own, rounds, strict=True)
-        ]
+        rank, size = (takers.rank, takers.size) if takers else (0, 1)
+        rounds, rows = _rounds(pieces, size, alike=has_aux), []
+        for numbers in rounds:
+            i = numbers[min(rank, len(numbers) - 1)]
+            rows.append((pieces[i], factors[i], first_key + i, len(numbers)))
         # Even one round is a subgraph, so that it is planned as it would be among more.
-        results = (
-            active.repeat(microbatch, rows) if (active := recorder.get()) else map(microbatch, rows)
-        )
-        values, aux = zip(*_everyones(list(results), rounds, data), strict=True)
+        active = recorder.get()
+        results = list(active.repeat(microbatch, rows) if active else map(microbatch, rows))
+        results = _everyones(results, rounds, takers) if takers else results
+        values, aux = zip(*results, strict=True)
         value = torch.stack(values).mean()
         if mesh and data and mesh.size > data.size:
             value = pmean(value, mesh[tuple(mesh.names - data.names)])
-        grads = run.structure.unflatten(sums.means(microbatches))
+        grads = run.structure.unflatten(sums.means())
         return run.constants.severing(((value, aux) if has_aux else value, grads))
 
     return transformed
@@ -155,17 +157,13 @@ def _rounds(pieces: Sequence[Tree], ranks: int, *, alike: bool) -> list[list[int
     return [run[at : at + ranks] for run in runs for at in range(0, len(run), ranks)]
 
 
-def _everyones(
-    results: list[Tree], rounds: Sequence[Sequence[int]], data: Mesh | None
-) -> list[Tree]:
+def _everyones(results: list[Tree], rounds: Sequence[Sequence[int]], data: Mesh) -> list[Tree]:
     """The result of each microbatch, given this rank's of each round."""
-    if data is None:
-        return results
     rows = pytree.map_leaves(lambda x: x[None] if isinstance(x, Tensor) else x, results)
     return [
         pytree.map_leaves(operator.itemgetter(rank), gathered)
-        for gathered, turn in zip(all_gather(rows, data), rounds, strict=True)
-        for rank in range(len(turn))
+        for gathered, numbers in zip(all_gather(rows, data), rounds, strict=True)
+        for rank in range(len(numbers))
     ]
 
 
@@ -212,113 +210,11 @@ def _check_params(params: Tree, data: Mesh | None) -> None:
             )
 
 
-def _check_alone(log: Sequence[RanCollective], data: Mesh | None) -> None:
+def _check_alone(log: Sequence[RanCollective], data: Mesh) -> None:
     for mesh, *_ in log:
-        if data and data[tuple(mesh.names & data.names)].size > 1:
+        if data[tuple(mesh.names & data.names)].size > 1:
             raise FshardError(
                 f"The function runs a collective over {mesh}, whose ranks have different "
                 "microbatches, so its result would depend on their number. Move it out of the "
                 "function or, if those ranks share one microbatch, leave their axis out of `data`."
             )
-
-
-class _OrderedSums:
-    """The running sums of one call's gradients, on the device and in float32 or wider.
-
-    There is one for each plain leaf, or else for each sink: that is, for each way in which a leaf
-    could be gathered over all the `data` ranks.
-    """
-
-    def __init__(self, leaves: Sequence[Any], data: Mesh | None) -> None:
-        self._leaves, self._data = leaves, data
-        self.sinks = [
-            (i, layout)
-            for i, x in enumerate(leaves)
-            for layout in (possible_blocks(x.layout.offloaded_to(None)) if data else ())
-            if data and data.names <= layout.mesh.names
-        ]
-        self._owned = [with_one_owner(at, self._shape(j)) for j, (_, at) in enumerate(self.sinks)]
-        self._used: set[int] = set()
-        self._total = functools.cache(self._zeros)
-        if recorder.get() is not None:  # A recorded microbatch needs its sums to exist already.
-            for j in range(len(self.sinks or leaves)):
-                self._total(j)
-
-    def add(self, done: MicrobatchResult, busy: int) -> None:
-        """Adds the gradients of the first `busy` data ranks."""
-        shards, sunk = done.grads[: len(self._leaves)], done.grads[len(self._leaves) :]
-        for i, grad in enumerate(shards):
-            if grad is not None and self._data is not None:
-                raise _not_gathered(self._leaves[i])
-            if grad is not None:
-                self._total(i).add_(dense(grad))
-                self._used.add(i)
-        # Eagerly, ranks may have used different leaves. A recording is the same on all.
-        eager = recorder.get() is None
-        used = [j for j in sorted(done.diverted, reverse=True) if eager or sunk[j] is not None]
-        self._used.update(used)
-        order = functools.cache(functools.partial(self._order, busy))
-        reduce_in_order(
-            [self._total(j) for j in used],
-            [self._term(j, sunk[j], done.diverted[j]) for j in used],
-            [self._owned[j] for j in used],
-            [order(self._owned[j].mesh) for j in used],
-        )
-
-    def means(self, count: int) -> list[Any]:
-        if self._data is None:
-            return [self._total(i).div_(count).to(x.dtype) for i, x in enumerate(self._leaves)]
-        used, found = sorted(self._used), dict[int, Tensor]()
-        totals = []
-        for j in used:
-            x = self._leaves[self.sinks[j][0]]
-            sharers = x.layout.mesh.size // self._data.size
-            totals.append(self._total(j).div_(count * sharers).to(x.dtype))
-        shards = move_shards(
-            totals, [self._owned[j] for j in used], [self.sinks[j][1] for j in used]
-        )
-        for j, shard in zip(used, shards, strict=True):
-            i = self.sinks[j][0]
-            shard = shard if self._leaves[i].ndim else shard.reshape(())
-            found[i] = found[i] + shard if i in found else shard
-        layouts = [self._leaves[i].layout for i in found]
-        placed = dict(zip(found, offload_shards(layouts, list(found.values())), strict=True))
-        return [placed[i] if i in placed else zeros_like(x) for i, x in enumerate(self._leaves)]
-
-    def _order(self, busy: int, mesh: Mesh) -> tuple[int, ...]:
-        """The ranks of `mesh` that have a microbatch, in the order of those."""
-        data = self._data
-        assert data is not None
-
-        def data_rank(rank: int) -> int:
-            here = coordinates(mesh.axes, rank)
-            return functools.reduce(
-                lambda place, axis: place * axis[1] + here[axis[0]], data.axes, 0
-            )
-
-        return tuple(sorted(range(mesh.size), key=data_rank)[: busy * mesh.size // data.size])
-
-    def _shape(self, j: int) -> tuple[int, ...]:
-        """That of a sink's gradient as it is sent. A scalar needs a dim to be split along."""
-        i, layout = self.sinks[j]
-        return layout.global_shape(self._leaves[i].local_tensor.shape) or (1,)
-
-    def _term(self, j: int, grad: Tensor | None, dtype: torch.dtype) -> Tensor:
-        if grad is None:
-            return torch.zeros(self._shape(j), dtype=dtype, device=self._owned[j].device)
-        return torch.atleast_1d(dense(grad).to(dtype))
-
-    def _zeros(self, j: int) -> Tensor:
-        if self._data is None:
-            return torch.zeros_like(self._leaves[j], dtype=summable(self._leaves[j].dtype))
-        at, dtype = self._owned[j], summable(self._leaves[self.sinks[j][0]].dtype)
-        return torch.zeros(at.local_shape(self._shape(j)), dtype=dtype, device=at.device)
-
-
-def _not_gathered(x: Sharded) -> FshardError:
-    return FshardError(
-        f"A gradient reaches {leaf(x.layout.path)} other than through a gather over all the data "
-        "ranks, so its bits would depend on their number. Give the parameters to fsdp as they are, "
-        "and put any other use of them, such as a penalty or an inner gradient, inside it. With "
-        'local=, name the other axes as the data ranks: data=mesh["shard"].'
-    )

@@ -45,9 +45,8 @@ def exact_norm(leaves: Sequence[Tensor | Sharded], order: float) -> Tensor:
         runs[group, local_tensor(x).device].append(_runs(x, order))
     first = leaves[0]
     device = first.layout.mesh.device if isinstance(first, Sharded) else first.device
-    dtype = functools.reduce(
-        torch.promote_types, (x.dtype for x in leaves), torch.float32
-    ).to_real()
+    widest = functools.reduce(torch.promote_types, (x.dtype for x in leaves), torch.float32)
+    dtype = widest.to_real()
 
     tops = []
     for (group, _), xs in runs.items():
@@ -70,7 +69,7 @@ def exact_norm(leaves: Sequence[Tensor | Sharded], order: float) -> Tensor:
 def _runs(leaf: Tensor | Sharded, order: float) -> Tensor:
     """A flat tensor with the same norm as this rank's shard. An unsplit leaf counts as split on
     dim 0, so that it gives the bits that it would under the default rule."""
-    x = torch.atleast_1d(local_tensor(leaf))
+    x: Tensor = torch.atleast_1d(local_tensor(leaf))
     placements = leaf.layout.placements if isinstance(leaf, Sharded) else ()
     split = sorted({dim for _, dim in placements}) or [0]
     x = x.movedim(split, list(range(len(split))))

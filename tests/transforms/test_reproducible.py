@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import weakref
 
 import optree
 import pytest
@@ -230,9 +231,26 @@ def test_a_plan_sends_and_holds_what_that_of_accumulate_does(name):
     ours = fshard.jit(fshard.reproducible(loss, 8)).plan(params, x)
     theirs = fshard.jit(fshard.accumulate(loss, 2)).plan(params, x[:2])
     sent = [sum(x.sent_bytes for x in plan.collectives) for plan in (ours, theirs)]
-    assert sent[0] <= sent[1] + 100  # The key, the checksum and the losses.
+    # It sends a key and a checksum too. And accumulate's replicas add up before they communicate.
+    assert sent[0] <= sent[1] * (1.1 if name == "hybrid" else 1) + 100
     # It holds a few layers' terms more, and far from all twelve.
     assert ours.peak_bytes <= theirs.peak_bytes + 2 * 4 * 1024**2
+
+
+@on("threads 2")
+def test_sparse_unused_and_frozen_weights_and_no_tensor_outlives_a_call(mesh):
+    full, rows = {"table": randn(7, 3, seed=0), "unused": randn(2, seed=1)}, torch.arange(6) % 4
+    frozen = randn(3, seed=2)
+
+    def loss(params, rows, frozen):
+        return (F.embedding(rows, params["table"], sparse=True) @ frozen).sin().mean()
+
+    params, f = fshard.shard(full, mesh), fshard.reproducible(fshard.fsdp(loss), 3)
+    value, grads = f(params, rows, fshard.shard(frozen, mesh))
+    close((value, grads), autograd(lambda p: (p["table"][rows] @ frozen).sin().mean(), full))
+    gone = [weakref.ref(tree["table"].local_tensor) for tree in (params, grads)]
+    del params, grads
+    assert [x() for x in gone] == [None, None]
 
 
 @on_both("threads 2")
