@@ -2,7 +2,7 @@
 
 A process for each rank costs seconds and hundreds of MiB, and no debugger reaches into it. Here a
 rank is a thread instead. Threads that ran freely would race for torch's global state, and give
-other results each time. So exactly one runs, until it must wait, and then the lowest rank that can
+other results each time. So exactly one runs, until it must wait, and then the next rank that can
 go on has its turn (`turns`). With two ranks, `psum` goes like this:
 
     rank 0   states the collective, waits ............ sends, waits ......... adds, goes on

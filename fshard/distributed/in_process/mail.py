@@ -20,8 +20,39 @@ class _Box:
         self.ranks: dict[int, Rank] = {}
 
 
-class _Work(NamedTuple):
-    wait: Callable[[timedelta], object]
+class _Incoming(NamedTuple):
+    """A message that is expected, and the tensor to fill with it, if any."""
+
+    box: _Box
+    key: tuple[int, int, int]
+    target: Tensor | None
+
+    def is_settled(self) -> bool:
+        box, (peer, own, _) = self.box, self.key
+        gone = peer in box.ranks and box.ranks[peer].ended
+        return self.key in box.messages or gone or peer in box.closed or own in box.closed
+
+    def wait(self, timeout: timedelta) -> Any:
+        """The message. This fails as a wait in gloo does."""
+        if not self.box.ranks[self.key[1]].turns.wait(self.is_settled, timeout.total_seconds()):
+            raise RuntimeError("timed out")
+        if self.key not in self.box.messages:
+            raise RuntimeError("the connection is closed")
+        message, x = self.box.messages.pop(self.key), self.target
+        if x is not None:
+            _memory(x)[:] = message
+        return message
+
+
+class _Sent:
+    @staticmethod
+    def wait(timeout: timedelta) -> None:
+        pass
+
+
+def _memory(x: Tensor) -> Any:
+    """The bytes of `x`. A wire is no part of the program, so torch's modes must not see a copy."""
+    return memoryview((ctypes.c_char * x.nbytes).from_address(x.data_ptr())).cast("B")
 
 
 class Port:
@@ -46,41 +77,19 @@ class Port:
         self._sent[peer] += 1
         self._box.messages[self._own, peer, self._sent[peer]] = message
 
-    def expect(self, peer: int) -> Callable[[timedelta], Any]:
-        """A function that waits for the peer's next message. It fails as a wait in gloo does."""
+    def expect(self, peer: int, target: Tensor | None = None) -> _Incoming:
         self._expected[peer] += 1
-        box, key = self._box, (peer, self._own, self._expected[peer])
-
-        def settled() -> bool:
-            gone = peer in box.ranks and box.ranks[peer].ended
-            return key in box.messages or gone or peer in box.closed or self._own in box.closed
-
-        def wait(timeout: timedelta) -> Any:
-            if not self.rank.turns.wait(settled, timeout.total_seconds()):
-                raise RuntimeError("timed out")
-            if key not in box.messages:
-                raise RuntimeError("the connection is closed")
-            return box.messages.pop(key)
-
-        return wait
+        return _Incoming(self._box, (peer, self._own, self._expected[peer]), target)
 
     def close(self) -> None:
         self._box.closed.add(self._own)
 
-    # A wire is no part of the program, so these two copy in a way that torch's modes do not see.
-    def send(self, xs: Sequence[Tensor], peer: int, tag: int) -> _Work:
-        self.post(peer, bytes((ctypes.c_char * xs[0].nbytes).from_address(xs[0].data_ptr())))
-        return _Work(lambda _: None)
+    def send(self, xs: Sequence[Tensor], peer: int, tag: int) -> type[_Sent]:
+        self.post(peer, bytes(_memory(xs[0])))
+        return _Sent
 
-    def recv(self, xs: Sequence[Tensor], peer: int, tag: int) -> _Work:
-        incoming = self.expect(peer)
-
-        def wait(timeout: timedelta) -> None:
-            if len(data := incoming(timeout)) != xs[0].nbytes:
-                raise RuntimeError(f"{len(data)} bytes came in place of {xs[0].nbytes}")
-            ctypes.memmove(xs[0].data_ptr(), data, len(data))
-
-        return _Work(wait)
+    def recv(self, xs: Sequence[Tensor], peer: int, tag: int) -> _Incoming:
+        return self.expect(peer, xs[0])
 
 
 class MailLink:
@@ -93,13 +102,13 @@ class MailLink:
         self._port.post(self._peer, number)
 
     def expect(self) -> Callable[[timedelta], int]:
-        return self._port.expect(self._peer)
+        return self._port.expect(self._peer).wait
 
     def send_bytes(self, data: bytes) -> None:
         self._port.post(self._peer, data)
 
     def expect_bytes(self, count: int) -> Callable[[timedelta], bytes]:
-        return self._port.expect(self._peer)
+        return self._port.expect(self._peer).wait
 
     def flush(self, timeout: timedelta) -> None:
         pass

@@ -66,7 +66,7 @@ class Turns:
         self._ending: list[_Thread] = []
         self._finished = threading.Event()
         self._exposure = threading.Lock()
-        self._now, self._killed = 0.0, False
+        self._now, self._reached, self._killed = 0.0, 0, False
 
     def start(
         self, rank: Rank, work: Callable[[], None], name: str = "", *, stateless: bool = False
@@ -122,12 +122,16 @@ class Turns:
         if not self._threads:
             self._finished.set()
             return
-        chosen = next((x for x in self._threads if x.ready()), None)
-        if chosen is None:
+        # A round is played out first, and then the ranks go on in order. Were rank 0 always first,
+        # it would wake for each peer's message, and not once for all of them.
+        if ready := [x for x in self._threads if x.ready()]:
+            chosen = min(ready, key=lambda x: (not x.stateless, x.rank.number < self._reached))
+        else:
             chosen = min(self._threads, key=lambda x: x.deadline)
             if chosen.deadline - self._now > _STUCK_SECONDS and not self.deadlock:
                 self.deadlock = self._whereabouts()
             self._now = chosen.deadline
+        self._reached = 0 if chosen.stateless else chosen.rank.number
         if not chosen.stateless:
             self.switch_to(chosen.rank)
         chosen.turn.release()

@@ -55,6 +55,6 @@ def share(mesh: Mesh, value: T) -> Callable[[], list[T]]:
 
     def wait_for(peer: int) -> Any:
         with translate_peer_errors(net, mesh.members[peer]):
-            return incoming[peer](net.timeout)
+            return incoming[peer].wait(net.timeout)
 
     return lambda: [wait_for(peer) for peer in range(mesh.size)]
