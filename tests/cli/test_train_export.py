@@ -70,6 +70,7 @@ def test_a_fine_tuned_base_model_stops_by_itself(flags, base, tmp_path):
 @pytest.mark.slow
 def test_a_model_of_plain_text_stops_at_its_tokenizers_end_of_text(base, tmp_path):
     (tokenizer := chat_tokenizer()).save_pretrained(base)
+    hf.AutoConfig.from_pretrained(base, eos_token_id=tokenizer.eos_token_id).save_pretrained(base)
     tune(base, out := tmp_path / "out", "--steps", 1, "--length", 4, record={"text": "the rank"})
     assert tokenizer.eos_token_id in load(out).generation_config.eos_token_id
 

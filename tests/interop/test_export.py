@@ -49,13 +49,12 @@ def test_named_templates_code_and_the_licence_are_copied(alone, tmp_path):
     ("generation", "given", "expected"),
     [
         ({"eos_token_id": [2, 7], "top_k": 3, "do_sample": True}, 9, [2, 7, 9]),
-        ({"eos_token_id": 7}, 2, 7),  # The base's own config has 2.
+        ({"eos_token_id": 7}, 2, [7, 2]),  # The base's own config has 2.
+        ({"eos_token_id": 7}, 7, 7),
         (None, [9, 8], [2, 9, 8]),
     ],
 )
-def test_a_stop_token_that_the_config_adds_stops_generation(
-    generation, given, expected, alone, tmp_path
-):
+def test_a_stop_token_of_the_config_stops_generation(generation, given, expected, alone, tmp_path):
     base, out = save_tiny_llama(tmp_path / "base"), tmp_path / "out"
     (file := base / "generation_config.json").unlink()
     if generation:

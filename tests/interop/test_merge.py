@@ -139,7 +139,7 @@ def merged_by_peft(folder, dtype):
     return peft.AutoPeftModel.from_pretrained(folder, dtype=dtype).merge_and_unload().state_dict()
 
 
-@on_both(2, slow("2x2"))
+@on_both(2)
 def test_a_merge_rounds_once_to_the_dtype_that_is_asked_for(mesh, narrow, tmp_path):
     wide = merged_by_peft(narrow / "adapters", torch.float32)
     for stored, asked, written in [

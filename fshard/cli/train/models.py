@@ -127,14 +127,15 @@ def check_batch(settings: Settings, mesh: Mesh) -> None:
 class ModelFiles(NamedTuple):
     """All of --model but its weights.
 
-    `config` has the run's dropout, and `published` is the base's own. `adapters` is the config of
-    those that --model holds, if it does.
+    `config` has the run's dropout, and `published` is the base's own. The base stops generating at
+    `stop_ids`. `adapters` is the config of those that --model holds, if it does.
     """
 
     config: Any
     published: Any
     tokenizer: Tokenizer
     end_of_text: int | None
+    stop_ids: list[int]
     adapters: dict[str, Any]
 
     @property
@@ -153,7 +154,7 @@ def read_model_files(settings: Settings, mesh: Mesh) -> ModelFiles:
     published, tokenizer, stop_ids, adapters = ranks.broadcast(mesh, parts)
     config = _with_dropout(name, published, settings)
     ours = from_transformers(name, tokenizer, stop_ids)
-    files = ModelFiles(config, published, ours, tokenizer.eos_token_id, adapters)
+    files = ModelFiles(config, published, ours, tokenizer.eos_token_id, stop_ids, adapters)
     if settings.length_is_fixed and (most := files.longest) and most < settings.length:
         raise FshardError(f"{name} reads at most {most} tokens. Pass --length {most} or less.")
     return files
@@ -208,9 +209,12 @@ def pretrained(
     `stops` are the tokens that end the data's turns. Plain text has none, and ends in its own.
     """
     name, config = str(settings.model), files.config
+    if not stops and files.end_of_text is not None:
+        stops = [files.end_of_text]
+    new_stops = [x for x in stops if x not in files.stop_ids]
     with ranks.all_or_none(mesh):
         lora = lora_config(settings.lora, settings.dropout) if settings.lora else None
-        exported = _stopping_at(files.published, stops or [files.end_of_text])
+        exported = _stopping_at(files.published, new_stops) if new_stops else None
     # Of a multimodal model, the causal class may be the language model alone. It is all that we
     # train, but adapters are exported for the whole, and so must then be continued on that.
     whole, causal = _multimodal_class(config), _transformers().AutoModelForCausalLM
@@ -239,7 +243,7 @@ def pretrained(
         )
 
     remarks = [f"load the adapters on {whole}"] if lora and whole else []
-    if adapted and stops and exported != files.published:
+    if adapted and new_stops:
         remarks += ["peft stops where the base does: give generate this folder's GenerationConfig"]
     router = _router_weight(config, params | frozen)
     base = f"{name} in {settings.quantize}" if settings.quantize else name
@@ -265,17 +269,14 @@ def _multimodal_class(config: Any) -> str | None:
     return cls.__name__ if cls and config.architectures == [cls.__name__] else None
 
 
-def _stopping_at(config: Any, stops: Sequence[int | None]) -> Any:
+def _stopping_at(config: Any, stops: Sequence[int]) -> Any:
     """A config with these stop tokens. The export's generation config adds the base's."""
     config = copy.deepcopy(config)
-    owner = (
-        config if getattr(config, "eos_token_id", None) is not None else config.get_text_config()
-    )
+    has_own = getattr(config, "eos_token_id", None) is not None
+    owner = config if has_own else config.get_text_config()
     old = getattr(owner, "eos_token_id", None)
-    kept = old if isinstance(old, list) else []
-    if new := [x for x in stops if x not in (None, old, *kept)]:
-        # A few configs take no list.
-        owner.eos_token_id = kept + new if len(kept + new) > 1 else new[0]
+    ids = list(dict.fromkeys([*old, *stops] if isinstance(old, list) else stops))
+    owner.eos_token_id = ids[0] if len(ids) == 1 else ids  # A few configs take no list.
     return config
 
 

@@ -39,13 +39,14 @@ def _copied(folder: Path) -> dict[str, bytes]:
 
 
 def _with_stop_tokens(old: bytes | None, folder: Path, given: Any) -> dict[str, bytes]:
-    """`generate` ignores the model's config, so a stop token that `given` adds must go here too."""
+    """`generate` ignores the model's config, so the stop tokens of `given` must go here too."""
     derive = library("transformers").GenerationConfig.from_model_config
-    base = derive(read_json(folder / CONFIG, MAX_HEADER_BYTES)).to_diff_dict()
-    generation = base if old is None else parse_json(folder / _GENERATION, old)
+    if old is None:
+        generation = derive(read_json(folder / CONFIG, MAX_HEADER_BYTES)).to_diff_dict()
+    else:
+        generation = parse_json(folder / _GENERATION, old)
     stops = _stop_tokens(generation)
-    known = {*stops, *_stop_tokens(base)}
-    if not (new := [x for x in _stop_tokens(derive(given).to_dict()) if x not in known]):
+    if not (new := [x for x in _stop_tokens(derive(given).to_dict()) if x not in stops]):
         return {}
     generation = generation | {"eos_token_id": stops + new}
     generation.pop("_from_model_config", None)

@@ -50,7 +50,7 @@ def export_pretrained(
         tree: `params | frozen | buffers`. For adapters alone, the parameters are enough.
         like: The name or folder that `from_pretrained` got, whose config and tokenizer to copy.
         lora, model_class, config, revision: What `from_pretrained` got. If it gave adapters, the
-            folder holds those alone. A stop token that `config` adds also stops `generate`.
+            folder holds those alone. The `eos_token_id` of `config` also stops `generate`.
         mesh: As for `save`.
         max_shard_size: As in `save_pretrained`: a larger model is split into several files.
         dtype: That of the written weights, or "auto" for a model in the base's own. By default they
