@@ -22,6 +22,7 @@ from fshard.sharding.collectives import (
     ppermute,
     psum,
     psum_scatter,
+    varying,
 )
 from fshard.sharding.gather import from_local, gather, scatter
 from fshard.sharding.ragged import ragged_all_to_all
@@ -92,4 +93,5 @@ __all__ = [
     "to_host",
     "tree",
     "value_and_grad",
+    "varying",
 ]

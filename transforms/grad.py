@@ -22,6 +22,7 @@ from fshard.sharding import adjoints, pytree
 from fshard.sharding.autograd import is_transformed
 from fshard.sharding.collectives import pmean
 from fshard.sharding.gather import zeros_like
+from fshard.sharding.marks import mark
 from fshard.sharding.pytree import Tree, positions
 from fshard.sharding.severed import graph_nodes, leaves_among, severed
 from fshard.sharding.sharded import Sharded, is_array, is_differentiable, local_tensor, with_local
@@ -166,6 +167,7 @@ def gradients(
 
     def flat(*inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
         loss, aux = _loss_and_aux(f(*inputs), has_aux)
+        mark("loss", None, loss)
         kept.append(aux)
         return loss, [local_tensor(x) for x in pytree.leaves(aux) if is_array(x)]
 

@@ -136,7 +136,8 @@ class Jitted(Generic[P, R]):
                     continue
             with job_wide(meshes := found.planned.meshes):
                 planned = found.budget.agree_on_plan(meshes) if found.budget else found.planned
-                if not isinstance(outcome := agree_on(planned, arguments, forced), Forced):
+                outcome = agree_on(planned, arguments, binding, forced)
+                if not isinstance(outcome, Forced):
                     if forced.adjoints and first in self._recent:
                         self._forced[first] = forced.dated(meshes)
                     return cast(R, run(planned, arguments, binding, outcome, self._pool))

@@ -39,6 +39,9 @@ class Recorder(Protocol):
     ) -> list[Tensor]:
         """Records `target(*tensors)` as one step, without looking inside."""
 
+    def mark(self, mark: Any, tensors: Sequence[Tensor]) -> None:
+        """Records something about `tensors` for the check of axes. No plan keeps it."""
+
     def estimate(self, size: Any, like: Any) -> None:
         """Has a `size` that depends on data count as `like` in the plan's figures."""
 

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from fshard.distributed.connections import connections
 from fshard.distributed.transport.activations import HostPool
 from fshard.plan.analysis.dataflow import Flow
 from fshard.plan.analysis.summary import Summary
+from fshard.plan.axes.check import AxisCheck
 from fshard.plan.budget.search import NO_COMMON_RUNG, Offer, Search, best_rung
 from fshard.plan.ir.graph import Program
 from fshard.plan.report import text
@@ -37,6 +38,7 @@ _ESTIMATES = "the step's estimates under a memory budget"
 _STOPS = "where the plan first writes"
 _SETTLED = "the call in which ranks settled on their adjoints"
 _ADJOINTS = "the list of collectives that backward undoes"
+_AXES = "what must be equal along each axis"
 REMEDY = (
     f"{eager.REMEDY} Under jit that takes the same function, Python arguments and Schedule. If "
     "ranks use their weights at different times, as the stages of a pipeline may, gather them once "
@@ -57,6 +59,8 @@ class Planned:
     """What running it may overwrite."""
     reused: tuple[int, ...]
     """What it overwrites with results, though the function itself does not."""
+    checks: dict[Mesh, AxisCheck] = field(default_factory=dict)
+    """Made on the first call, since only running needs them."""
 
     @property
     def meshes(self) -> list[Mesh]:
@@ -97,11 +101,14 @@ class Forced(NamedTuple):
         return self._replace(settled=self.settled or str(connections(meshes[0]).votes))
 
 
-def agree_on(planned: Planned, arguments: Arguments, forced: Forced) -> set[int] | Forced:
+def agree_on(
+    planned: Planned, arguments: Arguments, binding: Binding, forced: Forced
+) -> set[int] | Forced:
     """Has the ranks agree to run `planned`, and gives the stops of its `Progress`. If they must
     first record again, with other forced adjoints, it gives those instead.
 
-    Raises if the plans differ in any other way, or lack adjoints that were `forced` already.
+    Raises if the plans differ in any other way, or lack adjoints that were `forced` already, or if
+    they mix up what varies along an axis.
     """
     executable = planned.executable
     origins = hash(tuple([layout.tree_id for layout in arguments.layouts]))
@@ -112,11 +119,17 @@ def agree_on(planned: Planned, arguments: Arguments, forced: Forced) -> set[int]
         (_STOPS, json.dumps(sorted(stops))),
         (_ADJOINTS, json.dumps(planned.recording.adjoints)),
     ]
+    inputs = [*arguments.tensors, *binding.captured]
     for mesh in planned.meshes:
-        count = progress(mesh)
-        known = digest([count, *ours, ("the plan", executable.digest)])
-        reports = compare(mesh, itertools.chain([count], executable.fingerprints, ours), known)
-        if reports and all(theirs and theirs[-1].key == _ADJOINTS for theirs in reports):
+        if mesh not in planned.checks:
+            planned.checks[mesh] = AxisCheck(planned.recording, arguments, mesh)
+        count, check = progress(mesh), planned.checks[mesh]
+        stated = [*ours, (_AXES, check.vote(inputs))]
+        known = digest([count, *stated, ("the plan", executable.digest)])
+        reports = compare(mesh, itertools.chain([count], executable.fingerprints, stated), known)
+        votes = set()
+        if reports and all(theirs and theirs[-1].key == _AXES for theirs in reports):
+            votes, reports = {x[-1].value for x in reports}, [x[:-1] for x in reports]
             settled, their_stops, adjoints = ({x[i].value for x in reports} for i in (-3, -2, -1))
             if len(settled) > 1:
                 return Forced()
@@ -125,6 +138,7 @@ def agree_on(planned: Planned, arguments: Arguments, forced: Forced) -> set[int]
             if len(adjoints) > 1 and needed != forced.adjoints:
                 return Forced(needed)
         check_reports(reports, REMEDY, may_differ=_STOPS)
+        check.finish(inputs, unanimous=len(votes) < 2)
     return stops
 
 

@@ -4,14 +4,19 @@ Outside differentiation, the leaves of one dtype travel together.
 """
 
 from collections.abc import Iterable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from fshard.core.context import recorder
 from fshard.core.mesh import Mesh
+from fshard.sharding import pytree
 from fshard.sharding.autograd import is_inexact, is_traced
-from fshard.sharding.operands import T, operands
+from fshard.sharding.marks import mark
+from fshard.sharding.operands import T, check_mesh, operands
 from fshard.sharding.primitives import CollectiveOp
+from fshard.sharding.sharded import is_array, local_tensor, with_local
 from fshard.utils.errors import FshardError
 
 
@@ -178,6 +183,35 @@ def ppermute(x: T, mesh: Mesh, perm: Iterable[tuple[int, int]]) -> T:
                 f"below {mesh.size}, using each at most once as a source and as a destination."
             )
     return tree.unflatten(tree.run(CollectiveOp("ppermute", pairs=pairs), xs))
+
+
+def varying(x: T, mesh: Mesh) -> T:
+    """States that a value is meant to differ between the ranks of a mesh.
+
+    `jit` then refuses nothing along those axes about this value, or about what is computed from it
+    up to the next collective over them. Call it inside the function that `jit` records.
+
+    Args:
+        x: A tensor, a `Sharded` or any tree.
+        mesh: The axes along which it may differ, such as `mesh["tp"]`.
+
+    Returns:
+        The same values, with the same gradients. Nothing is sent or copied.
+
+    Example:
+        >>> torch.equal(fshard.varying(x, mesh), x)
+        True
+    """
+    check_mesh("varying", mesh)
+    if recorder.get() is None:
+        return x
+
+    def marked(part: Any) -> Any:
+        view = local_tensor(part).view_as(local_tensor(part))  # Other uses are still checked.
+        mark("varying", mesh, view)
+        return with_local(part, view)
+
+    return cast(T, pytree.replace(x, is_array, lambda parts: map(marked, parts)))
 
 
 def _countable(x: Tensor) -> Tensor:

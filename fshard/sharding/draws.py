@@ -23,9 +23,9 @@ def new_key(rank: int) -> Tensor:
 def seed(key: Any) -> None:
     """Seeds the default generators, now or each time that a plan runs."""
     if isinstance(key, numbers.Integral):
-        effect(functools.partial(_seed, key))
+        effect(functools.partial(seed_now, key))
     else:
-        effect(_seed, torch_compat.bare(key) if isinstance(key, Tensor) else key)
+        effect(seed_now, torch_compat.bare(key) if isinstance(key, Tensor) else key)
 
 
 @contextlib.contextmanager
@@ -56,7 +56,7 @@ def _modules() -> list[Any]:
     return [torch, torch.cuda] if torch.cuda.is_initialized() else [torch]
 
 
-def _seed(key: Any) -> None:
+def seed_now(key: Any) -> None:
     with torch_compat.no_transforms():
         value = int(key) % 2**64
     for generator in default_generators():

@@ -149,7 +149,7 @@ def from_local(x: Tensor, like: Sharded) -> Sharded:
     """The inverse of `.local`.
 
     Args:
-        x: This rank's shard. Replicas must pass equal values, which is not checked.
+        x: This rank's shard. Replicas must pass equal values, which only `jit` checks.
         like: A value with the layout to use.
 
     Returns:

@@ -11,6 +11,7 @@ from fshard.core.layout import Layout
 from fshard.core.mesh import Mesh
 from fshard.sharding import pytree
 from fshard.sharding.autograd import apply_plain_each
+from fshard.sharding.marks import mark_by_hand
 from fshard.sharding.primitives import CollectiveOp
 from fshard.sharding.pytree import Structure
 from fshard.utils.errors import FshardError, leaf
@@ -43,6 +44,9 @@ class OperandTree(NamedTuple, Generic[T]):
     def _run(
         self, ops: Sequence[CollectiveOp], xs: Sequence[Tensor], dims: Sequence[int] | None
     ) -> list[Tensor]:
+        for op, x in zip(ops, xs, strict=True):
+            if not op.maximum:
+                mark_by_hand(x, self.mesh, mean=op.mean)
         results = list(xs)
         for chosen in dict.fromkeys(ops):
             places = [i for i, own in enumerate(ops) if own == chosen]

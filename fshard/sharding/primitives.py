@@ -18,6 +18,7 @@ from fshard.core.mesh import Mesh
 from fshard.distributed import host_memory
 from fshard.distributed.eager import Agreement, run_or_trace, usual_agreement
 from fshard.sharding.autograd import LinearOp
+from fshard.sharding.marks import mark_block
 from fshard.utils import deferred
 from fshard.utils.tensors import untracked
 
@@ -60,7 +61,10 @@ def _agree_to_reduce(mesh: Mesh, fingerprints: list[Fingerprint]) -> None:
 
 
 def _gather(layouts: Layouts, xs: Tensors) -> list[Tensor]:
-    return _fresh(xs, _run_stage(all_gather_stage, layouts, xs))
+    fulls = _fresh(xs, _run_stage(all_gather_stage, layouts, xs))
+    for full, layout in zip(fulls, layouts, strict=True):
+        mark_block(full, layout)
+    return fulls
 
 
 def _scatter(layouts: Layouts, xs: Tensors) -> list[Tensor]:

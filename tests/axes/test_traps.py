@@ -1,4 +1,4 @@
-"""What docs/parallelism.md warns of, each with the wrong value that it names and the right one."""
+"""The limits in docs/parallelism.md, and what some mistakes that `jit` refuses do without it."""
 
 import math
 

@@ -3,16 +3,21 @@
     make test-long ARGS="tests/interop/test_parallel_sweep.py -s"
 
 Each must have the loss and the gradients of one process, or be refused by name before it runs.
+Under `jit`, the check of axes must refuse none of them.
 """
 
 import collections
+import contextlib
 import copy
+import itertools
 import re
 import warnings
 
+import peft
 import pytest
 import torch
 import transformers as hf
+from torch import nn
 
 import fshard
 from fshard.interop.hf.parallel.module import from_model
@@ -101,3 +106,78 @@ def test_each_type_of_model_matches_or_is_refused(axis, options):
         print(f"{axis}, {way}: {len(kinds)} ({', '.join(kinds)})")
     assert ways["failed"] == []
     assert len(ways["matches"]) >= LEAST[axis]
+
+
+WAYS = ("plain", "adapters", "remat", "accumulate", "budget", "lazy")
+
+
+def with_dropout(model):
+    for part in model.modules():
+        for name, rate in vars(part).items():
+            is_rate = "dropout" in name or (name == "p" and isinstance(part, nn.Dropout))
+            if is_rate and isinstance(rate, float):
+                setattr(part, name, 0.1)
+    return model.train()
+
+
+def trainable(kind, auto, way):
+    """A model that runs with dropout, and with its optional weights if it can."""
+    for plain in tiny_models.candidates(kind, auto):
+        for make in (with_options, lambda model: model):
+            with contextlib.suppress(Exception), torch.no_grad():
+                model = with_dropout(make(plain))
+                score(model(**tiny_models.batch_for(model, 0)))
+                if way != "adapters":
+                    return model
+                lora = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.1)
+                return peft.get_peft_model(model, lora)
+    return None
+
+
+def planned_outcome(mesh, kind, auto, axis, way):
+    hf.logging.set_verbosity(hf.logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    if (model := trainable(kind, auto, way)) is None:
+        return "not built", ""
+    base = model.get_base_model() if way == "adapters" else model
+    batch = tiny_models.batch_for(base, 0 if axis == "tensor" else mesh.rank)
+    options = {f"{axis}_axis": "shard"}
+    if way == "remat":
+        lists = [x for x in model.modules() if isinstance(x, nn.ModuleList) and len(x)]
+        options["remat"] = type(lists[0][0])
+    try:
+        apply, params, frozen, buffers, rule = from_model(model, mesh, **options)
+    except fshard.FshardError:
+        return "not split", ""
+    params, frozen = (fshard.shard(tree, mesh, rule=rule) for tree in (params, frozen))
+
+    def loss(params, batch, frozen):
+        return apply(params | frozen, buffers, **batch, labels=batch["input_ids"])[0].loss
+
+    f = fshard.fsdp(loss, local=apply.local, lazy=way == "lazy")
+    step = fshard.accumulate(f, 2) if way == "accumulate" else fshard.value_and_grad(f)
+    schedule = fshard.Schedule(memory=2**30 if way == "budget" else None)
+    torch.manual_seed(mesh.rank)
+    try:
+        fshard.jit(step, schedule=schedule)(params, batch, frozen)
+    except Exception as error:  # Some models branch on data, and so cannot be recorded.
+        return "refused" if "fshard.varying" in str(error) else "not recorded", str(error)[:400]
+    return "runs", ""
+
+
+PARTS = 6
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("axis", ["tensor", "expert"])
+def test_the_check_of_axes_refuses_no_type_of_model(axis, part):
+    """The types take the `WAYS` in turn."""
+    kinds = [x for x in tiny_models.types_of("causal").items() if has_plan(x[0], axis)]
+    outcomes = collections.defaultdict(list)
+    for (kind, auto), way in zip(kinds[part::PARTS], itertools.cycle(WAYS), strict=False):
+        outcome, said = pool.run(2, planned_outcome, kind, auto, axis, way)[0]
+        outcomes[outcome].append(kind)
+        print(axis, kind, way, outcome, said, sep=": ", flush=True)
+    assert outcomes["refused"] == []
+    assert len(outcomes["runs"]) >= len(kinds) / PARTS / 3

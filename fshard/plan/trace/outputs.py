@@ -24,7 +24,12 @@ Builder = Callable[[Iterator[Any], Sequence[Any]], Any]
 class Results:
     structure: Structure
     builders: tuple[Builder, ...]
-    has_shards: bool
+    layouts: tuple[Layout | None, ...]
+    """For each output, its layout if it is a shard."""
+
+    @property
+    def has_shards(self) -> bool:
+        return any(self.layouts)
 
     def build(self, outputs: Iterator[Any], arguments: Sequence[Any]) -> Tree:
         return self.structure.unflatten([make(outputs, arguments) for make in self.builders])
@@ -34,8 +39,10 @@ def outline(result: Tree) -> tuple[Results, list[Any]]:
     """How to rebuild `result`, and the tensors and symbolic numbers that it takes."""
     leaves, structure = pytree.flatten(result)
     builders, outputs = [], list[Any]()
+    layouts: dict[int, Layout] = {}
     for x in leaves:
         if isinstance(x, Sharded):
+            layouts[len(outputs)] = x.layout
             builders.append(_sharded(x.layout))
             outputs.append(x.local_tensor)
         elif isinstance(x, (Tensor, *SYMBOLIC)):
@@ -45,7 +52,8 @@ def outline(result: Tree) -> tuple[Results, list[Any]]:
             inside = reachable(x, (torch_compat.FakeTensor, *SYMBOLIC))
             builders.append(_object(x, inside))
             outputs += inside
-    return Results(structure, tuple(builders), Sharded in map(type, leaves)), outputs
+    of_outputs = tuple(map(layouts.get, range(len(outputs))))
+    return Results(structure, tuple(builders), of_outputs), outputs
 
 
 def _next(outputs: Iterator[Any], arguments: Sequence[Any]) -> Any:

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from fshard.core.context import TensorMeta, recorder
 from fshard.plan.trace.overrides import Patch, patched, replaced
+from fshard.sharding.draws import seed_now
 from fshard.utils.errors import CannotRecordError, FshardError, user_frame
 from fshard.utils.object_graph import reachable
 from fshard.utils.rng_state import generator_states, set_generators
@@ -39,6 +40,18 @@ def get_state(device: torch.device) -> list[Tensor]:
 
 def set_state(device: torch.device, state: Tensor) -> None:
     _generator(device).set_state(state)
+
+
+def generators_set_by(target: Any) -> list[str]:
+    """The types of device whose generators a recorded operation seeds or restores."""
+    function = getattr(target, "func", target)
+    if function is set_state:
+        return [target.args[0].type]
+    if function is seed_now:
+        return ["cpu", "cuda"]
+    if getattr(function, "__name__", "").startswith("manual_seed"):
+        return ["cpu" if function == torch.default_generator.manual_seed else "cuda"]
+    return []
 
 
 def _saving(device: torch.device) -> Tensor:

@@ -143,6 +143,9 @@ class Tracer:
             self.graph.ops[-1] = self.graph.ops[-1]._replace(phase=self.graph.phase - 1)
         return fakes
 
+    def mark(self, mark: Any, tensors: Sequence[Tensor]) -> None:
+        self.graph.emit(mark, list(map(self.graph.value, tensors)), [], Call((), {}, "_"))
+
     def estimate(self, size: Any, like: Any) -> None:
         symbolic_shapes.estimate(size, like)
 

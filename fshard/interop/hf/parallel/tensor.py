@@ -17,6 +17,7 @@ from fshard.core.context import effect
 from fshard.core.mesh import Mesh
 from fshard.sharding import draws
 from fshard.sharding.collectives import all_gather, psum
+from fshard.sharding.marks import mark
 from fshard.utils import torch_compat
 from fshard.utils.errors import FshardError
 from fshard.utils.tensors import raw
@@ -130,6 +131,7 @@ def in_step(mesh: Mesh, module: Any, forward: Forward, /, *args: Any, **kwargs: 
     rows = all_gather(torch.stack([batch, stream])[None], mesh)
     with torch_compat.no_transforms():
         effect(functools.partial(_compare, mesh.axes[0][0]), torch_compat.layers(rows)[-1])
+    mark("in step", mesh, *data)
     return forward(*args, **kwargs)
 
 

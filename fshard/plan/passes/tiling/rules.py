@@ -120,7 +120,7 @@ def roles(op: Op, place: int, rows: Rows) -> list[Role] | None:
         return _reshaped(op, place, rows)
     if kind(op) in SPLITS | JOINS and (found := _across_rows(op, place, rows)):
         return found
-    names = _names(op)
+    names = dim_names(op)
     if names is None or [len(v.shape) for v in tensors] != list(map(len, names)):
         return None
     return _by_name(op, names, place, rows)
@@ -147,7 +147,8 @@ def _by_name(op: Op, names: list[_Names], place: int, rows: Rows) -> list[Role] 
     return found
 
 
-def _names(op: Op) -> list[_Names] | None:
+def dim_names(op: Op) -> list[_Names] | None:
+    """The names of the dims of each read and then each result, if `op` has a rule."""
     name, tensors = kind(op), (*op.reads, *op.outs)
     ndim = max(len(v.shape) for v in tensors)
     every: _Names = list(range(ndim))
