@@ -55,7 +55,7 @@ def with_fsdp2(mesh, steps, probe):
         return losses, model(probe).logits
 
 
-def test_losses_follow_fsdp2_and_transformers_gives_its_logits_from_the_export(tmp_path):
+def test_losses_and_logits_follow_fsdp2_and_the_export_is_in_the_bases_dtype(tmp_path):
     texts = list(topics.values())[:4]
     (tmp_path / "data.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in texts))
     status, output = command(
