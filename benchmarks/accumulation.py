@@ -1,11 +1,12 @@
 """What a budget saves across microbatches, over a slow link too, and what recording them costs.
 
-python -m benchmarks.accumulation [--only sweep|recording|memory|link] [--budgets LOW HIGH]
+python -m benchmarks.accumulation [--only sweep|recording|link]
 
-`link` needs what `benchmarks.overlap` does. Its budgets are FSDP2's peaks, from `memory`.
+`link` needs what `benchmarks.overlap` does.
 """
 
 import argparse
+import collections
 import functools
 import math
 import os
@@ -29,6 +30,7 @@ from fshard.utils.errors import OverBudgetError
 
 MICROBATCHES = 8
 SIZE = Workload(vocabulary=2048, width=192, layers=3, heads=3, rows=1, length=64)
+DEFAULT, ONCE, HALFWAY = "FSDP2", "FSDP2, no resharding or sync", "fshard, halfway"
 Model = Callable[[Workload], nn.Module]
 
 
@@ -129,6 +131,9 @@ def fsdp2(model: nn.Module, mesh: fshard.Mesh, *, each: bool) -> Step:
     for module in (*model.blocks, model):
         fully_shard(module, **options)
     adamw = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    for x in model.parameters():  # Else the first step would reach its peak without them.
+        moments = {name: torch.zeros_like(x) for name in ("exp_avg", "exp_avg_sq")}
+        adamw.state[x] = {"step": torch.zeros(()), **moments}
 
     def step(tokens: Tensor) -> Tensor:
         total = torch.zeros(())
@@ -147,83 +152,52 @@ def fsdp2(model: nn.Module, mesh: fshard.Mesh, *, each: bool) -> Step:
     return step
 
 
-PEERS = {
-    "FSDP2": functools.partial(fsdp2, each=True),
-    "FSDP2, no resharding or sync": functools.partial(fsdp2, each=False),
-}
+def link(mesh: fshard.Mesh, size: Workload, rounds: int) -> list[list[str]]:
+    """Each first step runs on the unlimited link, and gives the peak of tensors with the state."""
+    steps, peaks, runs = {}, {}, collections.defaultdict(list)
 
-
-def ours(low: float, high: float) -> dict[str, Callable[..., Step]]:
-    budgets = {"fshard, halfway": (low + high) / 2, "fshard": high}
-    return {name: functools.partial(planned, memory=x * MIB) for name, x in budgets.items()}
-
-
-def peaks(mesh: fshard.Mesh, size: Workload, contestant: Callable[..., Step]) -> list[float]:
-    """The MiB of tensors in a second step, with the shards and moments; and the resident MiB."""
-    model = Decoder(size)
-    state = 3 * sum(x.nbytes for x in model.parameters()) // mesh.size
-    step = contestant(model, mesh)
-    del model
-    step(tokens := rows(size, mesh))
-    gauges.forget_peak()
-    held = state + gauges.allocated(lambda: step(tokens))
-    return fshard.pmax(torch.tensor([held, gauges.resident()]) / MIB, mesh).tolist()
-
-
-def memory(size: Workload, budgets: list[float] | None) -> list[float]:
-    def measured(contestants: dict[str, Any]) -> dict[str, list[float]]:
-        return {
-            name: fshard.launch(peaks, size, x, ranks=2, device="cpu")[0]
-            for name, x in contestants.items()
-        }
-
-    found = {} if budgets else measured(PEERS)
-    budgets = budgets or [tensors for tensors, _ in found.values()]
-    found |= measured(ours(*budgets))
-    cells = [[name, *(f"{x:.0f}" for x in both)] for name, both in found.items()]
-    table(["Step", "Tensors, MiB", "Resident, MiB"], cells)
-    return budgets
-
-
-def link(mesh: fshard.Mesh, size: Workload, budgets: list[float], rounds: int) -> list[list[str]]:
-    """The first step of each runs at full speed. FSDP2 by default is so slow that it runs once."""
-    steps, results = {}, {}
-    for name, contestant in (PEERS | ours(*budgets)).items():
+    def add(name: str, contestant: Callable[..., Step], **options: Any) -> None:
         torch.manual_seed(0)
-        steps[name] = contestant(Decoder(size), mesh)
-        steps[name](rows(size, mesh))
+        model = Decoder(size)
+        state = 3 * sum(x.nbytes for x in model.parameters()) // mesh.size
+        steps[name] = step = contestant(model, mesh, **options)
+        gauge = gauges.surely_allocated if contestant is fsdp2 else gauges.allocated
+        held = state + gauge(lambda: step(rows(size, mesh)))
+        peaks[name] = fshard.pmax(held, mesh).item()
+
+    add(DEFAULT, fsdp2, each=True)
+    add(ONCE, fsdp2, each=False)
+    add(HALFWAY, planned, memory=(peaks[DEFAULT] + peaks[ONCE]) / 2)
+    add("fshard", planned, memory=peaks[ONCE])
     if mesh.rank == 0:
         overlap.limit_link("1gbit")
-    for number in range(1, 1 + rounds):
-        for name in list(steps)[number > 1 :]:
-            tokens = rows(size, mesh, step=number)
-            fshard.psum(0, mesh).item()
-            start, before = time.perf_counter(), gauges.loopback_bytes()
-            loss = fshard.pmean(steps[name](tokens), mesh).item()
-            found = time.perf_counter() - start, gauges.loopback_bytes() - before, loss
-            results.setdefault(name, []).append(found)
-    table_rows = []
-    for name, runs in results.items():
-        seconds, (_, traffic, loss) = [x[0] for x in runs], runs[0]
-        ratios = (
-            [x[0] / own for x, own in zip(results[peer], seconds, strict=False)] for peer in PEERS
-        )
-        cells = [
-            ", ".join(f"{x:.1f}" for x in seconds),
-            *(f"{statistics.median(x):.2f}" for x in ratios),
+    for name in (*[ONCE, "fshard"] * rounds, HALFWAY, DEFAULT):
+        tokens = rows(size, mesh, step=1 + len(runs[name]))
+        fshard.psum(0, mesh).item()
+        start, before = time.perf_counter(), gauges.loopback_bytes()
+        loss = fshard.pmean(steps[name](tokens), mesh).item()
+        runs[name].append((time.perf_counter() - start, gauges.loopback_bytes() - before, loss))
+        if mesh.rank == 0:
+            print(f"{name}: {runs[name][-1][0]:.1f} s, {peaks[name] / MIB:.0f} MiB", flush=True)
+    seconds = {name: statistics.median(x[0] for x in runs[name]) for name in steps}
+    return [
+        [
+            name,
+            f"{seconds[name]:.1f}",
+            *(f"{seconds[peer] / seconds[name]:.2f}" for peer in (DEFAULT, ONCE)),
+            *(f"{nbytes / MIB:.0f}" for nbytes in (peaks[name], runs[name][0][1])),
+            f"{runs[name][0][2]:.5f}",
         ]
-        table_rows.append([name, *cells, f"{traffic / MIB:.0f}", f"{loss:.5f}"])
-    return table_rows
+        for name in steps
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=["sweep", "recording", "memory", "link"])
-    parser.add_argument("--budgets", nargs=2, type=float, help="FSDP2's two peaks in MiB, if known")
+    parser.add_argument("--only", choices=["sweep", "recording", "link"])
     parser.add_argument("--workload", choices=WORKLOADS, default="wide")
     parser.add_argument("--rounds", type=int, default=3)
     options, ranks = parser.parse_args(), {"ranks": 2, "device": "cpu"}
-    size, budgets = WORKLOADS[options.workload], options.budgets
     models = {"decoder": Decoder, "Llama": Llama, "GPT-2": Gpt2}
     if options.only in (None, "link"):
         overlap.enter_own_network()
@@ -235,11 +209,10 @@ def main() -> None:
     if options.only in (None, "recording"):
         heads = ["Model", "One microbatch, s", "32 over one", "32 of two sizes over one"]
         table(heads, [[name, *recording(x)] for name, x in models.items()])
-    if options.only in (None, "memory") or (options.only == "link" and not budgets):
-        budgets = memory(size, budgets)
     if options.only in (None, "link"):
-        heads = ["Step", "Seconds", *(f"Speed over {x}" for x in PEERS), "MiB on the link", "Loss"]
-        table(heads, fshard.launch(link, size, budgets, options.rounds, **ranks)[0])
+        heads = ["Step", "Seconds", f"Speed over {DEFAULT}", f"Over {ONCE}", "Peak, MiB"]
+        found = fshard.launch(link, WORKLOADS[options.workload], options.rounds, **ranks)[0]
+        table([*heads, "MiB on the link", "Second loss"], found)
 
 
 if __name__ == "__main__":

@@ -39,3 +39,23 @@ def allocated(work: Callable[[], object]) -> int:
         work()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def surely_allocated(work: Callable[[], object]) -> int:
+    """At most `allocated`. The profiler misses frees on gloo's threads, so that gloo's own
+    collectives seem to leak. This leaves out each block whose free was not seen."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events, live, changes = list(profiler.profiler.kineto_results.experimental_event_tree()), {}, []
+    for event in events:
+        events += event.children
+    for event in sorted((e for e in events if e.name == "[memory]"), key=lambda e: e.start_time_ns):
+        address, change = (
+            event.extra_fields.ptr,
+            (event.start_time_ns, event.extra_fields.alloc_size),
+        )
+        if change[1] > 0:
+            live[address] = change
+        elif address in live:
+            changes += [live.pop(address), change]
+    return max(itertools.accumulate(nbytes for _, nbytes in sorted(changes)))
