@@ -31,6 +31,7 @@ from fshard.utils.errors import OverBudgetError
 MICROBATCHES = 8
 SIZE = Workload(vocabulary=2048, width=192, layers=3, heads=3, rows=1, length=64)
 DEFAULT, ONCE, HALFWAY = "FSDP2", "FSDP2, no resharding or sync", "fshard, halfway"
+MODELS = {"decoder": Decoder, "Llama": Llama, "GPT-2": Gpt2}
 Model = Callable[[Workload], nn.Module]
 
 
@@ -196,9 +197,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=["sweep", "recording", "link"])
     parser.add_argument("--workload", choices=WORKLOADS, default="wide")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--rounds", type=int, default=2)
     options, ranks = parser.parse_args(), {"ranks": 2, "device": "cpu"}
-    models = {"decoder": Decoder, "Llama": Llama, "GPT-2": Gpt2}
+    models = {name: MODELS[name] for name in options.models}
     if options.only in (None, "link"):
         overlap.enter_own_network()
     os.environ["FSHARD_SHARED_MEMORY"] = "0"  # The allocator would not see the shared buffers.

@@ -20,13 +20,14 @@ class Schedule:
             the sizes may be `math.inf`.
         bucket_bytes: The most that small tensors are grouped into. Unless given, 4 MiB on CPUs, and
             on GPUs 32 MiB to 1 GiB, rising with the model and the ranks.
-        keep_bytes: How much gathered weight stays from forward to backward, last used first. Unless
-            given, 0.
+        keep_bytes: How much gathered weight stays from forward to backward, last used first. With
+            microbatches it stays for all of them, smallest first. Unless given, 0.
         passes: Experimental: functions of your own that rewrite the schedule, each checked by the
             verifier. See `fshard.plan.experimental`.
         memory: The most bytes that a rank's tensors may take on its device, arguments included.
             The planner then recomputes and tiles so as to be fastest within it. It also chooses
-            `prefetch` and `keep_bytes`, unless they are given.
+            `prefetch` and `keep_bytes`, unless they are given, and which gradients are reduced
+            only in the last microbatch.
         host_memory: The most bytes of host memory per rank to which the planner may offload
             activations, so as to stay within `memory`.
 

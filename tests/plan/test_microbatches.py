@@ -212,6 +212,39 @@ def test_stacked_and_offloaded_weights_are_carried(mesh):
         assert is_once(step.plan(given, xs[mesh.rank]), "all_gather", "reduce_scatter")
 
 
+@on(2)
+def test_a_tensor_of_the_steps_own_may_be_added_to_in_the_last_microbatch(mesh):
+    def step(p, x):
+        seen, calls = torch.zeros_like(x[:1]), itertools.count(1)
+        seen += 1
+
+        def loss(p, x):
+            if next(calls) == 4:
+                seen.add_(x.sin())
+            return mlp_loss(p, x)
+
+        return fshard.accumulate(fshard.fsdp(loss), 4)(p, x), seen
+
+    args = fshard.shard(mlp(depth=1), mesh), batches(mesh)[mesh.rank]
+    close(fshard.jit(step, schedule=AMPLE)(*args), fshard.gather(step(*args)))
+
+
+def test_a_kept_weight_is_decoded_at_each_use():
+    def loss(w, x, frozen):
+        x = x * w
+        for codes, scales in frozen:
+            x = (x @ (codes * scales)).sin()
+        return x.sum()
+
+    frozen = [(torch.ones(256, 256, dtype=torch.int8), torch.ones(256, 1)) for _ in range(16)]
+    w, frozen = planned((torch.ones(256), frozen), ranks=8)
+    schedule = dataclasses.replace(AMPLE, bucket_bytes=0)
+    step = fshard.jit(fshard.accumulate(fshard.fsdp(loss), 3), schedule=schedule)
+    plan = step.plan(w, torch.ones(3, 256), frozen)
+    assert is_once(plan, "all_gather") and len(carried(plan, "all_gather")) == 33
+    assert plan.peak_bytes < (16 + 2 + 3 * 4) * 256 * 256, "all codes, and a few decoded weights"
+
+
 # Recording
 
 

@@ -135,7 +135,9 @@ class Search:
         top = len(self._levels)
         if not top or not is_too_high(top):
             return top
-        return bisect.bisect_left(range(1, top), True, key=is_too_high)
+        if is_too_high(1):
+            return 0
+        return 1 + bisect.bisect_left(range(2, top), True, key=is_too_high)
 
     def _placed(self, rung: int) -> Program:
         options = self._options._replace(schedule=self._schedule_at(rung))

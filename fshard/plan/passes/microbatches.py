@@ -51,9 +51,7 @@ def carry(
     `plan` does the rest for a subgraph whose gathers have been placed.
     """
     ops, carried = [[op] for op in program.ops], list[Carried]()
-    zeros = {
-        op.outs[0]: i for i, op in enumerate(program.ops) if op.target is aten.zeros_like.default
-    }
+    flow = Flow(program)
     for places, gathers, reductions in find_microbatches(program):
         kept = {x: x.op.outs[0].twin() for x in _within(gathers, limits.keep_bytes)}
         deferred = {x: _sum_for(x.op) for x in _deferred(reductions, defer_bytes)}
@@ -63,6 +61,12 @@ def carry(
         spare = limits.keep_bytes - sum(x.op.comm_bytes for x in kept)
         within = limits._replace(keep_bytes=spare if len(kept) == len(gathers) else 0)
         calls = [program.ops[i] for i in places]
+        zeros = {
+            v
+            for v in flow.made.keys() & calls[-1].written
+            if program.ops[flow.made[v]].target is aten.zeros_like.default
+            and flow.readers[v][0] >= places[0]
+        }
         calls = _carrying(calls, _by_target(kept), _by_target(deferred), zeros, within, plan)
         for i, call in zip(places, calls, strict=True):
             ops[i] = [call]
@@ -71,8 +75,8 @@ def carry(
             ops[places[-1]][:0] = [
                 calls[-1].sibling(_pack, deferred.values(), calls[-1].reads[-1:])
             ]
-        for total in zeros.keys() & calls[-1].outs:
-            ops[zeros[total]] = []
+        for total in zeros.intersection(calls[-1].outs):
+            ops[flow.made[total]] = []
     return dataclasses.replace(program.running(itertools.chain(*ops)), carried=tuple(carried))
 
 

@@ -12,6 +12,7 @@ import functools
 import gc
 import itertools
 import operator
+import queue
 import random
 import re
 import sys
@@ -44,8 +45,11 @@ _FIELD = type(vars(collections.namedtuple("Pair", "x"))["x"])
 _CELL = vars(types.CellType)["cell_contents"]
 _MOVING = ("get_state", "set_state", "manual_seed", "seed", "get_offset", "set_offset")
 """The methods of a generator that a recording would have to repeat. No mode or patch sees them."""
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-"""A step may draw from one that it has made and seeded. Like an iterator, it moves on unseen."""
+_SOURCES = (
+    *(random.Random, queue.SimpleQueue),
+    *(np.random.Generator, np.random.RandomState, np.random.BitGenerator),
+)
+"""A step may make one of these, and then draw from it. Like an iterator, it moves on unseen."""
 _WHOLE = (places.CONTENTS, None)
 _WATCHED = (
     *("torch.nn.modules.", "torch.nn.utils.", "torch.optim.", "torch.distributions.", "torch.ao."),
@@ -302,7 +306,7 @@ class AccessLog:
                 self.escape(x)
             elif hasattr(type(x), "__next__"):
                 self._entry(x).advanced_at = self.line
-            if self._part is not None and (hasattr(type(x), "__next__") or is_a(x, _GENERATORS)):
+            if self._part is not None and (hasattr(type(x), "__next__") or is_a(x, _SOURCES)):
                 self._part._entry(x).advanced_at = self.line
 
     def escape(self, *values: Any, by_loop: bool = False) -> Unknown:
