@@ -27,11 +27,12 @@ from benchmarks import gauges
 from benchmarks.report import MIB, markdown
 from fshard import FshardError
 from fshard.cli.train.data import cache
+from fshard.cli.train.data.conversation import MOST_WRITTEN
 from fshard.cli.train.data.dataset import DataFiles
 from fshard.cli.train.data.formats import MOST_CHARACTERS, MOST_VALUES
 from fshard.cli.train.data.tokenizer import Tokenizer, from_transformers
 
-CAP, MOST_RATIO, REPEATS = 2048 * MIB, 12, 5
+CAP, MOST_RATIO, REPEATS = 1024 * MIB, 12, 5
 
 
 class Cost(NamedTuple):
@@ -78,10 +79,10 @@ def at_the_limits() -> Iterator[tuple[str, bool, bytes]]:
         return head + body * count + tail
 
     # One emoji makes Python keep four bytes for every character.
-    words = MOST_CHARACTERS // 2**24 - 1, " internationally" * (2**20 - 4)
-    yield "A document", False, zipped('{"text": "😀', " internationally", words[0], words[1] + '"}')
-    answer = '{"prompt": "Write", "completion": "😀'
-    yield "An answer", False, zipped(answer, " internationally", words[0], words[1] + '"}')
+    word, answer = " internationally", '{"prompt": "Write", "completion": "😀'
+    rest = word * (2**20 - 8) + '"}'
+    yield "A document", False, zipped('{"text": "😀', word, MOST_CHARACTERS // 2**24 - 1, rest)
+    yield "An answer", False, zipped(answer, word, MOST_WRITTEN // 2**24 - 1, rest)
     keys = {f"key {n}": n + 0.5 for n in range(MOST_VALUES - 1)}
     yield "Values", False, json.dumps({"text": "a"} | keys).encode()
     del keys
@@ -89,6 +90,7 @@ def at_the_limits() -> Iterator[tuple[str, bool, bytes]]:
     yield "The same in an array", True, zipped('[{"text": "', "word ", 120, '"}]')
     yield "20 million empty lists", True, zipped('{"text": [', "[],", 20, "[]]}")
     yield "A million levels", True, zipped('{"text": ', "[", 1, "")
+    yield "An answer of 64 MiB", True, zipped(answer, word, 3, rest)
     yield "200,000 messages", True, chat(100_000).encode()
 
 

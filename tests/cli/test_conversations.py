@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from fshard import FshardError
-from fshard.cli.train.data import batches, sequences
+from fshard.cli.train.data import batches, conversation, sequences
 from fshard.cli.train.data.dataset import examples
 from fshard.cli.train.data.tokenizer import from_transformers
 
@@ -142,6 +142,13 @@ def test_a_conversation_that_is_written_anew_too_often_is_refused(name, tmp_path
         trained_text(tmp_path, {"messages": turns("a", "the") * 40}, FAMILIES[name].template)
 
 
+@pytest.mark.parametrize("limit", ["MOST_MESSAGES", "MOST_WRITTEN"])
+def test_so_is_one_that_is_too_long(limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(conversation, limit, 50)
+    with pytest.raises(FshardError, match=r"^Line 1 .* 50 .*limits for one conversation"):
+        trained_text(tmp_path, {"messages": turns("a", "b") * 26})
+
+
 SHAREGPT = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
 EXCLUDED = [{"weight": 0}, {"weight": "0"}, {"train": False}, {"loss": "False"}, {"masked": True}]
 
@@ -239,6 +246,15 @@ def test_arguments_are_encoded_once(written, arguments, tmp_path):
     assert trained_text(tmp_path, record, template) == ['(f {"x": "é"})<end>']
 
 
+def test_a_call_that_the_template_does_not_end_gets_the_end_of_text(tmp_path):
+    template = (
+        "{% for m in messages %}{{ 'call' if m.tool_calls else m.content + eos_token }}{% endfor %}"
+        "{{ '[no thought]' if add_generation_prompt }}"
+    )
+    record = {"messages": [*turns("a"), calling({}), {"role": "tool", "content": "9"}, answer("b")]}
+    assert trained_text(tmp_path, record, template) == ["call<eos>", "b<eos>"]
+
+
 def test_a_records_options_reach_the_template(tmp_path):
     record = {"prompt": "a", "completion": "b", "chat_template_kwargs": {"mood": "the"}}
     tokenizer = tokenizer_with("{{ mood }}" + QWEN)
@@ -293,8 +309,13 @@ RESULT, THINKS = {"role": "tool", "content": "b"}, answer("b", reasoning_content
         (CHATML.replace("content", "content[-4:]"), {"prompt": "a long one"}, "1, the user's"),
         (CHATML, {"tools": [TOOL]}, 'leave out its "tools"'),
         (CHATML, {"documents": [{"text": "a"}]}, 'leave out its "documents"'),
-        (CHATML, {"completion": [calling({})]}, 'leave out "f" in message 2'),
-        (CHATML, {"prompt": [*turns("a"), calling({}), RESULT]}, "message 2, the assistant's"),
+        (CHATML, {"completion": [calling({})]}, "leave out tool call 1 of message 2"),
+        (
+            QWEN.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"),
+            {"completion": [answer("", tool_calls=[CALL, CALL])]},
+            "leave out tool call 2 of message 2",
+        ),
+        (CHATML, {"prompt": [*turns("a"), calling({}), RESULT]}, "tool call 1 of message 2"),
         (CHATML, {"completion": [THINKS]}, 'leave out "r" in message 2'),
         (FAMILIES["gemma4"].template, {"completion": [THINKS]}, "no room .*enable_thinking"),
     ],

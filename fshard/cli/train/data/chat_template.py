@@ -99,7 +99,7 @@ class Template:
         if history:
             prompt = self.render(history, prompting=True)
         else:  # transformers writes no prompt for no messages.
-            prompt = whole[: _shared(whole, self.render([_plain(message)]))]
+            prompt = whole[: _shared(whole, self.render([_plain(message)]).partition(_ANSWER)[0])]
         answer, unmatched = whole[len(prompt) :], ""
         as_written = whole.startswith(prompt) and not _lost({"content": message["content"]}, answer)
         if history and not as_written:
@@ -144,8 +144,9 @@ class Template:
         special = self.special
         found = list(special.pattern.finditer(answer))
         lost = _lost(message, answer)
-        for match in found:
-            if match[0] in special.stops and _lost(message, answer[: match.start()]) == lost:
+        # A template closes a turn with a few at most. Any others are among the words.
+        for match in [x for x in found if x[0] in special.stops][-8:]:
+            if _lost(message, answer[: match.start()]) == lost:
                 return answer[: match.end()], match[0]
         for match in special.pattern.finditer(following := self._following(history, message)):
             if match[0] in special.stops:
@@ -167,6 +168,22 @@ class Template:
             alone, followed = (self.render(x).partition(_ANSWER)[2] for x in (said, [*said, reply]))
             return followed[_shared(alone, followed) :].rpartition(_QUESTION)[0]
         return ""
+
+    def answering(self, message: Message) -> str:
+        """The text of a stand-in question and `message`, or none if the template refuses them."""
+        with contextlib.suppress(FshardError):
+            return self.render([{"role": "user", "content": _QUESTION}, message])
+        return ""
+
+    def check_calls(self) -> None:
+        """Some templates write no calls, and some only the first of a turn."""
+        for number, message in enumerate(self.chat.messages[: self.chat.trained[-1] + 1], 1):
+            if calls := message.get("tool_calls"):
+                written = self.answering(message)
+                if written and written == self.answering(
+                    message | {"tool_calls": calls[:-1] or None}
+                ):
+                    self._drops(f"tool call {len(calls)} of message {number}")
 
     def check_prompts(self) -> None:
         """Each message that is not trained on must be in the prompt of the next one that is."""
@@ -239,15 +256,9 @@ def _takes_json(template: Template) -> bool:
     call = {"id": "123456789", "type": "function"}
     calls = [call | {"function": {"name": "name", "arguments": arguments}}]
     calling = {"role": "assistant", "content": "", "tool_calls": calls}
-
-    def written(message: Message) -> str:
-        with contextlib.suppress(FshardError):
-            return template.render([{"role": "user", "content": _QUESTION}, message])
-        return ""
-
-    if (as_object := written(calling)) and repr(arguments) not in as_object:
+    if (as_object := template.answering(calling)) and repr(arguments) not in as_object:
         return False
-    return json.dumps(arguments) in written(_with_json(calling))
+    return json.dumps(arguments) in template.answering(_with_json(calling))
 
 
 def _with_json(value: Any) -> Any:
@@ -269,16 +280,14 @@ def _plain(message: Message) -> Message:
 
 
 def _marked(index: int, message: Message) -> Message:
-    """A message with marks that a prompt has if it has the words. Past reasoning may go."""
-    start, end = f"fshard{index}start", f"fshard{index}end"
-    if "tool_calls" in message:
-        calls = json.dumps(message["tool_calls"], default=str)
-        return message | {
-            "tool_calls": json.loads(calls.replace('"name": "', f'"name": "{end}', 1))
-        }
-    if not (content := message["content"]).strip():
+    """A message with marks that a prompt has if it has the words.
+
+    Past reasoning may go, and some templates take the words beside a call for that.
+    """
+    if "tool_calls" in message or not message["content"].strip():
         return message
-    return message | {"content": ("" if message["role"] == "assistant" else start) + content + end}
+    start = "" if message["role"] == "assistant" else f"fshard{index}start"
+    return message | {"content": f"{start}{message['content']}fshard{index}end"}
 
 
 def _reasons(message: Message) -> bool:
@@ -290,9 +299,12 @@ def _reasons(message: Message) -> bool:
 def _lost(message: Message, text: str) -> str | None:
     """The first of a turn's words that `text` lacks. Spacing and escapes make no difference."""
 
+    def forms(word: str) -> Iterator[str]:
+        yield word
+        yield from (json.dumps(word, ensure_ascii=x)[1:-1] for x in (False, True))
+
     def find(word: str, start: int) -> int | None:
-        escaped = (json.dumps(word, ensure_ascii=x)[1:-1] for x in (False, True))
-        for form in map(_squeezed, (word, *escaped)):
+        for form in map(_squeezed, forms(word)):
             if (at := text.find(form, start)) >= 0:
                 return at + len(form)
         return None
@@ -304,12 +316,14 @@ def _lost(message: Message, text: str) -> str | None:
             return word
         end = found
     calls = [x.get("function", x) if type(x) is dict else x for x in message.get("tool_calls", ())]
-    said = [[x.get("name"), x.get("arguments")] if type(x) is dict else x for x in calls]
+    said = [x.get("arguments") if type(x) is dict else x for x in calls]
     return next((word for word in _strings(said) if find(word, 0) is None), None)
 
 
 def _squeezed(text: str) -> str:
-    return text.translate(dict.fromkeys(b" \t\r\n\\")).strip()
+    for ignored in " \t\r\n\\":
+        text = text.replace(ignored, "")
+    return text.strip()
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -322,10 +336,10 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _shared(a: str, b: str) -> int:
-    """The length of their common start, which does not end within a word or a tag."""
+    """The length of their common start, which does not end within a tag."""
     length = len(os.path.commonprefix([a, b]))  # noqa: RUF071 (these are no paths)
     for text in (a, b):
-        for piece in re.finditer(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+", text[: length + 64]):
+        for piece in re.finditer(r"<[^<>\s]*>|\[[^\[\]\s]*\]", text[: length + 64]):
             if piece.start() < length < piece.end():
                 length = piece.start()
     return length

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from fshard import FshardError
-from fshard.cli.train.data.formats import Record, decoded, quoted
+from fshard.cli.train.data.formats import Record, characters, decoded, quoted
 
 _SYSTEM = ("system", "system_prompt")
 _OPTIONS = ("tools", "documents", "enable_thinking", "reasoning_effort")
@@ -14,7 +14,8 @@ SETTINGS = (*_SYSTEM, *_OPTIONS, "functions", "chat_template_kwargs")
 _ALPACA = ("instruction", "input", "output", "history")
 LAYOUTS = ("messages", "prompt", "completion", "conversations", *_ALPACA)
 REASONING = ("reasoning_content", "thinking", "reasoning")
-MOST_MESSAGES = 100_000
+MOST_MESSAGES, MOST_WRITTEN = 100_000, 2**24
+"""The limits of a conversation. The second is in characters: some four million tokens."""
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "model", "function_call"), "assistant")
@@ -145,10 +146,13 @@ def _conversation(
     record: Record, prompt: list[Message], rest: list[Message], strict: bool
 ) -> Conversation:
     where, given = record.where, prompt + rest
-    if len(given) > MOST_MESSAGES:
-        raise FshardError(f"{where} has more than {MOST_MESSAGES:,} messages. Split it up.")
+    if len(given) > MOST_MESSAGES or characters(where, given) > MOST_WRITTEN:
+        raise FshardError(
+            f"{where} has more than {MOST_MESSAGES:,} messages or {MOST_WRITTEN:,} characters, the "
+            "limits for one conversation. Split it up."
+        )
     chat = Conversation(where, [], {}, [], _as_written(record, prompt, rest), strict)
-    settings = {key: record.fields.get(key) for key in SETTINGS}
+    settings = {key: record.fields.get(key) for key in (SETTINGS if strict else ["tools"])}
     if record.tabular:
         given, settings = _without_nulls([given, settings])
     settings = {key: value for key, value in settings.items() if value not in (None, "")}

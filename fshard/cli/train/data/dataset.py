@@ -33,7 +33,7 @@ class DataFiles:
     """Files and how to read them. With no files, the documents are Python's own help.
 
     Unless `strict`, as for a run of version 2, a conversation is trained on even if some of it is
-    lost, and a cell of text stays one even if it lists messages.
+    lost. Its cells and keys are then read as they were when that run began.
     """
 
     files: tuple[Path, ...]

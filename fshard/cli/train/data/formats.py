@@ -39,8 +39,8 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         """Each line with its newline."""
-        for number, line in enumerate(self.pieces(MOST_CHARACTERS + 2), 1):
-            if len(line) > MOST_CHARACTERS + line.count("\n", -1):
+        for number, line in enumerate(self.pieces(MOST_CHARACTERS + 1), 1):
+            if len(line) > MOST_CHARACTERS and not line.endswith("\n"):
                 raise _too_large(f"Line {number} of {self.path}", MOST_CHARACTERS, "characters")
             yield line
 
@@ -101,17 +101,13 @@ def records(path: Path, encoding: str | None, keys: Sequence[str]) -> Iterator[R
     start = _first(file.pieces(_BLOCK)).lstrip()
     if suffix(path) in JSON:
         return (_json_array if start.startswith("[") else _json_lines)(file, keys[0])
-    if start.startswith("{") and _is_json(_first(file.lines()).lstrip()):
+    if start.startswith("{") and isinstance(decoded(str(path), _first(file.lines())), dict):
         return _json_lines(file, keys[0])
     return _table(file, keys) if suffix(path) in TABLES else _prose(file, keys[0])
 
 
 def _first(lines: Iterator[str]) -> str:
     return next(filter(str.strip, lines), "")
-
-
-def _is_json(line: str) -> bool:
-    return not isinstance(decoded("Its first line", line), str)
 
 
 def decoded(where: str, value: Any) -> Any:
@@ -137,18 +133,19 @@ def _check_values(where: str, text: str) -> None:
 
 
 def _checked(where: str, value: Any) -> Any:
-    """`value`, unless it is too large or too deeply nested."""
+    if characters(where, value) > MOST_CHARACTERS:
+        raise _too_large(where, MOST_CHARACTERS, "characters")
+    return value
+
+
+def characters(where: str, value: Any) -> int:
+    """The length of all strings within `value`, unless it is too deeply nested."""
     level, size = [value], 0
     for _ in range(MOST_DEPTH + 1):
         size += sum(len(x) for x in level if isinstance(x, str))
-        if size > MOST_CHARACTERS:
-            raise _too_large(where, MOST_CHARACTERS, "characters")
-        nested = [
-            x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list)
-        ]
-        if not nested:
-            return value
-        level = [x for values in nested for x in values]
+        if not (nested := [x for x in level if isinstance(x, dict | list)]):
+            return size
+        level = [y for x in nested for y in (x.values() if isinstance(x, dict) else x)]
     raise _too_large(where, MOST_DEPTH, "levels of nesting")
 
 
@@ -259,15 +256,23 @@ def _table(file: TextFile, keys: Sequence[str]) -> Iterator[Record]:
     csv.field_size_limit(MOST_CHARACTERS)
     name = _namer(keys)
     above, dialect = _find_header(file, keys, name)
-    rows = csv.reader(itertools.islice(file.lines(), above, None), strict=True, **dialect)
-    line = above + 1
+    line, size = above + 1, 0
+
+    def counted(text: str) -> str:
+        nonlocal size
+        if (size := size + len(text)) > MOST_CHARACTERS:
+            raise _too_large(f"Line {line} of {file.path}", MOST_CHARACTERS, "characters")
+        return text
+
+    lines = map(counted, itertools.islice(file.lines(), above, None))
+    rows = csv.reader(lines, strict=True, **dialect)
     try:
         header = list(map(name, next(rows)))
         if twice := [key for key in keys if header.count(key) > 1]:
             raise FshardError(f'Line {line} of {file.path} has "{twice[0]}" twice. Rename one.')
         line = above + rows.line_num + 1
         for cells in rows:
-            where, line = f"Line {line} of {file.path}", above + rows.line_num + 1
+            where, line, size = f"Line {line} of {file.path}", above + rows.line_num + 1, 0
             if "".join(cells[len(header) :]).strip():
                 raise FshardError(
                     f"{where} has {len(cells)} cells, and the header has {len(header)}. Put "
@@ -275,7 +280,7 @@ def _table(file: TextFile, keys: Sequence[str]) -> Iterator[Record]:
                 )
             # Files that were joined repeat their header.
             if "".join(cells).strip() and list(map(name, cells)) != header:
-                fields = _checked(where, dict(zip(header, cells, strict=False)))
+                fields = dict(zip(header, cells, strict=False))
                 yield Record(where, fields, file.done, tabular=True)
     except csv.Error as error:
         raise FshardError(

@@ -56,6 +56,7 @@ def sequences(template: Template, encode: Encode) -> Iterator[Sequence]:
         return
     chains = _all_chains(template)
     if chat.strict:
+        template.check_calls()
         template.check_prompts()
     revised = revised or len(chains) > 1 or not _is_whole_text(template, chains[0], encode)
     size = 0
