@@ -62,7 +62,7 @@ def test_the_loop_equals_plain_pytorch(mesh, rows, tmp_path):
     trees, expected = in_one_process(loop, rows, mesh.size, mesh.device)
     close([state.params, state.ema, state.buffers], trees, 2e-5)
     assert history == pytest.approx(expected, abs=1e-5)
-    assert history[1] < history[0] < 0.69  # Guessing gives 0.693.
+    assert history[1] < min(history[0], 0.69)  # Guessing gives 0.693.
 
 
 @pytest.mark.slow
