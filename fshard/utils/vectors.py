@@ -23,26 +23,26 @@ _SMALL = 2**12
 def in_whole_vectors(
     update: Callable[..., object], read: Sequence[Tensor], *written: Sequence[Tensor]
 ) -> None:
-    """`update(read, *written)`, on flat tensors that leave a kernel no odd elements.
+    """`update(read, *written)`, on tensors that leave a kernel no odd elements.
 
     Each argument has a contiguous tensor for each leaf. The odd ends of all leaves are copied into
     one more, which is padded with zeros.
     """
     lengths = list(map(_whole_length, read))
-    if all(length == x.numel() for length, x in zip(lengths, read, strict=True)):
+    odd = {i: length for i, length in enumerate(lengths) if length < read[i].numel()}
+    if not odd:
         update(read, *written)
         return
     columns, ends = list[list[Tensor]](), list[list[Tensor]]()
     for column in (read, *written):
-        flats = list(zip((x.view(-1) for x in column), lengths, strict=True))
-        ends.append([x[length:] for x, length in flats if length < len(x)])
-        padding = column[0].new_zeros(-sum(map(len, ends[-1])) % _VECTOR)
-        starts = [x[:length] for x, length in flats if length]
+        starts = [x for i, x in enumerate(column) if i not in odd]
+        starts += [column[i].view(-1)[:length] for i, length in odd.items() if length]
+        ends.append([column[i].view(-1)[length:] for i, length in odd.items()])
+        padding = column[0].new_zeros(-sum(x.numel() for x in ends[-1]) % _VECTOR)
         columns.append([*starts, torch.cat([*ends[-1], padding])])
     update(*columns)
     for (*_, joined), homes in zip(columns[1:], ends[1:], strict=True):
-        sizes = list(map(len, homes))
-        torch_compat.foreach_copy_(homes, joined[: sum(sizes)].split(sizes))
+        torch_compat.foreach_copy_(homes, torch_compat.unflatten_tensors(joined, homes))
 
 
 def _whole_length(x: Tensor) -> int:
