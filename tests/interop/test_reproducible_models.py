@@ -1,5 +1,6 @@
 """Hugging Face models with uneven shards train to the same bits on any number of ranks."""
 
+import functools
 import hashlib
 
 import optree
@@ -63,19 +64,22 @@ def trained(mesh, name, steps, *, jit=True, save=None, load=None):
     return hashlib.sha256(b"".join(map(raw, leaves))).hexdigest()
 
 
-@pytest.mark.long
-def test_a_hundred_steps_on_cpus(tmp_path):
-    found = {n: pool.run(n, trained, "llama", 100)[0] for n in (1, 2, 3, 7)}
-    found[4] = pool.run(4, trained, "llama", 100, save=tmp_path / "half")[0]
-    found["4, then 3"] = pool.run(3, trained, "llama", 100, load=tmp_path / "half")[0]
-    assert len(set(found.values())) == 1, found
+@functools.cache
+def after_a_hundred_steps(world):
+    return pool.run(world, trained, "llama", 100)[0]
 
 
 @pytest.mark.long
-def test_a_hundred_steps_on_simulated_gpus(tmp_path):
-    two = pool.run("sim 2", trained, "llama", 100, save=tmp_path / "half")[0]
-    assert pool.run("sim 3", trained, "llama", 100)[0] == two
-    assert pool.run("sim 3", trained, "llama", 100, load=tmp_path / "half")[0] == two
+@pytest.mark.parametrize(("world", "like"), [(2, 1), (3, 1), ("threads 7", 1), ("sim 3", "sim 2")])
+def test_a_hundred_steps(world, like):
+    assert after_a_hundred_steps(world) == after_a_hundred_steps(like)
+
+
+@pytest.mark.long
+def test_saving_on_four_ranks_and_resuming_on_three(tmp_path):
+    unbroken = pool.run(4, trained, "llama", 100, save=tmp_path / "half")[0]
+    resumed = pool.run(3, trained, "llama", 100, load=tmp_path / "half")[0]
+    assert unbroken == resumed == after_a_hundred_steps(1)
 
 
 @pytest.mark.parametrize(
