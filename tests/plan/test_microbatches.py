@@ -143,6 +143,10 @@ def twice(loss, p, x):
     return fshard.remat(loss)(p, x) + loss(p, x.cos())
 
 
+def twice_and_halved(loss, p, x):
+    return twice(loss, p, x) * halved(loss, p, x)
+
+
 def halved(loss, p, x):
     return loss(fshard.tree.map(lambda w: w / 2, p), x)
 
@@ -172,7 +176,8 @@ def fewer_layers_for_fewer_rows(loss, p, x):
     "around",
     [
         scaled_by_a_number,
-        *map(slow, (twice, halved, scaled_by_the_batch, squared, decayed)),
+        twice,
+        *map(slow, (twice_and_halved, halved, scaled_by_the_batch, squared, decayed)),
         slow(fewer_layers_for_fewer_rows),
     ],
 )
@@ -187,9 +192,11 @@ def test_only_what_all_microbatches_share_is_carried(mesh, around):
     step, p = fshard.jit(gradient, schedule=AMPLE), fshard.shard(params, mesh)
     close(step(p, xs[mesh.rank]), autograd(over(objective, xs), params))
     plan = step.plan(p, xs[mesh.rank])
-    shared = {twice: 8, halved: 4, decayed: 4, squared: 4, fewer_layers_for_fewer_rows: 2}
+    shared = {twice: 4, halved: 4, decayed: 4, squared: 4, fewer_layers_for_fewer_rows: 2}
+    shared[twice_and_halved] = 8
     assert len(carried(plan, "all_gather")) == shared.get(around, 0)
     assert len(carried(plan, "reduce_scatter")) == (shared | {squared: 0}).get(around, 0)
+    assert around is not twice or is_once(plan, "all_gather", "reduce_scatter", "all_reduce")
 
 
 @pytest.mark.slow

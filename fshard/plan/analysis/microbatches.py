@@ -3,11 +3,11 @@
 Microbatches need not run alike, so each collective gets a name that says what it does. A gather is
 named by how its shard is computed from what no microbatch changes. A reduction is named by the
 linear steps that take its result to a total, which no microbatch reads. What has the same name in
-every subgraph is shared.
+every subgraph is shared, also between two calls of `fsdp` within a microbatch.
 """
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fshard.core.comm_op import CommOp
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.aten_ops import is_rearrangement
+from fshard.plan.ir.aten_ops import arguments, is_rearrangement
 from fshard.plan.ir.graph import Op, Program, Value, is_comm
 
 aten = torch.ops.aten
@@ -31,10 +31,10 @@ class Shared:
 
     op: Op
     """As the first microbatch has it."""
-    comms: tuple[CommOp, ...]
-    """Its target in each subgraph, by which it is known again once gathers have been placed."""
     is_free: bool
     """Whether its sum only takes the place of the total, as one over replicas does."""
+    comms: tuple[CommOp, ...]
+    """Its targets in all subgraphs, by which it is known again once gathers have been placed."""
 
 
 class Microbatches(NamedTuple):
@@ -80,17 +80,18 @@ _Named = Iterable[tuple[object, Op, bool]]
 
 
 def _in_all(subgraphs: Iterable[_Named]) -> list[Shared]:
-    tables = []
+    found: dict[object, list[tuple[Op, bool]]] = defaultdict(list)
+    names: list[set[object]] = []
     for named in subgraphs:
-        seen, table = Counter[object](), {}
+        names.append(set())
         for name, op, is_free in named:
-            seen[name] += 1
-            table[name, seen[name]] = op, is_free
-        tables.append(table)
+            names[-1].add(name)
+            found[name].append((op, is_free))
+    common = set.intersection(*names)
     shared = (
-        Shared(op, tuple(table[name][0].comm for table in tables), is_free)
-        for name, (op, is_free) in tables[0].items()
-        if all(name in table for table in tables)
+        Shared(*alike[0], tuple(op.comm for op, _ in alike))
+        for name, alike in found.items()
+        if name in common
     )
     return sorted(shared, key=lambda x: x.op.comm_bytes)
 
@@ -135,24 +136,29 @@ def _reductions(
             reader = ops[readers[0]]
             result = (*reader.written, *reader.outs, out)[0]
             if result in names and not flow.is_written(out):
-                names[out] = _action(op), _action(reader), reader.reads.index(out), names[result]
+                step = _action(reader), reader.reads.index(out)
+                names[out] = names[result] if is_plain_sum(reader) else (step, names[result])
                 offloaded.update([out] if result in offloaded else ())
     for op in ops:
         if not is_comm(op, *_REDUCTIONS) or (out := op.outs[0]) not in names:
             continue
         if op.comm.mesh.size > 1 or out in offloaded:
-            yield names[out], op, op.kind == "all_reduce" and out not in offloaded
+            yield (_action(op), names[out]), op, op.kind == "all_reduce" and out not in offloaded
 
 
 def _is_linear(op: Op) -> bool:
-    if len(op.outs) != 1 or any(v.symbolic or v.dtype is None for v in (*op.reads, *op.outs)):
+    dtypes = (None if v.symbolic else v.dtype for v in (*op.reads, *op.outs))
+    if len(op.outs) != 1 or not all(x and (x.is_floating_point or x.is_complex) for x in dtypes):
         return False
     if op.target in (aten.mul.Tensor, aten.div.Tensor):
-        return len(op.reads) == 1
+        return op.reads == (arguments(op)[0],)
     if op.target is aten.add.Tensor:
         return len(op.reads) == 2
-    return (
-        is_comm(op, *_REDUCTIONS, "store")
-        or is_rearrangement(op)
-        or op.target is aten.stack.default
-    )
+    moves = is_comm(op, *_REDUCTIONS, "store")
+    return moves or is_rearrangement(op) or op.target is aten.stack.default
+
+
+def is_plain_sum(op: Op) -> bool:
+    """Whether `op` adds two tensors like its result, as autograd does for a leaf's two uses."""
+    alike = len(op.reads) == 2 and len({v.meta for v in (*op.reads, *op.outs)}) == 1
+    return op.target is aten.add.Tensor and alike and op.call is not None and not op.call.kwargs

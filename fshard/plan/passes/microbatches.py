@@ -23,13 +23,13 @@ The catches:
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.analysis.microbatches import Shared, find_microbatches
+from fshard.plan.analysis.microbatches import Shared, find_microbatches, is_plain_sum
 from fshard.plan.ir.aten_ops import calling, is_cast, writing
 from fshard.plan.ir.graph import Carried, Op, Program, Value
 from fshard.plan.passes.gathers import place_gathers
@@ -126,7 +126,8 @@ def _carrying(
                 subgraph, totals = _returning(_reducing(subgraph, sums), empty)
                 outs += tuple(given[v] for v in totals)
             else:
-                subgraph = _summing(subgraph, sums)
+                inputs = (*subgraph.inputs, *dict.fromkeys(sums.values()))
+                subgraph = Program(inputs, tuple(_summing(subgraph.ops, sums)))
             subgraph = eliminate_dead_code(subgraph)
             flow = Flow(subgraph)
             inputs = tuple(v for v in subgraph.inputs if flow.readers[v])
@@ -155,30 +156,35 @@ def _keeping(subgraph: Program, weights: _Held, *, gathers: bool) -> Program:
     return Program((*subgraph.inputs, *kept), tuple(ops))
 
 
-def _summing(subgraph: Program, sums: _Held) -> Program:
-    """Adds to each sum in place of its reduction, whose result then counts as zero."""
-    ops, zeros = list[Op](), set[Value]()
-    for op in subgraph.ops:
+def _summing(ops: Iterable[Op], sums: _Held, spared: Container[object] = ()) -> Iterator[Op]:
+    """Adds to each sum in place of its reductions, whose results then count as zero."""
+    zeros, same = set[Value](), dict[Value, Value]()
+    for op in ops:
+        op = op.reading(same)
         terms = op.reads[1:] if op.target is aten.add_.Tensor else op.reads
-        if not terms or not zeros.issuperset(terms):
-            if op.target not in sums:
-                ops.append(op)
-                continue
-            ops.append(writing(op, aten.add_.Tensor, [sums[op.target], *terms]))
-        zeros.update(op.outs)
-        ops += [_zeros(op, v) for v in op.outs]
-    return Program((*subgraph.inputs, *dict.fromkeys(sums.values())), tuple(ops))
+        nonzero = [v for v in terms if v not in zeros]
+        if op.target in spared:
+            yield op
+        elif op.target in sums or (terms and not nonzero):
+            yield from (writing(op, aten.add_.Tensor, [sums[op.target], v]) for v in nonzero)
+            yield from (_zeros(op, v) for v in op.outs)
+            zeros.update(op.outs)
+        elif len(nonzero) == 1 and is_plain_sum(op):
+            same[op.outs[0]] = nonzero[0]
+        else:
+            yield op
 
 
 def _reducing(subgraph: Program, sums: _Held) -> Program:
-    """Reduces each sum, with this microbatch's term. The sums come in a list, as the last input.
+    """Reduces each sum, with this microbatch's terms. The sums come in a list, as the last input.
 
     A sum of bfloat16 terms is rounded once, and travels as they would have. One of float16 terms
     could overflow, so it stays in float32 from there on.
     """
     packed, widened = Value(), dict[Value, Value]()
     ops = [subgraph.ops[0].sibling(_deferred_sums, [packed], dict.fromkeys(sums.values()))]
-    for op in subgraph.ops:
+    last_of_sum = {sums[op.target]: op.target for op in subgraph.ops if op.target in sums}
+    for op in _summing(subgraph.ops, sums, spared=set(last_of_sum.values())):
         is_wide = not widened.keys().isdisjoint(op.reads) and not is_cast(op)
         op = op.reading(widened)
         if op.target in sums:
@@ -211,9 +217,9 @@ def _returning(subgraph: Program, empty: Collection[Value]) -> tuple[Program, li
     for total in (v for v in empty if len(flow.readers[v]) == 1):
         op = subgraph.ops[at := flow.readers[total][0]]
         term = op.reads[-1]
-        is_plain_sum = op.target is aten.add_.Tensor and op.call and not op.call.kwargs
+        only_adds = op.target is aten.add_.Tensor and op.call and not op.call.kwargs
         is_spare = term in flow.made and flow.root(term) is term and flow.readers[term] == [at]
-        if is_plain_sum and is_spare and term.meta == total.meta:
+        if only_adds and is_spare and term.meta == total.meta:
             terms[total] = term
             dropped.add(at)
     *ops, end = (op for i, op in enumerate(subgraph.ops) if i not in dropped)
