@@ -3,7 +3,8 @@
 python -m benchmarks.tensor_parallel [--workloads small long] [--rounds 11] [--device cpu]
 
 Both sides split the same layers, and make four all-reduces for each. They take turns in the same
-processes, and a ratio is taken within each round.
+processes, and a ratio is taken within each round. The last column is the share of a step that the
+slowest rank spends in `jit`'s check of axes, including any wait for other ranks there.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
@@ -23,6 +26,7 @@ import fshard
 from benchmarks import report
 from benchmarks.contestants import RATE, Step
 from benchmarks.workloads import WORKLOADS, Llama, batch
+from fshard.plan.axes.check import AxisCheck
 from fshard.sharding.pytree import Tree
 
 AXES = {"shard": 2, "tensor": 2}
@@ -90,22 +94,39 @@ def planned_step(folder: str, mesh: fshard.Mesh) -> Step:
     return step
 
 
+def timed(f: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        result = f(*args, **kwargs)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    return call
+
+
 def measure(mesh: fshard.Mesh, folder: str, workload: str, rounds: int) -> report.Results:
     transformers.logging.disable_progress_bar()
     steps = {PEER: peer_step(folder, mesh), "fshard": planned_step(folder, mesh)}
     if mesh.device.type == "cpu":  # As on several hosts.
         os.environ["FSHARD_SHARED_MEMORY"] = "0"
         steps["fshard, sockets"] = planned_step(folder, fshard.make_mesh(AXES, device="cpu"))
-    results = {name: {"step_seconds": [], "losses": []} for name in steps}
+    results = {name: {"step_seconds": [], "check_shares": [], "losses": []} for name in steps}
+    checking: list[float] = []
+    for method in ("vote", "finish"):
+        setattr(AxisCheck, method, timed(getattr(AxisCheck, method), checking))
     for number in range(WARM_UP + rounds):
         tokens = batch(WORKLOADS[workload], number, mesh["shard"].rank)[:, :-1].to(mesh.device)
         for name in list(steps)[:: -1 if number % 2 else 1]:
             fshard.psum(0, mesh).item()
+            checking.clear()
             start = time.perf_counter()
             loss = steps[name](tokens).item()
             seconds = fshard.pmax(time.perf_counter() - start, mesh).item()
             results[name]["losses"].append(fshard.pmean(loss, mesh).item())
-            results[name]["step_seconds"] += [seconds] if number >= WARM_UP else []
+            share = fshard.pmax(float(sum(checking)), mesh).item() / seconds
+            if number >= WARM_UP:
+                results[name]["step_seconds"].append(seconds)
+                results[name]["check_shares"].append(share)
     return results
 
 
@@ -115,7 +136,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda, if there is one")
     options = parser.parse_args()
-    rows = [["Workload", "", "Step, ms", "Speed over the peer"], ["---", "---", "--:", "--:"]]
+    rows = [["Workload", "", "Step, ms", "Speed over the peer", "Check of axes"]]
+    rows.append(["---", "---", "--:", "--:", "--:"])
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
             torch.manual_seed(0)
@@ -125,7 +147,8 @@ def main() -> None:
         for name, result in results.items():
             torch.testing.assert_close(result["losses"], results[PEER]["losses"], rtol=1e-4, atol=0)
             milliseconds = f"{1000 * statistics.median(result['step_seconds']):.0f}"
-            rows.append([workload, name, milliseconds, report.spread(results, PEER, name)])
+            check = "" if name == PEER else f"{statistics.mean(result['check_shares']):.2%}"
+            rows.append([workload, name, milliseconds, report.spread(results, PEER, name), check])
     print(f"{os.cpu_count()} cores, torch {torch.__version__}\n\n{report.markdown(rows)}")
 
 
