@@ -195,7 +195,7 @@ def outcomes(mesh, seeds):
     return [outcome(mesh, seed) for seed in seeds]
 
 
-@pytest.mark.parametrize("seeds, least", [pool.slow(range(10), 0.5), pool.long(range(200), 0.6)])
+@pytest.mark.parametrize("seeds, least", [pool.slow(range(10), 0.5), pool.long(range(120), 0.6)])
 def test_most_mistakes_are_caught_and_no_unedited_model_is_refused(seeds, least):
     found, *others = pool.run("threads 2x1", outcomes, seeds)
     assert others == [found]

@@ -129,7 +129,9 @@ def trainable(kind, auto, way):
                 score(model(**tiny_models.batch_for(model, 0)))
                 if way != "adapters":
                     return model
-                lora = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.1)
+                # peft has no dropout for adapters on the weights of experts.
+                rate = 0.0 if any(x.ndim == 3 for x in model.parameters()) else 0.1
+                lora = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=rate)
                 return peft.get_peft_model(model, lora)
     return None
 
