@@ -1,4 +1,6 @@
 import gc
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ collect_ignore = [] if null_device.is_active() else ["cuda"]
 
 def pytest_configure():
     torch.set_num_threads(1)  # The other cores have tests of their own.
+    paths = [Path(__file__).parent / "support" / "startup", os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -37,7 +37,7 @@ class Job(Generic[T]):
 
     def join(self, seconds: float = -1) -> None:
         if self.rank is not None:
-            self.rank.turns.wait(lambda: self.done, seconds if seconds >= 0 else math.inf)
+            self.rank.wait(lambda: self.done, seconds if seconds >= 0 else math.inf)
         elif not self.done and self._running.acquire(timeout=seconds):
             self._running.release()
 
@@ -59,7 +59,7 @@ class Worker:
 
     def submit(self, work: Callable[[], T]) -> Job[T]:
         if (rank := self._rank) is not None:
-            rank.turns.check_may_wait()
+            rank.check_may_wait()
             if not self._started:
                 serve = functools.partial(_serve_in_turn, self._jobs, rank)
                 rank.turns.start(rank, serve, self._name, stateless=True)
@@ -84,6 +84,6 @@ def _serve(jobs: "queue.SimpleQueue[Job[object] | None]") -> None:
 
 def _serve_in_turn(jobs: "queue.SimpleQueue[Job[object] | None]", rank: Rank) -> None:
     """With no timeout, the wait fails only when all ranks have ended."""
-    while rank.turns.wait(lambda: not jobs.empty()) and (job := jobs.get()):
+    while rank.wait(lambda: not jobs.empty()) and (job := jobs.get()):
         job.run()
         del job

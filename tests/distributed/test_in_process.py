@@ -330,16 +330,28 @@ def test_a_rank_that_would_wait_while_it_is_recorded_is_refused(mesh):
 
 @on("threads 2")
 def test_a_thread_of_the_users_cannot_use_the_mesh(mesh):
-    refusals = []
+    params, refusals = fshard.shard(torch.ones(2), mesh), []
 
     def use():
-        with refused("only the thread that launch started"):
-            meet(mesh)
+        with refused("only by the thread that launch started"):
+            fshard.grad(fshard.fsdp(torch.sum))(params)
         refusals.append(True)
 
     (thread := threading.Thread(target=use)).start()
     thread.join()
     assert refusals and fshard.psum(1, mesh) == 2
+
+
+def test_a_rank_cannot_use_the_shards_of_another():
+    shared = types.SimpleNamespace()
+
+    def main(mesh):
+        shared.params = fshard.shard(torch.ones(4), mesh)
+        meet(mesh)
+        fshard.gather(shared.params)
+
+    with refused("processes=False", "shards of rank 2", "local variables"):
+        launch(main)
 
 
 @pytest.mark.parametrize("offload", [False, True])

@@ -130,7 +130,7 @@ def cases():
 
 
 @pytest.mark.parametrize("kind, setup, way", list(cases()))
-@on_both(4)
+@on_both("threads 4")
 def test_three_steps_match_one_process_and_export(mesh, models, tmp_path, kind, setup, way):
     model, loaded = reference(models / kind), load(mesh, models / kind, setup)
     params = check_steps(model, loaded, way)
@@ -150,7 +150,7 @@ def test_three_steps_match_one_process_and_export(mesh, models, tmp_path, kind, 
         slow("qwen3_moe", "one axis for both", {"target_modules": "all-linear"}),
     ],
 )
-@on(4)
+@on("threads 4")
 def test_adapters_are_split_with_their_layers_under_remat(mesh, models, kind, setup, options, way):
     lora = functools.partial(peft.LoraConfig, r=3, init_lora_weights=False, **options)
     model = reference(models / kind)

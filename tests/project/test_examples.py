@@ -12,7 +12,8 @@ from support.examples import FOLDER, example
 from support.oracle import recordings
 from support.pool import on_both, slow_except
 
-EXAMPLES = sorted({x.stem for x in Path(FOLDER).glob("*.py")} - {"fit"})
+EXAMPLES = sorted({x.stem for x in Path(FOLDER).glob("*.py")} - {"fit", "trainer"})
+"""The first is no program. The second needs `torch.distributed`, as transformers' Trainer does."""
 
 
 def as_a_script(name, monkeypatch, folder, **options):
@@ -42,6 +43,12 @@ def test_each_example_runs_in_one_process_and_records_once(name, monkeypatch, tm
     # training loop's last batch has another size.
     assert max(counts.values()) == (2 if name in ("ring_attention", "training_loop") else 1)
     assert (printed := capsys.readouterr().out) and "nan" not in printed
+
+
+@pytest.mark.slow
+def test_the_trainer_example_says_that_it_needs_processes(monkeypatch, tmp_path):
+    with pytest.raises(ValueError, match="needs a process of its own"):
+        as_a_script("trainer", monkeypatch, tmp_path / "run", processes=False)
 
 
 @pytest.mark.long

@@ -255,6 +255,7 @@ def _stop(places):
 
 def _serve(pipe, hardware, rank, backend):
     gc.freeze()  # Collections then skip the million objects that the imports made.
+    gc.set_threshold(*gc.get_threshold()[:2], 10)  # So full ones can be as frequent as usual.
     faulthandler.register(signal.SIGUSR1)
     groups.BACKENDS["cuda"] = backend
     if backend == "gloo":  # On GPU tensors it takes one message at a time.

@@ -59,6 +59,8 @@ def already_broadcast(error: BaseException) -> bool:
 @contextlib.contextmanager
 def exclusive(net: Connections) -> Iterator[None]:
     """A block in which no other thread may use the mesh."""
+    if net.port is not None:
+        net.port.rank.check_may_wait()
     if not net.in_use.acquire(blocking=False):
         error = FshardError(
             "Two threads are using one mesh at once, and ranks would order their calls "

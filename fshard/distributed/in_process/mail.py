@@ -34,7 +34,7 @@ class _Incoming(NamedTuple):
 
     def wait(self, timeout: timedelta) -> Any:
         """The message. This fails as a wait in gloo does."""
-        if not self.box.ranks[self.key[1]].turns.wait(self.is_settled, timeout.total_seconds()):
+        if not self.box.ranks[self.key[1]].wait(self.is_settled, timeout.total_seconds()):
             raise RuntimeError("timed out")
         if self.key not in self.box.messages:
             raise RuntimeError("the connection is closed")

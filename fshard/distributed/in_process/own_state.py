@@ -189,7 +189,7 @@ def sharing_forward_mode() -> Iterator[None]:
             return
         torch_compat.set_dual_level(-1)
         if rank is not None and recorder.get() is None:  # Its tangents last until all have left.
-            rank.turns.wait(lambda: not ours, seconds=0)
+            rank.wait(lambda: not ours, seconds=0)
 
     try:
         vars(forward_ad).update(enter_dual_level=enter, exit_dual_level=leave)

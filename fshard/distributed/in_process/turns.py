@@ -35,6 +35,26 @@ class Rank:
         self.copies = weakref.WeakKeyDictionary[Any, Any]()
         """This rank's own copy of each `jit` function that was made outside it."""
 
+    def check_may_wait(self) -> None:
+        if current_rank() is not self:
+            raise FshardError(
+                f"With processes=False, the mesh and the shards of rank {self.number} can be used "
+                "only by the thread that launch started for that rank. Keep them in its local "
+                "variables, since ranks share other objects, or pass processes=True."
+            )
+        if recorder.get() is not None:  # The next rank would need the recording's lock.
+            raise FshardError(
+                "With processes=False, a rank cannot wait for the others while jit records it, as "
+                "shard and make_mesh do. Make this call outside jit, or pass processes=True."
+            )
+
+    def wait(self, ready: Callable[[], bool], seconds: float = math.inf) -> bool:
+        """Lets others run until `ready()`. False if the time is up, because none of them can."""
+        if not ready():
+            self.check_may_wait()
+            self.turns.pause(ready, seconds)
+        return ready()
+
 
 class _Thread(threading.Thread):
     def __init__(self, rank: Rank, work: Callable[[], None], name: str, stateless: bool) -> None:
@@ -88,25 +108,7 @@ class Turns:
             thread.start()
             bisect.insort(self._threads, thread, key=lambda x: x.rank.number)
 
-    def check_may_wait(self) -> None:
-        """Raises if this thread could not hand its turn on."""
-        rank = current_rank()
-        if rank is None or rank.turns is not self:
-            raise FshardError(
-                "With processes=False, only the thread that launch started for a rank can use its "
-                "mesh. Make this call there, or pass processes=True."
-            )
-        if recorder.get() is not None:  # The next rank would need the recording's lock.
-            raise FshardError(
-                "With processes=False, a rank cannot wait for the others while jit records it, as "
-                "shard and make_mesh do. Make this call outside jit, or pass processes=True."
-            )
-
-    def wait(self, ready: Callable[[], bool], seconds: float = math.inf) -> bool:
-        """Lets others run until `ready()`. False if the time is up, because none of them can."""
-        if ready():
-            return True
-        self.check_may_wait()
+    def pause(self, ready: Callable[[], bool], seconds: float) -> None:
         me: Any = threading.current_thread()
         with self.exposed(False):
             me.ready = lambda: ready() or self._killed or (me.is_main and me.rank.interrupted)
@@ -116,7 +118,6 @@ class Turns:
             me.ready = bool  # What it waited for may now be collected.
         if self._killed:
             raise SystemExit
-        return ready()
 
     def _pass_turn(self) -> None:
         if not self._threads:

@@ -3,5 +3,6 @@
 import os
 
 from support import simulator
+from support.startup import sitecustomize  # noqa: F401 (this file hides that one from Python)
 
 simulator.install(int(os.environ["SIMULATED_GPUS"]))
