@@ -34,7 +34,10 @@ MODELS = {
 def trained(mesh, name, steps, *, jit=True, save=None, load=None):
     """The hash of the state after `steps`, in bfloat16 with dropout, clipping, Muon and AdamW."""
     torch.manual_seed(0)
-    apply, full, _, buffers = fshard.from_module(MODELS[name]().train())
+    model = MODELS[name]().train()
+    if mesh.device.type == "cuda":  # Dropout in flash attention is not simulated.
+        model.set_attn_implementation("eager")
+    apply, full, _, buffers = fshard.from_module(model)
     buffers = {path: x.to(mesh.device) for path, x in buffers.items()}
     optimizer = optim.partition(
         {"muon": optim.muon(0.01), "adamw": optim.adamw(0.01)},
@@ -70,7 +73,7 @@ def after_a_hundred_steps(world):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("world", "like"), [(2, 1), (3, 1), ("threads 7", 1), ("sim 3", "sim 2")])
+@pytest.mark.parametrize(("world", "like"), [(2, 1), (3, 1), (7, 1), ("sim 3", "sim 2")])
 def test_a_hundred_steps(world, like):
     assert after_a_hundred_steps(world) == after_a_hundred_steps(like)
 

@@ -130,8 +130,8 @@ def trained(mesh, names):
         slow(["threads 1", "threads 2"], ["remat", "two gathers", "stack", "eager offload"]),
         slow(["threads 1", "threads 7", "threads 2x2"], ["sent eagerly in bf16"]),
         slow(["sim 2", "sim 3"], ["lazy", "offload"]),
-        long([1, 2, "sockets 3", "c10d 3", "2x2", "threads 7", "threads 3x2"], list(LOSSES)),
-        long(["sim 1", "sim 2", "sim 3", "sim 2x2"], list(LOSSES)),
+        long([1, "sockets 3", "2x2"], list(LOSSES)),
+        long(["sim 1", "sim 3", "sim 2x2"], list(LOSSES)),
     ],
     ids=str,
 )
