@@ -46,7 +46,8 @@ def test_a_config_is_planned_with_its_ties_on_a_hybrid_mesh(report, tmp_path):
     assert {(c["kind"], *c["axes"], c["dtype"]) for c in found["plan"]["collectives"]} == {
         ("all_gather", "shard", "bfloat16"),
         ("reduce_scatter", "shard", "float32"),
-        ("all_reduce", "shard", "float32"),  # The norm, for clipping.
+        ("all_reduce", "shard", "float32"),  # For clipping: the largest element, and the norm.
+        ("all_reduce", "shard", "int64"),
         ("all_reduce", "replicate", "float32"),
         ("all_reduce", "replicate", "shard", "float32"),
     }

@@ -126,7 +126,7 @@ def summed(x):
 
 def in_order(totals, x):
     shards, layouts = zip(*((w.local_tensor, w.layout) for w in totals.values()), strict=True)
-    reduce_in_order(shards, [x] * 3, layouts, [(0, 1)] * 3)
+    reduce_in_order(shards, [x] * 3, layouts, {layouts[0].mesh: (0, 1)})
 
 
 def swap_first_two(program):
