@@ -156,6 +156,7 @@ EXAMPLES = {
         fshard.accumulate(fshard.fsdp(chain), 2), weights("a"), X, keep_bytes=64
     ),
     "place_gathers": case(GRADIENT, weights("abc"), X),
+    "skip_lone_gathers": case(fshard.fsdp(chain), weights("a", shard=1), X),
     "bucket_gathers": case(fshard.fsdp(chain), weights("abc"), X, bucket_bytes=128),
     "prefetch": case(fshard.fsdp(chain), weights(), X),
     "insert_fetches": case(OFFLOADED, fshard.to_host(weights()), X),

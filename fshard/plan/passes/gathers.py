@@ -5,13 +5,16 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.ir.aten_ops import is_cast
+from fshard.plan.ir.aten_ops import calling, is_cast, viewing
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait, is_comm
 from fshard.plan.passes.simplify import eliminate_dead_code
 from fshard.plan.passes.weights import Use, find_weights, is_vector
 from fshard.plan.schedule import Limits
+
+aten = torch.ops.aten
 
 
 def fold_casts(program: Program) -> Program:
@@ -208,3 +211,25 @@ def _is_still_in_use(uses: Sequence[Use], last: int, now: int) -> bool:
     others = [use.weight for use in uses[last + 1 : now] if use.weight not in together]
     is_bias = len(others) == 1 and is_vector(others[0]) and not all(map(is_vector, together))
     return not others or is_bias
+
+
+def skip_lone_gathers(program: Program) -> Program:
+    """Reads a weight where it lies if one rank has all of it, and the gather would only copy it.
+
+    before: all_gather(a) mm
+    after:  alias mm
+    """
+    flow, ops = Flow(program), list(program.ops)
+    for i, op in enumerate(ops):
+        if not is_comm(op, "all_gather") or op.comm.mesh.size > 1:
+            continue
+        (shard,), (full,) = op.reads, op.outs
+        if shard.offload or shard.dtype != full.dtype:
+            continue
+        is_private = flow.is_written(full) or flow.last_use(full) == len(ops) - 1
+        if is_private or flow.is_written(shard, i) or shard.meta != full.meta:
+            dense = torch.contiguous_format
+            ops[i] = calling(op, aten.clone.default, [shard], full, memory_format=dense)
+        else:
+            ops[i] = viewing(op, aten.alias.default, [shard], full)
+    return program.running(ops)

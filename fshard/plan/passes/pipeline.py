@@ -26,7 +26,12 @@ from fshard.plan.ir.verify import (
 from fshard.plan.passes import fusion, overlap, reductions, simplify, unstack, updates
 from fshard.plan.passes.copies import eliminate_copies
 from fshard.plan.passes.decoders import hoist_decoder_gradients, purify_decoders
-from fshard.plan.passes.gathers import fold_casts, fold_gradient_casts, place_gathers
+from fshard.plan.passes.gathers import (
+    fold_casts,
+    fold_gradient_casts,
+    place_gathers,
+    skip_lone_gathers,
+)
 from fshard.plan.passes.insert_frees import insert_frees
 from fshard.plan.passes.microbatches import carry
 from fshard.plan.passes.offload import defer_host_work, insert_fetches
@@ -141,6 +146,7 @@ SHARED = (
 """The same for every schedule."""
 
 _AFTER_GATHERS = (
+    Pass(skip_lone_gathers, PER_LEAF, PER_LEAF),
     Pass(overlap.bucket_gathers, PER_LEAF, bucketed("all_gather"), ("limits",)),
     Pass(
         overlap.prefetch, bucketed("all_gather"), started("all_gather"), ("limits",), "all_gather"
