@@ -201,7 +201,9 @@ def _tiled(
         new_loop = functools.partial(RowLoop, rows=found.rows, is_head=found.is_head)
         if 0 < len(stages.sinks()) <= most_loops(found) and (new := looped(stages, new_loop)):
             ops[stretch], changed = new, True
-    return _on_latest_gathers(_pruned(tried.running(ops), program)) if changed else program
+    if not changed:
+        return program
+    return _pruned(_on_latest_weights(_pruned(tried.running(ops), program)), program, loops=False)
 
 
 def _writes_few(op: Op, most: int) -> bool:
@@ -234,7 +236,7 @@ def _regions(
     return chosen
 
 
-def _pruned(program: Program, original: Program) -> Program:
+def _pruned(program: Program, original: Program, *, loops: bool = True) -> Program:
     """Drops the results of loops, and the operations, that have lost their readers.
 
     What had none stays. So does every collective, since another rank may not have tiled.
@@ -244,7 +246,7 @@ def _pruned(program: Program, original: Program) -> Program:
     needed = {v for op in original.ops if read.isdisjoint(op.outs) for v in op.outs}
     ops = []
     for op in reversed(program.ops):
-        is_new_loop = isinstance(op.target, RowLoop) and op.target not in old
+        is_new_loop = loops and isinstance(op.target, RowLoop) and op.target not in old
         droppable = is_new_loop or (op.call is not None and not op.impure and not op.writes)
         if droppable and op.outs and needed.isdisjoint(op.outs):
             continue
@@ -260,10 +262,10 @@ def _pruned(program: Program, original: Program) -> Program:
     return program.running(reversed(ops))
 
 
-def _on_latest_gathers(program: Program) -> Program:
+def _on_latest_weights(program: Program) -> Program:
     """A loop that computes a product again would keep forward's weight, beside backward's."""
     flow, ops = Flow(program), list[Op]()
-    copies = weight_copies(program.ops, flow)
+    first = _first_copies(program.ops, flow)
 
     def viewing(root: Value, like: Value) -> Value:
         if flow.root(like) is like:
@@ -274,13 +276,29 @@ def _on_latest_gathers(program: Program) -> Program:
         return ops[-1].outs[view.outs.index(like)]
 
     for op in program.ops:
-        swaps, roots = {}, set(map(flow.root, op.reads))
-        for value in op.reads if isinstance(op.target, RowLoop) else ():
-            read = [copy.value for copy in copies.get(flow.root(value), ()) if copy.value in roots]
-            if read and read[-1] is not flow.root(value) and read[-1].meta == flow.root(value).meta:
-                swaps[value] = viewing(read[-1], value)
+        swaps = {}
+        operands = op.reads if isinstance(op.target, RowLoop) else ()
+        roots = sorted(
+            (x for x in map(flow.root, operands) if x in first), key=flow.made.__getitem__
+        )
+        latest = {(first[root], root.meta): root for root in roots}
+        for value, root in zip(operands, map(flow.root, operands), strict=True):
+            if root in first and (new := latest[first[root], root.meta]) is not root:
+                swaps[value] = viewing(new, value)
         ops.append(op.reading(swaps))
     return program.running(ops)
+
+
+def _first_copies(ops: Sequence[Op], flow: Flow) -> dict[Value, Value]:
+    """For each value that is gathered or computed, the earliest that is sure to be the same."""
+    first = {value: copies[0].value for value, copies in weight_copies(ops, flow).items()}
+    results: dict[object, tuple[Value, ...]] = {}
+    for op in ops:
+        is_pure = op.call is not None and not op.impure and not op.writes
+        if is_pure and not any(map(flow.is_written, (*op.reads, *op.outs))):
+            key = op.target, repr(op.call), tuple(first.get(v, v) for v in op.reads)
+            first.update(zip(op.outs, results.setdefault(key, op.outs), strict=False))
+    return first
 
 
 def why_not_tiled(program: Program, value: Value) -> str:
