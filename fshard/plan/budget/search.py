@@ -235,10 +235,12 @@ def _levels(program: Program, keep_bytes: float | None) -> list[_Level]:
 
 
 def _gathered_bytes(program: Program) -> int:
+    """Of the weights that travel. On a single device none does, and all rungs are the same."""
     gathers = (
         op for op in program.unrolled() if op.kind == "all_gather" and not op.comm.is_explicit
     )
-    sizes = {(op.comm.layouts[0].path, op.comm.layouts[0].tree_id): op.comm_bytes for op in gathers}
+    moving = (op for op in gathers if op.comm.mesh.size > 1 or op.reads[0].offload)
+    sizes = {(op.comm.layouts[0].path, op.comm.layouts[0].tree_id): op.comm_bytes for op in moving}
     return sum(sizes.values())
 
 

@@ -16,6 +16,10 @@ from fshard.plan.ir.verify import name
 from fshard.plan.passes.tiling.rules import PRODUCTS, Rows, kind, roles
 from fshard.plan.passes.tiling.tiles import Step
 
+_MOST_STEPS = 512
+"""A head or a block has far fewer. A search that finds more is following the residual stream
+through every layer, which would take a time cubic in their number."""
+
 
 class Region(NamedTuple):
     """`steps` has each operation that makes or reads a `wide` value, by its first result."""
@@ -108,6 +112,8 @@ def _grown(
         maker = ops[flow.made[flow.root(value) if flow.root(value) in wide else value]]
         if value in whole or any(map(flow.is_written, ops[flow.made[value]].outs)):
             return _Escape(_changed(maker, ops, flow), entry)
+        if len(steps) > _MOST_STEPS:
+            return _Escape(f"more than {_MOST_STEPS} operations would share its loop", None)
         wide[value] = rows
         for i in (flow.made[value], *flow.readers[value]):
             op = ops[i]

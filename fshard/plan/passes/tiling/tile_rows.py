@@ -78,7 +78,14 @@ def tile_blocks(program: Program, *, repeat: bool = False) -> Program:
         wanted = (found.is_block or found.is_head) and (repeat or found.is_one_pass)
         return _MOST_LOOPS if wanted and found.count > found.rows else 0
 
-    return program if is_reproducible(program) else _tiled(program, _widens, most_loops)
+    # The second factor of a low-rank adapter widens too, but begins no block.
+    flow = Flow(program)
+    products = {op.outs[0] for op in program.ops if kind(op) == "mm"}
+
+    def is_seed(op: Op) -> bool:
+        return _widens(op) and not (kind(op) == "mm" and flow.root(op.reads[0]) in products)
+
+    return program if is_reproducible(program) else _tiled(program, is_seed, most_loops)
 
 
 def _least_rows(value: Value) -> int:
@@ -278,9 +285,7 @@ def _on_latest_weights(program: Program) -> Program:
     for op in program.ops:
         swaps = {}
         operands = op.reads if isinstance(op.target, RowLoop) else ()
-        roots = sorted(
-            (x for x in map(flow.root, operands) if x in first), key=flow.made.__getitem__
-        )
+        roots = sorted(first.keys() & {*map(flow.root, operands)}, key=flow.made.__getitem__)
         latest = {(first[root], root.meta): root for root in roots}
         for value, root in zip(operands, map(flow.root, operands), strict=True):
             if root in first and (new := latest[first[root], root.meta]) is not root:
