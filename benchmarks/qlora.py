@@ -1,6 +1,6 @@
 """The memory that QLoRA needs for Llama-3, by `fshard plan`. No weights are read.
 
-python -m benchmarks.qlora [--cases 8B:1:7.4 8B:1:0 70B:2:0]
+python -m benchmarks.qlora [--cases 8B:1:7.4 70B:2:0]
 
 A case is a model, a number of cards, and a budget in GiB. A budget of 0 asks for the least.
 """
@@ -25,6 +25,7 @@ def planned(model: str, cards: str, memory: str) -> dict[str, str]:
         command = [sys.executable, "-m", "fshard", "plan", f"--model={folder}", "--json"]
         command += ["--lora=8", "--quantize=nf4", "--remat", "--batch=2", "--length=2048"]
         command += [f"--ranks={cards}", f"--memory={memory}GiB"]
+        command += [] if float(memory) else ["--prefetch=0", "--keep-bytes=0"]
         found = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
     return {
         "Model": model,
@@ -39,7 +40,7 @@ def planned(model: str, cards: str, memory: str) -> dict[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    cases = ["8B:1:7.4", "8B:1:0", "70B:2:0"]
+    cases = ["8B:1:7.4", "70B:2:0"]
     parser.add_argument("--cases", nargs="+", default=cases, metavar="MODEL:CARDS:GIB")
     rows = [planned(*case.split(":")) for case in parser.parse_args().cases]
     heads = list(rows[0])

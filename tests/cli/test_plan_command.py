@@ -34,6 +34,18 @@ def report(capsys, monkeypatch):
     return run
 
 
+@pytest.mark.slow
+def test_a_base_in_4_bits_is_held_and_gathered_packed(report, tmp_path, capsys):
+    (config := tmp_path / "config.json").write_text(json.dumps(LLAMA | {"hidden_size": 256}))
+    words = f"--model={config}", "--ranks=2", "--lora=2"
+    plain, packed = report(*words), report(*words, "--quantize=nf4")
+    assert packed["parameters"] == plain["parameters"]
+    assert packed["peak_by_kind"]["frozen"] < plain["peak_by_kind"]["frozen"] / 5
+    assert packed["sent_bytes"] < plain["sent_bytes"] / 4
+    assert main(["plan", f"--model={config}", "--quantize=nf4"]) != 0
+    assert "cannot be trained" in capsys.readouterr().err
+
+
 def test_a_config_is_planned_with_its_ties_on_a_hybrid_mesh(report, tmp_path):
     (config := tmp_path / "config.json").write_text(json.dumps(LLAMA))
     words = f"--model={config}", "--ranks=1024", "--replicas=16", "--precision=bf16", "--remat"

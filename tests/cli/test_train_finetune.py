@@ -109,6 +109,41 @@ def test_adapters_resume_at_any_world_size_but_not_on_other_weights(base, tmp_pa
     assert "have changed since the run" in on_pool(2, tmp_path / "metrics", *flags, 4).status
 
 
+@pytest.mark.slow
+def test_a_base_in_4_bits_trains_resumes_and_exports_as_in_peft(base, tmp_path):
+    flags = ["--model", base, "--data", base / "data.jsonl", *FLAGS, "--out", tmp_path / "out"]
+    metrics, qlora = tmp_path / "metrics", ["--lora", 2, "--quantize", "nf4", "--resume"]
+    assert "Add --lora" in on_pool(2, metrics, *flags, "--quantize", "nf4").status
+    assert on_pool(3, metrics, *flags, *qlora, "--steps", 2).status == 0
+    assert "--quantize was nf4" in on_pool(2, metrics, *flags, "--lora", 2, "--resume").status
+    result = on_pool(2, metrics, *flags, *qlora)
+
+    def in_4_bits():
+        options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+        model = transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=nf4)
+        for layer in model.modules():  # In eval mode it would repack itself for a bfloat16 kernel.
+            layer.support_avx512bf16_for_cpu = False
+        return model
+
+    model = in_4_bits()
+    model.save_pretrained(stored := tmp_path / "stored")
+    assert f"{model.num_parameters():,} frozen" in " ".join(result.output.split())
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear")
+    model = peft.get_peft_model(model, config).eval()
+    trained = [x for x in model.parameters() if x.requires_grad]
+    expected = plain_losses(lambda x: model(x).logits, trained, ROWS, RATES)
+    assert result.losses == pytest.approx(expected, rel=1e-5)
+    exported, probe = peft.PeftModel.from_pretrained(in_4_bits(), tmp_path / "out"), ROWS[0][:, :-1]
+    torch.testing.assert_close(exported(probe).logits, model(probe).logits, atol=1e-4, rtol=0)
+
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(stored)
+    more = ["--model", stored, "--out", tmp_path / "again", "--lora", 2, "--precision", "bf16"]
+    again = on_pool(2, tmp_path / "more", *flags, *more, "--microbatches", 2, "--steps", 2)
+    assert again.losses == pytest.approx(expected[:2], rel=1e-2)
+
+
 def test_a_model_with_dropout_is_loaded_once_and_evaluated_without_it(base):
     mesh = fshard.make_mesh(device="cpu")
     settings = parse("--model", base, *SHORT, "--dropout", 0.5)

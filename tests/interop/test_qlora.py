@@ -155,6 +155,56 @@ def follows_when_pressed(mesh, folder, expected, scratch):
     close(budgets.within(eager(loss), least)(*args), expected, 1e-5)
 
 
+@pytest.mark.long
+def test_microbatches_an_expert_axis_and_generation(saved):
+    reference = base_model(saved("llama"), four_bits())
+    text = reference.generate(tokens(0), max_new_tokens=4, do_sample=False)
+    run(2, accumulates_and_generates, saved("llama"), text)
+    expected = of_peft(saved("experts"), 2, four_bits(), lora(target_modules=["q_proj", "o_proj"]))
+    run(2, follows_with_split_experts, saved("experts"), expected)
+
+
+def accumulates_and_generates(mesh, folder, text):
+    loss, (params, frozen, _) = loaded(mesh, folder, four_bits())
+    expected, sharded = eager(loss)(params, frozen, x := tokens(3)), fshard.fsdp(loss)
+    keeping = fshard.Schedule(keep_bytes=2**30)
+    step = fshard.jit(
+        lambda p, frozen, x: fshard.accumulate(lambda p, x: sharded(p, frozen, x), 2)(p, x),
+        schedule=keeping,
+    )
+    close(step(params, frozen, x), fshard.gather(expected), 1e-5)
+    close(torch.func.grad(sharded)(params, frozen, x), fshard.gather(expected[1]), 1e-5)
+
+    def generate(model, x):
+        with model.disable_adapter():
+            return model.generate(x, max_new_tokens=4, do_sample=False)
+
+    apply, params, frozen, buffers = fshard.from_pretrained(
+        folder, mesh, lora=lora(), quantization_config=four_bits()
+    )
+    with torch.inference_mode():
+        found, _ = fshard.fsdp(apply.method(generate), lazy=True)(
+            params | frozen, buffers, tokens(0)
+        )
+    close(found, text, 0)
+
+
+def follows_with_split_experts(mesh, folder, expected):
+    apply, params, frozen, buffers = fshard.from_pretrained(
+        folder,
+        mesh,
+        lora=lora(target_modules=["q_proj", "o_proj"]),
+        quantization_config=four_bits(),
+        expert_axis="shard",
+    )
+
+    def loss(params, frozen, x):
+        return apply(params | frozen, buffers, input_ids=x, labels=x, use_cache=False)[0].loss
+
+    step = fshard.value_and_grad(fshard.fsdp(loss, local=apply.local))
+    close(step(params, frozen, tokens(mesh.rank)), expected, 1e-5)
+
+
 OPTIONS = {
     "fp4": ({"kind": "fp4", "nested": False}, {}),
     "bfloat16": ({"bnb_4bit_compute_dtype": torch.bfloat16}, {"dtype": torch.bfloat16}),

@@ -10,8 +10,8 @@ from fshard.cli.arguments import nbytes, positive
 from fshard.cli.plan import step
 from fshard.cli.plan.step import PRECISIONS, Workload
 from fshard.cli.train.config import add_flags, check_shared_flags
+from fshard.cli.train.models import parameter_count
 from fshard.core.mesh import Mesh, abstract_mesh
-from fshard.interop.hf.four_bit import parameter_count
 from fshard.plan.analysis import timeline
 from fshard.plan.analysis.hardware import GPUS, NCCL_SHARE, Cluster
 from fshard.plan.analysis.timeline import Rates, Timeline
@@ -19,6 +19,7 @@ from fshard.plan.report import svg, text
 from fshard.plan.report.plan import Plan
 from fshard.plan.report.text import duration
 from fshard.plan.schedule import Schedule, with_defaults
+from fshard.sharding import pytree
 from fshard.utils.errors import FshardError, size
 from fshard.utils.paths import explaining_os_errors
 
@@ -144,12 +145,13 @@ def _report(
     state = workload.state_bytes()
     resident, offloaded = (state, {}) if options.offload == "none" else ({}, state)
     inputs = {"inputs": kinds.pop("arguments") - sum(resident.values())}
+    weights = pytree.leaves([workload.model.params, workload.model.frozen])
     choice = plan._choice
     given = with_defaults(Schedule(prefetch=options.prefetch, keep_bytes=options.keep_bytes))
     numbers = {name: getattr(choice or given, name) for name in ("prefetch", "keep_bytes")}
     return {
         "model": workload.model.name,
-        "parameters": sum(map(parameter_count, (workload.model.params, workload.model.frozen))),
+        "parameters": parameter_count(weights),
         "axes": dict(workload.mesh.axes),
         "batch": list(workload.batch),
         "precision": workload.precision,

@@ -154,6 +154,8 @@ def check_shared_flags(s: Settings | argparse.Namespace) -> None:
         raise FshardError("--lora adapts a pretrained model. Name one with --model.")
     if s.quantize and not s.model:
         raise FshardError("--quantize is for a pretrained model. Name one with --model.")
+    if s.quantize and s.tensor_parallel > 1:
+        raise FshardError("--tensor-parallel cannot split a base in 4 bits. Leave out one of them.")
     if s.host_memory is not None and s.memory is None:
         raise FshardError(
             "--host-memory is only used to fit in --memory. Add that, or leave it out."

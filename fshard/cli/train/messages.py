@@ -30,12 +30,12 @@ def writing(path: Path, remedy: str) -> Iterator[None]:
         raise FshardError(f"Cannot write {path}: {error.strerror}. {remedy}") from error
 
 
-def require(module: str, purpose: str) -> Any:
-    """Imports a module of the `hf` extra, or says how to install it."""
+def require(module: str, purpose: str, extra: str = "hf") -> Any:
+    """Imports a module of an extra, or says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise FshardError(
             f"{purpose} needs {module}, which cannot be imported ({error}). "
-            "In a clone of fshard, run: pip install '.[hf]'"
+            f"In a clone of fshard, run: pip install '.[{extra}]'"
         ) from error

@@ -24,7 +24,6 @@ from fshard.cli.train import ranks
 from fshard.cli.train.config import Settings, flag
 from fshard.cli.train.data.tokenizer import Tokenizer, from_transformers
 from fshard.cli.train.messages import require
-from fshard.interop.hf import four_bit, quantize
 
 Forward = Callable[[Tree, Tree, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 """From full parameters, full frozen weights, tokens and their positions in packed rows.
@@ -183,9 +182,10 @@ def _read_parts(name: str, settings: Settings) -> tuple[Any, Any, list[int], dic
             "dropout. Leave out --lora and --dropout, or pass --model their base."
         )
     _check_causal_lm(name, config)
-    if quantization_config(settings.quantize, config):  # Before the data is tokenized.
-        tensor_axis = "tensor" if settings.tensor_parallel > 1 else None
-        quantize.check_use(name, settings.lora or adapters or None, tensor_axis)
+    if quantization_config(settings.quantize, config) and not (settings.lora or adapters):
+        raise FshardError(
+            f"{name} would be in 4 bits, and a quantized weight cannot be trained. Add --lora."
+        )
     tokenizer = _tokenizer(name, own if has_tokenizer else base)
     return config, tokenizer, _stop_ids(config, base), adapters
 
@@ -340,20 +340,31 @@ def lora_config(rank: int, dropout: float = 0.0) -> Any:
 
 
 def quantization_config(kind: str | None, config: Any) -> Any:
-    """That of --quantize, or of a model that is in 4 bits already. --precision sets its dtype."""
-    own = getattr(config, "quantization_config", None)
-    stored = quantize.parsed(own, f"The config of {config.name_or_path}")
-    if not (kind := kind or (stored and stored.kind)):
+    """That of --quantize, or of a model that is in 4 bits already."""
+    own = getattr(config, "quantization_config", None) or {}
+    if own and not own.get("load_in_4bit"):
+        raise FshardError(
+            f"{config.name_or_path} is quantized by {own.get('quant_method')}, but not to "
+            "bitsandbytes' 4 bits. Pass a model in full precision, with --lora --quantize nf4."
+        )
+    if not (kind or own):
         return None
-    four_bit.operators()
+    require("bitsandbytes", "A base in 4 bits", extra="quantize")
     made = _transformers().BitsAndBytesConfig(
         load_in_4bit=True,
-        bnb_4bit_quant_type=kind,
-        bnb_4bit_use_double_quant=stored.nested if stored else True,
-        llm_int8_skip_modules=stored and stored.skipped,
+        bnb_4bit_quant_type=kind or own.get("bnb_4bit_quant_type", "fp4"),
+        bnb_4bit_use_double_quant=own.get("bnb_4bit_use_double_quant", not own),
+        llm_int8_skip_modules=own.get("llm_int8_skip_modules"),
     )
-    made.bnb_4bit_compute_dtype = None  # That of each layer's input.
+    made.bnb_4bit_compute_dtype = None  # That of each layer's input, which --precision sets.
     return made
+
+
+def parameter_count(weights: Sequence[Any]) -> int:
+    """Of a base in 4 bits, each byte of a matrix holds two, and the scales hold none."""
+    codes = [x for x in weights if x.dtype == torch.uint8 and x.ndim == 2]
+    floats = [x for x in weights if x.dtype.is_floating_point]
+    return int(sum(x.numel() for x in floats) + 2 * sum(x.numel() for x in codes))
 
 
 def _tokenizer(name: str, where: dict[str, Any]) -> Any:

@@ -17,6 +17,7 @@ import torch
 
 import fshard
 from fshard import FshardError, Mesh
+from fshard.cli.llama import Tree
 from fshard.cli.train import logs, models, ranks, run_dir, tokenizing
 from fshard.cli.train.config import Settings
 from fshard.cli.train.data.batches import (
@@ -37,7 +38,6 @@ from fshard.cli.train.models import LanguageModel, built_in
 from fshard.cli.train.run_dir import Saver
 from fshard.cli.train.tokenizing import Stopped
 from fshard.cli.train.trainer import StepResult, Trainer, TrainState, sharded_leaves
-from fshard.interop.hf.four_bit import parameter_count
 
 _MOST_SKIPS = 5
 """How many steps in a row may be non-finite, not counting those that only find the loss scale."""
@@ -223,10 +223,12 @@ def _check_vocabulary(settings: Settings, model: LanguageModel, *data: Tokens) -
 
 
 def _introduce(run: Run, state: TrainState, source: str) -> None:
+    def count(tree: Tree) -> int:
+        return models.parameter_count(sharded_leaves(tree))
+
     s, mesh = run.settings, run.mesh
-    frozen = f", {parameter_count(state.frozen):,} frozen" if state.frozen else ""
-    trained = parameter_count(state.params)
-    run.display.say("model", f"{run.model.title}, {trained:,} parameters{frozen}")
+    frozen = f", {count(state.frozen):,} frozen" if state.frozen else ""
+    run.display.say("model", f"{run.model.title}, {count(state.params):,} parameters{frozen}")
     run.display.say("data", f"{source}, {run.corpus.description}")
     details = {
         f"{mesh.size} on {mesh.device.type}": True,

@@ -26,8 +26,6 @@ from fshard.checkpoint.atomic_io import damaged, parse_json
 from fshard.checkpoint.materialize import Fill, copier
 from fshard.checkpoint.safetensors_io import Stored
 from fshard.interop.hf.compat import library
-from fshard.sharding import pytree
-from fshard.sharding.pytree import Tree
 from fshard.utils.tensors import raw
 
 KINDS = ("nf4", "fp4")
@@ -141,16 +139,6 @@ def encoded_weights(model: nn.Module, tree: Mapping[str, Any]) -> dict[str, Enco
                     dtype = layer.get_parameter("weight").dtype
                     found[f"{path}.weight"] = Encoded(path, encoding, is_transposed(layer), dtype)
     return found
-
-
-def parameter_count(tree: Tree) -> int:
-    """How many numbers the weights stand for. A byte of codes has two, and scales add none."""
-    leaves, structure = pytree.flatten(tree)
-    counts = dict(zip(pytree.paths(structure), (x.numel() for x in leaves), strict=True))
-    for name in [name for name in counts if name.endswith("4_absmax")]:
-        layer = name.rpartition(".")[0]
-        counts |= {name: 0, f"{layer}.nested": 0, f"{layer}.weight": 2 * counts[f"{layer}.weight"]}
-    return sum(counts.values())
 
 
 def _alike(a: Any, b: Any) -> bool:
