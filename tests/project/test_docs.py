@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -20,6 +22,14 @@ def test_the_code_on_a_page_runs(mesh, page, tmp_path):
         exec(compile("\n".join(python_blocks(page)), str(page), "exec"), scope)
         if "main" in scope:
             scope["main"](mesh)
+
+
+@pytest.mark.slow
+def test_the_page_for_researchers_passes_under_pytest(tmp_path):
+    (tmp_path / "test_layer.py").write_text("\n".join(python_blocks(ROOT / "docs/research.md")))
+    command = [sys.executable, "-m", "pytest", "test_layer.py"]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert "4 passed" in ended.stdout, ended.stdout
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
