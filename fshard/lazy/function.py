@@ -97,7 +97,7 @@ def _plain_cond() -> Iterator[None]:
 
     def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
         if recorder.get() is not None:  # Another thread may be recording meanwhile.
-            return real(pred, true_fn, false_fn, operands)
+            return real(pred, true_fn, false_fn, tuple(operands))
         return (true_fn if pred else false_fn)(*operands)
 
     with _cond_lock:

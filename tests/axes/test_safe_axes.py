@@ -215,6 +215,15 @@ WRONG = {
     "pmax for psum": (PSUM, lambda c: pmax(part(c), c.tp)),
     "a norm of some units": (PSUM, lambda c: psum(F.rms_norm(hidden(c), [4]) @ c.down, c.tp)),
     "a softmax of some units": (PSUM, lambda c: psum(hidden(c).softmax(-1) @ c.down, c.tp)),
+    "a mean of losses of some words": (
+        "softmax",
+        lambda c: pmean(F.cross_entropy(c.x @ c.words.T, c.ids % 3), c.tp),
+    ),
+    "a gather of softmaxes": (
+        "softmax",
+        lambda c: all_gather((c.x @ c.words.T).softmax(-1), c.tp, dim=1),
+    ),
+    "psum after a threshold": (PSUM, lambda c: psum(torch.where(part(c) > 0, part(c), 0), c.tp)),
     "g": ("Megatron", lambda c: G.apply(part(c), c.tp)),
     "f": ("Megatron", lambda c: mlp(c, Copy.apply(c.x * c.gain, c.tp))),
     "f and g": ("Megatron", lambda c: G.apply(part(c, Copy.apply(c.x * c.gain, c.tp)), c.tp)),
@@ -246,6 +255,13 @@ def merged_softmaxes(c):
     logits = c.x @ c.words.T
     top = logits.amax(-1, keepdim=True)
     return all_gather((logits - top).exp().sum(-1, keepdim=True).log() + top, c.tp, dim=1)
+
+
+def rescaled_softmaxes(c):
+    logits = c.x @ c.words.T
+    own = logits.logsumexp(-1, keepdim=True)
+    share = (own - all_gather(own, c.tp, dim=1).logsumexp(-1, keepdim=True)).exp()
+    return all_gather(logits.softmax(-1) * share, c.tp, dim=1)
 
 
 def one_head_with_no_dim(c):
@@ -353,6 +369,7 @@ RIGHT = {
     "a penalty": lambda c: mlp(c).sum() + psum(c.up.square().sum(), c.tp),
     "a norm over the blocks": normalized_over_blocks,
     "merged softmaxes": merged_softmaxes,
+    "rescaled softmaxes": rescaled_softmaxes,
     "in place": lambda c: summed_in_place(c, psum),
     "shared experts": lambda c: psum(shared_experts(c, c.x), c.tp),
     "dispatched experts": dispatched,

@@ -116,19 +116,8 @@ _SECTIONS = {
 }
 """The headings of --help, each under the first of its fields."""
 _KEPT_FOR_LIFE = (
-    *(
-        "model",
-        "lora",
-        "quantize",
-        "width",
-        "layers",
-        "heads",
-        "dropout",
-        "batch",
-        "length",
-        "seed",
-    ),
-    *("lr", "warmup", "decay_steps", "weight_decay", "clip", "precision"),
+    *("model", "lora", "quantize", "width", "layers", "heads", "dropout", "batch", "length"),
+    *("seed", "lr", "warmup", "decay_steps", "weight_decay", "clip", "precision"),
 )
 _MAY_DIFFER_BY_HOST = (
     *("data", "eval_data", "encoding", "metrics", "tensorboard"),

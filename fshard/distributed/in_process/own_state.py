@@ -88,7 +88,7 @@ def _variables(work: object) -> list[_Variable]:
     return list(found.values())
 
 
-def _is_to_be_copied(value: object) -> bool:
+def _is_to_be_copied(value: Any) -> bool:
     """One that cannot be, such as a dict that also holds a lock, stays shared."""
     try:
         if is_state := any(isinstance(x, _COPIED) for x in optree.tree_leaves(value)):

@@ -24,6 +24,7 @@ _NONLINEAR = re.compile(
 _LOOKUPS = {"embedding", "gather", "index", "index_select", "_grouped_mm"}
 _WHILE_LINEAR = {Trait.SCALED, Trait.TERM}
 _SCALING, _SUMMING = "a factor of the size of the axis", "a sum over the split dim"
+_RESCALING = "a correction by another statistic of this rank's part"
 
 _MESSAGES = {
     "operand": "what meets this rank's block of {block} must be equal along {axis}",
@@ -44,6 +45,10 @@ _MESSAGES = {
     "incomplete": (
         "a block of {block} meets a value for which {partial} took only this rank's part of a dim "
         "that is split over {axis}. Complete that sum or statistic with fshard.psum."
+    ),
+    "softmax": (
+        "this softmax covers only this rank's part of a dim that is split over {axis}. Join the "
+        "parts with fshard.all_gather first, or take the fshard.psum of the exponentials."
     ),
     "mean": "this averages a partial sum over {axis}, made at {partial}. Use fshard.psum.",
     "split": (
@@ -120,10 +125,13 @@ class Rules:
         splits = course.results if course else [None] * len(op.outs)
         return [made._replace(split=split, is_weight=is_weight) for split in splits]
 
-    def cured(self, op: Op, made: Fact) -> Fact:
+    def cured(self, op: Op, ins: Sequence[Fact], made: Fact) -> Fact:
         """A factor of the axis's size turns a mean into a sum, or a term into each rank's share.
-        A sum over the split dim may follow its psum. After a nonlinear operator both come late."""
+        A sum over the split dim may follow its psum, and a part's softmax may be rescaled by that
+        part's normalizer. After a nonlinear operator all of these come late."""
         name, factors = kind(op).removesuffix("_"), (self._size, 1 / self._size)
+        if any(x.partial and x == x.without(_RESCALING) for x in ins):
+            made = made.without(_RESCALING)
         if name in ("mul", "div") and op.call and op.call.args[1] in factors:
             return made.without(_SCALING).adding(Trait.SCALED)
         if name in SUMS:
@@ -147,6 +155,8 @@ class Rules:
             or (name == "div" and any(x in partials for x in ins[1:]))
         ):
             yield self.claim("fault", "nonlinear", op.line, partials[0], name=name)
+        if course and course.crosses and "softmax" in name:
+            yield self.claim("fault", "softmax", op.line, made, unless=_RESCALING)
         if is_product and weight and weight.split and any(x.partial for x in ins[-2:]):
             yield self.claim("fault", "incomplete", op.line, made, block=weight.block)
         if course and not (course.crosses and not is_product):
@@ -224,7 +234,7 @@ class Rules:
 
 
 def _is_nonlinear(op: Op, name: str) -> bool:
-    """An operator that we do not know counts as linear. So does a test, such as for NaNs."""
+    """An operator that we do not know counts as linear. So does a test for NaNs or zeros."""
     if not any(v.dtype and v.dtype.is_floating_point for v in op.outs):
-        return False
+        return name in ("gt", "ge", "lt", "le")
     return bool(_NONLINEAR.search(name)) or (is_pointwise(op) and name not in _LINEAR)

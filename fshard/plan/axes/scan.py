@@ -235,7 +235,7 @@ class _Scan:
                 made = self._meeting(op, ins, made, noise, drawn.shape)
         if op.backward:
             made = made._replace(claims=frozenset())
-        made = self._rules.cured(op, made)
+        made = self._rules.cured(op, ins, made)
         facts = [made] * len(op.outs)
         if made.block and Trait.MOVED not in made.traits:
             facts = self._rules.operator(op, ins, made)
