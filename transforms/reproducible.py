@@ -17,6 +17,10 @@ The catch is that `g[i]` must itself be the same wherever it is computed. So its
 `i`, it runs on a fixed number of threads, and a memory budget chooses no tiles for it. A microbatch
 may not talk to others, and may use parameters only as gathered tensors, whose gradients are
 diverted before any ordinary reduction could see them.
+
+Ranks along an axis that the function names in `local=`, as for tensor parallelism, must share a
+microbatch. That shows only once it calls `fsdp`. So the microbatches are first dealt out along all
+axes, and if it then names one, they are dealt out again without that.
 """
 
 import functools
@@ -38,12 +42,12 @@ from fshard.core.context import (
 )
 from fshard.core.mesh import Mesh
 from fshard.distributed.agreement.failure import spreading
+from fshard.distributed.agreement.rounds import mark_broadcast
 from fshard.sharding import pytree
 from fshard.sharding.autograd import is_traced
 from fshard.sharding.collectives import all_gather, pmean
 from fshard.sharding.draws import drawing_from, new_key
 from fshard.sharding.gather import check_not_mixed
-from fshard.sharding.operands import check_mesh
 from fshard.sharding.ordered import OrderedSums
 from fshard.sharding.pytree import Tree
 from fshard.sharding.sharded import Sharded, local_tensor
@@ -64,17 +68,13 @@ from fshard.utils.threads import fixed_threads
 
 
 def reproducible(
-    f: Callable[..., Any],
-    microbatches: int,
-    *,
-    weight: Weight | None = None,
-    has_aux: bool = False,
-    data: Mesh | None = None,
+    f: Callable[..., Any], microbatches: int, *, weight: Weight | None = None, has_aux: bool = False
 ) -> Callable[..., Any]:
     """`accumulate` over a global batch, with the same bits at any number of ranks.
 
     Every rank passes the whole batch. Random draws depend only on rank 0's generator and on the
-    microbatch's number.
+    microbatch's number. Ranks along the axes that `f` names in `local=` share each microbatch, and
+    those axes must keep their sizes.
 
     Args:
         f: A loss `f(params, batch, *rest)`, which uses `params` only through `fsdp` or `gather`.
@@ -83,8 +83,6 @@ def reproducible(
         weight: As for `accumulate`.
         has_aux: Whether `f` returns `(scalar, aux)`. Every rank then gets the `aux` of every
             microbatch, which must be a tree of tensors or numbers.
-        data: The ranks that take different microbatches. By default, all that hold `params`.
-            Along any other axis, such as that of tensor parallelism, the size must stay the same.
 
     Returns:
         A function like that of `value_and_grad`, for the weighted mean over microbatches.
@@ -98,7 +96,7 @@ def reproducible(
     def transformed(params: Tree, batch: Tree, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = differentiable_leaves(params)
         with spreading(mesh := mesh_of(leaves)), fixed_threads():
-            _check_params(params, data or mesh)
+            _check_params(params, mesh)
             run = MicrobatchRunner(
                 lambda params, piece: f(params, piece, *args, **kwargs),
                 leaves,
@@ -106,11 +104,22 @@ def reproducible(
                 weighted=weight is not None,
                 has_aux=has_aux,
             )
-            return accumulated(run, batch, mesh)
+            pieces = split(batch, microbatches)
+            key, factors = _shared_key(batch, mesh), scales(pieces, weight, mesh, whole=True)
+            takers = mesh
+            while True:
+                try:
+                    return accumulated(run, pieces, factors, key, takers)
+                except _SharedAxes as found:
+                    takers = found.others
 
-    def accumulated(run: MicrobatchRunner, batch: Tree, mesh: Mesh | None) -> Any:
-        pieces, takers = split(batch, microbatches), data or mesh
-        first_key, factors = _shared_key(batch, mesh), scales(pieces, weight, mesh, whole=True)
+    def accumulated(
+        run: MicrobatchRunner,
+        pieces: Sequence[Tree],
+        factors: Sequence[Tensor],
+        first_key: Tensor,
+        takers: Mesh | None,
+    ) -> Any:
         if takers is None:  # One process adds in order anyway.
             sums: Sums | OrderedSums = Sums(run.leaves, once=False, count=microbatches)
         else:
@@ -119,7 +128,8 @@ def reproducible(
         def microbatch(row: tuple[Tree, Tensor, Tensor, int]) -> tuple[Tensor, Tree]:
             piece, factor, key, busy = row
             log: list[RanCollective] = []
-            with drawing_from(key), changed_grad_context(collective_logs=(log,)):
+            stop = functools.partial(_stop_if_dealt_along, takers)
+            with drawing_from(key), changed_grad_context(collective_logs=(log,), on_local=stop):
                 done = run(piece, factor, sums.sinks, uncast=True)
             if isinstance(sums, OrderedSums):
                 _check_alone(log, sums.data)
@@ -139,12 +149,25 @@ def reproducible(
         results = _everyones(results, rounds, takers) if takers else results
         values, aux = zip(*results, strict=True)
         value = torch.stack(values).mean()
-        if mesh and data and mesh.size > data.size:
-            value = pmean(value, mesh[tuple(mesh.names - data.names)])
+        if takers and (mesh := mesh_of(run.leaves)) and mesh.size > takers.size:
+            value = pmean(value, mesh[tuple(mesh.names - takers.names)])
         grads = run.structure.unflatten(sums.means())
         return run.constants.severing(((value, aux) if has_aux else value, grads))
 
     return transformed
+
+
+class _SharedAxes(BaseException):
+    """Stops the first round on every rank. It is no error, so the function must not catch it."""
+
+    def __init__(self, others: Mesh) -> None:
+        self.others = others
+        mark_broadcast(self)
+
+
+def _stop_if_dealt_along(takers: Mesh | None, axes: frozenset[str]) -> None:
+    if takers and takers.names & axes:
+        raise _SharedAxes(takers[tuple(takers.names - axes)])
 
 
 def _rounds(pieces: Sequence[Tree], ranks: int, *, alike: bool) -> list[list[int]]:
@@ -192,7 +215,7 @@ def _check_same_batch(paths: Sequence[str], table: Tensor) -> None:
         )
 
 
-def _check_params(params: Tree, data: Mesh | None) -> None:
+def _check_params(params: Tree, mesh: Mesh | None) -> None:
     named = list(pytree.items(params))
     check_not_mixed(named, "reproducible")
     if is_differentiating() or is_traced([local_tensor(x) for _, x in named]):
@@ -200,13 +223,11 @@ def _check_params(params: Tree, data: Mesh | None) -> None:
             "reproducible cannot be differentiated or batched, nor take parameters that require a "
             "gradient. Detach them, or use accumulate."
         )
-    if data is not None:
-        check_mesh("reproducible's `data`", data)
     for path, x in named:
-        if data and not (isinstance(x, Sharded) and data.names <= x.layout.mesh.names):
+        if mesh and not (isinstance(x, Sharded) and x.layout.mesh.names == mesh.names):
             raise FshardError(
-                f"The ranks of {data} take different microbatches, but {leaf(path)} is not spread "
-                "over them all. Shard every leaf over one mesh, and pass axes of that as `data`."
+                f"The ranks of {mesh} take the microbatches, but {leaf(path)} is not spread over "
+                "them all. Shard every leaf over one mesh."
             )
 
 
@@ -216,5 +237,5 @@ def _check_alone(log: Sequence[RanCollective], data: Mesh) -> None:
             raise FshardError(
                 f"The function runs a collective over {mesh}, whose ranks have different "
                 "microbatches, so its result would depend on their number. Move it out of the "
-                "function or, if those ranks share one microbatch, leave their axis out of `data`."
+                "function or, if those ranks share one microbatch, give fsdp their axis as local=."
             )

@@ -114,6 +114,8 @@ class GradContext:
     lazy_calls: list[Any] | None = None
     """The lazy calls so far, which end together with the backward pass."""
     microbatch: Microbatch | None = None
+    on_local: Callable[[frozenset[str]], None] = lambda axes: None
+    """Is told of the axes that `local=` leaves ungathered, before anything is sent."""
     recomputing: bool = False
     """Whether `remat` is running a function again."""
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from fshard.core.context import grad_context
 from fshard.core.layout import AxisNames, Layout
 from fshard.sharding import pytree
 from fshard.sharding.pytree import Tree
@@ -35,7 +36,10 @@ def blocks(tree: Tree, local: LocalAxes) -> Tree:
 
     def block(path: str, x: Sharded) -> Sharded:
         names = local(path, x) if callable(local) else local
-        return Sharded(x.local_tensor, x.layout.local_block_layout(names))
+        names = [*names] if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        layout = x.layout.local_block_layout(names)
+        grad_context.get().on_local(frozenset(names))
+        return Sharded(x.local_tensor, layout)
 
     named = zip(pytree.paths(structure), leaves, strict=True)
     return structure.unflatten(block(path, x) if isinstance(x, Sharded) else x for path, x in named)

@@ -126,8 +126,7 @@ def _not_gathered(x: Sharded) -> FshardError:
     return FshardError(
         f"A gradient reaches {leaf(x.layout.path)} other than through a gather over all the data "
         "ranks, so its bits would depend on their number. Give the parameters to fsdp as they are, "
-        "and put any other use of them, such as a penalty or an inner gradient, inside it. With "
-        'local=, name the other axes as the data ranks: data=mesh["shard"].'
+        "and put any other use of them, such as a penalty or an inner gradient, inside it."
     )
 
 

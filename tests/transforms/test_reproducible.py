@@ -158,26 +158,45 @@ def split_layer(params, x, axis):
 
 
 def tensor_parallel(mesh):
-    mesh = fshard.make_mesh({"tensor": 2, "shard": mesh.size // 2})
+    mesh = fshard.make_mesh({"tensor": 2, "shard": mesh.size // 2}, device=mesh.device)
     full = {"gain": randn(5, seed=0), "up": randn(6, 5, seed=1), "down": randn(5, 6, seed=2)}
     dims = {"gain": {}, "up": {"tensor": 0, "shard": 0}, "down": {"tensor": 1, "shard": 0}}
     params, x = fshard.shard(full, mesh, rule=lambda path, _: dims[path]), randn(8, 5, seed=3)
-    loss, found = fshard.fsdp(split_layer, local="tensor"), []
-    for mode in MODES:
+    found = []
+    for mode, is_lazy in [(eager, False), (eager, True), (fshard.jit, False)]:
+        split = fshard.fsdp(split_layer, local="tensor", lazy=is_lazy)
+
+        def loss(params, x):  # What comes before fsdp runs again, and must draw the same.
+            return split(params, x + torch.rand(()), mesh["tensor"])
+
+        def whole(params, x):
+            return fshard.fsdp(split_layer)(params, x + torch.rand(()), mesh[()])
+
         torch.manual_seed(0)
-        f = mode(fshard.reproducible(loss, 4, data=mesh["shard"]))
-        found.append(f(params, x, mesh["tensor"]))
+        found.append(mode(fshard.reproducible(loss, 4))(params, x))
         torch.manual_seed(0)
-        whole = fshard.reproducible(fshard.fsdp(split_layer), 4)
-        close(found[-1], fshard.gather(whole(params, x, mesh[()])))
-    with refused("collective over", "`data`"):
-        fshard.reproducible(loss, 4)(params, x, mesh["tensor"])
+        close(found[-1], fshard.gather(fshard.reproducible(whole, 4)(params, x)))
+    with refused("collective over", "local="):
+        fshard.reproducible(fshard.fsdp(split_layer), 4)(params, x, mesh["tensor"])
     return digest(found)
 
 
 @pytest.mark.slow
-def test_tensor_parallel_ranks_share_a_microbatch():
-    assert len({x for n in (2, 6) for x in pool.run(f"threads {n}", tensor_parallel)}) == 1
+@pytest.mark.parametrize("worlds", [(2, "threads 6"), ("sim 2", "sim 2x2")], ids=str)
+def test_tensor_parallel_ranks_share_a_microbatch(worlds):
+    assert len({x for world in worlds for x in pool.run(world, tensor_parallel)}) == 1
+
+
+@on("threads 2x2", slow("2x2"), slow("sim 2x2"))
+def test_ranks_share_a_microbatch_along_a_local_axis_that_splits_no_weight(mesh):
+    full, x, line = mlp(), randn(8, 5, seed=0), mesh["replicate"]
+
+    def by_rows(params, x):
+        return fshard.pmean(mlp_loss(params, x.chunk(line.size)[line.rank]), line)
+
+    f = fshard.reproducible(fshard.fsdp(by_rows, local="replicate"), 4)
+    for mode in MODES:
+        close(mode(f)(fshard.shard(full, mesh), x), in_order(mlp_loss, full, x.chunk(4)))
 
 
 def language_model(params, tokens):
@@ -276,8 +295,6 @@ def test_what_would_depend_on_the_ranks_is_refused(mesh):
         call(loss, 5)
     with refused("microbatches is 0"):
         call(loss, 0)
-    with refused("takes a mesh"):
-        call(loss, data="shard")
     with refused("other than through a gather", "inside it"):
         call(lambda p, x: loss(fshard.tree.map(torch.tanh, p), x))
     with refused("collective over", "different microbatches"):

@@ -248,7 +248,7 @@ class Trainer:
 
         count = self._settings.microbatches
         if self._settings.reproducible:
-            gradient = fshard.reproducible(loss, count, data=self._mesh["shard"])
+            gradient = fshard.reproducible(loss, count)
         else:
             gradient = fshard.accumulate(loss, count) if count > 1 else fshard.value_and_grad(loss)
         value, grads = gradient(params, batch)
