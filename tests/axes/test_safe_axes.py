@@ -196,6 +196,10 @@ WRONG = {
     "no psum after einsum": (PSUM, lambda c: torch.einsum("bh,hw->bw", hidden(c), c.down)),
     "no psum after attention": (PSUM, lambda c: mlp(c, c.x + attention(c, 2))),
     "no psum of the embedding": (PSUM, lambda c: mlp(c, looked_up(c, c.ids))),
+    "no psum of the embedding, gathered": (
+        PSUM,
+        lambda c: all_gather(F.layer_norm(looked_up(c, c.ids), [WIDTH]), c.tp),
+    ),
     "no psum of the experts": (PSUM, lambda c: shared_experts(c, c.x)),
     "no psum of a penalty": (PSUM, lambda c: mlp(c).sum() + c.up.square().sum()),
     "no psum of the normalizer": (PSUM, lambda c: cross_entropy(c, c.ids, lambda x, _: x)),

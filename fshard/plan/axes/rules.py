@@ -114,11 +114,12 @@ class Rules:
             if sum(bool(ins[i].block) and not ins[i].is_weight for i in course.spanning) < 2:
                 made = made._replace(partial=op.line)
                 made = made if op.backward else made.adding(Trait.CONTRACTED, Trait.TERM)
-        elif (course and course.crosses and _STATISTIC.search(name)) or (
-            name == "embedding" and ins[0].split and ins[0].split.dim == 0
-        ):
+        elif name == "embedding" and ins[0].split and ins[0].split.dim == 0:
+            # A lookup in a block of rows is a product with one-hot vectors.
+            made = made.adding(Trait.CONTRACTED, Trait.TERM, partial=made.partial or op.line)
+        elif course and course.crosses and _STATISTIC.search(name):
             made = made._replace(partial=made.partial or op.line)
-            made = made.adding(Trait.TERM) if name in ("sum", "embedding") else made
+            made = made.adding(Trait.TERM) if name == "sum" else made
         if not op.backward and (addition := self._of_terms(op, name, ins, made)):
             made = made._replace(claims=made.claims | {addition})
         is_weight = bool(ins and ins[0].is_weight) and (name in COPIES or op.base == 0)
