@@ -11,7 +11,7 @@ import torch
 
 import fshard
 from benchmarks import contestants
-from benchmarks.workloads import WORKLOADS, Decoder, Llama, batch
+from benchmarks.workloads import WORKLOADS, Llama, batch
 
 SIZE = WORKLOADS["small"]
 
@@ -25,13 +25,6 @@ def seconds(work: Callable[[], object]) -> float:
 def first_call(mesh: fshard.Mesh, layers: int) -> float:
     step = contestants.planned_step(Llama(SIZE._replace(layers=layers)), mesh)
     return seconds(lambda: step.plan(batch(SIZE, 0, mesh.rank)))
-
-
-def microbatches(mesh: fshard.Mesh, count: int) -> float:
-    apply, params, _, buffers = fshard.from_module(Decoder(SIZE))
-    params = fshard.shard(params, mesh)
-    step = fshard.jit(fshard.accumulate(fshard.fsdp(lambda p, x: apply(p, buffers, x)[0]), count))
-    return seconds(lambda: step.plan(params, batch(SIZE._replace(rows=2 * count), 0, 0)))
 
 
 def cached_call(mesh: fshard.Mesh, donate: int | tuple[int, ...]) -> float:
@@ -58,13 +51,11 @@ def many_leaves(mesh: fshard.Mesh, count: int) -> tuple[float, float]:
 def measure(mesh: fshard.Mesh) -> list[str]:
     torch.manual_seed(0)
     cold, few, many = (first_call(mesh, layers) for layers in (32, 8, 80))
-    one, several = microbatches(mesh, 1), microbatches(mesh, 32)
     (first, later), (big_first, big_later) = many_leaves(mesh, 1000), many_leaves(mesh, 10000)
     return [
         f"10,000 leaves over 1,000: {big_first / first:.1f} first, {big_later / later:.1f} later",
         f"Recording and planning a 32-layer Llama, in a fresh process: {cold:.1f} s",
         f"8 layers: {few:.1f} s; 80 layers: {many:.1f} s; ratio {many / few:.1f}",
-        f"1 microbatch: {one:.1f} s; 32 microbatches: {several:.1f} s; ratio {several / one:.1f}",
         f"A cached call on 300 leaves: {1000 * cached_call(mesh, ()):.2f} ms",
         f"The same with all of them donated: {1000 * cached_call(mesh, 0):.2f} ms",
     ]

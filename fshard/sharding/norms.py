@@ -48,9 +48,13 @@ def exact_norm(leaves: Sequence[Tensor | Sharded], order: float) -> Tensor:
     widest = functools.reduce(torch.promote_types, (x.dtype for x in leaves), torch.float32)
     dtype = widest.to_real()
 
+    def on_device(x: Tensor) -> Tensor:
+        return x.to(device, non_blocking=x.is_cpu)  # The host need not wait for an upload.
+
     tops = []
     for (group, _), xs in runs.items():
-        top = torch.stack([piece.abs().amax() for piece in _pieces(xs)]).amax().to(device, dtype)
+        top = torch.stack([piece.abs().amax() for piece in _pieces(xs)]).amax()
+        top = on_device(top.to(dtype))
         tops.append(pmax(top, group) if group and group.size > 1 else top)
     top = torch.stack(tops).amax()
     if order == math.inf:
@@ -59,7 +63,7 @@ def exact_norm(leaves: Sequence[Tensor | Sharded], order: float) -> Tensor:
     counts = []
     for (group, place), xs in runs.items():
         unit = top.to(place)
-        count = torch.stack([_count(piece, unit, order) for piece in _pieces(xs)]).sum(0).to(device)
+        count = on_device(torch.stack([_count(piece, unit, order) for piece in _pieces(xs)]).sum(0))
         counts.append(psum(count, group) if group and group.size > 1 else count)
     high, low = torch.stack(counts).sum(0).double().unbind()
     norm = top * ((high + low / 2**_HALF) / 2**_HALF) ** (1 / order)

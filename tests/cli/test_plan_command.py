@@ -191,7 +191,7 @@ def test_the_hardware_is_an_h100_unless_another_is_named(capsys, tmp_path):
     assert h100["peak_bytes"] < 16384**2 * 8  # Less than the attention scores alone would take.
     assert h100["hardware"] == "h100"
     scalars = [c for c in h100["plan"]["collectives"] if c["kind"] == "all_reduce"]
-    assert len(scalars) == 2  # The loss, and the norm for clipping.
+    assert len(scalars) == 3  # The loss, and for clipping the largest element and the norm.
     assert h200["estimate"]["seconds"] < h100["estimate"]["seconds"] < a100["estimate"]["seconds"]
     slow = report("--hardware=h100", "--bandwidth=1GB")["estimate"]
     assert slow["bandwidth"] == 1e9 and slow["waiting"] > 10 * h100["estimate"]["waiting"]

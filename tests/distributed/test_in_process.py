@@ -447,7 +447,9 @@ def test_pdb_stops_on_any_rank_and_steps_over_a_collective():
 @pytest.mark.slow
 def test_ctrl_c_reaches_each_rank_once_and_a_second_ends_them(tmp_path):
     process = program(f"""
-        import threading, torch
+        import signal, threading, torch
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
         def train(mesh):
             params = fshard.shard(torch.ones(8), mesh)
