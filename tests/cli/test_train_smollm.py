@@ -109,7 +109,7 @@ def test_chat_losses_are_those_of_each_conversation_alone_and_resume_bit_for_bit
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "resumed")
     chats = [chatml(tokenizer.encode, x) for x in messages]
-    assert tokenizer.apply_chat_template(messages[1])["input_ids"] == chats[1][0]
+    assert tokenizer.apply_chat_template(messages[1])["input_ids"][:-1] == chats[1][0]  # Its "\n".
     model, batches = load(name), packed_batches(chats[:-1], length, 2, STEPS)
     assert sum(map(len, batches)) > 2 * STEPS + 2  # Several rows are packed.
     steps = [lambda x=x: answer_losses(model, x).mean() for x in batches]
