@@ -325,6 +325,16 @@ def test_words_that_would_reach_no_token_are_refused(template, record, message, 
         trained_text(tmp_path, {"prompt": "a", "completion": "b"} | record, template)
 
 
+def test_a_system_prompt_must_be_in_some_trained_turns_prompt(tmp_path):
+    """Mistral's template leaves it out after a tool's result."""
+    call, result = calling({"x": 1}, ""), {"role": "tool", "content": "r"}
+    first = [{"role": "system", "content": "s"}, *turns("a"), call | {"weight": 0}, result]
+    messages, template = [*first, answer("b"), *turns("c"), call, result], FAMILIES["mistral"][0]
+    assert len(trained_text(tmp_path, {"messages": [*messages, answer("d")]}, template)) == 3
+    with pytest.raises(FshardError, match="words of message 1, the system's"):
+        trained_text(tmp_path, {"messages": [*first, answer("b")]}, template)
+
+
 def test_the_sequences_of_a_conversation_are_held_out_and_counted_together(tmp_path):
     tokenizer, said = tokenizer_with(FAMILIES["gpt-oss"].template), []
     records = [{"messages": turns(x, "the") * 3} for x in ("rank", "shard")]

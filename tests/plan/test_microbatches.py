@@ -51,7 +51,7 @@ def is_once(plan, *kinds):
 
 
 @pytest.mark.slow
-@on_both(2, long("sockets 3"), long("2x2"))
+@on(2, "sim 2", "sim 3", long("sockets 3"), long("2x2"), long("sim 2x2"))
 def test_a_larger_budget_never_sends_more_and_is_never_passed(mesh):
     """The first rank's pieces are uneven, and it has less room than the others."""
     params = mlp(depth=3, width=64)

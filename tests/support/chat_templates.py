@@ -1,5 +1,6 @@
 """Short chat templates, each with the habits of one family of models, and random conversations."""
 
+import itertools
 from typing import NamedTuple
 
 import tokenizers
@@ -36,6 +37,7 @@ class Family(NamedTuple):
     stops: tuple[str, str] = ("<end>", "<end>")
     reasoning: str | None = "content"
     known: tuple[str, ...] = ()
+    system_only_with_question: bool = False
 
 
 _THOUGHT = "{% if " + _CURRENT + " %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
@@ -76,6 +78,7 @@ FAMILIES = {
             "<bos>" + _FIND_QUESTION,
         ),
         ("<eos>", "<eos>"),
+        system_only_with_question=True,
     ),
     "glm": Family(
         _each(
@@ -140,8 +143,11 @@ def tokenizer_with(template, kind="bytes"):
 
 
 def random_record(draw, family, questions):
+    numbers = itertools.count(1000)
+
     def text():
-        return " ".join([*draw.choices(_WORDS, k=draw.randrange(3)), f"w{draw.randrange(1000)}"])
+        """No text is within another."""
+        return " ".join([*draw.choices(_WORDS, k=draw.randrange(3)), f"w{next(numbers)}"])
 
     def answer(**fields):
         message = {"role": "assistant", "content": text()} | fields
@@ -159,4 +165,6 @@ def random_record(draw, family, questions):
             call = {"function": {"name": "find", "arguments": {"what": text()}}}
             messages += [answer(content="", tool_calls=[call]), {"role": "tool", "content": text()}]
         messages.append(answer())
+    if family.system_only_with_question and messages[0]["role"] == "system":
+        messages[2] |= {"weight": 1, "train": True}  # Else it might be in no trained turn's prompt.
     return {"messages": messages} | ({"tools": [{"name": "find"}]} if has_tools else {})

@@ -95,6 +95,14 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
     return 0 if comm.is_transfer else _planned(comm, operands).scratch_bytes(comm, operands)
 
 
+def padding_bytes(comm: CommOp, operands: Sequence[Any]) -> list[int]:
+    """For an all-gather or a reduce-scatter, what each result takes beyond its elements."""
+    pads = not comm.ordered and not all(x.is_even for x in comm.layouts)
+    if pads and _planned(comm, operands) is c10d:
+        return c10d.padding_bytes(comm, operands)
+    return [0] * len(comm.layouts)
+
+
 def sent_dtype(comm: CommOp, operands: Sequence[Any]) -> torch.dtype:
     """The dtype in which `comm` travels."""
     return c10d.sent_dtype(comm) if _planned(comm, operands) is c10d else comm.dtype

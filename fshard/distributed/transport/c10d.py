@@ -93,6 +93,14 @@ def scratch_bytes(comm: CommOp, operands: Sequence[Any]) -> int:
     return nbytes * (2 if comm.kind == "all_to_all" else 1)
 
 
+def padding_bytes(comm: CommOp, operands: Sequence[Any]) -> list[int]:
+    """If shards are uneven, a gather's or a reduction's results keep the room of even ones."""
+    slots = map(Slot.of, comm.layouts, comm.global_shapes(operands))
+    if comm.kind == "all_gather":
+        return [s.padding * math.prod(s.full[1:]) * comm.dtype.itemsize for s in slots]
+    return [(s.numel - math.prod(s.own)) * comm.dtype.itemsize for s in slots]
+
+
 def _messages(comm: CommOp, operands: Sequence[Any]) -> tuple[list[Slot], list[int], list[int]]:
     """Each tensor's slot, the places of those that travel alone, and those of the others."""
     slots = list(map(Slot.of, comm.layouts, comm.global_shapes(operands)))

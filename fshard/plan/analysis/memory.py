@@ -1,5 +1,6 @@
 """How many bytes of tensors a program holds on the device, step by step and by kind."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -31,7 +32,7 @@ _ARGUMENTS, _ACTIVATIONS, _WEIGHTS, _GRADIENTS, _BUFFERS = range(len(Usage._fiel
 def usage(program: Program, *, expanded: bool = True) -> Iterator[Usage]:
     """The bytes in use during each operation but frees. One with bodies gives a row for each of
     their steps or, unless they are `expanded`, one row for what is held outside them."""
-    roots, kinds = _classified(program)
+    (roots, kinds), padding = _classified(program), _padding(program)
     accelerated = any(v.device is not None and v.device.type != "cpu" for v in roots)
     results = {op.reads[0]: op.outs for op in program.ops if isinstance(op.target, Wait)}
     held, views = [0] * len(Usage._fields), Counter(program.inputs)
@@ -42,7 +43,7 @@ def usage(program: Program, *, expanded: bool = True) -> Iterator[Usage]:
     def hold(value: Value, sign: int = 1) -> None:
         on_host = accelerated and value.device is not None and value.device.type == "cpu"
         if value.offload is None and not on_host and not cases.get(value):
-            held[kinds.get(value, _ACTIVATIONS)] += sign * value.nbytes
+            held[kinds.get(value, _ACTIVATIONS)] += sign * (value.nbytes + padding.get(value, 0))
 
     def within(op: Op) -> Iterator[Usage]:
         if not expanded or not op.bodies:
@@ -78,6 +79,20 @@ def usage(program: Program, *, expanded: bool = True) -> Iterator[Usage]:
             yield from within(op)
         if isinstance(op.target, Wait):
             held[_BUFFERS] -= scratch.pop(op.reads[0])
+
+
+def _padding(program: Program) -> dict[Value, int]:
+    """The bytes that a value takes beyond its elements. A subgraph may return such a value."""
+    found, of_subgraph = dict[Value, int](), functools.cache(_padding)
+    operands = {op.outs[0]: op.reads for op in program.ops if isinstance(op.target, Start)}
+    for op in program.ops:
+        if isinstance(op.target, Wait) and op.kind in ("all_gather", "reduce_scatter"):
+            extra = transport.padding_bytes(op.comm, operands[op.reads[0]])
+            found.update(zip(op.outs, extra, strict=True))
+        elif isinstance(op.target, Program):
+            pairs = zip(op.outs, op.target.outputs, strict=True)
+            found.update((v, of_subgraph(op.target).get(result, 0)) for v, result in pairs)
+    return found
 
 
 def _classified(program: Program) -> tuple[dict[Value, Value], dict[Value, int]]:

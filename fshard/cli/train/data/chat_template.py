@@ -39,6 +39,8 @@ from fshard.cli.train.data.conversation import REASONING, Conversation, Message,
 _QUESTION, _ANSWER = "fshard0question", "fshard0answer"
 _NO_THOUGHT = re.compile(r"(\s*<think>\n?)?\s*</think>\s*<think>\n?")
 _MARK = re.compile(r"fshard(\d+)(?:start|end)")
+_SOON = 16
+"""In trained turns. To search all their prompts would take time quadratic in their number."""
 
 
 class SpecialTokens(NamedTuple):
@@ -186,7 +188,7 @@ class Template:
                     self._drops(f"tool call {len(calls)} of message {number}")
 
     def check_prompts(self) -> None:
-        """Each message that is not trained on must be in the prompt of the next one that is."""
+        """Each message that is not trained on must be in the prompt of one soon after that is."""
         chat, trained = self.chat, set(self.chat.trained)
         earlier = list(enumerate(chat.messages[: chat.trained[-1]]))
         marked = [x if i in trained else _marked(i, x) for i, x in earlier]
@@ -199,8 +201,9 @@ class Template:
         seen = {mark[0] for mark in _MARK.finditer(prompt)}
         for mark in (x for x in _MARK.finditer(str(marked)) if x[0] not in seen):
             index = int(mark[1])
-            turn = chat.trained[bisect.bisect(chat.trained, index)]
-            if mark[0] not in self.render(marked[:turn], prompting=True):
+            first = bisect.bisect(chat.trained, index)
+            turns = chat.trained[first : first + _SOON]
+            if not any(mark[0] in self.render(marked[:turn], prompting=True) for turn in turns):
                 self._drops(f"words of message {index + 1}, the {marked[index]['role']}'s")
 
     def _drops(self, what: str) -> None:
