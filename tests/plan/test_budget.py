@@ -42,9 +42,9 @@ def anywhere(mesh, number):
     return fshard.pmax(number, mesh).item()
 
 
-def budgets(f, *args, count):
-    most = chosen(within(f, math.inf), *args)["needs"]
-    return [int(x) for x in np.linspace(least(f, *args), most, count)]
+def budgets(f, *args, count, **options):
+    most = chosen(within(f, math.inf, **options), *args)["needs"]
+    return [int(x) for x in np.linspace(least(f, *args, **options), most, count)]
 
 
 def decoder(mesh, length=48, dropout=0.0):
@@ -294,7 +294,7 @@ def test_host_memory_needs_a_budget():
 def test_a_compiled_step_with_a_chunked_loss_and_a_budget(mesh):
     loss, params, x = decoder(mesh, length=128, dropout=0.1)
     gradient, params = fshard.value_and_grad(fshard.fsdp(loss)), fshard.shard(params, mesh)
-    budget = anywhere(mesh, budgets(gradient, params, x, count=3)[1])
+    budget = anywhere(mesh, budgets(gradient, params, x, count=3, compile=True)[1])
     step, results = within(gradient, budget, compile=True), []
     for f in (gradient, step):
         torch.manual_seed(mesh.rank)
