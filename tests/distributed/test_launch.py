@@ -84,14 +84,14 @@ def test_a_rank_that_fails_is_named_and_the_others_are_ended(how, words, tmp_pat
 
 
 @contextlib.contextmanager
-def launching(function, *args):
+def launching(function, *args, stderr=subprocess.DEVNULL, **options):
     """A process, in a group of its own, that launches `function` on two ranks."""
-    call = f"fshard.launch({function.__name__}, *{tuple(map(str, args))}, ranks=2)"
+    call = f"fshard.launch({function.__name__}, *{tuple(map(str, args))}, ranks=2, **{options})"
     launcher = subprocess.Popen(
         [sys.executable, "-c", f"from test_launch import *; {call}"],
         cwd=Path(__file__).parent,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        stderr=subprocess.DEVNULL,
+        stderr=stderr,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
         process_group=0,
     )
@@ -135,6 +135,44 @@ def test_ctrl_c_lets_every_rank_finish_its_finally(send, ending, tmp_path):
     assert not survivors(tmp_path / "pids") and len(list(tmp_path.glob("unwound*"))) == 2
     if ending != "save alone":
         assert fshard.load(tmp_path / "checkpoint", torch.empty(4)).tolist() == [0, 1, 2, 3]
+
+
+def interrupted_in_a_finalizer(mesh, then, folder):
+    """Python drops what a finalizer raises. Rank 0's lasts until Ctrl-C, and another one fails."""
+
+    class Lasting:
+        def __del__(self):
+            Path(folder, "finalizing").touch()
+            until(lambda: False)
+
+    class Failing:
+        def __del__(self):
+            raise ValueError("a finalizer's own bug")
+
+    try:
+        fshard.psum(1, mesh)
+        if mesh.rank == 0:
+            Failing(), Lasting()
+        while then == "compute" and mesh.rank == 0:
+            pass
+        fshard.psum(1, mesh)
+    except (KeyboardInterrupt, fshard.PeerError) as error:
+        time.sleep(0.1)  # A second interrupt would come here.
+        Path(folder, f"{type(error).__name__} on {mesh.rank}").touch()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("processes", "then"), [(True, "compute"), (False, "compute"), (False, "wait")]
+)
+def test_ctrl_c_that_lands_in_a_finalizer_is_not_lost(processes, then, tmp_path):
+    options = {"processes": processes, "stderr": subprocess.PIPE}
+    with launching(interrupted_in_a_finalizer, then, tmp_path, **options) as launcher:
+        until((tmp_path / "finalizing").exists)
+        launcher.send_signal(signal.SIGINT)
+        errors = launcher.communicate(timeout=120)[1].decode()
+    assert launcher.returncode == 0 and (tmp_path / "KeyboardInterrupt on 0").exists(), errors
+    assert "a finalizer's own bug" in errors and "KeyboardInterrupt" not in errors
 
 
 @pytest.mark.slow

@@ -63,7 +63,11 @@ class Run:
 def train(mesh: Mesh, settings: Settings) -> int:
     """Trains until `settings.steps`, SIGTERM or Ctrl-C, and returns the exit status."""
     display, heard = Display(speaks=mesh.rank == 0), list[int]()
-    with _noting(signal.SIGTERM, heard.append), contextlib.ExitStack() as held:
+    with (
+        _noting(signal.SIGTERM, heard.append),
+        contextlib.ExitStack() as saving,  # A launcher's copy of Ctrl-C may come as `held` closes.
+        contextlib.ExitStack() as held,
+    ):
         if settings.reproducible and mesh.device.type == "cuda":
             held.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Or torch refuses cuBLAS.
@@ -79,7 +83,6 @@ def train(mesh: Mesh, settings: Settings) -> int:
             run.display.warn("stopped", f"by {stop.name} before step {done + 1}.")
             return 128 + stop
         # Until now, Ctrl-C had nothing to save. A second one is the launcher's to act on.
-        saving = held.enter_context(contextlib.ExitStack())
         saving.enter_context(_noting(signal.SIGINT, heard.append))
         skips, held_out = 0, None
         with run.display.steps(done + 1, settings.steps) as show:

@@ -172,11 +172,26 @@ class Turns:
         with self._exposure:
             for thread in [x for x in self._threads if x.is_main]:
                 if thread.exposed:
-                    running, ident = thread, ctypes.c_ulong(thread.ident or 0)
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(kind))
+                    running = thread
+                    _raise_in(thread, kind)
                 else:
                     thread.rank.interrupted = True
         return running
+
+    def rearm(self) -> Callable[[], None] | None:
+        """Interrupts this rank again when it next waits, or when the result is called."""
+        me = threading.current_thread()
+        if not isinstance(me, _Thread) or me.rank.turns is not self or not me.is_main:
+            return None
+
+        def repeat() -> None:
+            with self._exposure:
+                if me.exposed and me.rank.interrupted:
+                    me.rank.interrupted = False
+                    _raise_in(me, KeyboardInterrupt)
+
+        me.rank.interrupted = True
+        return repeat
 
     def run(self, mains: dict[Rank, Callable[[], None]]) -> None:
         """Returns when all threads have ended. Ctrl-C interrupts each rank, and a second kills."""
@@ -220,6 +235,11 @@ class Turns:
                     "fshard. Use a collective, such as fshard.psum(0, mesh)."
                 )
             before = frame
+
+
+def _raise_in(thread: _Thread, kind: type[BaseException]) -> None:
+    ident = ctypes.c_ulong(thread.ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(kind))
 
 
 def _frame(thread: _Thread | None) -> FrameType | None:

@@ -27,6 +27,7 @@ from fshard.core.mesh import Mesh, checked_axes
 from fshard.distributed import background
 from fshard.distributed.agreement.consistency import all_gather_json, announce_end
 from fshard.distributed.forks import keep_from_children
+from fshard.distributed.interrupts import repeating_dropped_interrupts
 from fshard.distributed.job import shipping
 from fshard.distributed.job.devices import require_cpu
 from fshard.distributed.job.environment import Task, current_task, keep_to_loopback
@@ -265,8 +266,9 @@ def _rank_main(rank: int, ranks: int, folder: str, pipe: Connection, method: str
     try:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, functools.partial(_interrupt_once, pipe))
-        outcome = _outcome(rank, ranks, folder)
-        signal.signal(signal.SIGINT, _ignore)
+        with repeating_dropped_interrupts(functools.partial(_rearm, pipe)):
+            outcome = _outcome(rank, ranks, folder)
+            signal.signal(signal.SIGINT, _ignore)
     except KeyboardInterrupt:
         outcome = pickle.dumps(_Interrupted())
     was_interrupted = pipe.poll()
@@ -301,6 +303,15 @@ def _interrupt_once(pipe: Connection, *_: object) -> None:
         error = sys.exception()
         if not (isinstance(error, PeerError) and KeyboardInterrupt.__name__ in str(error)):
             raise KeyboardInterrupt
+
+
+def _rearm(pipe: Connection) -> Callable[[], None] | None:
+    """Undoes `_interrupt_once`, if that is what interrupted this thread."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not _ignore:
+        return None
+    signal.signal(signal.SIGINT, functools.partial(_interrupt_once, pipe))
+    return functools.partial(signal.pthread_kill, threading.get_ident(), signal.SIGINT)
 
 
 def _ignore(*_: object) -> None:

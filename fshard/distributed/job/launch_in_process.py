@@ -16,6 +16,7 @@ from fshard.distributed.in_process.own_state import (
     sharing_forward_mode,
 )
 from fshard.distributed.in_process.turns import Rank, Turns, current_rank
+from fshard.distributed.interrupts import repeating_dropped_interrupts
 from fshard.utils.errors import PeerError
 
 Result = TypeVar("Result")
@@ -49,6 +50,7 @@ def run_in_process(work: Callable[[], Result], size: int, threads: int) -> list[
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         state = OwnState(work)
         turns = Turns(state.switch_to)
+        stack.enter_context(repeating_dropped_interrupts(turns.rearm))
         ranks = [Rank(turns, number, size) for number in range(size)]
         mains: dict[Rank, Callable[[], None]]
         mains = {rank: functools.partial(main, rank, state.add(rank)) for rank in ranks}
