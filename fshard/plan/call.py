@@ -80,7 +80,8 @@ def prepared(
     written = {i for i, value in enumerate(inputs) if flow.is_written(value)}
     kinds = dict.fromkeys(inputs[len(inputs) - len(recording.closure.captured) :], CAPTURED)
     kinds.update((inputs[i], DONATED) for i in donated)
-    executable = executor.Executable(program, kinds, compiled=compiled)
+    spare = choice.memory - choice.needs if (choice := summary._choice) else math.inf
+    executable = executor.Executable(program, kinds, compiled=compiled, spare=spare)
     reused = tuple(i for i in donated if i not in written and inputs[i] in executable.written)
     plan = as_plan(summary)
     return Planned(recording, plan, executable, worlds, donated, {*donated, *written}, reused)

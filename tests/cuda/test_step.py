@@ -11,6 +11,7 @@ import fshard
 from support import flash_cases
 from support.null_device import log
 from support.null_device.traffic import Traffic
+from support.oracle import refused
 
 WIDTH, ROWS, LAYERS = 1024, 4096, 4
 
@@ -37,7 +38,7 @@ def inputs(mesh):
         return fshard.shard(params, mesh), torch.empty(ROWS, WIDTH, dtype=torch.bfloat16)
 
 
-def measured(mesh, compile, clip=False):
+def measured(mesh, compile, clip=False, memory=None):
     """The plan, and the log, the traffic and the peak of its third run."""
     adamw = fshard.optim.adamw(lambda step: 1e-3 / (1 + step))
 
@@ -49,7 +50,8 @@ def measured(mesh, compile, clip=False):
     gc.collect()
     torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")  # cuBLAS keeps a workspace.
     others, (params, x) = torch.cuda.memory_allocated(), inputs(mesh)
-    step = fshard.jit(train, donate=(0, 1), compile=compile)
+    schedule = fshard.Schedule(memory=memory)
+    step = fshard.jit(train, donate=(0, 1), compile=compile, schedule=schedule)
     state = step(*step(params, adamw.init(params), x), x)
     torch.cuda.reset_peak_memory_stats()
     with log.logged() as calls, Traffic() as traffic:
@@ -63,6 +65,17 @@ def test_a_planned_step_never_waits_and_holds_what_its_plan_says(mesh, clip):
     plan, calls, _, peak = measured(mesh, compile=False, clip=clip)
     assert calls.names("wait") == []
     assert peak == pytest.approx(plan.peak_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize("share", [1, 1.2, 1.5])
+def test_a_compiled_step_stays_within_its_budget(mesh, share):
+    with refused("least that fits") as error:
+        measured(mesh, compile=True, memory=0)
+    budget = int(share * error.value.least)
+    del error  # Its traceback holds that step's arguments.
+    _, calls, _, peak = measured(mesh, compile=True, memory=budget)
+    assert peak <= 1.01 * budget  # Blocks are rounded up.
+    assert any("triton" in name for name in calls.names("launch"))
 
 
 def test_the_optimizer_takes_a_bucket_in_one_launch(mesh):

@@ -211,18 +211,20 @@ def wide_blocks(params, x):
     return x.square().mean()
 
 
-@pytest.mark.parametrize("microbatches", [1, slow(2)])
+@pytest.mark.parametrize(("microbatches", "compile"), [(1, False), slow(2, False), slow(2, True)])
 @on_both(2)
-def test_blocks_run_in_tiles_where_that_alone_fits(mesh, microbatches):
+def test_blocks_run_in_tiles_where_that_alone_fits(mesh, microbatches, compile):
     """The second rank has too few rows to tile."""
     weights = [[randn(8, 256, seed=2 * i + j) / 8 for j in range(2)] for i in range(4)]
     xs = [batches(mesh, rows, 8)[rank] for rank, rows in enumerate((400 * microbatches, 12))]
     params, x = fshard.shard(weights, mesh), xs[mesh.rank]
     gradient = fshard.accumulate(fshard.fsdp(wide_blocks), microbatches)
     options = {"schedule": fshard.Schedule(prefetch=2, keep_bytes=0), "host_memory": math.inf}
+    options["compile"] = compile
     with mock.patch.multiple(tile_rows, _CPU_ROWS=64, _GPU_ROWS=64, _LEAST_BYTES=0):
         budget = anywhere(mesh, least(gradient, params, x, **options))
         step = within(gradient, budget, **options)
+        step(params, x)
         result, measured = allocator.peak(step, params, x)
     close(result, autograd(over(wide_blocks, xs), weights))
     assert measured <= budget < 400 * 256 * 8, "less than one hidden layer takes"
@@ -289,18 +291,32 @@ def test_host_memory_needs_a_budget():
         fshard.Schedule(host_memory=2**30)
 
 
-@pytest.mark.long
-@on(2)
-def test_a_compiled_step_with_a_chunked_loss_and_a_budget(mesh):
-    loss, params, x = decoder(mesh, length=128, dropout=0.1)
+def check_compiled(mesh, build, count):
+    loss, params, x = build(mesh)
     gradient, params = fshard.value_and_grad(fshard.fsdp(loss)), fshard.shard(params, mesh)
-    budget = anywhere(mesh, budgets(gradient, params, x, count=3, compile=True)[1])
-    step, results = within(gradient, budget, compile=True), []
-    for f in (gradient, step):
-        torch.manual_seed(mesh.rank)
-        results.append(fshard.gather(f(params, x)))
-    close(*results, 1e-4)
-    assert chosen(step, params, x)["recomputed"]
+    torch.manual_seed(5)
+    expected = fshard.gather(gradient(params, x))
+    for budget in budgets(gradient, params, x, count=count, compile=True):
+        step = within(gradient, budget := anywhere(mesh, budget), compile=True)
+        with mock.patch.object(torch, "compile", wraps=torch.compile) as compiling:
+            step(params, x)
+        torch.manual_seed(5)
+        result, measured = allocator.peak(step, params, x)
+        assert measured <= budget and compiling.called
+        close(result, expected, 1e-4)
+
+
+@pytest.mark.slow
+@on(2)
+def test_a_compiled_step_stays_within_the_least_budget(mesh):
+    check_compiled(mesh, lambda mesh: decoder(mesh, length=128, dropout=0.1), 1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model", ["decoder", "gpt2", "convolutions"])
+@on(2)
+def test_four_budgets_of_a_compiled_step(mesh, model):
+    check_compiled(mesh, globals()[model], 4)
 
 
 @pytest.mark.slow

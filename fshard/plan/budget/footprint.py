@@ -40,6 +40,16 @@ def _peaks(program: Program) -> Iterator[tuple[Op, int]]:
         yield op, sum(held) + (max(map(peak_of, op.bodies)) if op.bodies else workspace(op))
 
 
+def room(program: Program, spare: float) -> list[float]:
+    """How many more bytes each operation may take, if the peak may rise by `spare`.
+
+    For a program with frees, which get no room.
+    """
+    needs = [most for _, most in _peaks(program)]
+    limit, each = max(needs) + spare, iter(needs)
+    return [0 if op.target is FREE else limit - next(each) for op in program.ops]
+
+
 def own_peak(body: Program) -> int:
     """The most that a program with frees needs, beyond its arguments."""
     return max(most for _, most in _peaks(body)) - next(usage(body)).arguments

@@ -6,6 +6,7 @@ one run of it, and knows what the other ranks still expect from this one, should
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from fshard.distributed.eager import REMEDY
 from fshard.distributed.transport import activations, transfers
 from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
+from fshard.plan.budget.footprint import room
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
 from fshard.plan.passes.ordered import is_reproducible
@@ -43,7 +45,8 @@ class Executable:
 
     `kinds` labels the inputs whose loss a caller must know of, such as donated ones. The run's
     `Progress` is told before the first write to each kind. `cache` has what Inductor has compiled,
-    which a plan's subgraphs and the bodies of its loops share.
+    which a plan's subgraphs and the bodies of its loops share. Compiling may raise the peak by
+    `spare` bytes.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class Executable:
         kinds: Mapping[Value, str],
         *,
         compiled: bool,
+        spare: float = math.inf,
         cache: dict[object, Any] | None = None,
     ) -> None:
         flow, source, self.compiled = Flow(program), Source(), compiled
@@ -62,11 +66,18 @@ class Executable:
                 "it rounds, depends on the number of ranks. Leave out one of the two."
             )
         self._cache = {} if cache is None else cache
-        subgraphs = {op.target for op in program.ops if isinstance(op.target, Program)}
+        left = room(program, spare) if compiled and spare < math.inf else [spare] * len(program.ops)
+        self._spare: dict[object, float] = {}
+        """The least room that any call of a subgraph or a loop has."""
+        for op, here in zip(program.ops, left, strict=True):
+            if isinstance(op.target, Program | RowLoop):
+                self._spare[op.target] = min(here, self._spare.get(op.target, here))
         self._subgraphs = {
-            p: Executable(p, {}, compiled=compiled, cache=self._cache) for p in subgraphs
+            p: Executable(p, {}, compiled=compiled, spare=least, cache=self._cache)
+            for p, least in self._spare.items()
+            if isinstance(p, Program)
         }
-        self._ops = compile_regions(program, self._cache) if compiled else program.ops
+        self._ops = compile_regions(program, left, self._cache) if compiled else program.ops
         firsts: dict[str, int] = {}
         self.written: set[Value] = set()
         for i, op in enumerate(self._ops):
@@ -128,7 +139,8 @@ class Executable:
             return with_progress(self._subgraphs[op.target])
         if isinstance(op.target, RowLoop):
             body = functools.partial(Executable, kinds={}, cache=self._cache)
-            return with_progress(LoopRunner(op.target, body, compiled=self.compiled))
+            spare = self._spare[op.target]
+            return with_progress(LoopRunner(op.target, body, compiled=self.compiled, spare=spare))
         return op
 
 

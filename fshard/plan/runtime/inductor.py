@@ -1,11 +1,13 @@
 """Hands each region of computation to Inductor."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from fshard.plan.analysis.dataflow import Flow, regions
+from fshard.plan.budget.footprint import workspace
 from fshard.plan.ir.graph import FREE, Op, Program, Value, rearranged
 from fshard.plan.runtime.codegen import Source
 
@@ -15,12 +17,29 @@ _BULKY = 2**20
 """Two operations with results of so many bytes are enough."""
 
 
-def compile_regions(program: Program, cache: dict[object, Any]) -> list[Op]:
+def compile_regions(program: Program, room: Sequence[float], cache: dict[object, Any]) -> list[Op]:
+    """`room` has the bytes that a budget leaves at each position."""
     flow = Flow(program)
-    runs = {span: program.ops[span.start : span.stop] for span in regions(program)}
+    spans = (part for span in regions(program) for part in _fitting(span, program.ops, room))
+    runs = {span: program.ops[span.start : span.stop] for span in spans}
     runs = {span: run for span, run in runs.items() if _pays(run)}
     calls = {span.start: _fused(run, flow, span.stop, cache) for span, run in runs.items()}
     return rearranged(program.ops, calls, (i for span in runs for i in span))
+
+
+def _fitting(region: range, ops: Sequence[Op], room: Sequence[float]) -> Iterator[range]:
+    """Cuts a region into parts that stay within a budget.
+
+    A plan counts on each value being freed after its last use. But a region holds its inputs to its
+    end, and Inductor reorders its work. So a part must fit with all that it makes alive at once.
+    """
+    starts, left = list[int](), -1.0
+    for i in (i for i in region if ops[i].target is not FREE):
+        made = sum(v.nbytes for v in ops[i].outs if ops[i].base is None)
+        if (left := left - made - workspace(ops[i])) < 0:
+            starts.append(i)
+            left = room[i]
+    return itertools.starmap(range, itertools.pairwise([*starts, region.stop]))
 
 
 def _pays(region: Sequence[Op]) -> bool:

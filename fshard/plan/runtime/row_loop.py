@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fshard.distributed.cpu_tuning import with_huge_pages
+from fshard.plan.budget.footprint import own_peak
 from fshard.plan.ir.aten_ops import dim_order, named_arguments
 from fshard.plan.ir.graph import Value
 from fshard.plan.passes.tiling import rules
@@ -23,16 +25,28 @@ _REMEMBERED = 512
 
 
 class LoopRunner:
-    """`executable(body, compiled=...)` makes a function of `context` and the body's inputs."""
+    """`executable(body, compiled=..., spare=...)` makes a function of `context` and the body's
+    inputs. A budget leaves the loop `spare` bytes beyond what the plan counts for it."""
 
     def __init__(
-        self, loop: RowLoop, executable: Callable[..., Callable[..., Any]], *, compiled: bool
+        self,
+        loop: RowLoop,
+        executable: Callable[..., Callable[..., Any]],
+        *,
+        compiled: bool,
+        spare: float,
     ) -> None:
         def body(heights: tuple[int, ...]) -> Callable[..., Any]:
+            counted = loop.body(heights)
             # The last tile of a dynamic batch has another height in each call.
-            compiles = compiled and (not loop.is_dynamic or max(heights) == loop.rows)
-            return executable(loop.body(heights, compiled=compiles), compiled=compiles)
+            if compiled and (not loop.is_dynamic or max(heights) == loop.rows):
+                fusible = loop.body(heights, compiled=True)
+                if (left := spare + own_peak(counted) - own_peak(fusible)) >= 0:
+                    return executable(fusible, compiled=True, spare=left)
+            return executable(counted, compiled=False)
 
+        if loop.is_head and loop.results[0].value.device != torch.device("cpu"):
+            spare = math.inf  # Fused, a loss holds fewer tiles than the plan counts.
         self._loop, self._body = loop, functools.lru_cache(_REMEMBERED)(body)
         self._sizes = functools.lru_cache(_REMEMBERED)(functools.partial(_sizes, loop))
 

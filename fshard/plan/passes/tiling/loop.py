@@ -94,7 +94,7 @@ class RowLoop:
     def body(self, heights: Sequence[int], *, compiled: bool = False) -> Program:
         """What runs for one tile. It takes the `Tile`, the operands and then the results.
 
-        Inductor gets a `compiled` body, which needs no more memory than the one that a plan counts.
+        A plan counts the plain body, which works in place. Inductor gets the `compiled` one.
         """
         by_space = dict(zip(self.spaces, heights, strict=True))
         parts = self.steps, self.operands, self.results
