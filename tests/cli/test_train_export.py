@@ -1,5 +1,7 @@
 """What `fshard train` exports, as transformers and peft then use it."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
@@ -7,20 +9,21 @@ import transformers as hf
 from safetensors.torch import load_file
 
 import fshard
+from fshard.cli.train import models
 
 from support.pool import slow_except
 from support.tiny_models import save_multimodal
 from support.train_data import chat_tokenizer, write_records
-from support.training import on_pool
+from support.training import on_pool, on_rank
 
 CHAT = [{"role": "user", "content": "the rank"}, {"role": "assistant", "content": "saves"}]
 load = hf.AutoModelForCausalLM.from_pretrained
 
 
-def tune(model, out, *flags, record=None):
+def tune(model, out, *flags, record=None, body=on_rank):
     data = write_records(out.with_suffix(".jsonl"), [record or {"messages": CHAT}] * 8)
     words = ["--model", model, "--data", data, "--batch", 2, "--sample", 0, "--warmup", 0]
-    result = on_pool(2, out.with_suffix(".log"), *words, "--out", out, *flags)
+    result = on_pool(2, out.with_suffix(".log"), *words, "--out", out, *flags, body=body)
     assert result.status == 0
     return " ".join(result.output.split())
 
@@ -94,3 +97,27 @@ def test_a_multimodal_model_keeps_its_class_and_its_adapters_fit_it(tmp_path):
     again = peft.AutoPeftModelForCausalLM.from_pretrained(second)(input_ids=ids).logits
     torch.testing.assert_close(again, ours)
     assert not torch.allclose(ours, load(base)(ids).logits, atol=1e-2)
+
+
+def training_the_tower(mesh, *words):
+    with mock.patch.object(models, "_beside_language_model", lambda _: []):
+        return on_rank(mesh, *words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [on_rank, training_the_tower])
+def test_weight_decay_spares_a_vision_tower_even_if_the_checkpoint_holds_it(first, tmp_path):
+    base, out = tmp_path / "base", tmp_path / "out"
+    (tokenizer := chat_tokenizer()).save_pretrained(base)
+    save_multimodal("gemma3", base, len(tokenizer))
+    before = load_file(base / "model.safetensors")
+
+    def unchanged():
+        after = load_file(out / "model.safetensors")
+        return {key for key in before if torch.equal(before[key], after[key])}
+
+    tower = {key for key in before if "language_model" not in key}
+    tune(base, out, "--steps", 1, "--lr", 0.1, body=first)
+    assert tower and (unchanged() == tower) == (first is on_rank)
+    assert "after step 1" in tune(base, out, "--steps", 2, "--lr", 0.1, "--resume")
+    assert unchanged() == tower

@@ -150,10 +150,11 @@ MULTIMODAL = {
     "llama4": ({"num_local_experts": 2, "intermediate_size_mlp": 16}, _LLAMA_VISION),
 }
 """Types of which `AutoModelForCausalLM` loads only the language model."""
+_LOADED_WHOLE = {"gemma3": ({}, {"num_hidden_layers": 1, "num_attention_heads": 2})}
 
 
 def save_multimodal(kind, folder, vocabulary=VOCABULARY):
-    text, vision = MULTIMODAL[kind]
+    text, vision = (MULTIMODAL | _LOADED_WHOLE)[kind]
     config = hf.AutoConfig.for_model(
         kind,
         text_config=_TEXT | text | {"vocab_size": vocabulary},

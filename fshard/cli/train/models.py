@@ -8,7 +8,7 @@ import math
 import os
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -230,6 +230,8 @@ def pretrained(
     apply, params, frozen, buffers = fshard.from_pretrained(
         name, mesh, lora=lora, model_class=model_class, **options
     )
+    if not adapted:
+        frozen |= {path: params.pop(path) for path in _beside_language_model(params)}
 
     def export(folder: Path, params: Tree, frozen: Tree) -> None:
         fshard.export_pretrained(
@@ -267,6 +269,13 @@ def _multimodal_class(config: Any) -> str | None:
     """The name of the model's class, if that reads images too."""
     cls = _transformers().MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     return cls.__name__ if cls and config.architectures == [cls.__name__] else None
+
+
+def _beside_language_model(paths: Collection[str]) -> list[str]:
+    """A causal class may have a vision tower too, as Gemma 3's does. Text gives that no gradient,
+    so all that training would do to it is weight decay."""
+    others = [x for x in paths if not x.startswith("model.language_model.")]
+    return [x for x in others if x.startswith("model.")] if len(others) < len(paths) else []
 
 
 def _stopping_at(config: Any, stops: Sequence[int]) -> Any:

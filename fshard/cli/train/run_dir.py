@@ -266,7 +266,12 @@ def _prune(folder: Path, keep: int) -> None:
 
 
 def load(folder: Path, like: TrainState) -> tuple[TrainState, int]:
-    found = fshard.load(folder / _CHECKPOINT, _contents(like, 0))
+    """A checkpoint may hold a vision tower, which is frozen. The model's own is taken instead."""
+    stored = []
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # `load` reports these.
+        stored = json.loads((folder / _CHECKPOINT / _MANIFEST).read_bytes())["leaves"]
+    strict = not any(f"params.{name}" in stored for name in like.frozen)
+    found = fshard.load(folder / _CHECKPOINT, _contents(like, 0), strict=strict)
     return TrainState(found["params"], found["moments"], like.frozen), found["step"]
 
 

@@ -71,7 +71,7 @@ class JitOrLazy:
 
 
 class TrainState(NamedTuple):
-    """`moments` is the optimizer's state. `frozen` has the weights that --lora does not train."""
+    """`moments` is the optimizer's state. `frozen` has the weights that are not trained."""
 
     params: Tree
     moments: Tree
