@@ -175,15 +175,15 @@ def run(
             owners = closure.owners(binding, arguments)
             closure.early.make(owners)
             outputs = executor.run(state, inputs)
+        if planned.donated:  # Results in donated memory must not carry the mark.
+            outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
+            mark_donated()
     except BaseException:
         if DONATED in state.written:
             mark_donated()
         if CAPTURED in state.written:
             donation.mark_torn(inputs[i] for i in planned.changed if i >= len(given))
         raise
-    if planned.donated:  # Results in donated memory must not carry the mark.
-        outputs = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
-        mark_donated()
     if recording.severed:
         leaves = [x for x in binding.captured if x.requires_grad]
         joined = severed([outputs[i] for i in recording.severed], leaves)

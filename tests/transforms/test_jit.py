@@ -1,8 +1,10 @@
 """What `jit` records, what its key holds, and the Purity law."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import random
 import warnings
 import weakref
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import fshard
 from fshard import optim
 from fshard.transforms.jit import MOST_PLANS
+from fshard.utils import dispatch
 
 from support.oracle import (
     MODES,
@@ -400,6 +403,27 @@ def test_donation_never_overwrites_what_is_still_needed(mesh):
         return whole + 1, fshard.gather(p).add_(1)
 
     close(fshard.jit(written, donate=0)(fshard.shard(a, mesh)), (a + 1, 2 * a + 1))
+
+
+@on_both(1)
+def test_a_donated_argument_is_intact_or_refused_wherever_the_call_is_interrupted(mesh):
+    def strike(op, args, kwargs):
+        if next(counter) == target:
+            raise KeyboardInterrupt
+        return op(*args, **kwargs)
+
+    step, outcomes = fshard.jit(lambda p: fshard.tree.map(lambda w: w + 1, p), donate=0), set()
+    step(fshard.shard([torch.zeros(4), torch.zeros(4)], mesh))
+    for target in itertools.count():  # noqa: B007
+        params, counter = fshard.shard([torch.zeros(4), torch.zeros(4)], mesh), itertools.count()
+        with contextlib.suppress(KeyboardInterrupt), dispatch.intercept(strike):
+            step(params)
+            break
+        try:
+            outcomes.add(sum(fshard.gather(params)).sum().item())
+        except fshard.FshardError as error:
+            outcomes.add("donated" if "donated" in str(error) else error)
+    assert outcomes - {0} == {"donated"}
 
 
 def test_a_donated_parameter_cannot_be_read():
