@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fshard.plan.analysis.cost_model import work
-from fshard.plan.budget.footprint import Needs, own_peak
+from fshard.plan.analysis.peaks import own_peak
+from fshard.plan.budget.footprint import Needs
 from fshard.plan.budget.liveness import Graph, Lifetimes, Trial, Unit
 from fshard.plan.ir.graph import Op, Program, Value
 from fshard.plan.passes.ordered import is_reproducible

@@ -22,7 +22,7 @@ from fshard.distributed.eager import REMEDY
 from fshard.distributed.transport import activations, transfers
 from fshard.distributed.transport.base import Work
 from fshard.plan.analysis.dataflow import Flow
-from fshard.plan.budget.footprint import room
+from fshard.plan.analysis.peaks import room
 from fshard.plan.ir import branches
 from fshard.plan.ir.graph import Op, Program, Start, Value, Wait
 from fshard.plan.passes.ordered import is_reproducible

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fshard.plan.analysis.dataflow import Flow, regions
-from fshard.plan.budget.footprint import workspace
+from fshard.plan.analysis.peaks import workspace
 from fshard.plan.ir.graph import FREE, Op, Program, Value, rearranged
 from fshard.plan.runtime.codegen import Source
 

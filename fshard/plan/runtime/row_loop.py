@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fshard.distributed.cpu_tuning import with_huge_pages
-from fshard.plan.budget.footprint import own_peak
+from fshard.plan.analysis.peaks import own_peak
 from fshard.plan.ir.aten_ops import dim_order, named_arguments
 from fshard.plan.ir.graph import Value
 from fshard.plan.passes.tiling import rules
