@@ -132,14 +132,22 @@ def earlier_start(folder: Path | None) -> EarlierStart:
             record = _saved_record(folder)
             record["--length"] = int(record["--length"])
             saved = (folder / _CHECKPOINT / _MANIFEST).exists()
-            return EarlierStart(record, _read_manifest(folder)[0] if saved else 0)
+            return EarlierStart(record, _read_manifest(folder).step if saved else 0)
     return EarlierStart({}, 0)
 
 
-def _read_manifest(folder: Path) -> tuple[int, list[str]]:
-    """The step of the run's newest checkpoint, and the names of its data files."""
+class _Newest(NamedTuple):
+    """The run's newest checkpoint: its step, the names of its data files, and its leaves' paths."""
+
+    step: int
+    files: list[str]
+    paths: set[str]
+
+
+def _read_manifest(folder: Path) -> _Newest:
     manifest = json.loads((folder / _CHECKPOINT / _MANIFEST).read_bytes())
-    return int(manifest["leaves"]["step"]["value"]), [x["name"] for x in manifest["files"]]
+    leaves, files = manifest["leaves"], [x["name"] for x in manifest["files"]]
+    return _Newest(int(leaves["step"]["value"]), files, set(leaves))
 
 
 def note_logs(folder: Path, paths: Iterable[Path]) -> None:
@@ -246,7 +254,7 @@ def _set_aside(folder: Path) -> None:
     newest = folder / _CHECKPOINT
     if not (newest / _MANIFEST).exists():
         return
-    step, names = _read_manifest(folder)
+    step, names, _ = _read_manifest(folder)
     older = folder / f"{_CHECKPOINT}-{step}"
     with writing(older, "--keep needs a file system with hard links."):
         older.mkdir(0o700, exist_ok=True)
@@ -267,9 +275,9 @@ def _prune(folder: Path, keep: int) -> None:
 
 def load(folder: Path, like: TrainState) -> tuple[TrainState, int]:
     """A checkpoint may hold a vision tower, which is frozen. The model's own is taken instead."""
-    stored = []
+    stored = set[str]()
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # `load` reports these.
-        stored = json.loads((folder / _CHECKPOINT / _MANIFEST).read_bytes())["leaves"]
+        stored = _read_manifest(folder).paths
     strict = not any(f"params.{name}" in stored for name in like.frozen)
     found = fshard.load(folder / _CHECKPOINT, _contents(like, 0), strict=strict)
     return TrainState(found["params"], found["moments"], like.frozen), found["step"]
