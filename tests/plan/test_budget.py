@@ -224,7 +224,8 @@ def test_blocks_run_in_tiles_where_that_alone_fits(mesh, microbatches, compile):
     with mock.patch.multiple(tile_rows, _CPU_ROWS=64, _GPU_ROWS=64, _LEAST_BYTES=0):
         budget = anywhere(mesh, least(gradient, params, x, **options))
         step = within(gradient, budget, **options)
-        step(params, x)
+        if compile:  # The first call also runs the compiler.
+            step(params, x)
         result, measured = allocator.peak(step, params, x)
     close(result, autograd(over(wide_blocks, xs), weights))
     assert measured <= budget < 400 * 256 * 8, "less than one hidden layer takes"
@@ -289,6 +290,20 @@ def test_a_budget_must_be_a_number_of_bytes(name, value):
 def test_host_memory_needs_a_budget():
     with refused("host_memory and no memory"):
         fshard.Schedule(host_memory=2**30)
+
+
+@pytest.mark.long
+@on(2)
+def test_a_compiled_step_with_a_chunked_loss_and_a_budget(mesh):
+    loss, params, x = decoder(mesh, length=128, dropout=0.1)
+    gradient, params = fshard.value_and_grad(fshard.fsdp(loss)), fshard.shard(params, mesh)
+    budget = anywhere(mesh, budgets(gradient, params, x, count=3, compile=True)[1])
+    step, results = within(gradient, budget, compile=True), []
+    for f in (gradient, step):
+        torch.manual_seed(mesh.rank)
+        results.append(fshard.gather(f(params, x)))
+    close(*results, 1e-4)
+    assert chosen(step, params, x)["recomputed"]
 
 
 def check_compiled(mesh, build, count):
